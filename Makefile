@@ -8,8 +8,9 @@ BIN := .venv/bin
 run: .venv/installed-bench
 	@exec $(BIN)/python launch.py --model-dir "$(MODEL)" $(ARGS)
 
+# Two workers, since many tests only wait for a process.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # The static graphs on torch-xla, and the engine again on torch 2.9, which Neuron needs.
 test-xla: .venv-xla/installed

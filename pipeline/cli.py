@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
 
@@ -13,15 +14,24 @@ from pipeline.commands.flags import PROGRAM, parse_command
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.supervisor.banner import banner
+from pipeline.supervisor.crew import StageDiedError
 from pipeline.supervisor.download import locate_model
-from pipeline.supervisor.server import Server, StageDiedError
+from pipeline.supervisor.server import Server
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    status = _run(sys.argv[1:] if arguments is None else arguments)
+    if threading.active_count() > 1:  # Python would wait for an abandoned download
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: Sequence[str]) -> int:
     # An exception would wait for a download's threads, and there is nothing to clean up yet.
     _on_stop_signals(lambda number, _: os._exit(128 + number))
     try:
-        command = parse_command(sys.argv[1:] if arguments is None else arguments, os.environ)
+        command = parse_command(arguments, os.environ)
         settings, role = command.settings, command.name.replace("serve", "supervisor")
         logs.configure(role, settings.log_level)
         logs.set_title(role)
@@ -46,13 +56,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _serve(settings: Settings) -> int:
     server = Server(settings)
-    _on_stop_signals(signal.default_int_handler)
-    try:
-        with server:
-            print(banner(server.url, server.model), flush=True)
-            server.watch()
-    except KeyboardInterrupt:
-        return 0
+    _on_stop_signals(lambda *_: server.stop())
+    with server:
+        if server.serving:
+            print(banner(server.url, server.model, server.needs_key), flush=True)
+        server.watch()
+    return 0
 
 
 def _on_stop_signals(handler: Callable[[int, FrameType | None], object]) -> None:

@@ -6,6 +6,11 @@ from msgspec import Meta, Struct
 
 Name = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+Patience = Annotated[float, Meta(ge=1, le=1e7)]  # several heartbeats, at least
+Rate = Annotated[int, Meta(ge=1, le=2**48)]
+
+SECRETS = ("api_key", "admin_key")  # settings whose values no message may show
 
 
 def flag_for(setting: str) -> str:
@@ -67,6 +72,43 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: Annotated[
         Name | None, about("a Jinja file, or the template itself, to replace the model's")
     ] = None
+    max_queue: Annotated[
+        int, Meta(ge=0, le=2**24), about("the most requests that wait; the next gets a 429")
+    ] = 4096
+    request_timeout: Annotated[
+        Seconds | None, about("seconds after which a generation ends with what it has")
+    ] = None
+    client_timeout: Annotated[
+        Seconds, about("seconds that a client may take to send a request, or go without reading")
+    ] = 60.0
+    freeze_timeout: Annotated[
+        Patience, about("seconds of silence after which a stage is restarted")
+    ] = 10.0
+    step_timeout: Annotated[
+        Patience, about("seconds in one step after which the engine is restarted")
+    ] = 300.0
+    grace_seconds: Annotated[
+        float, Meta(ge=0, le=1e7), about("how long open requests get to finish after a stop signal")
+    ] = 25.0
+    spot_drain: Annotated[bool, about("drain and stop on an EC2 spot interruption notice")] = False
+    spot_address: Annotated[
+        Name | None, about("where --spot-drain asks (default: EC2's instance metadata service)")
+    ] = None
+    api_key: Annotated[tuple[Name, ...], about("keys, one of which a client must send")] = ()
+    api_key_file: Annotated[Name | None, about("a file of more keys, one on each line")] = None
+    admin_key: Annotated[Name | None, about("the key that opens /admin")] = None
+    requests_per_minute: Annotated[Rate | None, about("a limit for each key")] = None
+    tokens_per_minute: Annotated[
+        Rate | None, about("a limit for each key, on prompts and output together")
+    ] = None
+    share_prefix_cache: Annotated[bool, about("let keys use each other's cached prefixes")] = False
+    cors_origins: Annotated[
+        tuple[Name, ...], about("the origins of the web pages that may call the server, or *")
+    ] = ()
+    tls_cert: Annotated[Name | None, about("a PEM certificate chain, to serve HTTPS")] = None
+    tls_key: Annotated[Name | None, about("its private key, unless that is in the same file")] = (
+        None
+    )
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], about("the least severe messages to log")
     ] = "info"

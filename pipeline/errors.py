@@ -1,5 +1,8 @@
 """The two kinds of failure that are someone's to fix, and so get a message and no traceback."""
 
+import math
+from collections.abc import Mapping
+
 
 class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause."""
@@ -9,13 +12,25 @@ class RequestError(Exception):
     """One request cannot be served. The fields are what an API needs to say why."""
 
     def __init__(
-        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
         self.status = status
         self.code = code
+        self.headers = headers
+
+
+def too_many_requests(message: str, code: str, wait_seconds: float) -> RequestError:
+    headers = {"retry-after": str(max(1, math.ceil(wait_seconds)))}
+    return RequestError(message, status=429, code=code, headers=headers)
 
 
 def context_overflow(limit: int, detail: str, param: str) -> RequestError:

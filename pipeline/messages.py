@@ -7,7 +7,10 @@ from msgspec import Raw, Struct
 from pipeline.errors import RequestError
 
 Role = Literal["frontend", "tokenizer", "engine", "rank", "detokenizer"]
-FinishReason = Literal["stop", "length", "abort", "error"]
+Failure = Literal["not_finite", "error"]  # of one request: its logits, or an exception
+FinishReason = Literal["stop", "length", "abort", Failure]
+# The requests that a stage is working on, each with how far its output has got.
+InHand = dict[str, int]
 
 
 def request_id(frontend: str, serial: int) -> str:
@@ -38,6 +41,7 @@ class Tokenize(Message):
     id: str
     prompts: list[str] | Chat
     max_model_len: int
+    size: int = 0  # of the prompts, in bytes
 
 
 class Tokenized(Message):
@@ -100,11 +104,14 @@ class Submit(Message):
     prompt: list[int]
     sampling: Sampling
     text_options: Raw  # TextOptions, which the engine passes on without reading
-    tenant: str = ""  # tenants share no cached prefixes
+    tenant: str = ""  # tenants share the engine evenly
+    cache_salt: str = ""  # only requests with the same one share cached prefixes
+    output: list[int] = []  # what the client already has, if the request is being resumed
 
 
 class Abort(Message):
     id: str
+    finish: Literal["abort", "length"] = "abort"
 
 
 # Engine to detokenizer
@@ -113,6 +120,7 @@ class Abort(Message):
 class Opened(Record):
     id: str
     text_options: Raw
+    output: list[int] = []
 
 
 class Score(Record):
@@ -134,6 +142,7 @@ class Output(Record, gc=False):
 
 
 class Step(Message):
+    engine: str
     opened: list[Opened]
     outputs: list[Output]
 
@@ -161,8 +170,8 @@ class ScoredPiece(Record):
 
 class Delta(Record, gc=False):
     id: str
+    token: int | None
     text: str
-    output_tokens: int  # so far
     cached_tokens: int
     finish: FinishReason | None = None
     scores: list[ScoredPiece] | None = None
@@ -175,12 +184,32 @@ class Deltas(Message):
 # Any stage to the supervisor
 
 
+class Capacity(Record):
+    max_model_len: int
+    max_num_seqs: int
+
+
 class Ready(Message):
     process: str
-    max_model_len: int | None = None  # from the engine, which knows what its cache can hold
+    capacity: Capacity | None = None  # from the engine, which knows what its cache can hold
+
+
+class Paired(Message):
+    """An engine or a detokenizer has heard of the other's replacement."""
+
+    process: str
+    partner: str
+
+
+class Reached(Message):
+    """From the frontend, which has the last word on both."""
+
+    process: str
+    state: Literal["ok", "drained"]
 
 
 class Failed(Message):
+    process: str
     cause: str
 
 
@@ -189,20 +218,39 @@ class Heartbeat(Message):
     load: dict[str, int]
 
 
+# Supervisor to every stage
+
+
+class Replaced(Message):
+    """A process has died. Messages to its successor wait until that has started."""
+
+    role: Role
+    dead: str
+    successor: str
+    in_hand: InHand | None  # None if any of its requests could have been the cause
+
+
 # Supervisor to frontend
+
+
+class Found(Message):
+    model: Raw  # the Model, which may have to be downloaded after the frontend has started
 
 
 class Process(Struct):
     role: Role
-    pid: int
+    pid: int | None  # None while a restart waits
     model: str | None
     restarts: int = 0
 
 
-class Status(Message):
-    processes: list[Process]
-    load: dict[Role, dict[str, int]]
-    max_model_len: int | None  # None until every stage is ready
+class Status(Message, kw_only=True):
+    processes: list[Process] = []
+    load: dict[Role, dict[str, int]] = {}
+    capacity: Capacity | None = None  # None until every stage has been ready
+    tokenizers: list[str] = []  # those that are ready
+    engine: str | None = None  # if it is ready, and its ranks and detokenizer too
+    draining: bool = False
 
 
 class Shutdown(Message):
@@ -210,9 +258,9 @@ class Shutdown(Message):
     failed: bool
 
 
-ToTokenizer = Tokenize
-ToEngine = Submit | Abort
-ToRank = Load | Run
-ToDetokenizer = Step
-ToFrontend = Tokenized | Refused | Deltas | Status | Shutdown
-ToSupervisor = Ready | Failed | Heartbeat
+ToTokenizer = Tokenize | Abort | Replaced
+ToEngine = Submit | Abort | Replaced
+ToRank = Load | Run | Replaced
+ToDetokenizer = Step | Replaced
+ToFrontend = Tokenized | Refused | Deltas | Found | Status | Replaced | Shutdown
+ToSupervisor = Ready | Paired | Reached | Failed | Heartbeat

@@ -18,6 +18,7 @@ from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.messages import Failed, Heartbeat, Message, Role
+from pipeline.notes import Notes
 from pipeline.transport import Incoming, Mailbox
 
 log = logging.getLogger(__name__)
@@ -36,13 +37,23 @@ class Assignment(msgspec.Struct, frozen=True):
     peers: dict[Role, list[str]]
     socket_folder: str
     settings: Settings
-    model: Model
-    listener: int | None  # the HTTP socket's file descriptor, for the frontend
+    found_model: Model | None  # the frontend starts before any download
+    # File descriptors:
+    notes_file: int
+    listener: int | None  # the HTTP socket, for the frontend
+
+    @property
+    def model(self) -> Model:
+        assert self.found_model
+        return self.found_model
+
+    def open_notes(self) -> Notes:
+        return Notes(self.notes_file)
 
     @property
     def meeting_file(self) -> str:
         """Where tensor-parallel ranks find each other."""
-        return f"{self.socket_folder}/ranks"
+        return f"{self.socket_folder}/ranks-of-{self.peers['engine'][0]}"
 
 
 class Stage(Generic[Incoming]):
@@ -65,21 +76,25 @@ class Stage(Generic[Incoming]):
 
 
 def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None:
+    """Heartbeats come from the loop itself, so they stop when it does."""
+    next_heartbeat = 0.0
+
     def send(outgoing: Outgoing) -> None:
+        nonlocal next_heartbeat
         for destination, message in outgoing:
             mailbox.send(destination, message)
+        if (now := time.monotonic()) >= next_heartbeat:
+            mailbox.send(SUPERVISOR, Heartbeat(name, stage.load()))
+            next_heartbeat = now + HEARTBEAT_SECONDS
 
-    next_heartbeat = 0.0
     while True:
         if stage.busy:
             send(stage.work())
         else:
             mailbox.wait(HEARTBEAT_SECONDS)
+            send(())
         for message in mailbox.receive():
             send(stage.handle(message))
-        if (now := time.monotonic()) >= next_heartbeat:
-            mailbox.send(SUPERVISOR, Heartbeat(name, stage.load()))
-            next_heartbeat = now + HEARTBEAT_SECONDS
 
 
 def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) -> None:
@@ -100,7 +115,7 @@ def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) ->
     except Exception as error:
         log.exception("unexpected failure")
         cause = f"the {assignment.role} failed: {error!r}"
-    mailbox.send(SUPERVISOR, Failed(cause))
+    mailbox.send(SUPERVISOR, Failed(assignment.name, cause))
     lifeline.join()  # exiting could overtake the message, so wait to be ended
 
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 
-from pipeline.messages import Message
+from pipeline.messages import Message, Replaced
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class Mailbox(Generic[Incoming]):
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(accepts)
         self._encoder = msgspec.msgpack.Encoder()
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+        self._dead: set[str] = set()
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.rcvhwm = 0
         self._inbox.bind(self._address(name))
@@ -34,11 +35,19 @@ class Mailbox(Generic[Incoming]):
         if name not in self._outboxes:
             outbox = self._outboxes[name] = self._context.socket(zmq.PUSH)
             outbox.sndhwm = 0
+            outbox.reconnect_ivl = 20  # milliseconds, which add to the pause after a restart
             outbox.connect(self._address(name))
         return self._outboxes[name]
 
     def send(self, name: str, message: Message) -> None:
-        self.connect(name).send(self._encoder.encode(message))
+        if name not in self._dead:
+            self.connect(name).send(self._encoder.encode(message))
+
+    def forget(self, name: str) -> None:
+        """Drops what is queued for a dead process, and whatever is sent to it later."""
+        self._dead.add(name)
+        if outbox := self._outboxes.pop(name, None):
+            outbox.close(linger=0)
 
     def wait(self, seconds: float) -> None:
         """Returns when there is something to receive, or after this long."""
@@ -48,9 +57,13 @@ class Mailbox(Generic[Incoming]):
         """The messages that have arrived. Never blocks."""
         while self._inbox.get(zmq.EVENTS):
             try:
-                yield self._decoder.decode(self._inbox.recv())
+                message = self._decoder.decode(self._inbox.recv())
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 log.error("dropped a malformed frame: %r", error)
+                continue
+            if isinstance(message, Replaced):
+                self.forget(message.dead)
+            yield message
 
     def fileno(self) -> int:
         """For event loops. It signals only changes, so each time `receive` must be exhausted."""

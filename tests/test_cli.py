@@ -27,6 +27,23 @@ EXAMPLES = {
     "kv_cache_gb": ("0.5", 0.5),
     "tokenizer_workers": ("2", 2),
     "chat_template": ("{{ x }}", "{{ x }}"),
+    "max_queue": ("0", 0),
+    "request_timeout": ("1.5", 1.5),
+    "client_timeout": ("9", 9.0),
+    "freeze_timeout": ("2", 2.0),
+    "step_timeout": ("600", 600.0),
+    "grace_seconds": ("0", 0.0),
+    "spot_drain": ("1", True),
+    "spot_address": ("127.0.0.1:9", "127.0.0.1:9"),
+    "api_key": ("a,b", ("a", "b")),
+    "api_key_file": ("keys", "keys"),
+    "admin_key": ("c", "c"),
+    "requests_per_minute": ("60", 60),
+    "tokens_per_minute": ("1000", 1000),
+    "share_prefix_cache": ("true", True),
+    "cors_origins": ("https://a.test *", ("https://a.test", "*")),
+    "tls_cert": ("cert.pem", "cert.pem"),
+    "tls_key": ("key.pem", "key.pem"),
     "log_level": ("DEBUG", "debug"),
     "fake_step_ms": ("5", 5.0),
     "fake_script": ("script.json", "script.json"),
@@ -81,6 +98,10 @@ def test_several_names(flags, variable):
         (["--max-num-seqs", "0"], {}, "--max-num-seqs"),
         (["--kv-cache-gb", "nan"], {}, "--kv-cache-gb"),
         (["--kv-cache-gb", "inf"], {}, "--kv-cache-gb"),
+        (["--api-key", ""], {}, "--api-key cannot be that"),
+        (["--api-key", "a", " , "], {}, "--api-key cannot be that"),
+        ([], {"PIPELINE_API_KEY": " "}, "PIPELINE_API_KEY cannot be that"),
+        (["--request-timeout", "0"], {}, "--request-timeout"),
         (["--device", "tpu"], {}, "--device"),
         (["--batch-buckets", "4", "0"], {}, "--batch-buckets"),
         (["--max-model", "5"], {}, "--max-model"),
@@ -95,3 +116,18 @@ def test_several_names(flags, variable):
 def test_a_bad_setting_is_named(flags, environment, cause):
     with pytest.raises(StartupError, match=cause):
         parse_settings(flags, {"PIPELINE_MODEL_DIR": "m"} | environment)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--api-kye", "SECRET"],
+        ["--apikey=SECRET"],
+        ["--api-key", "SECRET", ""],
+        ["--admin-key", "a", "SECRET"],
+    ],
+)
+def test_no_error_shows_a_key(flags):
+    with pytest.raises(StartupError) as caught:
+        parse_settings(flags, {"PIPELINE_MODEL_DIR": "m"})
+    assert "SECRET" not in str(caught.value)

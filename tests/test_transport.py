@@ -6,7 +6,7 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from pipeline.messages import Abort, Failed, ToEngine
+from pipeline.messages import Abort, Failed, Replaced, ToEngine
 from pipeline.transport import Mailbox
 from tests.support.server import ROOT, eventually
 
@@ -38,12 +38,23 @@ def test_a_reader_that_stalls_blocks_no_sender_and_loses_nothing(pair):
 def test_malformed_frames_are_dropped(pair, caplog):
     sender, reader = pair
     frames = [b"", b"\xc1", b"\x92\xa5Abort\xa1\xff", pickle.dumps(Abort("x"))]
-    frames += map(msgspec.msgpack.encode, (["Abort", 7], Failed("for another inbox")))
+    frames += map(msgspec.msgpack.encode, (["Abort", 7], Failed("for", "another inbox")))
     for frame in frames:
         sender.connect("reader").send(frame)
     sender.send("reader", Abort("good"))
     assert receive(reader, 1) == [Abort("good")]
     assert caplog.text.count("malformed frame") == len(frames)
+
+
+def test_nothing_is_kept_for_a_process_that_is_dead(pair):
+    sender, reader = pair
+    outbox = reader.connect("sender")
+    sender.send("reader", Replaced("engine", "sender", "successor", {}))
+    receive(reader, 1)
+    reader.send("sender", Abort("lost"))
+    sender.wait(0.2)
+    assert outbox.closed
+    assert list(sender.receive()) == []
 
 
 def test_nothing_is_pickled():

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import FieldInfo
 
-from pipeline.config import Settings, flag_for
+from pipeline.config import SECRETS, Settings, flag_for
 from pipeline.errors import StartupError
 
 PROGRAM = "neuron-pipeline"
@@ -46,7 +46,11 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
     fields = msgspec.structs.fields(Settings)
     for field in fields:
         parser.add_argument(flag_for(field.name), **_argparse_options(field))
-    flags = vars(parser.parse_args(rest))
+    parsed, unknown = parser.parse_known_args(rest)
+    if unknown:  # the value after a mistyped flag could be a key
+        names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        parser.error(f"unknown flag {names[0]}" if names else "a value has no flag before it")
+    flags = vars(parsed)
 
     values: dict[str, Any] = {"model_dir": ""}
     for field in fields:
@@ -81,9 +85,11 @@ def _convert(given: object, field: FieldInfo, source: str) -> Any:
     if "choices" in options:
         given = str(given).lower()
     if isinstance(given, list):
-        given = " ".join(given).replace(",", " ").split()
+        # An unset shell variable must not pass for "no keys".
+        given = [word for each in given for word in each.replace(",", " ").split() or [""]]
     try:
         return msgspec.convert(given, field.type, strict=False)
     except msgspec.ValidationError as error:
         reason = f"choose from {', '.join(options['choices'])}" if "choices" in options else error
-        raise StartupError(f"{source} cannot be {given!r}: {reason}") from None
+        shown = "that" if field.name in SECRETS else repr(given)
+        raise StartupError(f"{source} cannot be {shown}: {reason}") from None

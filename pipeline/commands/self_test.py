@@ -15,8 +15,9 @@ from pipeline.commands.doctor import report_host
 from pipeline.commands.tiny_model import write_tiny_model
 from pipeline.config import Settings
 from pipeline.errors import StartupError
+from pipeline.supervisor.crew import StageDiedError
 from pipeline.supervisor.placement import choose_device
-from pipeline.supervisor.server import Server, StageDiedError
+from pipeline.supervisor.server import Server
 
 # Longer than the window and than the prefill bucket, with a shared start for the prefix cache.
 PROMPTS = [[n * 337 for n in range(length)] for length in (90, 50, 3)]

@@ -10,7 +10,9 @@ from pipeline.transport import Mailbox
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     model = assignment.model
-    stage = Detokenizer(read_vocabulary(Path(model.folder), model.architecture.vocab_size))
+    vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
+    [engine] = assignment.peers["engine"]
+    stage = Detokenizer(assignment.name, engine, vocabulary, assignment.open_notes())
     mailbox.send(SUPERVISOR, Ready(assignment.name))
     serve(stage, mailbox, assignment.name)
 

@@ -4,7 +4,7 @@ from typing import Any
 from pipeline.engine_proc.backends import create_backend
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.engine import Engine
-from pipeline.messages import Ready, ToEngine
+from pipeline.messages import Capacity, Ready, ToEngine
 from pipeline.stage import SUPERVISOR, Assignment, run_child, serve
 from pipeline.transport import Mailbox
 
@@ -17,8 +17,9 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     gc.collect()
     gc.freeze()
     mailbox.connect(detokenizer)
-    mailbox.send(SUPERVISOR, Ready(assignment.name, backend.limits.max_model_len))
-    serve(Engine(backend, detokenizer), mailbox, assignment.name)
+    name, limits = assignment.name, backend.limits
+    mailbox.send(SUPERVISOR, Ready(name, Capacity(limits.max_model_len, limits.max_num_seqs)))
+    serve(Engine(name, detokenizer, backend, assignment.open_notes()), mailbox, name)
 
 
 run_child(ToEngine, main)

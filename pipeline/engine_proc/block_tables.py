@@ -35,8 +35,8 @@ class BlockTables:
                 longest = length
         return longest
 
-    def open(self, request: Request, cached_length: int, running: list[Request]) -> bool:
-        """Gives it the cached prefix, if the rest of it fits beside what `running` still needs."""
+    def plan(self, request: Request, cached_length: int, running: list[Request]) -> list[list[int]]:
+        """Its tables with the cached prefix, if the rest fits beside what `running` still needs."""
         hashes = self._hashes(request, cached_length // self._block_size)
         tables = []
         for group, pool in enumerate(self.pools):
@@ -47,14 +47,16 @@ class BlockTables:
             needed = min(span, self._lacking(table, request.known) + sum(map(pool.is_free, hits)))
             promised = (min(span, self._lacking(x.block_tables[group], x.known)) for x in running)
             if needed + sum(promised) > pool.free:
-                return False
+                return []
             tables.append(table)
+        return tables
+
+    def open(self, request: Request, tables: list[list[int]]) -> None:
         for pool, table in zip(self.pools, tables, strict=True):
             for block in table:
                 if block != RELEASED:
                     pool.share(block)
         request.block_tables = tables
-        return True
 
     def grow(self, request: Request, length: int) -> bool:
         """Makes room for `length` positions in every group, or changes nothing."""
@@ -95,7 +97,7 @@ class BlockTables:
         """Each hash covers a block and all before it. No one can make two of them collide."""
         hashes, size = request.block_hashes, self._block_size
         for index in range(len(hashes), count):
-            parent = hashes[-1] if hashes else blake2b(request.tenant.encode()).digest()
+            parent = hashes[-1] if hashes else blake2b(request.cache_salt.encode()).digest()
             tokens = request.tokens[index * size : (index + 1) * size]
             hashes.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
         return hashes[:count]

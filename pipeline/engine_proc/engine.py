@@ -5,17 +5,30 @@ from collections import deque
 from pipeline.engine_proc.backends.base import Backend
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.engine_proc.scheduler import Scheduler
-from pipeline.messages import Abort, Opened, Step, Submit, ToEngine
-from pipeline.stage import Outgoing, Stage
+from pipeline.messages import (
+    Abort,
+    Opened,
+    Paired,
+    Replaced,
+    Step,
+    Submit,
+    ToEngine,
+    frontend_of,
+)
+from pipeline.notes import Notes
+from pipeline.stage import SUPERVISOR, Outgoing, Stage
 
 
 class Engine(Stage[ToEngine]):
-    def __init__(self, backend: Backend, detokenizer: str) -> None:
-        self._backend = backend
+    def __init__(self, name: str, detokenizer: str, backend: Backend, notes: Notes) -> None:
+        self._name = name
         self._detokenizer = detokenizer
+        self._backend = backend
+        self._notes = notes
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
-        self._report = Step([], [])  # what the detokenizer has not yet been told
+        self._report = Step(name, [], [])  # what the detokenizer has not yet been told
+        self._dead_frontends: set[str] = set()  # their last messages can come after the news
 
     @property
     def busy(self) -> bool:
@@ -26,24 +39,40 @@ class Engine(Stage[ToEngine]):
 
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
-            case Submit(id, prompt, sampling, text_options, tenant):
-                self._scheduler.add(Request(id, prompt, sampling, tenant))
-                self._report.opened.append(Opened(id, text_options))
-            case Abort(id):
-                if last := self._scheduler.abort(id):
+            case Submit(id) if frontend_of(id) not in self._dead_frontends:
+                self._scheduler.add(Request.submitted(message))
+                self._report.opened.append(Opened(id, message.text_options, message.output))
+            case Abort(id, finish):
+                if last := self._scheduler.abort(id, finish):
                     self._report.outputs.append(last)
+            case Replaced("frontend", dead):
+                self._dead_frontends.add(dead)
+                for id in self._scheduler.ids():
+                    if frontend_of(id) == dead:
+                        self.handle(Abort(id))
+            case Replaced("detokenizer", _, successor):
+                self._detokenizer = successor
+                return [(SUPERVISOR, Paired(self._name, successor))]
         return ()
 
     def work(self) -> Outgoing:
         if chunks := self._scheduler.schedule():
+            self._in_flight.append(chunks)
+            self._note_what_is_in_flight()
             self._backend.forward(chunks)
             self._backend.sample(chunks)
-            self._in_flight.append(chunks)
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
             oldest = self._in_flight.popleft()
             self._report.outputs += self._scheduler.commit(oldest, self._backend.wait())
+            if not self._in_flight:
+                self._notes.write({})
         if not self._report.outputs:
             return ()
-        report, self._report = self._report, Step([], [])
+        report, self._report = self._report, Step(self._name, [], [])
         return [(self._detokenizer, report)]
+
+    def _note_what_is_in_flight(self) -> None:
+        """Within a prompt, the position is negative."""
+        chunks = (chunk for step in self._in_flight for chunk in step)
+        self._notes.write({c.request.id: c.end - c.request.prompt_length for c in chunks})

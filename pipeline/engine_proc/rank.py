@@ -27,7 +27,7 @@ class Rank(Stage[ToRank]):
                 return [(SUPERVISOR, Ready(self._assignment.name))]
             case Run(inputs):
                 self._device(batch_from_lists(inputs))
-                return ()
+        return ()
 
     def _load(self, plan: Plan) -> Device:
         assignment = self._assignment

@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from pipeline.messages import FinishReason, Output, Sampling, Score
+from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Submit
 
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
 IN_FLIGHT = -1
@@ -14,10 +14,11 @@ IN_FLIGHT = -1
 class Request:
     """Tokens known and tokens computed. A step narrows the gap, whatever caused it."""
 
-    def __init__(self, id: str, prompt: list[int], sampling: Sampling, tenant: str = "") -> None:
+    def __init__(self, id: str, prompt: list[int], sampling: Sampling) -> None:
         self.id = id
         self.sampling = sampling
-        self.tenant = tenant
+        self.tenant = ""
+        self.cache_salt = ""
         self.prompt_length = len(prompt)
         self.tokens = array("i", prompt)  # the prompt, then the committed output
         self.tokens_in_flight = 0
@@ -29,6 +30,15 @@ class Request:
         # The positions whose logits are still needed, to score the prompt token that follows.
         self.unscored = range(len(prompt) - 1 if sampling.score_prompt else 0)
         self.unsent_scores: list[Score] = []
+
+    @classmethod
+    def submitted(cls, submit: Submit) -> Self:
+        request = cls(submit.id, submit.prompt, submit.sampling)
+        request.tenant, request.cache_salt = submit.tenant, submit.cache_salt
+        if submit.output:  # the prompt's scores went out with the first token
+            request.tokens.extend(submit.output)
+            request.unscored = range(0)
+        return request
 
     @property
     def known(self) -> int:
@@ -46,7 +56,7 @@ class Request:
 
     def report(self, token: int | None, finish: FinishReason | None = None) -> Output:
         scores = None
-        if self.unsent_scores and finish not in ("abort", "error"):
+        if self.unsent_scores and finish in (None, "stop", "length"):
             scores, self.unsent_scores = self.unsent_scores, []
         return Output(self.id, token, finish, self.cached_tokens or 0, scores)
 
@@ -88,4 +98,4 @@ class Result(NamedTuple):
 
     token: int | None = None
     scores: Sequence[Score] = ()
-    failed: bool = False  # its logits were not finite
+    failure: Failure | None = None

@@ -1,9 +1,9 @@
 """Decides which tokens each step computes. It holds no tensors and knows no device."""
 
-from collections import OrderedDict
 from itertools import islice
 
 from pipeline.engine_proc.block_tables import BlockTables
+from pipeline.engine_proc.fair_queue import FairQueue, shares
 from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.messages import FinishReason, Output
@@ -16,7 +16,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._tables = BlockTables(limits)
-        self._waiting: OrderedDict[str, Request] = OrderedDict()
+        self._waiting = FairQueue()
         self._running: dict[str, Request] = {}  # oldest first
         self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
         self._preemptions = 0
@@ -40,16 +40,20 @@ class Scheduler:
         }
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = request
+        self._waiting.add(request)
 
-    def abort(self, request_id: str) -> Output | None:
-        request = self._running.get(request_id) or self._waiting.get(request_id)
-        return self._finish(request, None, "abort") if request else None
+    def ids(self) -> list[str]:
+        return [*self._running, *self._waiting.by_id]
+
+    def abort(self, request_id: str, reason: FinishReason) -> Output | None:
+        request = self._running.get(request_id) or self._waiting.by_id.get(request_id)
+        return self._finish(request, None, reason) if request else None
 
     def schedule(self) -> list[Chunk]:
         """Streams go first, so that a prompt delays them by one step at most."""
         self._chunks, self._out_of_blocks = [], False
         self._budget = self._limits.max_num_batched_tokens
+        self._even_out_tenants()
         prefilling = [request for request in self._running.values() if request.gap > 1]
         for request in [request for request in self._running.values() if request.gap == 1]:
             self._advance(request)
@@ -57,19 +61,19 @@ class Scheduler:
             oldest, *others = prefilling
             self._let_shorter_prompts_pass(oldest, others)
             self._advance(oldest)
-        while self._waiting and self._admit(next(iter(self._waiting.values()))):
+        while self._waiting and self._admit(self._next_waiting()):
             pass
         return self._chunks
 
     def commit(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
         outputs = []
-        for chunk, (token, scores, failed) in zip(chunks, results, strict=True):
+        for chunk, (token, scores, failure) in zip(chunks, results, strict=True):
             request = chunk.request
             request.steps_in_flight -= 1
             request.tokens_in_flight -= chunk.samples
-            if request.id in self._running or request.id in self._waiting:
-                if failed:
-                    outputs.append(self._finish(request, None, "error"))
+            if request.id in self._running or request.id in self._waiting.by_id:
+                if failure:
+                    outputs.append(self._finish(request, None, failure))
                     continue
                 self._tables.commit(request, chunk.start, chunk.end)
                 request.unsent_scores += scores
@@ -110,19 +114,41 @@ class Scheduler:
         self._chunks.append(chunk)
 
     def _make_room(self, request: Request, length: int) -> bool:
-        """Preempts the youngest requests until this one fits, or is preempted itself."""
+        """Preempts requests until this one fits, or is preempted itself."""
         while request.id in self._running:
             if self._tables.grow(request, length):
                 return True
             self._out_of_blocks = True
             if self._leaving:  # blocks will come back when a step ends
                 break
-            _, youngest = self._running.popitem()
-            self._waiting[youngest.id] = youngest
-            self._waiting.move_to_end(youngest.id, last=False)
-            self._release(youngest)
-            self._preemptions += 1
+            self._preempt()
         return False
+
+    def _even_out_tenants(self) -> None:
+        """A tenant need not wait for one that has two more running, whose streams may be long."""
+        while self._waiting and self._running and not self._leaving:
+            request, counts = self._next_waiting(), shares(self._running.values())
+            if counts[request.tenant] + 2 > max(counts.values()) or self._has_room(request):
+                return
+            self._preempt()
+
+    def _has_room(self, request: Request) -> bool:
+        running = list(self._running.values())
+        return len(running) < self._limits.max_num_seqs and bool(
+            self._tables.plan(request, self._tables.cached_length(request), running)
+        )
+
+    def _preempt(self) -> None:
+        """The youngest request of the tenant with the most goes back to the queue."""
+        counts = shares(self._running.values())
+        youngest = max(reversed(self._running.values()), key=lambda each: counts[each.tenant])
+        del self._running[youngest.id]
+        self._waiting.add(youngest, first=True)
+        self._release(youngest)
+        self._preemptions += 1
+
+    def _next_waiting(self) -> Request:
+        return next(self._waiting.in_order(self._running.values()))
 
     def _let_shorter_prompts_pass(self, oldest: Request, others: list[Request]) -> None:
         """Half of the budget can go to prompts with under half as much left as the oldest."""
@@ -130,7 +156,9 @@ class Scheduler:
         self._budget -= reserved
         for request in others:
             self._advance(request)
-        for request in list(islice(self._waiting.values(), OVERTAKING_DEPTH)):
+        for request in list(
+            islice(self._waiting.in_order(self._running.values()), OVERTAKING_DEPTH)
+        ):
             self._admit(request, longest_gap=oldest.gap // 2)
         self._budget += reserved
 
@@ -141,18 +169,20 @@ class Scheduler:
         cached = self._tables.cached_length(request)
         if longest_gap is not None and request.known - cached > longest_gap:
             return False
-        if not self._tables.open(request, cached, list(self._running.values())):
+        if not (tables := self._tables.plan(request, cached, list(self._running.values()))):
             return False
+        self._tables.open(request, tables)
         request.scheduled = cached
         if request.cached_tokens is None:
             request.cached_tokens = cached
-        self._running[request.id] = self._waiting.pop(request.id)
+        self._waiting.remove(request)
+        self._running[request.id] = request
         self._advance(request)
         return True
 
     def _finish(self, request: Request, token: int | None, reason: FinishReason) -> Output:
         self._running.pop(request.id, None)
-        self._waiting.pop(request.id, None)
+        self._waiting.remove(request)
         self._release(request)
         return request.report(token, reason)
 

@@ -2,27 +2,29 @@
 
 import asyncio
 import itertools
-import logging
-from collections import Counter
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import NamedTuple
+from contextlib import ExitStack, asynccontextmanager
+from typing import Literal
 
 import msgspec
 
 from pipeline.checkpoint.model import Model
+from pipeline.config import Settings
 from pipeline.errors import RequestError
+from pipeline.frontend.admission import Admission
 from pipeline.frontend.generation import Generation, admit, check_scores, check_size
+from pipeline.frontend.journal import Entry, Journal
 from pipeline.frontend.stream import Stream
+from pipeline.frontend.tokenizer_pool import TokenizerPool
 from pipeline.messages import (
-    Abort,
     Chat,
     Delta,
     Deltas,
+    Found,
     Message,
-    Ready,
     Refused,
-    Role,
+    Replaced,
     Shutdown,
     Status,
     Submit,
@@ -31,136 +33,166 @@ from pipeline.messages import (
     Tokenized,
     request_id,
 )
-from pipeline.stage import SUPERVISOR
 
-log = logging.getLogger(__name__)
+State = Literal["loading", "ok", "recovering", "draining"]
 
-
-class _Tokenizing(NamedTuple):
-    worker: str
-    prompts: asyncio.Future[list[list[int]]]
+FAILURES = {
+    "not_finite": "The model gave no usable probabilities for this request's next token.",
+    "error": "This request failed unexpectedly. The server's log has the cause.",
+}
 
 
 class Dispatcher:
     def __init__(
         self,
         name: str,
-        peers: dict[Role, list[str]],
-        model: Model,
+        settings: Settings,
+        model: Model | None,
         send: Callable[[str, Message], None],
     ) -> None:
-        self.model = model
-        self.status = Status([], {}, None)
+        self.status = Status()
+        self.status_time = 0.0  # when the supervisor was last heard
+        self.shutdown: Shutdown | None = None
         self._name = name
-        self._send = send
-        [self._engine] = peers["engine"]
-        self._unanswered = Counter(dict.fromkeys(peers["tokenizer"], 0))
+        self._settings = settings
+        self._model = model
         self._serials = itertools.count()
-        self._tokenizing: dict[str, _Tokenizing] = {}
-        self._generating: dict[str, tuple[Stream, int]] = {}
-        self._shutdown: Shutdown | None = None
+        self._admission = Admission(settings)
+        self._tokenizers = TokenizerPool(send)
+        self._journal = Journal(send, self._new_id, self._deliver)
 
     @property
-    def closed(self) -> bool:
-        return self._shutdown is not None
+    def model(self) -> Model:
+        if not self._model:
+            raise _loading()
+        return self._model
 
     @property
-    def state(self) -> str:
-        return "stopping" if self.closed else "ok" if self.status.max_model_len else "loading"
+    def state(self) -> State:
+        if self.shutdown or self.status.draining:
+            return "draining"
+        if not self.status.capacity:
+            return "loading"
+        return "ok" if self._journal.flowing and self._tokenizers.workers else "recovering"
 
     def load(self) -> dict[str, int]:
-        return {"tokenizing": len(self._tokenizing), "streams": len(self._generating)}
+        return {
+            "requests": len(self._admission.tickets),
+            "waiting": max(0, self._admission.waiting(self._seats())),
+            "tokenizing": len(self._tokenizers),
+            "streams": len(self._journal),
+        }
 
     @asynccontextmanager
-    async def generate(self, generation: Generation) -> AsyncIterator[Stream]:
+    async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
+        began, context = time.monotonic(), self._context_length()
         check_size(generation)
-        prompts = await self._token_ids(generation)
-        submits = []
-        for index, ids in enumerate(prompts):
-            choices = admit(generation, ids, self.model, self._context_length())
-            text = msgspec.Raw(msgspec.msgpack.encode(generation.text_options(index, ids)))
-            submits += [Submit(self._new_id(), ids, sampling, text) for sampling in choices]
-        check_scores(submits)
-        stream = Stream([len(ids) for ids in prompts], generation.options.n or 1)
-        try:
-            for index, submit in enumerate(submits):
-                self._generating[submit.id] = stream, index
-                self._send(self._engine, submit)
-                log.debug("%s submitted, with %d prompt tokens", submit.id, len(submit.prompt))
+        stream = Stream(generation.prompt_count, generation.options.n or 1)
+        ticket = self._admission.enter(tenant, stream, self._seats())
+        with ExitStack() as cleanup:
+            cleanup.callback(self._admission.leave, ticket)
+            prompts = await self._token_ids(generation, context, stream)
+            submits = self._submits(generation, prompts, context, tenant)
+            stream.prompt_tokens = sum(map(len, prompts))
+            ticket.tenant.tokens.check()  # again, or a burst would all pass before any had paid
+            ticket.tenant.tokens.left -= stream.prompt_tokens
+
+            entries = [Entry(submit, ticket, index) for index, submit in enumerate(submits)]
+            for entry in entries:
+                self._journal.add(entry)
+                cleanup.callback(self._journal.remove, entry)
+            limits = generation.options.timeout, self._settings.request_timeout
+            if timeout := min(filter(None, limits), default=None):
+                left = began + timeout - time.monotonic()
+                timer = asyncio.get_running_loop().call_later(left, self._journal.expire, entries)
+                cleanup.callback(timer.cancel)
+            if len(self._settings.api_key) + bool(self._settings.admin_key) > 1:
+                # Another key can still take its place in the queue, and a 429 needs a status line.
+                await stream.until(lambda: stream.begun)
             yield stream
-        finally:
-            for submit in submits:
-                if self._generating.pop(submit.id, None):
-                    self._send(self._engine, Abort(submit.id))
 
     def handle(self, message: ToFrontend) -> None:
         match message:
             case Deltas(deltas):
                 for delta in deltas:
-                    self._deliver(delta)
+                    self._journal.record(delta)
             case Tokenized() | Refused():
-                self._answer(message)
+                self._tokenizers.answer(message)
+            case Found(model):
+                self._model = msgspec.msgpack.decode(model, type=Model)
             case Status():
-                # Reported from here, so that the announced URL never answers "loading".
-                if message.max_model_len and not self.status.max_model_len:
-                    self._send(SUPERVISOR, Ready(self._name))
-                self.status = message
+                self.status, self.status_time = message, time.monotonic()
+                self._tokenizers.use(message.tokenizers)
+                self._journal.use(message.engine)
+            case Replaced("tokenizer"):
+                self._tokenizers.bury(message)
+            case Replaced("engine" | "detokenizer"):
+                self._journal.interrupt(message)
             case Shutdown():
-                self._shutdown = message
-                for stream, _ in self._generating.values():
-                    stream.fail(_shutdown_error(message))
-                for id in list(self._tokenizing):
-                    self._answer(Refused.because(id, _shutdown_error(message)))
+                self.shutdown = message
+                for ticket in self._admission.tickets:
+                    ticket.stream.fail(_stopping(message))
 
-    async def _token_ids(self, generation: Generation) -> list[list[int]]:
+    async def _token_ids(
+        self, generation: Generation, context: int, stream: Stream
+    ) -> list[list[int]]:
         prompts = generation.prompts
         if not isinstance(prompts, Chat) and isinstance(prompts[0], list):
             return prompts
-        message = Tokenize(self._new_id(), prompts, self._context_length())
-        worker = min(self._unanswered, key=self._unanswered.__getitem__)
-        self._send(worker, message)
-        self._unanswered[worker] += 1
-        job = _Tokenizing(worker, asyncio.get_running_loop().create_future())
-        self._tokenizing[message.id] = job
-        return await job.prompts
+        size = len(msgspec.msgpack.encode(prompts))
+        return await self._tokenizers.encode(
+            Tokenize(self._new_id(), prompts, context, size), stream
+        )
 
-    def _answer(self, reply: Tokenized | Refused) -> None:
-        if job := self._tokenizing.pop(reply.id, None):
-            self._unanswered[job.worker] -= 1
-            if job.prompts.cancelled():  # the client has gone
-                return
-            if isinstance(reply, Refused):
-                job.prompts.set_exception(reply.error())
-            else:
-                job.prompts.set_result(reply.prompts)
+    def _submits(
+        self, generation: Generation, prompts: list[list[int]], context: int, tenant: str
+    ) -> list[Submit]:
+        """One for each choice. The journal gives them their ids."""
+        salt = "" if self._settings.share_prefix_cache else tenant
+        submits = []
+        for index, ids in enumerate(prompts):
+            choices = admit(generation, ids, self.model, context)
+            text = msgspec.Raw(msgspec.msgpack.encode(generation.text_options(index, ids)))
+            submits += [Submit("", ids, sampling, text, tenant, salt) for sampling in choices]
+        check_scores(submits)
+        return submits
 
-    def _deliver(self, delta: Delta) -> None:
-        if delta.id not in self._generating:  # aborted, and the engine had not yet heard
-            return
-        stream, index = self._generating[delta.id]
-        if delta.finish == "error":
-            message = "The model gave no usable probabilities for this request's next token."
-            stream.fail(RequestError(message, status=500))
-        else:
-            stream.put(index, delta)
+    def _deliver(self, entry: Entry, delta: Delta) -> None:
+        ticket = entry.ticket
+        if not entry.output:
+            self._admission.start_choice(ticket)
+        if delta.token is not None:
+            ticket.tenant.tokens.left -= 1
         if delta.finish:
-            log.debug("%s ended: %s, after %d tokens", delta.id, delta.finish, delta.output_tokens)
-            del self._generating[delta.id]
-            if delta.finish == "stop":  # if it was a stop string, the engine does not know
-                self._send(self._engine, Abort(delta.id))
+            self._admission.finish_choice(ticket)
+        if delta.finish in FAILURES:
+            ticket.stream.fail(RequestError(FAILURES[delta.finish], status=500))
+        else:
+            ticket.stream.put(entry.index, delta)
 
     def _context_length(self) -> int:
-        """Raises unless the pipeline is serving."""
-        if self._shutdown:
-            raise _shutdown_error(self._shutdown)
-        if not self.status.max_model_len:
-            raise RequestError("The model is still loading.", status=503, code="loading")
-        return self.status.max_model_len
+        """Raises unless the server takes requests."""
+        if self.state == "draining":
+            raise _stopping(self.shutdown)
+        if not self.status.capacity:
+            raise _loading()
+        return self.status.capacity.max_model_len
+
+    def _seats(self) -> int:
+        capacity = self.status.capacity
+        return capacity.max_num_seqs if capacity and self.state != "recovering" else 0
 
     def _new_id(self) -> str:
         return request_id(self._name, next(self._serials))
 
 
-def _shutdown_error(shutdown: Shutdown) -> RequestError:
-    return RequestError(shutdown.reason, status=500 if shutdown.failed else 503)
+def _loading() -> RequestError:
+    return RequestError("The model is still loading.", status=503, code="loading")
+
+
+def _stopping(shutdown: Shutdown | None) -> RequestError:
+    if shutdown and shutdown.failed:
+        return RequestError(shutdown.reason, status=500)
+    reason = shutdown.reason if shutdown else "The server is shutting down."
+    return RequestError(reason, status=503, code="draining")

@@ -6,6 +6,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 
 from pipeline.checkpoint.model import Model
+from pipeline.config import Seconds
 from pipeline.errors import RequestError, context_overflow
 from pipeline.messages import Chat, Echo, Sampling, Submit, TextOptions
 
@@ -38,6 +39,7 @@ class Options(Struct, kw_only=True):
     stop: StopString | Annotated[list[StopString], Meta(max_length=256)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None
+    timeout: Seconds | None = None
 
 
 class Generation(Struct, kw_only=True):
@@ -50,6 +52,10 @@ class Generation(Struct, kw_only=True):
     # What the dialect calls these, for errors:
     prompt_field: str
     max_tokens_field: str
+
+    @property
+    def prompt_count(self) -> int:
+        return 1 if isinstance(self.prompts, Chat) else len(self.prompts)
 
     @property
     def stops(self) -> list[str]:
@@ -73,8 +79,8 @@ class Generation(Struct, kw_only=True):
 
 def check_size(generation: Generation) -> None:
     """Each choice has its own copy of the options, so their product is what a stage must bear."""
-    prompts, field = generation.prompts, generation.prompt_field
-    choices = (1 if isinstance(prompts, Chat) else len(prompts)) * (generation.options.n or 1)
+    field = generation.prompt_field
+    choices = generation.prompt_count * (generation.options.n or 1)
     if choices > MAX_CHOICES:
         raise RequestError(f"`{field}` and `n` ask for over {MAX_CHOICES} choices.", field)
     if choices * sum(map(len, generation.stops)) > MAX_STOP_CHARACTERS:

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Generic, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -12,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 from pipeline.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
+
+Body = TypeVar("Body")
 
 
 def json_response(
@@ -36,21 +39,26 @@ async def send_events(send: Send, events: AsyncIterator[bytes]) -> None:
     await send({"type": "http.response.body"})
 
 
-class Cancellable:
+class Cancellable(Generic[Body]):
     """An endpoint that reads the body, and cancels its handler if the client goes away.
 
     uvicorn drops writes to a closed connection silently, so only `receive` can tell.
     """
 
-    def __init__(self, handler: Callable[[bytes, Send], Awaitable[Response | None]]) -> None:
+    def __init__(
+        self,
+        parse: Callable[[bytes], Body],
+        handler: Callable[[Body, str, Send], Awaitable[Response | None]],
+    ) -> None:
+        self._parse = parse
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await _read_body(Request(scope, receive))
+            body = self._parse(await _read_body(Request(scope, receive)))
         except ClientDisconnect:
             return
-        work = asyncio.ensure_future(self._handler(body, send))
+        work = asyncio.ensure_future(self._handler(body, scope["user"], send))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
@@ -62,10 +70,15 @@ class Cancellable:
 
 
 async def _read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_BODY_BYTES:
-            message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-            raise RequestError(message, status=413, code="request_too_large")
+        _check_size(len(body))
     return bytes(body).removeprefix(codecs.BOM_UTF8)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+        raise RequestError(message, status=413, code="request_too_large")

@@ -1,14 +1,16 @@
-"""One child process."""
+"""One child process, and whether it is dead or frozen."""
 
 import contextlib
 import os
 import signal
 import subprocess
+from typing import NamedTuple
 
 import msgspec
+import psutil
 
-from pipeline.messages import Role
-from pipeline.stage import Assignment, spawn
+from pipeline.messages import InHand, Role
+from pipeline.stage import HEARTBEAT_SECONDS, Assignment, spawn
 
 MODULES: dict[Role, str] = {
     "frontend": "pipeline.frontend",
@@ -19,28 +21,86 @@ MODULES: dict[Role, str] = {
 }
 
 
+# How many times --freeze-timeout a text stage may spend on one request, which can be megabytes.
+TEXT_PATIENCE = 3
+
+
+class Death(NamedTuple):
+    cause: str
+    own_fault: bool = True  # as far as can be told: it was not killed or stopped from outside
+
+
 class Child:
-    def __init__(self, assignment: Assignment) -> None:
-        self.role = assignment.role
+    def __init__(self, assignment: Assignment, start_timeout: float) -> None:
+        self.name, self.role = assignment.name, assignment.role
+        self.ready = False
+        self.failure: str | None = None  # its own report, after which it waits to be ended
+        self.load: dict[str, int] = {}
+        # In seconds that the supervisor was there to see:
+        self.age = self.silence = self._stopped = 0.0
+        self._settings = assignment.settings
+        self._start_timeout = start_timeout
+        self._notes = assignment.open_notes()
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-        listeners = () if assignment.listener is None else (assignment.listener,)
-        self._process = spawn(MODULES[self.role], quiet | os.environ, pass_fds=listeners)
+        files = [file for file in (assignment.notes_file, assignment.listener) if file is not None]
+        self._process = spawn(MODULES[self.role], quiet | os.environ, pass_fds=files)
         self.pid = self._process.pid
         assert self._process.stdin
         self._lifeline = self._process.stdin  # the child ends itself when this closes
-        with contextlib.suppress(BrokenPipeError):  # `fate` will report it
+        with contextlib.suppress(BrokenPipeError):  # `check` will report it
             self._lifeline.write(msgspec.json.encode(assignment) + b"\n")
             self._lifeline.flush()
 
-    def fate(self) -> str | None:
-        """How it ended, if it has."""
+    @property
+    def has_worked(self) -> bool:
+        return self._notes.written
+
+    @property
+    def in_hand(self) -> InHand:
+        return self._notes.read()
+
+    def check(self, elapsed: float) -> Death | None:
+        self.age += elapsed
+        self.silence += elapsed
         code = self._process.poll()
-        if code is None:
-            return None
-        if code >= 0:
-            return f"exited with status {code}"
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        if self.failure:
+            return Death(self.failure)
+        if code is not None:
+            fate = f"exited with status {code}"
+            if code < 0:
+                fate = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            return self._death(fate, own_fault=code != -signal.SIGKILL)
+        self._stopped = self._stopped + elapsed if self._is_stopped() else 0.0
+        if self._stopped > self._settings.freeze_timeout:
+            return self._death(f"was stopped for {self._stopped:.0f} s", own_fault=False)
+        if self.silence > self._patience():
+            fate = "was frozen" if self.ready else "had not started"
+            return self._death(f"{fate} after {self.silence:.0f} s")
+        return None
+
+    def _is_stopped(self) -> bool:
+        if self.silence < 2 * HEARTBEAT_SECONDS:
+            return False
+        status = psutil.Process(self.pid).status()
+        return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+    def _patience(self) -> float:
+        """How long it may be silent. A step can rightly take long, and so can a start."""
+        if not self.ready:
+            return self._start_timeout
+        if self.role == "rank":  # the engine is in the same step, and is judged for it
+            return self._settings.step_timeout + self._settings.freeze_timeout
+        if self._stopped:  # that has a clock of its own
+            return self.silence
+        if not self.in_hand:
+            return self._settings.freeze_timeout
+        if self.role == "engine":
+            return self._settings.step_timeout
+        return TEXT_PATIENCE * self._settings.freeze_timeout
+
+    def _death(self, fate: str, own_fault: bool = True) -> Death:
+        return Death(f"the {self.role} (pid {self.pid}) {fate}", own_fault)
 
     def wait(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -52,3 +112,4 @@ class Child:
             self._process.wait()
         with contextlib.suppress(BrokenPipeError):
             self._lifeline.close()
+        self._notes.close()

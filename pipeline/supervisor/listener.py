@@ -1,6 +1,7 @@
 """The HTTP socket. The supervisor opens it first, so that a busy port fails at once."""
 
 import contextlib
+import ipaddress
 import os
 import resource
 import socket
@@ -9,7 +10,7 @@ from pipeline.errors import StartupError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    _raise_open_file_limit()
+    raise_open_file_limit()
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -24,14 +25,18 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host} port {port}: {reason}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket, scheme: str) -> str:
     """An address that a client on this machine can use."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _raise_open_file_limit() -> None:
+def raise_open_file_limit() -> None:
     """Each connection takes a file, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -21,6 +21,8 @@ def choose_device(settings: Settings) -> Settings:
         ("fake_step_ms fake_script", settings.device == "fake", "--device fake"),
         ("instance_type artifact_dir", settings.device == "neuron", "--device neuron"),
         ("prefill_buckets batch_buckets context_buckets", settings.bucketed, "--static-shapes"),
+        ("spot_address", settings.spot_drain, "--spot-drain"),
+        ("tls_key", settings.tls_cert, "--tls-cert"),
     ):
         for name in names.split():
             if getattr(settings, name) and not apply:

@@ -1,144 +1,149 @@
 """A server's life. Usable as a library: it installs no signal handlers, and port 0 works."""
 
+import logging
+import math
 import os
 import shutil
 import tempfile
-from collections import Counter
-from typing import NoReturn, Self
+import threading
+import time
+from concurrent.futures import Future
+from typing import Self
 
-from pipeline import machine
-from pipeline.checkpoint.model import read_model
+from pipeline.checkpoint.model import Model, read_model
 from pipeline.config import Settings
-from pipeline.errors import StartupError
-from pipeline.messages import (
-    Failed,
-    Heartbeat,
-    Process,
-    Ready,
-    Role,
-    Shutdown,
-    Status,
-    ToSupervisor,
-)
-from pipeline.stage import SUPERVISOR, Assignment
-from pipeline.supervisor.child import Child
+from pipeline.messages import Reached, Shutdown, Status, ToSupervisor
+from pipeline.stage import SUPERVISOR
+from pipeline.supervisor.credentials import settle_access
+from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.download import locate_model
-from pipeline.supervisor.listener import listen, url_of
+from pipeline.supervisor.listener import is_loopback, listen, url_of
 from pipeline.supervisor.placement import choose_device, place, require_sdk
+from pipeline.supervisor.spot import SpotWatcher
 from pipeline.transport import Mailbox
 
-POLL_SECONDS = 0.1
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+# An unchanged status is repeated this often, to show the frontend that it has a supervisor.
+REPEAT_SECONDS = 0.25
 # How long the frontend gets to tell its clients that the server is ending.
 FAREWELL_SECONDS = 3.0
 
 
-class StageDiedError(Exception):
-    """A child process ended, and so the server cannot go on."""
-
-
 class Server:
-    """Creating one takes the port and finds the model. Entering it returns once it is serving."""
+    """Creating one takes the port. Entering it returns once it is serving, or has been stopped."""
+
+    model: Model
 
     def __init__(self, settings: Settings) -> None:
-        settings = choose_device(settings)
+        self._settings = settings = settle_access(choose_device(settings))
         if settings.device == "neuron":
             require_sdk()
+        self._spot = SpotWatcher(settings.spot_address) if settings.spot_drain else None
         self._listener = listen(settings.host, settings.port)
-        self.url = url_of(self._listener)
-        try:
-            folder, name = locate_model(
-                settings.model_dir, "text" if settings.device == "fake" else "weights"
-            )
-            self.model = read_model(folder, name, settings)
-            self._settings = place(settings, self.model.architecture)
-        except BaseException:
-            self._listener.close()
-            raise
-        self._children: dict[str, Child] = {}
-        self._ready: set[str] = set()
-        self._loads: dict[str, dict[str, int]] = {}
-        self._max_model_len: int | None = None
-        self._announced: Status | None = None
+        self.url = url_of(self._listener, "https" if settings.tls_cert else "http")
+        self.needs_key = bool(settings.api_key)
+        if not self.needs_key and not is_loopback(self._listener):
+            log.warning("no --api-key is set, so anyone who can reach --host can use this server")
+        self.serving = False
+        self._stop_asked = self._stopping = False
+        self._deadline = math.inf  # of the drain
+        self._announced: tuple[str, Status, float] = "", Status(), 0.0
+        self._last_poll = time.monotonic()
 
     def __enter__(self) -> Self:
         self._folder = _socket_folder()
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder, SUPERVISOR, ToSupervisor)
+        self._crew = Crew(self._settings, self._mailbox, self._folder, self._listener.fileno())
         try:
-            self._spawn_all()
-            while self._ready != self._children.keys():
-                self._poll()
+            if self._spot:
+                self._spot.start()
+            self._crew.tend(0)
+            self._load()
         except BaseException as error:
             self.__exit__(type(error))
             raise
         return self
 
-    def watch(self) -> NoReturn:
-        """Runs until a stage dies, or the caller is interrupted."""
-        while True:
+    def watch(self) -> None:
+        """Keeps the stages running until the server has drained. Raises if one cannot come back."""
+        while self.serving and time.monotonic() < self._deadline:
             self._poll()
+
+    def stop(self) -> None:
+        """Begins to drain, or if called again, ends the drain. Safe in a signal handler."""
+        self._stop_asked = True
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         failed = error is not None and issubclass(error, Exception)
         reason = "A server process failed." if failed else "The server is shutting down."
         try:
-            for name, child in self._children.items():
-                if child.role == "frontend":
-                    self._mailbox.send(name, Shutdown(reason, failed))
-                    child.wait(FAREWELL_SECONDS)
+            if self.serving and (frontend := self._crew.child(self._crew.frontend)):
+                self._mailbox.send(frontend.name, Shutdown(reason, failed))
+                frontend.wait(FAREWELL_SECONDS)
         finally:
-            for child in self._children.values():
-                child.kill()
+            if self._spot:
+                self._spot.stop()
+            self._crew.kill()
             self._listener.close()
             self._mailbox.close()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _spawn_all(self) -> None:
-        tokenizers = self._settings.tokenizer_workers or min(4, 1 + machine.usable_cores() // 8)
-        counts: dict[Role, int] = {"engine": 1, "frontend": 1, "detokenizer": 1}
-        counts["tokenizer"] = tokenizers
-        # The engine is the first rank. On Neuron it drives the others too.
-        counts["rank"] = self._settings.ranks - 1 if self._settings.device == "cpu" else 0
-        peers = {role: [f"{role}-{n}" for n in range(count)] for role, count in counts.items()}
-        [self._frontend] = peers["frontend"]
-        for role, names in peers.items():
-            listener = self._listener.fileno() if role == "frontend" else None
-            for name in names:
-                self._children[name] = Child(
-                    Assignment(
-                        role, name, peers, self._folder, self._settings, self.model, listener
-                    )
-                )
+    def _load(self) -> None:
+        found: Future[tuple[Settings, Model]] = Future()
+        finder = threading.Thread(target=self._find_model, args=[found], daemon=True)
+        finder.start()
+        while not found.done():
+            finder.join(POLL_SECONDS)
+            self._poll(0)
+            if self._deadline < math.inf:
+                return
+        settings, self.model = found.result()
+        self._crew.hire(settings, self.model)
+        while not self.serving and self._deadline == math.inf:
+            self._poll()
 
-    def _poll(self) -> None:
-        self._mailbox.wait(POLL_SECONDS)
+    def _find_model(self, found: Future[tuple[Settings, Model]]) -> None:
+        """In a thread, since a download can take long."""
+        settings = self._settings
+        try:
+            needs_weights = settings.device != "fake"
+            folder, name = locate_model(settings.model_dir, "weights" if needs_weights else "text")
+            model = read_model(folder, name, settings)
+            found.set_result((place(settings, model.architecture), model))
+        except Exception as error:
+            found.set_exception(error)
+
+    def _poll(self, seconds: float = POLL_SECONDS) -> None:
+        self._mailbox.wait(seconds)
         for message in self._mailbox.receive():
+            self._crew.hear(message)
             match message:
-                case Ready(process, max_model_len):
-                    self._ready.add(process)
-                    self._max_model_len = max_model_len or self._max_model_len
-                case Heartbeat(process, load):
-                    self._loads[process] = load
-                case Failed(cause):
-                    serving = self._frontend in self._ready
-                    raise StageDiedError(cause) if serving else StartupError(cause)
-        for child in self._children.values():
-            if fate := child.fate():
-                raise StageDiedError(f"the {child.role} (pid {child.pid}) {fate}")
-        if (status := self._status()) != self._announced:
-            self._mailbox.send(self._frontend, status)
-            self._announced = status
+                case Reached(_, "ok"):
+                    self.serving = True
+                case Reached(_, "drained"):
+                    self._deadline = 0.0
+        now = time.monotonic()
+        # If the whole machine was paused, no child is to blame for its silence.
+        self._crew.tend(min(now - self._last_poll, 0.5))
+        self._last_poll = now
+        self._heed_stops(now)
+        self._announce(now)
 
-    def _status(self) -> Status:
-        processes = []
-        loads: dict[Role, Counter[str]] = {}
-        for name, child in self._children.items():
-            model = None if child.role == "frontend" else self.model.names[0]
-            processes.append(Process(child.role, child.pid, model))
-            if load := self._loads.get(name):
-                loads.setdefault(child.role, Counter()).update(load)
-        stages_ready = self._children.keys() - self._ready <= {self._frontend}
-        totals = {role: dict(load) for role, load in loads.items()}
-        return Status(processes, totals, self._max_model_len if stages_ready else None)
+    def _heed_stops(self, now: float) -> None:
+        if self._spot:
+            self._deadline = min(self._deadline, self._spot.deadline)
+        if self._stop_asked:
+            grace = 0.0 if self._stopping else self._settings.grace_seconds
+            self._deadline = min(self._deadline, now + grace)
+            self._stop_asked, self._stopping = False, True
+
+    def _announce(self, now: float) -> None:
+        news = self._crew.frontend, self._crew.status(draining=self._deadline < math.inf)
+        if news != self._announced[:2] or now > self._announced[2] + REPEAT_SECONDS:
+            self._mailbox.send(*news)
+            self._announced = *news, now
 
 
 def _socket_folder() -> str:

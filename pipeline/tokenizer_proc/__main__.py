@@ -14,7 +14,7 @@ from pipeline.transport import Mailbox
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     folder, source = Path(assignment.model.folder), assignment.model.chat_template
     template = ChatTemplate(source, read_special_tokens(folder)) if source else None
-    stage = Tokenizer(Encoder(load_tokenizer(folder)), template)
+    stage = Tokenizer(Encoder(load_tokenizer(folder)), template, assignment.open_notes())
     mailbox.send(SUPERVISOR, Ready(assignment.name))
     serve(stage, mailbox, assignment.name)
 

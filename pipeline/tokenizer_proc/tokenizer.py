@@ -1,40 +1,72 @@
 """The tokenizer stage: answers every Tokenize with the ids or with the reason for refusing."""
 
 import contextlib
+import heapq
 import logging
-from collections import deque
+import time
 from typing import Any
 
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.messages import Chat, Refused, Tokenize, Tokenized, frontend_of
+from pipeline.messages import Abort, Chat, Refused, Tokenize, Tokenized, ToTokenizer, frontend_of
+from pipeline.notes import Notes
 from pipeline.stage import Outgoing, Stage
 from pipeline.tokenizer_proc.encoder import Encoder
 from pipeline.tokenizer_proc.template import ChatTemplate
 
 log = logging.getLogger(__name__)
 
+# A job lets smaller ones pass for one second for each this many bytes, so none starves.
+DEFERRAL_BYTES = 20_000
 
-class Tokenizer(Stage[Tokenize]):
-    """Requests take turns, a prompt at a time, so a long list holds up nobody."""
 
-    def __init__(self, encoder: Encoder, template: ChatTemplate | None) -> None:
+class Tokenizer(Stage[ToTokenizer]):
+    """Works a prompt at a time, and on small requests first, so a large one holds up nobody."""
+
+    def __init__(self, encoder: Encoder, template: ChatTemplate | None, notes: Notes) -> None:
         self._encoder = encoder
         self._template = template
-        self._jobs: deque[tuple[Tokenize, Tokenized]] = deque()
+        self._notes = notes
+        self._jobs: dict[str, tuple[Tokenize, Tokenized]] = {}
+        self._turns: list[tuple[float, str]] = []  # a heap
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._turns)
 
-    def handle(self, message: Tokenize) -> Outgoing:
-        self._jobs.append((message, Tokenized(message.id, [])))
+    def load(self) -> dict[str, int]:
+        return {"waiting": len(self._jobs)}
+
+    def handle(self, message: ToTokenizer) -> Outgoing:
+        match message:
+            case Tokenize(id):
+                self._jobs[id] = message, Tokenized(id, [])
+                due = time.monotonic() + message.size / DEFERRAL_BYTES
+                heapq.heappush(self._turns, (due, id))
+            case Abort(id):
+                self._jobs.pop(id, None)
+            case _:
+                self._jobs = {
+                    id: job for id, job in self._jobs.items() if frontend_of(id) != message.dead
+                }
         return ()
 
     def work(self) -> Outgoing:
-        job, done = self._jobs.popleft()
-        reply: Tokenized | Refused = done
+        _, id = self._turns[0]
+        reply = None
+        if id in self._jobs:
+            self._notes.write({id: 0})
+            reply = self._advance(*self._jobs[id])
+            self._notes.write({})
+            if reply is None:
+                return ()
+            del self._jobs[id]
+        heapq.heappop(self._turns)
+        return [(frontend_of(id), reply)] if reply else ()
+
+    def _advance(self, job: Tokenize, done: Tokenized) -> Tokenized | Refused | None:
+        """None if it has more prompts."""
         try:
             if isinstance(job.prompts, Chat):
                 done.prompts.append(self._encode_chat(job.prompts, job.max_model_len))
@@ -42,14 +74,13 @@ class Tokenizer(Stage[Tokenize]):
                 prompt = job.prompts[len(done.prompts)]
                 done.prompts.append(self._encoder.encode_prompt(prompt, job.max_model_len))
                 if len(done.prompts) < len(job.prompts):
-                    self._jobs.append((job, done))
-                    return ()
+                    return None
         except RequestError as error:
-            reply = Refused.because(job.id, error)
+            return Refused.because(job.id, error)
         except BaseException:  # even a Rust panic must not take the stage from everyone else
             log.exception("could not tokenize request %s", job.id)
-            reply = Refused(job.id, "The prompt could not be tokenized.", None, 500, None)
-        return [(frontend_of(job.id), reply)]
+            return Refused(job.id, "The prompt could not be tokenized.", None, 500, None)
+        return done
 
     def _encode_chat(self, chat: Chat, limit: int) -> list[int]:
         if self._template is None:
@@ -59,12 +90,7 @@ class Tokenizer(Stage[Tokenize]):
                 "messages",
             )
         self._encoder.check_size(len(msgspec.msgpack.encode(chat)), limit)
-        try:
-            messages = self._encoder.shield([_parse_calls(each) for each in chat.messages])
-        except RecursionError:
-            raise RequestError(
-                "A tool call's arguments are nested too deeply.", "messages"
-            ) from None
+        messages = self._encoder.shield([_parse_calls(each) for each in chat.messages])
         return self._encoder.encode_chat(self._template.render(messages), limit)
 
 

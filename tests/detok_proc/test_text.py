@@ -9,6 +9,7 @@ from pipeline.detok_proc.detokenizer import Detokenizer
 from pipeline.detok_proc.stop_strings import StopStrings
 from pipeline.detok_proc.text import TextStream
 from pipeline.messages import Delta, Deltas, Opened, Output, Step, TextOptions
+from pipeline.notes import Notes
 
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, names={})
 
@@ -118,7 +119,7 @@ def test_a_stop_token_counts_and_has_no_text():
 
 
 def test_the_stage_routes_by_id_frees_state_and_drops_unknown_ids():
-    stage = Detokenizer(BYTES)
+    stage = Detokenizer("d", "e", BYTES, Notes())
     options = msgspec.Raw(msgspec.msgpack.encode(TextOptions(stop=["!"])))
     opened = [Opened("a/1", options), Opened("b/1", options)]
     outputs = [
@@ -127,10 +128,22 @@ def test_the_stage_routes_by_id_frees_state_and_drops_unknown_ids():
         Output("b/1", 104),
         Output("c/9", 1),
     ]
-    assert stage.handle(Step(opened, outputs)) == [
-        ("a", Deltas([Delta("a/1", "h", 1, 16)])),
-        ("b", Deltas([Delta("b/1", "", 1, 0, "stop")])),
+    assert stage.handle(Step("e", opened, outputs)) == [
+        ("a", Deltas([Delta("a/1", 104, "h", 16)])),
+        ("b", Deltas([Delta("b/1", 33, "", 0, "stop")])),
     ]
     assert stage.load() == {"streams": 1}
-    stage.handle(Step([], [Output("a/1", None, "abort"), Output("b/1", None, "abort")]))
+    stage.handle(Step("e", [], [Output("a/1", None, "abort"), Output("b/1", None, "abort")]))
     assert stage.load() == {"streams": 0}
+
+
+def test_a_request_that_raises_fails_alone():
+    stage = Detokenizer("d", "e", BYTES, Notes())
+    good, bad = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in (TextOptions(), 7))
+    opened = [Opened("f/0", bad), Opened("f/1", good), Opened("f/2", good)]
+    outputs = [Output("f/0", 104), Output("f/1", 10**6), Output("f/2", 104)]
+    [(_, reply)] = stage.handle(Step("e", opened, outputs))
+    assert [(each.text, each.finish) for each in reply.deltas] == [("", "error")] * 2 + [
+        ("h", None)
+    ]
+    assert stage.load() == {"streams": 1}

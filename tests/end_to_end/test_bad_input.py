@@ -30,6 +30,7 @@ BAD_VALUES = {
     "ignore_eos": ["yes"],
     "stream_options": [True],
     "model": [7],
+    "timeout": [0, -1, "soon", 1e300],
     "logprobs": [21, -1, "yes", True],  # the last because the fake device has no logits
     "top_logprobs": [21, 2],
     "tools": [[{"type": "function", "function": {"name": "f"}}]],
@@ -103,7 +104,7 @@ def test_tool_arguments_nested_without_end_are_a_400(fake):
         (b'{"prompt": "Hi", "temperature": 1e999}', "`temperature`"),
         (b"[]", "Expected `object`"),
         (b"{}", "`prompt`"),
-        (b'{"prompt": "Hi", "x": ' + b"[" * 100_000, "nested too deeply"),
+        (b'{"prompt": "Hi", "x": ' + b"[" * 100_000, "nested too deeply: the limit is 128"),
     ],
     ids=lambda value: str(value)[:45],
 )
@@ -133,7 +134,7 @@ def test_too_many_logprobs(real):
 
 
 def test_a_body_over_the_limit(fake):
-    assert "brackets" in refusal(fake, COMPLETIONS, {"prompt": [[]] * 300_000}, 413)["message"]
+    assert "250000 lists" in refusal(fake, COMPLETIONS, {"prompt": [[]] * 300_000}, 413)["message"]
     assert "8 MiB" in refusal(fake, COMPLETIONS, {"prompt": "x" * 9_000_000}, 413)["message"]
 
 

@@ -2,29 +2,18 @@
 
 import asyncio
 import json
-import os
 import resource
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import aiohttp
 import psutil
 import pytest
 
-from tests.support.server import COMPLETIONS, Launched, eventually
+from tests.support.server import COMPLETIONS, Launched, eventually, paused
 
 LONG = {"prompt": "Hi", "max_tokens": 8000, "temperature": 0}
-
-
-@contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 async def stream_all(server, bodies):
@@ -95,18 +84,18 @@ def test_a_long_stream_outlives_thousands_of_aborted_and_refused_requests(fake):
     assert "Traceback" not in fake.log
 
 
-def test_1500_streams_lose_nothing_to_a_paused_detokenizer_or_a_client_that_never_reads(fake):
+def test_2000_streams_lose_nothing_to_a_paused_detokenizer_or_a_client_that_never_reads(fake):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    bodies = [{"prompt": f"stream {n % 20}", "max_tokens": 40} for n in range(1500)]
-    expected = [fake.text(**body) for body in bodies[:20]] * 75
+    bodies = [{"prompt": f"stream {n % 20}", "max_tokens": 40} for n in range(2000)]
+    expected = [fake.text(**body) for body in bodies[:20]] * 100
     engine = psutil.Process(fake.pids()["engine"])
     files = engine.num_fds()
 
     async def scenario():
         with paused(fake.pids()["detokenizer"]):
             streams = asyncio.create_task(stream_all(fake, bodies))
-            await asyncio.to_thread(eventually, lambda: fake.load("frontend", "streams") > 1500)
+            await asyncio.to_thread(eventually, lambda: fake.load("frontend", "streams") > 2000)
             await asyncio.sleep(5)
             assert engine.num_fds() == files
         return await streams
@@ -125,7 +114,7 @@ def test_a_reader_that_falls_behind_gets_the_same_text_in_fewer_chunks(fake):
         model=fake.name, stream=True, **body
     ) as reply:
         eventually(lambda: fake.load("engine", "running"))
-        fake.assert_becomes_idle()  # the engine has finished, with nothing read
+        eventually(lambda: not fake.load("engine", "running"), 60)  # with nothing read
         for line in reply.iter_lines():
             if line.startswith("data: {"):
                 [choice] = json.loads(line[6:])["choices"]

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 
-import openai
 import psutil
 import pytest
 
@@ -13,7 +12,7 @@ from tests.support.families import write_family
 from tests.support.neuron import sdk_environment, sdk_events
 from tests.support.oracle import load_oracle
 from tests.support.scoring import SMALL_BUCKETS, assert_scores_as_transformers
-from tests.support.server import Launched, eventually, is_gone
+from tests.support.server import Launched, is_gone
 from workloads import NAMED
 
 
@@ -55,7 +54,7 @@ def test_on_the_neuron_stand_in(launch, gemma, plain_tokens, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket tables")
-def test_four_ranks_stay_on_loopback_and_die_together(launch, tmp_path):
+def test_four_ranks_stay_on_loopback_and_restart_together(launch, tmp_path):
     folder = write_family(tmp_path, "qwen3 moe")
     server = launch(folder, "--tensor-parallel-size", 4).ready()
     assert_scores_as_transformers(server, load_oracle(folder))
@@ -64,14 +63,14 @@ def test_four_ranks_stay_on_loopback_and_die_together(launch, tmp_path):
     links = [link for each in processes for link in psutil.Process(each["pid"]).net_connections()]
     assert (len(ranks), {link.laddr.ip for link in links}) == (3, {"127.0.0.1"})
 
-    stream = server.client.completions.create(
-        model=server.name, prompt=[1], max_tokens=250, stream=True
-    )
+    body = {"prompt": [1], "max_tokens": 40, "seed": 3, "temperature": 1}
+    stream = server.client.completions.create(model=server.name, stream=True, **body)
+    first = next(stream)
     os.kill(ranks[1], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match="process failed"), stream:
-        list(stream)
-    assert server.process.wait(20) == 1
-    eventually(lambda: all(is_gone(each["pid"]) for each in processes))
+    assert "".join(chunk.choices[0].text for chunk in (first, *stream)) == server.text(**body)
+    for before, after in zip(processes, server.get("/status")["processes"], strict=True):
+        in_group = before["role"] in ("engine", "rank")
+        assert (after["restarts"], is_gone(before["pid"])) == (in_group, in_group)
 
 
 @pytest.mark.parametrize("workload", ["batch", "prefill"])

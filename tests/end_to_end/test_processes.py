@@ -1,6 +1,7 @@
 import os
 import signal
 import socket
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -8,9 +9,19 @@ import openai
 import psutil
 import pytest
 
-from tests.support.server import COMPLETIONS, HI, SMOLLM, eventually, is_gone
+from tests.support.server import (
+    COMPLETIONS,
+    HI,
+    SMOLLM,
+    eventually,
+    free_port,
+    is_gone,
+    read_reply,
+    strict_json,
+)
 
 ROLES = ["frontend", "tokenizer", "engine", "detokenizer"]
+HEALTH = ["/health", "/v1/health", "/ping", "/health_generate"]
 
 
 @pytest.fixture
@@ -53,39 +64,67 @@ def test_the_http_port_is_the_only_listener_and_the_sockets_are_private(real):
     assert socket_folder(real).stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("role", ROLES)
-def test_a_childs_death_ends_streams_with_an_error_and_the_server_with_a_failure(streaming, role):
-    server, stream = streaming
-    pids = server.pids()
-    os.kill(pids[role], signal.SIGKILL)
-    with pytest.raises(openai.APIError) as caught:
-        list(stream)
-    if role != "frontend":
-        assert caught.value.body["type"] == "server_error"
-    assert server.process.wait(20) == 1
-    assert f"the {role} (pid {pids[role]}) was ended by signal 9" in server.log.splitlines()[-1]
-    assert all(map(is_gone, pids.values()))
-
-
-def test_a_death_fails_a_request_that_is_not_streamed(streaming):
-    server, _ = streaming
-    with server.open_socket(COMPLETIONS, prompt="Hi", max_tokens=8000) as link:
-        eventually(lambda: server.load("engine", "running") == 2)
-        os.kill(server.pids()["engine"], signal.SIGKILL)
-        assert link.recv(4096).startswith(b"HTTP/1.1 500")
-
-
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_signal_to_every_process_ends_streams_properly_and_exits_0(streaming, number):
-    server, stream = streaming
+def test_a_stop_signal_to_every_process_drains_and_exits_0(launch, smollm, number):
+    server = launch(smollm, "--device", "fake", "--fake-step-ms", 20, "--grace-seconds", 2).ready()
     pids, folder = server.pids(), socket_folder(server)
-    for pid in (*pids.values(), server.process.pid):
-        os.kill(pid, number)
-    with pytest.raises(openai.APIError, match="shutting down"):
-        list(stream)
+    create = partial(server.client.completions.create, model=server.name, prompt="Hi", stream=True)
+    short, long = create(max_tokens=60), create(max_tokens=8000)
+    with server.open_socket(COMPLETIONS, prompt="Hi", max_tokens=8000) as whole:
+        eventually(lambda: server.load("engine", "running") == 3)
+        for pid in (*pids.values(), server.process.pid):
+            os.kill(pid, number)
+        eventually(lambda: server.health() == "draining")
+        assert [server.health(path) for path in HEALTH] == ["draining"] * 4
+        assert server.health("/live") == "ok"
+        status, raw = server.request("POST", COMPLETIONS, {"prompt": "new"})
+        assert (status, strict_json(raw)["error"]["code"]) == (503, "draining")
+
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(long)
+        assert read_reply(whole)[0] == 503
     assert (server.process.wait(20), server.log) == (0, "")
     assert all(map(is_gone, pids.values()))
     assert not folder.exists()
+
+
+def test_a_drain_outlasts_a_crash_and_ends_with_its_last_stream(launch, smollm, fake):
+    flags = ["--fake-step-ms", 20, "--grace-seconds", 1000]
+    server, body = (
+        launch(smollm, "--device", "fake", *flags).ready(),
+        {"prompt": "Hi", "max_tokens": 60},
+    )
+    stream = server.client.completions.create(model=server.name, temperature=0, stream=True, **body)
+    server.process.terminate()
+    eventually(lambda: server.health() == "draining")
+    server.kill("engine")
+    assert "".join(chunk.choices[0].text for chunk in stream) == fake.text(**body)
+    assert server.process.wait(20) == 0
+
+
+def test_a_second_signal_stops_at_once(streaming):
+    server, stream = streaming
+    server.process.terminate()
+    eventually(lambda: server.health() == "draining")
+    server.process.terminate()
+    with pytest.raises(openai.APIError, match="shutting down"):
+        list(stream)
+    assert server.process.wait(10) == 0
+
+
+def test_the_port_answers_during_a_download_and_a_signal_ends_that(launch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "no_proxy": "*"}
+        port = free_port()
+        server = launch("nobody/nothing", "--port", port, env=hub)
+        server.url = f"http://127.0.0.1:{port}"
+        with silent.accept()[0]:
+            assert [server.health(path) for path in HEALTH] == ["loading"] * 4
+            assert server.health("/live") == "ok"
+            assert server.request("GET", "/v1/models")[0] == 503
+            server.process.terminate()
+            assert (server.process.wait(5), server.log) == (0, "")
 
 
 def test_nothing_outlives_a_killed_parent_and_a_restart_works(streaming, launch, smollm):
@@ -102,8 +141,7 @@ def test_nothing_outlives_a_killed_parent_and_a_restart_works(streaming, launch,
 def test_while_loading_the_port_says_so_and_a_killed_parent_takes_all_with_it(
     launch, smollm, tmp_path
 ):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     stuck_compiler = {"XDG_CACHE_HOME": str(tmp_path), "CXX": "sh -c 'sleep 100; true'"}
     server = launch(smollm, "--port", port, "--tokenizer-workers", 1, env=stuck_compiler)
     server.url, parent = f"http://127.0.0.1:{port}", psutil.Process(server.process.pid)

@@ -85,6 +85,8 @@ def test_a_port_in_use(launch, folder):
         (["--max-model-len", 257], "more than the model's 256"),
         (["--kv-cache-gb", 100_000], "do not fit"),
         (["--fake-step-ms", 5], "--fake-step-ms needs --device fake"),
+        (["--spot-address", "127.0.0.1:9"], "--spot-address needs --spot-drain"),
+        (["--tls-key", "key.pem"], "--tls-key needs --tls-cert"),
         (["--batch-buckets", 5], "--batch-buckets needs --static-shapes"),
         (["--tensor-parallel-size", 4], "sizes that work: 1, 2, 6"),
         (["--rope-scaling", "yarn"], "--rope-scaling yarn"),

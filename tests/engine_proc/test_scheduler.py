@@ -53,12 +53,12 @@ def play(seed):
         **chance.choice([{}, static_limits(prefill=(3, 8), batch=(1, 3), contexts=(16, 48))]),
     )
     stems = [chance.choices(range(40), k=24) for _ in range(2)]
-    requests, aborted = {}, set()
+    requests, aborted, tenants = {}, set(), chance.choice(["a", "aaab", "abc"])
     for id in map(str, range(14)):
         prompt = chance.choice(stems)[: chance.randint(1, 24)] + [7] * chance.randint(0, 4)
         options = {"seed": chance.randrange(2), "stop_token_ids": frozenset([3])}
         requests[id] = prompt, chance.randint(1, 20), options
-        busy.submit(id, prompt, requests[id][1], **options)
+        busy.submit(id, prompt, requests[id][1], chance.choice(tenants), **options)
         for _ in range(chance.choice([0, 0, 1, 6])):
             busy.step()
         if chance.random() < 0.25:
@@ -171,3 +171,41 @@ def test_on_static_shapes_a_scored_prompt_takes_two_passes_a_step():
     engine = driver(**static_limits(batch=(1, 4)))
     engine.run("scored", [5] * 20, 1, logprobs=0, score_prompt=True)
     assert engine.backend.steps == [{"scored": 8}, {"scored": 8}, {"scored": 4}]
+
+
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 4}, {"blocks": 40}], ids=str)
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_light_tenant_does_not_wait_for_a_flood(scarce, in_flight):
+    engine = driver(max_steps_in_flight=in_flight, **scarce)
+    for n in range(50):
+        engine.submit(f"heavy {n}", [n] * 30, 60, tenant="heavy")
+    for _ in range(3):
+        engine.step()
+    engine.submit("light", [39] * 30, 5, tenant="light")
+    for _ in range(10):
+        engine.step()
+    assert len(engine.tokens("light")) == 5
+    engine.finish()
+    assert all(engine.tokens(f"heavy {n}") == driver().run("a", [n] * 30, 60) for n in range(50))
+
+
+def test_two_floods_share_the_batch_evenly_and_take_turns_at_a_single_seat():
+    wide, narrow = driver(max_num_seqs=4), driver(max_num_seqs=1)
+    for engine in (wide, narrow):
+        for tenant in "ab":
+            for n in range(6):
+                engine.submit(f"{tenant}{n}", [n], 10, tenant=tenant)
+            engine.step()
+        engine.finish()
+    assert sorted(wide.backend.steps[4]) == ["a0", "a1", "b0", "b1"]
+    assert wide.engine.load()["preemptions"] == 2
+    assert "".join(id[0] for id in narrow.outputs) == "a" + "ab" * 5 + "b"
+
+
+def test_the_notes_name_what_is_on_the_device():
+    engine = driver(max_steps_in_flight=2, max_num_batched_tokens=8)
+    engine.submit("prompt", [1] * 20, 1)
+    engine.step()
+    assert engine.notes.read() == {"prompt": -12}
+    engine.finish()
+    assert engine.notes.read() == {}

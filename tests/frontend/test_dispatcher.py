@@ -11,7 +11,9 @@ from pipeline.errors import RequestError
 from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.openai.requests import CompletionBody
 from pipeline.frontend.stream import Event
-from pipeline.messages import Abort, Delta, Deltas, Shutdown, Status, Tokenized
+from pipeline.messages import Abort, Capacity, Delta, Deltas, Replaced, Shutdown, Status, Tokenized
+
+SERVING = Status(capacity=Capacity(100, 4), tokenizers=["first", "second"], engine="engine")
 
 
 def in_a_loop(test):
@@ -29,16 +31,15 @@ def sent():
 
 @pytest.fixture
 def dispatcher(sentencepiece, sent):
-    model = read_model(sentencepiece, "m", Settings(model_dir="m"))
-    peers = {"engine": ["engine"], "tokenizer": ["first", "second"]}
-    made = Dispatcher("f", peers, model, lambda to, message: sent.append((to, message)))
-    made.handle(Status([], {}, 100))
-    sent.clear()
+    settings = Settings(model_dir="m")
+    model = read_model(sentencepiece, "m", settings)
+    made = Dispatcher("f", settings, model, lambda to, message: sent.append((to, message)))
+    made.handle(SERVING)
     return made
 
 
 async def complete(dispatcher, **body):
-    async with dispatcher.generate(CompletionBody(**body).generation()) as stream:
+    async with dispatcher.generate(CompletionBody(**body).generation(), "key") as stream:
         return await stream.collect()
 
 
@@ -59,7 +60,7 @@ async def test_a_client_that_leaves_while_tokenizing_submits_nothing(
         step()
     await asyncio.wait([task])
     assert [to for to, _ in sent] == ["first"]
-    assert dispatcher.load() == {"tokenizing": 0, "streams": 0}
+    assert dispatcher.load() == {"requests": 0, "waiting": 0, "tokenizing": 0, "streams": 0}
 
 
 @in_a_loop
@@ -73,11 +74,48 @@ async def test_a_busy_tokenizer_is_passed_over_and_shutdown_fails_who_waits(disp
 
 @in_a_loop
 async def test_unread_text_is_merged_and_comes_before_an_error(dispatcher, sent):
-    async with dispatcher.generate(CompletionBody(prompt=[5], n=2).generation()) as stream:
-        deltas = [Delta("f/0", "a", 1, 0), Delta("f/0", "b", 2, 0), Delta("f/1", "", 0, 0, "error")]
-        dispatcher.handle(Deltas([*deltas, Delta("f/99", "stale", 1, 0)]))
+    async with dispatcher.generate(CompletionBody(prompt=[5], n=2).generation(), "key") as stream:
+        deltas = [
+            Delta("f/0", 7, "a", 0),
+            Delta("f/0", 8, "b", 0),
+            Delta("f/1", None, "", 0, "not_finite"),
+        ]
+        dispatcher.handle(Deltas([*deltas, Delta("f/99", 9, "stale", 0)]))
         events = aiter(stream)
         assert await anext(events) == [Event(0, "ab", None, [])]
         with pytest.raises(RequestError, match="no usable probabilities"):
             await anext(events)
-    assert sent[2:] == [("engine", Abort("f/0"))]
+    assert sent[2:] == [("engine", Abort("f/1")), ("engine", Abort("f/0"))]
+
+
+@in_a_loop
+async def test_large_prompts_leave_one_tokenizer_free_and_move_when_theirs_dies(dispatcher, sent):
+    tasks = [await started(dispatcher, prompt=text) for text in ("x" * 200_000,) * 2 + ("Hi",)]
+    assert [to for to, _ in sent] == ["second", "second", "first"]
+    dispatcher.handle(Replaced("tokenizer", "second", "third", {}))
+    assert [(to, job.id) for to, job in sent[3:]] == [("first", "f/0"), ("first", "f/1")]
+    assert dispatcher.state == "ok"
+    tasks[0].cancel()
+    await asyncio.wait(tasks[:1])
+    assert sent[-1] == ("first", Abort("f/0"))
+
+
+@in_a_loop
+async def test_a_timeout_ends_a_request_while_the_engine_is_down(dispatcher):
+    task = await started(dispatcher, prompt=[5], timeout=0.01)
+    dispatcher.handle(Deltas([Delta("f/0", 7, "so far", 0)]))
+    dispatcher.handle(Replaced("engine", "engine", "next", {}))
+    assert await task == [Event(0, "so far", "length", [])]
+
+
+@in_a_loop
+async def test_a_crash_that_names_no_request_is_still_traced_to_one(dispatcher, sent):
+    bad, good = await started(dispatcher, prompt=[6]), await started(dispatcher, prompt=[5])
+    for _ in range(4):
+        assert not bad.done()
+        dispatcher.handle(Replaced("engine", "engine", "engine", None))
+        dispatcher.handle(SERVING)
+    with pytest.raises(RequestError, match="Do not retry"):
+        await bad
+    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "fine", 0, "length")]))
+    assert await good == [Event(0, "fine", "length", [])]

@@ -15,6 +15,7 @@ from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.limits import BLOCK_SIZE, CacheGroup, Limits
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages import Sampling, Submit
+from pipeline.notes import Notes
 
 BEST = supported_variants()[0]
 
@@ -61,12 +62,14 @@ def cpu_driver(folder, variant=BEST, dtype="auto", threads=2, rope_scaling=None,
 class Driver:
     def __init__(self, backend):
         self.backend = backend
-        self.engine = Engine(backend, "detokenizer")
+        self.notes = Notes()
+        self.engine = Engine("engine", "detokenizer", backend, self.notes)
         self.outputs = defaultdict(list)
 
-    def submit(self, id, prompt, max_tokens, tenant="", **sampling):
+    def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):
         sampling = Sampling(max_tokens=max_tokens, **sampling)
-        self.engine.handle(Submit(id, list(prompt), sampling, msgspec.Raw(b""), tenant))
+        text = msgspec.Raw(b"")
+        self.engine.handle(Submit(id, list(prompt), sampling, text, tenant, tenant, list(output)))
 
     def step(self):
         for _, report in self.engine.work():

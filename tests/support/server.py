@@ -4,12 +4,13 @@ import http.client
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -44,6 +45,28 @@ def strict_json(raw):
     return json.loads(raw, parse_constant=refuse)
 
 
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def read_reply(link):
+    """The status, the headers and the raw body that a socket receives."""
+    with closing(http.client.HTTPResponse(link)) as reply:
+        reply.begin()
+        return reply.status, reply.headers, reply.read()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Launched:
     def __init__(self, model, *flags, env=None, program=(sys.executable, ROOT / "launch.py")):
         self._scratch = tempfile.TemporaryDirectory()
@@ -58,7 +81,7 @@ class Launched:
                 env=inherited | {"PIPELINE_PORT": "0"} | (env or {}),
                 start_new_session=True,
             )
-        self.client = None
+        self.client = self.key = None
 
     def __enter__(self):
         return self
@@ -69,9 +92,10 @@ class Launched:
     def close(self):
         if self.client:
             self.client.close()
-        self.process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(10)
+        for seconds in (1, 10):  # the second signal cuts a drain short
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
         self.process.kill()
         self.process.wait()
         self._scratch.cleanup()
@@ -84,20 +108,27 @@ class Launched:
     def log(self):
         return self._err.read_text()
 
-    def ready(self):
+    def ready(self, key=None):
+        self.key = key
         eventually(lambda: "curl" in self.output or self.process.poll() is not None, 180)
         assert self.process.poll() is None, self.log
         self.name, self.url = re.search(r"Serving (.*) at (\S+)/v1", self.output).groups()
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         return self
 
     def request(self, method, path, body=None):
         """Returns the status and the raw body."""
+        return self.exchange(method, path, body, self.key)[::2]
+
+    def exchange(self, method, path, body=None, key=None, **headers):
+        """Returns the status, the headers and the raw body."""
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         with closing(http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)) as link:
-            link.request(method, path, data)
+            link.request(method, path, data, headers)
             reply = link.getresponse()
-            return reply.status, reply.read()
+            return reply.status, reply.headers, reply.read()
 
     def get(self, path):
         status, raw = self.request("GET", path)
@@ -136,13 +167,32 @@ class Launched:
         assert reasons == [None] * (len(parts) - 1) + [whole["finish_reason"]]
         return text, whole["finish_reason"]
 
-    def open_socket(self, path, **body):
+    def connect(self):
+        address = urlsplit(self.url)
+        return socket.create_connection((address.hostname, address.port), timeout=60)
+
+    def open_socket(self, path, key=None, **body):
         """Sends a request, and leaves reading and closing to the caller."""
-        address, data = urlsplit(self.url), json.dumps(body).encode()
-        link = socket.create_connection((address.hostname, address.port), timeout=60)
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
-        link.sendall(head.encode() + data)
+        link, data = self.connect(), json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {key or self.key}\r\n"
+        link.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return link
+
+    def health(self, path="/health"):
+        status, raw = self.request("GET", path)
+        state = strict_json(raw)["status"]
+        assert status == (200 if state == "ok" else 503)
+        return state
+
+    def restarts(self, role):
+        return max(p["restarts"] for p in self.get("/status")["processes"] if p["role"] == role)
+
+    def kill(self, role):
+        """Returns once the server knows."""
+        pid, restarts = eventually(lambda: self.pids()[role]), self.restarts(role)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: is_gone(pid))
+        eventually(lambda: self.restarts(role) > restarts)
 
     def pids(self):
         return {each["role"]: each["pid"] for each in self.get("/status")["processes"]}
@@ -152,7 +202,13 @@ class Launched:
 
     def assert_becomes_idle(self):
         """Every table empties, and stays so for longer than the gauges can lag."""
-        gauges = [("frontend", "tokenizing"), ("frontend", "streams"), ("detokenizer", "streams")]
+        gauges = [
+            ("frontend", "tokenizing"),
+            ("frontend", "streams"),
+            ("frontend", "requests"),
+            ("frontend", "waiting"),
+            ("detokenizer", "streams"),
+        ]
         gauges += [("engine", "waiting"), ("engine", "running"), ("engine", "kv_blocks_used")]
 
         def idle():

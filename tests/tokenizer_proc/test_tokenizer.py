@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 from pipeline.checkpoint.tokenizer import read_chat_template, read_special_tokens
 from pipeline.errors import StartupError
-from pipeline.messages import Chat, Refused, Tokenize
+from pipeline.messages import Abort, Chat, Refused, Replaced, Tokenize
+from pipeline.notes import Notes
 from pipeline.tokenizer_proc.encoder import Encoder
 from pipeline.tokenizer_proc.loading import load_tokenizer
 from pipeline.tokenizer_proc.template import ChatTemplate
@@ -37,7 +38,7 @@ VARIANTS = {
 
 def make_stage(folder, source=None):
     template = ChatTemplate(source or read_chat_template(folder, None), read_special_tokens(folder))
-    return Tokenizer(Encoder(load_tokenizer(folder)), template)
+    return Tokenizer(Encoder(load_tokenizer(folder)), template, Notes())
 
 
 def ask(stage, prompt, limit=8192):
@@ -160,9 +161,13 @@ def test_a_huge_chat_is_refused_before_it_is_parsed(stage):
     assert "bytes" in refusal.message
 
 
-def test_a_short_request_does_not_wait_for_a_long_list(stage):
-    stage.handle(Tokenize("f/list", ["text"] * 50, 100))
+def test_a_short_request_goes_first_and_abandoned_ones_are_dropped(stage):
+    stage.handle(Tokenize("f/list", ["text"] * 50, 100, size=50_000))
     stage.handle(Tokenize("f/short", ["Hi"], 100))
+    stage.handle(Tokenize("f/aborted", ["Hi"], 100))
+    stage.handle(Abort("f/aborted"))
+    stage.handle(Tokenize("dead/1", ["Hi"], 100))
+    stage.handle(Replaced("frontend", "dead", "f", {}))
     replies = []
     while stage.busy:
         replies += [(reply.id, len(reply.prompts)) for _, reply in stage.work()]

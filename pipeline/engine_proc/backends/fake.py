@@ -5,6 +5,7 @@ seed and the sum of those numbers along the request's block table. So a wrong ca
 freed too early or a token written twice changes the text.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -58,6 +59,9 @@ class FakeBackend(Backend):
         self._latest = {chunk.request.id: self._pick(chunk) for chunk in chunks if chunk.samples}
         self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
         results = [Result(self._latest.get(chunk.request.id)) for chunk in chunks]
+        if self._script:
+            pairs = zip(chunks, results, strict=True)
+            results = [_scripted_fault(self._script, chunk) or result for chunk, result in pairs]
         self._results.append((self._busy_until, results))
 
     def wait(self) -> list[Result]:
@@ -70,7 +74,7 @@ class FakeBackend(Backend):
         request, size = chunk.request, self.limits.block_size
         sampling, index = request.sampling, chunk.end - request.prompt_length
         banned = sampling.stop_token_ids if index < sampling.min_tokens else ()
-        reply = self._script.reply(request) if self._script else ()
+        reply = self._script.reply(request).tokens if self._script else ()
         if index < len(reply) and reply[index] not in banned:
             return reply[index]
 
@@ -85,6 +89,17 @@ class FakeBackend(Backend):
         if choices[pick % len(choices)] in banned:
             choices = [token for token in choices if token not in banned] or choices
         return choices[pick % len(choices)]
+
+
+def _scripted_fault(script: Script, chunk: Chunk) -> Result | None:
+    tokens, then = script.reply(chunk.request)
+    if chunk.end - chunk.request.prompt_length != len(tokens) or then == "stop":
+        return None
+    if then == "hang":
+        threading.Event().wait()
+    if then == "crash":
+        raise RuntimeError("the script asks for a crash")
+    return Result(failure="not_finite")
 
 
 def create_fake_backend(settings: Settings, model: Model) -> FakeBackend:

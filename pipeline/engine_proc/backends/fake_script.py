@@ -1,8 +1,7 @@
 """Scripted replies for the fake device. docs/configuration.md describes the file."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
@@ -12,10 +11,18 @@ from pipeline.checkpoint.model import Model
 from pipeline.engine_proc.request import Request
 from pipeline.errors import StartupError
 
+Ending = Literal["stop", "nan", "crash", "hang"]
+
+
+class Reply(NamedTuple):
+    tokens: list[int]
+    then: Ending = "stop"
+
 
 class _Rule(Struct, forbid_unknown_fields=True):
     say: str | list[int]
     when: str = ""
+    then: Ending = "stop"
 
 
 class _ScriptFile(Struct, forbid_unknown_fields=True):
@@ -24,16 +31,18 @@ class _ScriptFile(Struct, forbid_unknown_fields=True):
 
 
 class Script:
-    def __init__(self, rules: list[tuple[bytes, list[int]]], pieces: list[bytes]) -> None:
+    def __init__(self, rules: list[tuple[bytes, Reply]], pieces: list[bytes]) -> None:
         self._rules = rules
         self._pieces = pieces
-        self._replies: WeakKeyDictionary[Request, Sequence[int]] = WeakKeyDictionary()
+        self._replies: WeakKeyDictionary[Request, Reply] = WeakKeyDictionary()
 
-    def reply(self, request: Request) -> Sequence[int]:
-        """The tokens of the first rule whose text is in the prompt, or none."""
+    def reply(self, request: Request) -> Reply:
+        """That of the first rule whose text is in the prompt, or an empty one."""
         if request not in self._replies:
             prompt = b"".join(self._pieces[t] for t in request.tokens[: request.prompt_length])
-            self._replies[request] = next((say for when, say in self._rules if when in prompt), ())
+            self._replies[request] = next(
+                (reply for when, reply in self._rules if when in prompt), Reply([])
+            )
         return self._replies[request]
 
 
@@ -44,7 +53,8 @@ def read_script(path: Path, model: Model, pieces: list[bytes]) -> Script:
         tokens = _spell(rule.say.encode(), ids) if isinstance(rule.say, str) else rule.say
         if not all(0 <= token < len(pieces) for token in tokens):
             raise StartupError(f"{path}: the model has no tokens for {rule.say!r}")
-        rules.append((rule.when.encode(), tokens + sorted(model.eos_token_ids)[:1]))
+        end = sorted(model.eos_token_ids)[:1] if rule.then == "stop" else []
+        rules.append((rule.when.encode(), Reply(tokens + end, rule.then)))
     return Script(rules, pieces)
 
 

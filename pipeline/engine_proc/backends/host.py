@@ -57,7 +57,7 @@ class HostBackend(Backend):
                     self.rows[request] = logits, row - 1
 
     def sample(self, chunks: list[Chunk]) -> None:
-        self._results = [self._result(chunk) for chunk in chunks]
+        self._results = [self._result_or_failure(chunk) for chunk in chunks]
 
     def wait(self) -> list[Result]:
         return self._results
@@ -82,6 +82,13 @@ class HostBackend(Backend):
             check_batch(batch, self.limits, self._vocab_size)
         return self._device(batch)
 
+    def _result_or_failure(self, chunk: Chunk) -> Result:
+        try:
+            return self._result(chunk)
+        except Exception:  # if the device is at fault, the next pass will show it
+            log.exception("could not draw a token for request %s", chunk.request.id)
+            return Result(failure="error")
+
     def _result(self, chunk: Chunk) -> Result:
         request, token = chunk.request, None
         scores = self._scores.get(request, [])
@@ -89,11 +96,11 @@ class HostBackend(Backend):
             logits, row = self.rows[request]
             token = self._draw(logits, row, request)
             if token is None:
-                return Result(failed=True)
+                return Result(failure="not_finite")
             if request.sampling.logprobs is not None:
                 scores.append(logits.score(row, token, request.sampling.logprobs))
         finite = [score for score in scores if score]
-        return Result(token, finite, failed=len(finite) < len(scores))
+        return Result(token, finite, "not_finite" if len(finite) < len(scores) else None)
 
     def _draw(self, logits: Logits, row: int, request: Request) -> int | None:
         candidates = logits.candidates(row, temperature_of(request.sampling) or 1.0)

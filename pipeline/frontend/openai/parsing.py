@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pipeline.errors import RequestError
+from pipeline.frontend.json_limits import check_shape
 
 T = TypeVar("T")
 
@@ -67,14 +68,8 @@ _NULL = msgspec.Raw(b"null")
 _Extras = msgspec.defstruct("Extras", [(name, msgspec.Raw, _NULL) for name in NOT_IMPLEMENTED])
 
 
-# Each list or object costs far more to build than its bytes suggest, and streams wait meanwhile.
-MAX_BRACKETS = 250_000
-
-
 def parse(raw: bytes, shape: type[T]) -> T:
-    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
-        message = f"The request body has over {MAX_BRACKETS} opening brackets and braces."
-        raise RequestError(message, status=413, code="request_too_large")
+    check_shape(raw, "The body")
     try:
         body = msgspec.json.decode(raw, type=shape)
         extras = msgspec.structs.asdict(msgspec.json.decode(raw, type=_Extras))
@@ -82,8 +77,6 @@ def parse(raw: bytes, shape: type[T]) -> T:
         raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
-    except RecursionError:
-        raise RequestError("The body's JSON is nested too deeply.") from None
     for name, value in extras.items():
         if value == _NULL or hasattr(body, name):
             continue

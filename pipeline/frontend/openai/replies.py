@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 def error_body(error: RequestError) -> Json:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
     details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     return {"error": details}
 

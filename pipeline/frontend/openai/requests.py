@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend.generation import Generation, Options
+from pipeline.frontend.json_limits import check_shape
 from pipeline.messages import Chat
 
 MAX_CHAT_ITEMS = 16384  # messages, and content parts and tool calls, in all
@@ -140,5 +141,7 @@ def _text(message: _Message, field: str) -> str:
 
 
 def _call(call: _ToolCall) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
+    arguments = call.function.arguments or "{}"
+    check_shape(arguments.encode(), "A tool call's `arguments`", "messages")
+    function = {"name": call.function.name, "arguments": arguments}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})

@@ -17,21 +17,21 @@ from pipeline.frontend.openai.requests import Body, ChatBody, CompletionBody
 
 
 def openai_routes(dispatcher: Dispatcher) -> list[Route]:
-    names, started = dispatcher.model.names, int(time.time())
+    started = int(time.time())
 
-    def endpoint(shape: type[Body], make_reply: Callable[[str], Reply]) -> Cancellable:
-        async def handle(raw: bytes, send: Send) -> Response | None:
-            body = parse(raw, shape)
-            reply = make_reply(_served_name(body.model, names))
-            async with dispatcher.generate(body.generation()) as stream:
+    def endpoint(shape: type[Body], make_reply: Callable[[str], Reply]) -> Cancellable[Body]:
+        async def handle(body: Body, tenant: str, send: Send) -> Response | None:
+            reply = make_reply(_served_name(body.model, dispatcher.model.names))
+            async with dispatcher.generate(body.generation(), tenant) as stream:
                 if not body.stream:
                     return json_response(reply.whole(await stream.collect(), stream.usage()))
                 await send_events(send, reply.events(stream, body.stream_options))
                 return None
 
-        return Cancellable(handle)
+        return Cancellable(lambda raw: parse(raw, shape), handle)
 
     async def models(request: Request) -> Response:
+        names = dispatcher.model.names
         entry = {"object": "model", "created": started, "owned_by": "neuron-pipeline"}
         return json_response({"object": "list", "data": [{"id": name} | entry for name in names]})
 

@@ -85,7 +85,7 @@ def test_nan_fails_one_request_and_leaves_nothing_behind_in_its_blocks(tiny, var
     expected = clean.run("a", [9, 8], 30)
     driver.submit("poisoned", [5] * 15, 30)
     assert driver.run("beside", [9, 8], 30) == driver.run("after", [9, 8], 30) == expected
-    assert [output.finish for output in driver.outputs["poisoned"]] == ["error"]
+    assert [output.finish for output in driver.outputs["poisoned"]] == ["not_finite"]
 
 
 def test_a_tied_head_that_is_stored_too_must_be_the_embedding(tiny):

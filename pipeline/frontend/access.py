@@ -1,0 +1,60 @@
+"""Keys. A path is closed unless it is named as open, so a new route cannot be left unguarded."""
+
+import hmac
+import secrets
+from collections.abc import Collection
+
+from starlette.types import Scope
+
+from pipeline.config import Settings
+from pipeline.errors import RequestError
+
+ADMIN, ANYONE = "admin", "anyone"
+
+
+class Access:
+    def __init__(self, settings: Settings, open_paths: Collection[str]) -> None:
+        self._open_paths = open_paths
+        self._needs_key = bool(settings.api_key)
+        # Keys are looked up by a keyed hash, so the time that takes says nothing about any of them.
+        self._secret = secrets.token_bytes(32)
+        names = {key: f"key-{number}" for number, key in enumerate(settings.api_key)}
+        names |= {settings.admin_key: ADMIN} if settings.admin_key else {}
+        self._tenants = {self._digest(key.encode()): name for key, name in names.items()}
+
+    def tenant(self, scope: Scope) -> str:
+        """Who is calling. Raises RequestError if they may not."""
+        path: str = scope["path"]
+        key = _bearer(scope)
+        tenant = self._tenants.get(self._digest(key)) if key and self._tenants else None
+        if path == "/admin" or path.startswith("/admin/"):
+            if ADMIN not in self._tenants.values():
+                raise _forbidden("/admin is closed: the server has no --admin-key.")
+            if tenant is None:
+                raise _unauthorized(key)
+            if tenant != ADMIN:
+                raise _forbidden("/admin needs the admin key.")
+        elif tenant is None and self._needs_key and path not in self._open_paths:
+            raise _unauthorized(key)
+        return tenant or ANYONE
+
+    def _digest(self, key: bytes) -> bytes:
+        return hmac.digest(self._secret, key, "sha256")
+
+
+def _bearer(scope: Scope) -> bytes:
+    value: bytes = next(
+        (value for name, value in scope["headers"] if name == b"authorization"), b""
+    )
+    scheme, _, key = value.partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _unauthorized(key: bytes) -> RequestError:
+    message = "The API key is not valid." if key else "Send a key in `Authorization: Bearer KEY`."
+    headers = {"www-authenticate": "Bearer"}
+    return RequestError(message, status=401, code="invalid_api_key", headers=headers)
+
+
+def _forbidden(message: str) -> RequestError:
+    return RequestError(message, status=403, code="forbidden")

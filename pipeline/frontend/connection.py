@@ -1,0 +1,107 @@
+"""One HTTP connection, with the limits that uvicorn lacks: on headers, and on a client's pace."""
+
+import asyncio
+import time
+from http import HTTPStatus
+from typing import ClassVar
+
+import msgspec
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from pipeline.errors import RequestError
+from pipeline.frontend.openai.replies import error_body
+
+MAX_HEADER_BYTES = 64 << 10
+
+
+class Connection(HttpToolsProtocol):
+    client_timeout: ClassVar[float]
+
+    _sending_since: float | None = None  # when the client began a request that is not yet whole
+    _header_bytes = 0  # in a row, so that trailers count too
+    _in_body = _keep_alive = _pipelined = False
+    _unsent = 0
+    _read_at = 0.0  # when the client was last seen to keep up
+
+    @property
+    def busy(self) -> bool:
+        """Whether a reply is under way, or not yet flushed."""
+        return self._replying or bool(self.transport.get_write_buffer_size())
+
+    @property
+    def _replying(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._sending_since = time.monotonic()
+        self._check_pace()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._sending_since is None and not self._replying:  # even if it is only blank lines
+            self._sending_since = time.monotonic()
+        while data and not self._pipelined and not self.transport.is_closing():
+            room = MAX_HEADER_BYTES - self._header_bytes
+            piece, data = data[:room], data[room:]
+            self._header_bytes += len(piece)  # until the parser finds otherwise
+            super().data_received(piece)
+            if self._header_bytes == MAX_HEADER_BYTES:
+                self._refuse(
+                    431, f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB."
+                )
+
+    def on_message_begin(self) -> None:
+        if self._replying:
+            # Queueing it would stop the reading that notices a disconnect. A client that
+            # pipelines must be ready for this, and sends the rest again.
+            self._pipelined, self.cycle.keep_alive = True, False
+        else:
+            self._sending_since = self._sending_since or time.monotonic()
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes, self._in_body = 0, True
+        if not self._pipelined:
+            super().on_headers_complete()
+            # Closing on a client that is still sending would cost it an early refusal.
+            self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        if not self._pipelined:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes, self._in_body, self._sending_since = 0, False, None
+        if not self._pipelined:
+            super().on_message_complete()
+            if not self._keep_alive:
+                self.shutdown()
+
+    def _check_pace(self) -> None:
+        now, timeout = time.monotonic(), self.client_timeout
+        self._watchdog = self.loop.call_later(timeout / 4, self._check_pace)
+        unsent = self.transport.get_write_buffer_size()
+        if not unsent or unsent != self._unsent:
+            self._unsent, self._read_at = unsent, now
+        if now - self._read_at >= timeout:
+            self.transport.abort()
+        elif self._sending_since and now - self._sending_since >= timeout:
+            self._refuse(408, f"The request did not arrive within the limit of {timeout:g} s.")
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self.transport.is_closing():
+            return
+        awaits_reply = not self.cycle.response_started if self._in_body else self._header_bytes > 0
+        if awaits_reply:  # any other client would take this for the reply to its next request
+            body = msgspec.json.encode(error_body(RequestError(message, status=status)))
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()

@@ -1,0 +1,73 @@
+"""Checks the keys, the origins and the certificate before anything starts. Shows no key."""
+
+import codecs
+import re
+import ssl
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from pipeline.config import Settings
+from pipeline.errors import StartupError
+
+KEY = re.compile(r"[!-~]+")
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@\s]+")
+
+
+def settle_access(settings: Settings) -> Settings:
+    """Returns settings that hold the file's keys too, and origins as browsers write them."""
+    admin = [settings.admin_key] if settings.admin_key else []
+    for flag, given in (("--api-key", settings.api_key), ("--admin-key", admin)):
+        for key in given:
+            _check_key(key, flag)
+    from_file = _read_keys(settings.api_key_file) if settings.api_key_file else []
+    keys = (*settings.api_key, *from_file)
+    if settings.admin_key in keys:
+        raise StartupError("--admin-key must not also be an API key")
+    if settings.tls_cert:
+        _check_certificate(settings.tls_cert, settings.tls_key)
+    return replace(settings, api_key=keys, cors_origins=tuple(map(_origin, settings.cors_origins)))
+
+
+def _check_key(key: str, source: str) -> None:
+    if not KEY.fullmatch(key):
+        raise StartupError(f"{source}: a key must be printable ASCII, with no spaces")
+
+
+def _read_keys(path: str) -> list[str]:
+    try:
+        raw = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise StartupError(f"--api-key-file {path}: {error.strerror}") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+    lines = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+    keys = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith("#"):
+            _check_key(line, f"--api-key-file {path}, line {number}")
+            keys.append(line)
+    if not keys:
+        raise StartupError(f"--api-key-file {path} has no keys")
+    return keys
+
+
+def _origin(given: str) -> str:
+    origin = given.lower().removesuffix("/")
+    if not ORIGIN.fullmatch(origin):
+        raise StartupError(f"--cors-origins {given}: give * or a form like https://example.com")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _check_certificate(certificate: str, key: str | None) -> None:
+    def refuse_to_prompt() -> NoReturn:
+        raise StartupError("the TLS key has a passphrase, which a restart could not ask for")
+
+    files = f"--tls-cert {certificate}" + (f" with --tls-key {key}" if key else "")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, refuse_to_prompt)
+    except ssl.SSLError as error:
+        reason = error.reason or "it is not a certificate and its key in PEM"
+        raise StartupError(f"cannot use {files}: {reason}") from None
+    except OSError as error:
+        raise StartupError(f"cannot read {files}: {error.strerror}") from None

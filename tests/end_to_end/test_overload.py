@@ -1,0 +1,148 @@
+"""The queue's bound, timeouts, and clients that are slow."""
+
+import json
+import select
+import socket
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.server import COMPLETIONS, Launched, eventually, read_reply, strict_json
+
+LONG = {"prompt": "Hi", "max_tokens": 8000, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def crowded(smollm):
+    flags = ["--fake-step-ms", 10, "--max-num-seqs", 2, "--max-queue", 3]
+    with Launched(smollm, "--device", "fake", *flags, "--api-key", "heavy", "light") as server:
+        yield server.ready("light")
+
+
+@pytest.fixture(scope="module")
+def impatient(smollm):
+    flags = ["--client-timeout", 1, "--request-timeout", 4, "--fake-step-ms", 1]
+    with Launched(smollm, "--device", "fake", *flags) as server:
+        yield server.ready()
+        assert server.log == ""
+
+
+def refusal(link):
+    status, _, raw = read_reply(link)
+    return status, strict_json(raw)["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_refuses_the_key_with_the_most_and_serves_the_other(crowded, stream):
+    with ExitStack() as links:
+        flood = []
+        for count in range(1, 6):
+            flood.append(
+                links.enter_context(
+                    crowded.open_socket(COMPLETIONS, "heavy", **LONG, stream=stream)
+                )
+            )
+            eventually(lambda count=count: crowded.load("frontend", "streams") == count)
+        status, headers, raw = crowded.exchange("POST", COMPLETIONS, LONG, "heavy")
+        assert (status, headers["retry-after"]) == (429, "1")
+        assert "the limit is 3" in strict_json(raw)["error"]["message"]
+        assert crowded.health() == crowded.health("/health_generate") == "ok"
+
+        assert crowded.text(prompt="light")
+        status, headers, _ = read_reply(flood[-1])
+        assert (status, headers["retry-after"]) == (429, "1")
+        assert select.select(flood[2:4], [], [], 0)[0] == []  # they keep their places
+    crowded.assert_becomes_idle()
+
+
+def test_a_timeout_ends_a_generation_with_all_that_it_has(crowded, fake):
+    whole = fake.text(prompt="Hi", max_tokens=200)
+    never_matches = whole[:1000] + "!"  # so all of the text is being held back
+    reply = crowded.post(COMPLETIONS, **LONG, timeout=0.4, stop=never_matches)
+    [choice], tokens = reply["choices"], reply["usage"]["completion_tokens"]
+    assert (choice["text"], choice["finish_reason"]) == (
+        fake.text(prompt="Hi", max_tokens=tokens),
+        "length",
+    )
+
+    *_, last = crowded.chunks(COMPLETIONS, **LONG, timeout=0.1)
+    assert last["choices"][0]["finish_reason"] == "length"
+    with crowded.open_socket(COMPLETIONS, **LONG, n=2):
+        eventually(lambda: crowded.load("engine", "running") == 2)
+        [queued] = crowded.post(COMPLETIONS, **LONG, timeout=0.1)["choices"]
+    assert (queued["text"], queued["finish_reason"]) == ("", "length")
+    crowded.assert_becomes_idle()
+
+
+def test_a_request_cannot_outlast_the_servers_timeout_and_waiting_is_not_slowness(impatient):
+    reply = impatient.post(COMPLETIONS, **LONG, timeout=1000)
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert 0 < reply["usage"]["completion_tokens"] < 8000
+
+
+def test_clients_that_send_slowly_are_cut_off_and_hold_up_nobody(impatient):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\n"
+    starts = [b"", head + b"X-Slow: ", head + b"Content-Length: 9999\r\n\r\n{"]
+    with ExitStack() as stack:
+        silent, *trickling = links = [stack.enter_context(impatient.connect()) for _ in starts]
+        for link, start in zip(links, starts, strict=True):
+            link.sendall(start)
+        for _ in range(4):
+            assert impatient.text(prompt="Hi")
+            time.sleep(0.1)
+            for link in trickling:
+                link.sendall(b" ")
+        assert silent.recv(1) == b""
+        for link in trickling:
+            assert refusal(link) == (408, "The request did not arrive within the limit of 1 s.")
+
+
+def test_a_client_that_stops_reading_is_cut_off_and_its_work_released(smollm, launch):
+    server = launch(smollm, "--device", "fake", "--client-timeout", 1, "--fake-step-ms", 20).ready()
+    with server.open_socket(
+        COMPLETIONS, prompt=" word" * 5000, max_tokens=3000, n=256, echo=True, stream=True
+    ) as link:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        eventually(lambda: server.load("engine", "running"))
+        server.assert_becomes_idle()
+
+
+@pytest.mark.parametrize("where", ["url", "header", "many headers", "trailer"])
+def test_headers_have_a_limit(impatient, where):
+    head = b"POST /v1/completions HTTP/1.1\r\n"
+    start, filler = {
+        "url": (b"GET /", b"a"),
+        "header": (head + b"X: ", b"a"),
+        "many headers": (head, b"X: a\r\n"),
+        "trailer": (head + b"Transfer-Encoding: chunked\r\n\r\n0\r\n", b"X: a\r\n"),
+    }[where]
+    with impatient.connect() as link:
+        if where == "trailer":
+            link.sendall(start)
+            time.sleep(0.1)
+            start = b""
+        link.sendall((start + filler * 65536)[:65536])
+        assert refusal(link) == (431, "The headers are over the limit of 64 KiB.")
+    assert impatient.exchange("GET", "/health", X_Large="a" * 60_000)[0] == 200
+
+
+def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent(impatient):
+    with impatient.connect() as link:
+        link.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n")
+        assert refusal(link) == (413, "The request body is over the limit of 8 MiB.")
+    # A client that sends it all first, and wants the connection closed, still gets the answer.
+    body = json.dumps({"prompt": "x" * 20_000_000}).encode()
+    assert impatient.exchange("POST", COMPLETIONS, body, Connection="close")[0] == 413
+
+
+def test_a_pipelined_request_closes_the_connection_and_hides_no_disconnect(crowded):
+    second = b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n"
+    with crowded.open_socket(COMPLETIONS, prompt="Hi", max_tokens=20) as link:
+        link.sendall(second)
+        status, headers, _ = read_reply(link)
+        assert (status, headers["connection"], link.recv(1)) == (200, "close", b"")
+    with crowded.open_socket(COMPLETIONS, **LONG) as link:
+        link.sendall(second)
+        eventually(lambda: crowded.load("engine", "running"))
+    crowded.assert_becomes_idle()
