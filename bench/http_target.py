@@ -5,12 +5,11 @@ import os
 import random
 import time
 from collections.abc import Callable
-from typing import Any
 
 import aiohttp
-import msgspec
 import uvloop
 
+from streaming import open_session, read_stream
 from workloads import Trace, Workload
 
 
@@ -26,12 +25,7 @@ class HttpTarget:
 
     def _session(self) -> aiohttp.ClientSession:
         # Not OPENAI_API_KEY, which would hand a real key to whatever is being measured.
-        key = os.environ.get("BENCH_API_KEY")
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=self._timeout),
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-        )
+        return open_session(os.environ.get("BENCH_API_KEY"), self._timeout)
 
     async def _first_model(self) -> str:
         try:
@@ -70,46 +64,8 @@ class HttpTarget:
             "temperature": workload.temperature,
             "top_p": workload.top_p,
             "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
         }
-        trace = Trace(sent=time.perf_counter())
-        try:
-            async with session.post(f"{self._base}/completions", json=body) as reply:
-                if reply.status != 200:
-                    raise ValueError(f"HTTP {reply.status}: {(await reply.text())[:300]}")
-                await _read_stream(reply, trace)
-            if trace.output_tokens != workload.output_tokens:
-                raise ValueError(
-                    f"usage reports {trace.output_tokens} of {workload.output_tokens} tokens"
-                )
-        except ValueError as error:
-            trace.error = str(error)
-        except (aiohttp.ClientError, TimeoutError, LookupError) as error:
-            trace.error = f"{type(error).__name__}: {error}"
-        trace.ended = time.perf_counter()
+        trace = await read_stream(session, f"{self._base}/completions", body)
+        if not trace.error and trace.output_tokens != workload.output_tokens:
+            trace.error = f"usage reports {trace.output_tokens} of {workload.output_tokens} tokens"
         return trace
-
-
-async def _read_stream(reply: aiohttp.ClientResponse, trace: Trace) -> None:
-    complete = False
-    async for line in reply.content:
-        if not line.startswith(b"data:"):
-            continue
-        if line[5:].strip() == b"[DONE]":
-            complete = True
-            continue
-        chunk = msgspec.json.decode(line[5:], type=dict[str, Any])
-        if chunk.get("error"):
-            raise ValueError(f"error in the stream: {chunk['error']}")
-        # An empty chunk is no token, unless it is all that a finished reply has to show.
-        for choice in chunk.get("choices") or ():
-            if choice.get("text") or (choice.get("finish_reason") and not trace.arrivals):
-                trace.arrivals.append(time.perf_counter())
-        if usage := chunk.get("usage"):
-            trace.prompt_tokens = usage["prompt_tokens"]
-            trace.output_tokens = usage["completion_tokens"]
-            details = usage.get("prompt_tokens_details") or {}
-            trace.cached_tokens = details.get("cached_tokens") or 0
-    if not complete:
-        raise ValueError("the stream ended without [DONE]")

@@ -1,13 +1,17 @@
 """Starts this project's server on a free port, for as long as a measurement needs it."""
 
 import argparse
+import asyncio
 import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import aiohttp
+import psutil
 
 LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,6 +20,24 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class LocalServer(NamedTuple):
     url: str
     pid: int
+
+    async def processes(self, session: aiohttp.ClientSession) -> list[tuple[str, psutil.Process]]:
+        """The children that are running, each with its role."""
+        async with session.get(f"{self.url}/status") as reply:
+            listed = (await reply.json())["processes"]
+        children = {child.pid: child for child in psutil.Process(self.pid).children()}
+        return [(each["role"], children[each["pid"]]) for each in listed if each["pid"] in children]
+
+    async def kill(self, session: aiohttp.ClientSession, role: str) -> None:
+        """Waits for there to be one, which may still be starting."""
+        while True:
+            for its_role, process in await self.processes(session):
+                with suppress(psutil.NoSuchProcess):
+                    if its_role == role and process.status() != psutil.STATUS_ZOMBIE:
+                        process.kill()
+                        await asyncio.to_thread(process.wait)  # until the supervisor has seen it
+                        return
+            await asyncio.sleep(0.02)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """What to send, and what is recorded about each request."""
 
 import random
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 # Past the control and byte tokens, and inside any real vocabulary.
@@ -51,4 +52,7 @@ class Trace:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    texts: defaultdict[int, str] = field(default_factory=lambda: defaultdict(str))  # by choice
+    finishes: dict[int, str] = field(default_factory=dict)
+    status: int = 0
     error: str | None = None

@@ -1,0 +1,110 @@
+"""Kill stages at random under load, and compare every stream with that of an undisturbed run."""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+from collections import Counter
+from typing import Any
+
+import uvloop
+from tqdm import tqdm
+
+import local_server
+from local_server import LocalServer
+from streaming import open_session, read_stream
+from workloads import Trace
+
+Body = dict[str, Any]
+
+ROLES = ("tokenizer", "engine", "detokenizer")
+WORDS = ["river", "stone", "Überall", "数", "light", "seven", "and", "of", "\n"]
+# Characters that span tokens, and an end token, which the fake device would not give by itself.
+SCRIPT = {"version": 1, "replies": [{"when": "scripted", "say": "ď你好🌶 naïve " * 12}]}
+
+
+def random_body(chance: random.Random) -> Body:
+    """Whatever has state that a restart must rebuild: seeds, held text, echoes and token counts."""
+    prompt = " ".join(chance.choices(WORDS, k=chance.choice([1, 20, 400])))
+    prompt += " scripted" * (chance.random() < 0.25)
+    body: Body = {"max_tokens": chance.randint(1, 300), "n": chance.choice([1, 1, 1, 2])}
+    body |= chance.choice([{"temperature": 0}, {"temperature": 1, "seed": chance.randrange(99)}])
+    if chance.random() < 0.5:
+        body["stop"] = chance.sample(["ing the", "qu", "tions", "e z", "好🌶 x", "ly s"], 3)
+        body["min_tokens"] = chance.randint(0, body["max_tokens"] // 2)
+    if chance.random() < 0.5:
+        return body | {"messages": [{"role": "user", "content": prompt}]}
+    return body | {"prompt": prompt, "echo": chance.random() < 0.3}
+
+
+async def run(
+    server: LocalServer, bodies: list[Body], concurrency: int, kills: int, chance: random.Random
+) -> tuple[list[Trace], list[tuple[str, int]]]:
+    """Returns the streams, and each kill's role with the number of streams that were open."""
+    moments: list[int] = []  # each kill comes as one of the streams starts
+    for _ in range(kills):  # some hit while the last is still being mended
+        again = moments and chance.random() < 0.25
+        moments.append(moments[-1] if again else chance.randrange(len(bodies)))
+    slots, tasks, killed = asyncio.Semaphore(concurrency), [], []
+    async with open_session() as session:
+        for index, body in enumerate(tqdm(bodies, leave=False, disable=None)):
+            await slots.acquire()
+            route = "chat/completions" if "messages" in body else "completions"
+            tasks.append(
+                asyncio.create_task(read_stream(session, f"{server.url}/v1/{route}", body))
+            )
+            tasks[-1].add_done_callback(lambda _: slots.release())
+            for _ in range(moments.count(index)):
+                await asyncio.sleep(chance.choice([0, 0.002, 0.1]))
+                role, still_open = chance.choice(ROLES), sum(not task.done() for task in tasks)
+                await server.kill(session, role)
+                killed.append((role, still_open))
+        return await asyncio.gather(*tasks), killed
+
+
+def differences(expected: list[Trace], actual: list[Trace]) -> list[str]:
+    found = []
+    for index, (calm, shaken) in enumerate(zip(expected, actual, strict=True)):
+        if error := calm.error or shaken.error:
+            found.append(f"stream {index} failed: {error}")
+            continue
+        for name in ("texts", "finishes", "prompt_tokens", "output_tokens"):
+            if (before := getattr(calm, name)) != (after := getattr(shaken, name)):
+                found.append(f"stream {index}: {name} was {before!r}, and is {after!r}")
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=1000)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--concurrency", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    local_server.add_arguments(parser)
+    arguments = parser.parse_args()
+
+    chance = random.Random(arguments.seed)
+    bodies = [random_body(chance) for _ in range(arguments.streams)]
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as script:
+        json.dump(SCRIPT, script)
+        script.flush()
+        flags = ["--device", "fake", "--fake-step-ms", "2", "--fake-script", script.name]
+        flags += ["--log-level", "error", *arguments.flags]
+        with local_server.local_server(arguments.model_dir, flags) as server:
+            expected, _ = uvloop.run(run(server, bodies, arguments.concurrency, 0, chance))
+            actual, killed = uvloop.run(
+                run(server, bodies, arguments.concurrency, arguments.kills, chance)
+            )
+
+    found = differences(expected, actual)
+    roles = Counter(role for role, _ in killed)
+    print(f"{len(bodies)} streams, {sum(trace.output_tokens for trace in actual)} tokens")
+    print(f"{len(killed)} kills:", ", ".join(f"{roles[role]} {role}" for role in ROLES))
+    print(f"fewest streams open at a kill: {min((count for _, count in killed), default=0)}")
+    print(*found[:20], f"{len(found)} differences from the undisturbed run", sep="\n")
+    return int(bool(found))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,173 @@
+"""Measure pauses after a crash, many streams at once, memory over time, and fairness."""
+
+import argparse
+import asyncio
+import random
+import statistics
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import aiohttp
+import psutil
+import uvloop
+
+import local_server
+from local_server import LocalServer
+from pipeline.supervisor.listener import raise_open_file_limit
+from streaming import open_session, read_stream
+from workloads import Trace
+
+chance = random.Random(0)
+
+
+def completion(
+    server: LocalServer, session: aiohttp.ClientSession, output_tokens: int, **fields: object
+) -> Coroutine[Any, Any, Trace]:
+    prompt = chance.choices(range(1000, 20000), k=64)
+    body = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+    return read_stream(session, f"{server.url}/v1/completions", body | fields)
+
+
+def checked(traces: list[Trace]) -> list[Trace]:
+    if errors := [trace.error for trace in traces if trace.error]:
+        raise SystemExit(f"{len(errors)} of {len(traces)} streams failed: {errors[0]}")
+    return traces
+
+
+async def gauge(server: LocalServer, session: aiohttp.ClientSession, role: str, name: str) -> int:
+    async with session.get(f"{server.url}/status") as reply:
+        return int((await reply.json())["load"].get(role, {}).get(name, 0))
+
+
+async def pause(server: LocalServer) -> None:
+    """The longest gap in any open stream, and the wait of a request that arrives at the kill."""
+    async with open_session() as session:
+        for streams in (1, 16):
+            for role in ("tokenizer", "detokenizer", "engine"):
+                gaps, waits = [], []
+                for _ in range(3):
+                    tokens = 200 if streams == 1 else 80
+                    work = asyncio.gather(
+                        *(completion(server, session, tokens) for _ in range(streams))
+                    )
+                    await asyncio.sleep(1 if streams == 1 else 4)
+                    if work.done():
+                        raise SystemExit("the streams ended before the kill: slow the server down")
+                    killing = asyncio.create_task(server.kill(session, role))
+                    await asyncio.sleep(0.02)
+                    [late] = checked([await completion(server, session, 1, prompt="Hello")])
+                    await killing
+                    pairs = (
+                        pair for each in checked(await work) for pair in pairwise(each.arrivals)
+                    )
+                    gaps.append(max(b - a for a, b in pairs if b > late.sent))
+                    waits.append(late.ended - late.sent)
+                print(
+                    f"{role} killed under {streams} streams, worst of 3: "
+                    f"pause {max(gaps):.2f} s, new request {max(waits):.2f} s"
+                )
+
+
+async def streams(server: LocalServer) -> None:
+    """Counts those that are generating at one moment, and checks each text."""
+    async with open_session() as session:
+        prompts = [f"stream {n}" for n in range(2000)]
+        traces, again = [
+            checked(
+                await asyncio.gather(*(completion(server, session, 200, prompt=p) for p in some))
+            )
+            for some in (prompts, prompts[::-1])
+        ]
+    moment = max(trace.arrivals[0] for trace in traces)
+    at_once = sum(trace.ended > moment for trace in traces)
+    pairs = zip(traces, again[::-1], strict=True)
+    whole = sum(one.output_tokens == 200 and one.texts == other.texts for one, other in pairs)
+    print(f"{at_once} streams generating at once; {whole} of {len(traces)} whole and repeatable")
+
+
+async def memory(server: LocalServer) -> None:
+    """Half are served. The rest are aborted, time out, or are refused for a value or a length."""
+    kinds: list[dict[str, object]] = [{}, {"prompt": "A few words"}, {"stop": "e"}, {"n": 2}]
+    abandoned: dict[str, object] = {"max_tokens": 400}
+    kinds += [abandoned, {"max_tokens": 400, "timeout": 0.02}]
+    kinds += [{"top_p": 7}, {"prompt": ["ok", "fine " * 600]}]
+    outcomes = {"served": 0, "aborted": 0, "refused": 0}
+
+    async def client(requests: int) -> None:
+        for _ in range(requests):
+            kind = chance.choice(kinds)
+            outcome = "aborted"
+            with suppress(TimeoutError):
+                async with asyncio.timeout(chance.random() / 20 if kind is abandoned else None):
+                    trace = await completion(server, session, 8, **kind)
+                outcome = "refused" if trace.status in (400, 429) else "served"
+                checked([trace] * (outcome == "served"))
+            outcomes[outcome] += 1
+
+    async with open_session() as session:
+        processes = [("supervisor", psutil.Process(server.pid)), *await server.processes(session)]
+        print("requests", *(f"{role:>11}" for role, _ in processes), " (RSS in MB)")
+        for _ in range(10):
+            await asyncio.gather(*(client(100) for _ in range(100)))
+            sizes = (f"{process.memory_info().rss / 1e6:11.1f}" for _, process in processes)
+            print(f"{sum(outcomes.values()):8}", *sizes, flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
+
+
+async def fairness(server: LocalServer) -> None:
+    """A heavy key fills the batch, and then the queue too, while a light key sends now and then."""
+
+    async def heavy_client(session: aiohttp.ClientSession) -> None:
+        while True:
+            trace = await completion(server, session, chance.randint(64, 192))
+            await asyncio.sleep(1 if trace.status == 429 else 0)
+
+    medians = []
+    async with open_session("heavy") as heavy, open_session("light") as light:
+        clients: list[asyncio.Task[None]] = []
+        for name, count in (("a full batch", 16), ("a flood", 256)):
+            clients += [
+                asyncio.create_task(heavy_client(heavy)) for _ in range(count - len(clients))
+            ]
+            await asyncio.sleep(5)
+            waiting, waits = await gauge(server, light, "frontend", "waiting"), []
+            for _ in range(20):
+                [trace] = checked([await completion(server, light, 4)])
+                waits.append(trace.arrivals[0] - trace.sent)
+                await asyncio.sleep(chance.random())
+            medians.append(statistics.median(waits))
+            print(
+                f"light key's first token beside {name} ({waiting} waiting): "
+                f"median {medians[-1]:.3f} s, worst {max(waits):.3f} s"
+            )
+        for client in clients:
+            client.cancel()
+        await asyncio.wait(clients)
+    print(f"ratio of the medians: {medians[1] / medians[0]:.2f}x")
+
+
+MEASURES: dict[str, tuple[Callable[[LocalServer], Coroutine[Any, Any, None]], str]] = {
+    "pause": (pause, ""),
+    "streams": (streams, "--device fake --fake-step-ms 50 --max-num-seqs 2000"),
+    "memory": (memory, "--device fake --max-model-len 512 --max-num-seqs 32 --max-queue 48"),
+    "fairness": (fairness, "--api-key heavy light --max-num-seqs 16 --max-queue 128"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--measure", nargs="+", choices=MEASURES, default=list(MEASURES))
+    local_server.add_arguments(parser)
+    arguments = parser.parse_args()
+    raise_open_file_limit()
+    for name in arguments.measure:
+        measure, flags = MEASURES[name]
+        all_flags = [*flags.split(), "--log-level", "error", *arguments.flags]
+        with local_server.local_server(arguments.model_dir, all_flags) as server:
+            uvloop.run(measure(server))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""One streamed completion or chat, as a client sees it."""
+
+import time
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from workloads import Trace
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def open_session(key: str | None = None, timeout: float = 600) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+    )
+
+
+async def read_stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Trace:
+    trace = Trace(sent=time.perf_counter())
+    try:
+        async with session.post(url, json=body | STREAMED) as reply:
+            trace.status = reply.status
+            if reply.status != 200:
+                raise ValueError(f"HTTP {reply.status}: {(await reply.text())[:300]}")
+            await _read_events(reply, trace)
+    except ValueError as error:
+        trace.error = str(error)
+    except (aiohttp.ClientError, TimeoutError, LookupError) as error:
+        trace.error = f"{type(error).__name__}: {error}"
+    trace.ended = time.perf_counter()
+    return trace
+
+
+async def _read_events(reply: aiohttp.ClientResponse, trace: Trace) -> None:
+    complete = False
+    async for line in reply.content:
+        if not line.startswith(b"data:"):
+            continue
+        if line[5:].strip() == b"[DONE]":
+            complete = True
+            continue
+        chunk = msgspec.json.decode(line[5:], type=dict[str, Any])
+        if chunk.get("error"):
+            raise ValueError(f"error in the stream: {chunk['error']}")
+        # An empty chunk is no token, unless it is all that a finished reply has to show.
+        for choice in chunk.get("choices") or ():
+            text = choice.get("text") or choice.get("delta", {}).get("content") or ""
+            index, finish = choice.get("index", 0), choice.get("finish_reason")
+            if text or (finish and not trace.arrivals):
+                trace.arrivals.append(time.perf_counter())
+            trace.texts[index] += text
+            if finish:
+                trace.finishes[index] = finish
+        if usage := chunk.get("usage"):
+            trace.prompt_tokens = usage["prompt_tokens"]
+            trace.output_tokens = usage["completion_tokens"]
+            details = usage.get("prompt_tokens_details") or {}
+            trace.cached_tokens = details.get("cached_tokens") or 0
+    if not complete:
+        raise ValueError("the stream ended without [DONE]")

@@ -1,0 +1,233 @@
+"""Stages that die or freeze."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from tests.support.checkpoints import copy_without_weights
+from tests.support.server import (
+    CHAT,
+    COMPLETIONS,
+    HI,
+    ROOT,
+    SMOLLM,
+    Launched,
+    eventually,
+    paused,
+    strict_json,
+)
+
+STAGES = ["tokenizer", "engine", "detokenizer"]
+SCRIPT = [
+    {"when": "crash at once", "say": "", "then": "crash"},
+    {"when": "crash later", "say": "one two three", "then": "crash"},
+    {"when": "hang", "say": "", "then": "hang"},
+    {"when": "not a number", "say": "so far", "then": "nan"},
+]
+# No input is known to crash a text stage, so every Python process here loads this.
+SABOTAGE = """
+import os, sys
+if sys.orig_argv[-1] == "pipeline.tokenizer_proc":
+    from pipeline.tokenizer_proc.encoder import Encoder
+    encode = Encoder.encode_prompt
+    Encoder.encode_prompt = lambda self, text, limit: (
+        os.kill(os.getpid(), 9) if text == "tokenizer" else encode(self, text, limit)
+    )
+if sys.orig_argv[-1] == "pipeline.detok_proc":
+    from pipeline.detok_proc.stop_strings import StopStrings
+    scan = StopStrings.scan
+    StopStrings.scan = lambda self, text: (
+        os.kill(os.getpid(), 9) if "detokenizer" in self._stops else scan(self, text)
+    )
+"""
+
+
+@pytest.fixture(scope="module")
+def fragile(smollm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fragile")
+    (folder / "script.json").write_text(json.dumps({"version": 1, "replies": SCRIPT}))
+    (folder / "sitecustomize.py").write_text(SABOTAGE)
+    flags = ["--fake-step-ms", 5, "--fake-script", folder / "script.json"]
+    flags += ["--freeze-timeout", 1.5, "--step-timeout", 2.5]
+    with Launched(smollm, "--device", "fake", *flags, env={"PYTHONPATH": str(folder)}) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def server(fragile):
+    yield fragile
+    eventually(lambda: fragile.health() == "ok")
+    fragile.assert_becomes_idle()
+
+
+@contextmanager
+def neighbours(server, tokens=150):
+    """Streams that are open on entry, and must turn out as they do when undisturbed."""
+    bodies = [{"prompt": "neighbour", "max_tokens": tokens, "seed": n} for n in range(3)]
+    create = server.client.completions.create
+    streams = [create(model=server.name, stream=True, **body) for body in bodies]
+    yield
+    texts = ["".join(chunk.choices[0].text for chunk in stream) for stream in streams]
+    with ThreadPoolExecutor() as pool:
+        assert texts == list(pool.map(lambda body: server.text(**body), bodies))
+
+
+def test_a_short_run_of_the_chaos_benchmark(smollm):
+    flags = ["--streams", "150", "--kills", "9", "--seed", "1", "--model-dir", smollm]
+    command = [sys.executable, ROOT / "bench/chaos.py", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    *_, kills, _, verdict = done.stdout.splitlines()
+    assert kills.startswith("9 kills")
+    assert " 0 " not in kills
+    assert verdict == "0 differences from the undisturbed run"
+
+
+def test_on_the_real_model_each_stage_is_killed_under_one_sampled_stream(launch, real):
+    server = launch(SMOLLM).ready()
+    body = {"prompt": "Once upon a time,", "max_tokens": 130, "temperature": 0.9, "seed": 7}
+    body |= {"echo": True, "logprobs": 2, "frequency_penalty": 0.5, "stop": ["the end of it"]}
+    expected = real.post(COMPLETIONS, **body, ignore_eos=True)
+
+    extras = {"extra_body": {"ignore_eos": True}, "stream_options": {"include_usage": True}}
+    stream = server.client.completions.create(model=SMOLLM, stream=True, **body, **extras)
+    chunks = [next(stream)]
+    for role in ("engine", "detokenizer", "tokenizer"):
+        chunks += [next(stream) for _ in range(5)]
+        server.kill(role)
+        eventually(lambda: server.load("frontend", "streams"))  # it has not ended yet
+        assert server.text(messages=HI, max_tokens=1) == real.text(messages=HI, max_tokens=1)
+    *chunks, last = chunks + list(stream)
+
+    [whole], parts = expected["choices"], [chunk.choices[0].model_dump() for chunk in chunks]
+    assert "".join(part["text"] for part in parts) == whole["text"]
+    assert parts[-1]["finish_reason"] == whole["finish_reason"]
+    for name, values in whole["logprobs"].items():
+        assert [value for part in parts for value in part["logprobs"][name]] == values
+    assert last.usage.model_dump(exclude_none=True) == expected["usage"]
+    assert [server.restarts(role) for role in STAGES] == [1, 1, 1]
+
+
+def test_a_stream_outlives_many_crashes(server):
+    with neighbours(server, 300):
+        for _ in range(5):
+            eventually(lambda: server.load("engine", "running") == 3)
+            server.kill("engine")
+
+
+@pytest.mark.parametrize("role", STAGES)
+def test_a_frozen_stage_fails_the_health_checks_and_is_replaced(server, role):
+    restarts = server.restarts(role)
+    with neighbours(server), paused(server.pids()[role]):
+        assert server.health("/health_generate") == "recovering"
+        assert server.health("/live") == "ok"
+        assert server.text(prompt="meanwhile")
+    assert server.restarts(role) == restarts + 1
+    assert server.health("/health_generate") == "ok"
+
+
+def test_a_step_that_is_long_is_not_mistaken_for_a_freeze(launch, smollm):
+    server = launch(
+        smollm, "--device", "fake", "--fake-step-ms", 2500, "--freeze-timeout", 1
+    ).ready()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.text, prompt="Hi", max_tokens=1)
+        eventually(lambda: server.health() != "ok" or reply.done())
+        assert reply.done()
+    assert server.log == ""
+
+
+def test_a_step_that_never_ends_is_a_freeze(server):
+    with server.open_socket(COMPLETIONS, prompt="hang"):
+        eventually(lambda: "was frozen after" in server.log)
+    assert server.text(prompt="Hi")
+
+
+@pytest.mark.parametrize(
+    ("role", "body"),
+    [
+        ("engine", {"prompt": "crash at once"}),
+        ("tokenizer", {"prompt": "tokenizer"}),
+        ("detokenizer", {"prompt": "Hi", "stop": "detokenizer"}),
+    ],
+)
+def test_a_request_that_crashes_a_stage_fails_alone_and_is_not_sent_again(server, role, body):
+    restarts, retrying = server.restarts(role), server.client.with_options(max_retries=2)
+    with neighbours(server), pytest.raises(openai.APIStatusError, match=f"{role} each time") as e:
+        retrying.completions.create(model=server.name, **body)
+    assert (e.value.code, e.value.response.headers["x-should-retry"]) == (
+        "request_crashes_server",
+        "false",
+    )
+    # One more if a neighbour's last step overlapped its first try alone. A retry would make 8.
+    assert server.restarts(role) - restarts in (4, 5)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "message"),
+    [("crash later", "one two three", "Do not retry"), ("not a number", "so far", "no usable")],
+)
+def test_a_stream_that_fails_keeps_its_text_and_ends_with_the_error(server, prompt, text, message):
+    with neighbours(server):
+        _, raw = server.request("POST", COMPLETIONS, {"prompt": prompt, "stream": True})
+    *chunks, last = (strict_json(event[6:]) for event in raw.split(b"\n\n")[:-1])
+    assert text.startswith("".join(chunk["choices"][0]["text"] for chunk in chunks))
+    assert chunks
+    assert message in last["error"]["message"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_frontend_is_replaced_and_its_work_released(server, number):
+    pids = server.pids()
+    with server.open_socket(CHAT, messages=HI) as link:
+        eventually(lambda: server.load("engine", "running"))
+        os.kill(pids["frontend"], number)
+        assert link.recv(1) == b""
+    assert server.text(prompt="Hi")  # the port stayed open
+    assert server.pids() | {"frontend": pids["frontend"]} == pids
+
+
+def test_live_fails_when_nothing_could_restart_a_stage(server):
+    pids = server.pids()
+    with paused(server.process.pid):
+        eventually(lambda: server.health("/live") == "unsupervised")
+        assert server.text(prompt="Hi")
+    eventually(lambda: server.health("/live") == "ok")
+    assert server.pids() == pids
+
+
+def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tmp_path):
+    folder = copy_without_weights(sentencepiece, tmp_path)
+    server = launch(folder, "--device", "fake", "--fake-step-ms", 20, "--max-queue", 1).ready()
+    stream = server.client.completions.create(
+        model=server.name, prompt="Hi", max_tokens=200, stream=True
+    )
+    next(stream)
+    (folder / "tokenizer.json").unlink()
+    server.kill("detokenizer")
+    with server.open_socket(COMPLETIONS, prompt="waits") as waiting:
+        eventually(lambda: server.load("frontend", "waiting") == 1)
+        assert server.request("POST", COMPLETIONS, {"prompt": "one too many"})[0] == 429
+        assert server.health() == "recovering"
+        with pytest.raises(openai.APIError, match="process failed"):
+            list(stream)
+        assert waiting.recv(4096).startswith(b"HTTP/1.1 500")
+    assert server.process.wait(20) == 1
+    *restarts, last = server.log.splitlines()
+    assert [line.partition(" it in ")[2] for line in restarts] == [
+        "",
+        "0.25 s",
+        "0.5 s",
+        "1 s",
+        "2 s",
+        "4 s",
+    ]
+    assert "gave up after 6 failed starts" in last
+    assert "tokenizer.json: No such file" in last
