@@ -39,6 +39,12 @@ def available_memory(root: Path = Path("/")) -> int:
     return available
 
 
+def oom_kills(root: Path = Path("/")) -> int | None:
+    """How many processes the kernel has killed for their memory, if it tells."""
+    counters = dict(line.split() for line in _read(root / "proc/vmstat").splitlines())
+    return int(counters["oom_kill"]) if "oom_kill" in counters else None
+
+
 def cache_folder() -> Path:
     """For what takes long to build, and can be built again."""
     return Path(

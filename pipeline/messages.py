@@ -202,10 +202,10 @@ class Paired(Message):
 
 
 class Reached(Message):
-    """From the frontend, which has the last word on both."""
+    """From the frontend, which has the last word on these."""
 
     process: str
-    state: Literal["ok", "drained"]
+    state: Literal["ok", "drained", "broken"]
 
 
 class Failed(Message):
@@ -227,7 +227,8 @@ class Replaced(Message):
     role: Role
     dead: str
     successor: str
-    in_hand: InHand | None  # None if any of its requests could have been the cause
+    in_hand: InHand
+    from_outside: bool = False  # as far as can be told, it did not cause its own death
 
 
 # Supervisor to frontend

@@ -15,6 +15,10 @@ def echo_prompt(
     vocabulary: Vocabulary, echo: Echo, scores: list[Score]
 ) -> tuple[str, list[ScoredPiece]]:
     """The prompt's text and, if it was scored, an entry for each of its tokens."""
+    if not echo.scored and (echo.text or not vocabulary.pads_text):  # the quick way
+        return echo.text or b"".join(map(vocabulary.spelling, echo.prompt)).decode(
+            errors="replace"
+        ), []
     utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
     texts, offsets, length = [], [], 0
     for token in echo.prompt:

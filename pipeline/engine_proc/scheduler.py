@@ -19,6 +19,7 @@ class Scheduler:
         self._waiting = FairQueue()
         self._running: dict[str, Request] = {}  # oldest first
         self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
+        self._longest_held = max(group.span for group in limits.groups) * limits.block_size
         self._preemptions = 0
         # The step that is being put together:
         self._chunks: list[Chunk] = []
@@ -128,7 +129,14 @@ class Scheduler:
         """A tenant need not wait for one that has two more running, whose streams may be long."""
         while self._waiting and self._running and not self._leaving:
             request, counts = self._next_waiting(), shares(self._running.values())
-            if counts[request.tenant] + 2 > max(counts.values()) or self._has_room(request):
+            most, count = counts.most_common(1)[0]
+            surplus = count - counts[request.tenant] - 1
+            if surplus < 1 or self._has_room(request):
+                return
+            # Pausing streams is no use if it still would not fit.
+            theirs = [each.known for each in self._running.values() if each.tenant == most]
+            free = min(pool.free for pool in self._tables.pools) * self._limits.block_size
+            if min(request.known, self._longest_held) > free + sum(theirs[-surplus:]):
                 return
             self._preempt()
 

@@ -45,13 +45,17 @@ class Admission:
         tenant.requests.check()
         tenant.tokens.check()
         while name != PROBE and self.waiting(seats) >= self._settings.max_queue:
-            others = (each for each in self._tenants.values() if each.untouched)
+            others = (each for key, each in self._tenants.items() if key != PROBE)
             most = max([tenant, *others], key=lambda each: each.unstarted)
             if most is tenant:
                 raise self._full()
+            if not most.untouched:  # what it has waiting are choices of requests that have begun
+                break
             newest = next(reversed(most.untouched))
             newest.stream.fail(self._full())
             self.leave(newest)
+            most.requests.left += 1
+            most.tokens.left += newest.stream.prompt_tokens
         tenant.requests.left -= 1
         ticket = Ticket(tenant, stream)
         self.tickets.add(ticket)

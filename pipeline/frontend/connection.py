@@ -5,6 +5,7 @@ import time
 from http import HTTPStatus
 from typing import ClassVar
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -48,11 +49,29 @@ class Connection(HttpToolsProtocol):
             room = MAX_HEADER_BYTES - self._header_bytes
             piece, data = data[:room], data[room:]
             self._header_bytes += len(piece)  # until the parser finds otherwise
-            super().data_received(piece)
+            data = self._parse(piece) + data
             if self._header_bytes == MAX_HEADER_BYTES:
                 self._refuse(
                     431, f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB."
                 )
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed anew, after an upgrade that is declined."""
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(400, "The request is not valid HTTP.", regardless=True)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 like this. The parser would take the body for that.
+            method, version = self.parser.get_method(), self.parser.get_http_version()
+            if method == b"CONNECT":
+                self._refuse(400, "This server is no proxy.", regardless=True)
+            lines = [b"%s %s HTTP/%s" % (method, self.url, version.encode())]
+            lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+        return b""
 
     def on_message_begin(self) -> None:
         if self._replying:
@@ -65,7 +84,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes, self._in_body = 0, True
-        if not self._pipelined:
+        if not (self._pipelined or self.parser.should_upgrade()):
             super().on_headers_complete()
             # Closing on a client that is still sending would cost it an early refusal.
             self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
@@ -77,7 +96,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._header_bytes, self._in_body, self._sending_since = 0, False, None
-        if not self._pipelined:
+        if not (self._pipelined or self.parser.should_upgrade()):
             super().on_message_complete()
             if not self._keep_alive:
                 self.shutdown()
@@ -93,11 +112,12 @@ class Connection(HttpToolsProtocol):
         elif self._sending_since and now - self._sending_since >= timeout:
             self._refuse(408, f"The request did not arrive within the limit of {timeout:g} s.")
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _refuse(self, status: int, message: str, *, regardless: bool = False) -> None:
         if self.transport.is_closing():
             return
-        awaits_reply = not self.cycle.response_started if self._in_body else self._header_bytes > 0
-        if awaits_reply:  # any other client would take this for the reply to its next request
+        # An idle client would take a refusal for the reply to its next request.
+        answered = self.cycle and self.cycle.response_started and (self._in_body or self._replying)
+        if not answered and (regardless or self._in_body or self._header_bytes):
             body = msgspec.json.encode(error_body(RequestError(message, status=status)))
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"

@@ -23,6 +23,7 @@ from pipeline.messages import (
     Deltas,
     Found,
     Message,
+    Reached,
     Refused,
     Replaced,
     Shutdown,
@@ -33,9 +34,12 @@ from pipeline.messages import (
     Tokenized,
     request_id,
 )
+from pipeline.stage import SUPERVISOR
 
 State = Literal["loading", "ok", "recovering", "draining"]
 
+# After a timeout, how long the engine and the detokenizer get to send a reply's last text.
+FLUSH_SECONDS = 1.0
 FAILURES = {
     "not_finite": "The model gave no usable probabilities for this request's next token.",
     "error": "This request failed unexpectedly. The server's log has the cause.",
@@ -54,6 +58,7 @@ class Dispatcher:
         self.status_time = 0.0  # when the supervisor was last heard
         self.shutdown: Shutdown | None = None
         self._name = name
+        self._send = send
         self._settings = settings
         self._model = model
         self._serials = itertools.count()
@@ -86,28 +91,29 @@ class Dispatcher:
     @asynccontextmanager
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
-        began, context = time.monotonic(), self._context_length()
+        context = self._context_length()
         check_size(generation)
         stream = Stream(generation.prompt_count, generation.options.n or 1)
         ticket = self._admission.enter(tenant, stream, self._seats())
+        entries: list[Entry] = []
         with ExitStack() as cleanup:
             cleanup.callback(self._admission.leave, ticket)
-            prompts = await self._token_ids(generation, context, stream)
-            submits = self._submits(generation, prompts, context, tenant)
-            stream.prompt_tokens = sum(map(len, prompts))
-            ticket.tenant.tokens.check()  # again, or a burst would all pass before any had paid
-            ticket.tenant.tokens.left -= stream.prompt_tokens
-
-            entries = [Entry(submit, ticket, index) for index, submit in enumerate(submits)]
-            for entry in entries:
-                self._journal.add(entry)
-                cleanup.callback(self._journal.remove, entry)
             limits = generation.options.timeout, self._settings.request_timeout
             if timeout := min(filter(None, limits), default=None):
-                left = began + timeout - time.monotonic()
-                timer = asyncio.get_running_loop().call_later(left, self._journal.expire, entries)
-                cleanup.callback(timer.cancel)
-            if len(self._settings.api_key) + bool(self._settings.admin_key) > 1:
+                later = asyncio.get_running_loop().call_later
+                for seconds, at_once in ((timeout, False), (timeout + FLUSH_SECONDS, True)):
+                    cleanup.callback(later(seconds, self._expire, stream, entries, at_once).cancel)
+
+            prompts = await self._token_ids(generation, context, stream)
+            submits = self._submits(generation, prompts, context, tenant)
+            ticket.tenant.tokens.check()  # again, or a burst would all pass before any had paid
+            stream.prompt_tokens = sum(map(len, prompts))
+            ticket.tenant.tokens.left -= stream.prompt_tokens
+            for index, submit in enumerate(submits):
+                entries.append(Entry(submit, ticket, index))
+                self._journal.add(entries[-1])
+                cleanup.callback(self._journal.remove, entries[-1])
+            if len(self._settings.api_key) > 1 or self._settings.admin_key:
                 # Another key can still take its place in the queue, and a 429 needs a status line.
                 await stream.until(lambda: stream.begun)
             yield stream
@@ -129,6 +135,8 @@ class Dispatcher:
                 self._tokenizers.bury(message)
             case Replaced("engine" | "detokenizer"):
                 self._journal.interrupt(message)
+                if self._journal.broken:
+                    self._send(SUPERVISOR, Reached(self._name, "broken"))
             case Shutdown():
                 self.shutdown = message
                 for ticket in self._admission.tickets:
@@ -157,6 +165,12 @@ class Dispatcher:
             submits += [Submit("", ids, sampling, text, tenant, salt) for sampling in choices]
         check_scores(submits)
         return submits
+
+    def _expire(self, stream: Stream, entries: list[Entry], at_once: bool) -> None:
+        self._journal.expire(entries, at_once)
+        if not entries and stream.unfinished:  # it is still with a tokenizer
+            for index in range(stream.choices):
+                stream.put(index, Delta("", None, "", 0, "length"))
 
     def _deliver(self, entry: Entry, delta: Delta) -> None:
         ticket = entry.ticket

@@ -1,18 +1,29 @@
 """Every open choice, with the tokens that it has had, so that another engine can go on with it."""
 
+import heapq
 import itertools
 import logging
+import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
+from pipeline.errors import RequestError
 from pipeline.frontend.admission import Ticket
 from pipeline.frontend.suspicion import Suspicion, keeps_crashing
-from pipeline.messages import Abort, Delta, Message, Replaced, Submit
+from pipeline.messages import Abort, Delta, Message, Replaced, Sampling, Submit, TextOptions
 
 log = logging.getLogger(__name__)
+
+# Before a request is blamed, this must get through.
+CONTROL = Submit(
+    "", [0], Sampling(max_tokens=1), msgspec.Raw(msgspec.msgpack.encode(TextOptions()))
+)
+# How long the batch stays halved after crashes that no one request causes.
+CAUTION_SECONDS = 300.0
 
 _arrivals = itertools.count()
 
@@ -26,6 +37,7 @@ class Entry:
     output: "array[int]" = field(default_factory=lambda: array("i"))
     ending: bool = False  # its time is up
     suspicion: Suspicion | None = None
+    acquitted: bool = False
     arrival: int = field(default_factory=_arrivals.__next__)
 
 
@@ -38,6 +50,7 @@ class Journal:
         new_id: Callable[[], str],
         deliver: Callable[[Entry, Delta], None],
     ) -> None:
+        self.broken = False  # even the control crashes a stage
         self._deliver = deliver
         self._send = send
         self._new_id = new_id
@@ -45,6 +58,8 @@ class Journal:
         self._live: dict[str, Entry] = {}
         self._held: dict[Entry, None] = {}
         self._on_trial: dict[Entry, None] = {}
+        self._verdicts: dict[Entry, RequestError] = {}  # by the control that each waits for
+        self._most_live, self._cautious_until = 0, 0.0
 
     def __len__(self) -> int:
         return len(self._live) + len(self._held)
@@ -61,17 +76,16 @@ class Journal:
     def remove(self, entry: Entry) -> None:
         self._withdraw(entry)
         self._held.pop(entry, None)
-        if entry in self._on_trial:
-            del self._on_trial[entry]
-            self._dispatch()
+        self._on_trial.pop(entry, None)
+        self._dispatch()
 
-    def expire(self, entries: list[Entry]) -> None:
+    def expire(self, entries: list[Entry], at_once: bool = False) -> None:
         """Through the engine if it can be, so that the detokenizer lets go of what it holds."""
         for entry in entries:
             entry.ending = True
-            if self._engine and entry.id:
+            if self._engine and entry.id and not at_once:
                 self._send(self._engine, Abort(entry.id, "length"))
-            elif entry in self._held:
+            elif entry.id or entry in self._held:
                 self.remove(entry)
                 self._deliver(entry, Delta("", None, "", 0, "length"))
 
@@ -79,7 +93,10 @@ class Journal:
         entry = self._live.get(delta.id)
         if entry is None:
             return
-        self._deliver(entry, delta)
+        if entry.submit is CONTROL:
+            entry.ticket.stream.fail(self._verdicts.pop(entry))
+        else:
+            self._deliver(entry, delta)
         if delta.finish:
             log.debug("%s ended: %s", delta.id, delta.finish)
             if delta.finish == "length":  # of the other endings, the engine may not know
@@ -98,26 +115,39 @@ class Journal:
 
     def interrupt(self, death: Replaced) -> None:
         """Holds everything until `use` names an engine."""
-        live, in_hand = dict(self._live), death.in_hand
-        if in_hand is None:
-            in_hand = {id: len(entry.output) for id, entry in live.items()}
+        live = dict(self._live)
         for entry in live.values():
             self._hold(entry)
         self._engine = None
-        for id, position in in_hand.items():
-            if not (caught := live.get(id)):
-                continue
-            suspicion = caught.suspicion = caught.suspicion or Suspicion()
-            if suspicion.convicts(death.role, position, len(caught.output), len(in_hand) == 1):
-                self.remove(caught)
-                caught.ticket.stream.fail(keeps_crashing(id, death.role))
-            elif suspicion.on_trial:
-                self._on_trial[caught] = None
+        if death.role == "engine" and not (death.in_hand or death.from_outside):
+            # Between steps, any of its requests could have been the cause.
+            death = replace(death, in_hand={id: len(each.output) for id, each in live.items()})
+        for id in death.in_hand:
+            if id in live:
+                self._suspect(id, live[id], death)
         self.expire([entry for entry in self._held if entry.ending])
+
+    def _suspect(self, id: str, entry: Entry, death: Replaced) -> None:
+        suspicion = entry.suspicion = entry.suspicion or Suspicion()
+        if suspicion.convicts(death, death.in_hand[id], len(entry.output)):
+            self.remove(entry)
+            if entry.submit is CONTROL:
+                self.broken = True
+                return
+            control = Entry(CONTROL, entry.ticket, 0, suspicion=Suspicion(on_trial=True))
+            self._verdicts[control] = keeps_crashing(id, death.role)
+            self._held[control] = None
+            self._on_trial = {control: None} | self._on_trial
+        elif suspicion.on_trial:
+            self._on_trial[entry] = None
+            if entry.acquitted and len(death.in_hand) > 1 and not death.from_outside:
+                # It ran alone, so the batch is the cause, as when that runs out of memory.
+                self._most_live = len(death.in_hand) // 2
+                self._cautious_until = time.monotonic() + CAUTION_SECONDS
 
     def _judge(self, entry: Entry, suspicion: Suspicion) -> None:
         if len(entry.output) > suspicion.position:  # it is past where the stage died
-            entry.suspicion = None
+            entry.suspicion, entry.acquitted = None, True
             del self._on_trial[entry]
             if self._on_trial:
                 self._hold(entry)
@@ -126,12 +156,14 @@ class Journal:
             self._dispatch()
 
     def _dispatch(self) -> None:
-        if not self._engine:
+        if not (self._engine and self._held):
             return
-        if not self._on_trial:
-            due = sorted(self._held, key=lambda entry: entry.arrival)
-        else:
+        if self._on_trial:
             due = [] if self._live else [next(iter(self._on_trial))]
+        else:
+            cautious = time.monotonic() < self._cautious_until
+            room = self._most_live - len(self._live) if cautious else len(self._held)
+            due = heapq.nsmallest(room, self._held, key=lambda entry: entry.arrival)
         for entry in due:
             del self._held[entry]
             entry.id = self._new_id()

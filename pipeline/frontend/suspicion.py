@@ -1,11 +1,15 @@
 """Tells a request that crashes a stage from those that happen to be there when it dies."""
 
 import logging
+from collections import defaultdict
 
 from pipeline.errors import RequestError
-from pipeline.messages import Role
+from pipeline.messages import Replaced, Role
 
 log = logging.getLogger(__name__)
+
+# A kill from outside says little about a request, but a watchdog's could still be its doing.
+WEIGHT_FROM_OUTSIDE = 0.2
 
 
 class Suspicion:
@@ -14,18 +18,19 @@ class Suspicion:
     If it then dies twice at the same position, it is the cause.
     """
 
-    def __init__(self) -> None:
-        self.on_trial = False
+    def __init__(self, *, on_trial: bool = False) -> None:
+        self.on_trial = on_trial
         self.position = 0  # at the latest death
         self._delivered = -1  # the tokens that its client had then
-        self._deaths_alone: set[tuple[Role, int]] = set()
+        self._deaths_alone: defaultdict[tuple[Role, int], float] = defaultdict(float)
 
-    def convicts(self, role: Role, position: int, delivered: int = 0, alone: bool = True) -> bool:
+    def convicts(self, death: Replaced, position: int, delivered: int = 0) -> bool:
         """Records a death."""
-        if self.on_trial and alone:
-            if (role, position) in self._deaths_alone:
+        if self.on_trial and len(death.in_hand) == 1:
+            place = death.role, position
+            self._deaths_alone[place] += WEIGHT_FROM_OUTSIDE if death.from_outside else 1
+            if round(self._deaths_alone[place], 3) >= 2:
                 return True
-            self._deaths_alone.add((role, position))
         # The last tokens before a crash can be lost with the process, so either sign will do.
         stuck = delivered == self._delivered or position == self.position
         self.on_trial |= stuck and self._delivered >= 0

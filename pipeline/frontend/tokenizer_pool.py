@@ -32,16 +32,16 @@ class TokenizerPool:
         return len(self._jobs)
 
     async def encode(self, message: Tokenize, stream: Stream) -> list[list[int]]:
+        """No prompts if the stream's time runs out first."""
         job = self._jobs[message.id] = _Job(message, stream)
         self._assign(job)
         try:
-            await stream.until(lambda: job.prompts)
+            await stream.until(lambda: job.prompts or not stream.unfinished)
         finally:
             if (worker := job.worker) and self._remove(message.id):
                 self._send(worker, Abort(message.id))
             self._jobs.pop(message.id, None)
-        assert job.prompts
-        return job.prompts
+        return job.prompts if job.prompts and stream.unfinished else []
 
     def answer(self, reply: Tokenized | Refused) -> None:
         if not (job := self._remove(reply.id)):
@@ -61,10 +61,9 @@ class TokenizerPool:
     def bury(self, death: Replaced) -> None:
         self._backlog.pop(death.dead, None)
         lost = {id: job for id, job in self._jobs.items() if job.worker == death.dead}
-        in_hand = lost if death.in_hand is None else death.in_hand
         for id, job in lost.items():
             job.worker = None
-            if id in in_hand and job.suspicion.convicts("tokenizer", 0, alone=len(in_hand) == 1):
+            if id in death.in_hand and job.suspicion.convicts(death, 0):
                 del self._jobs[id]
                 job.stream.fail(keeps_crashing(id, "tokenizer"))
         self.use([worker for worker in self.workers if worker != death.dead])

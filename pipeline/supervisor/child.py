@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
+from pipeline import machine
 from pipeline.messages import InHand, Role
 from pipeline.stage import HEARTBEAT_SECONDS, Assignment, spawn
 
@@ -27,7 +28,7 @@ TEXT_PATIENCE = 3
 
 class Death(NamedTuple):
     cause: str
-    own_fault: bool = True  # as far as can be told: it was not killed or stopped from outside
+    from_outside: bool = False  # it was stopped, or killed and not for its memory
 
 
 class Child:
@@ -41,6 +42,8 @@ class Child:
         self._settings = assignment.settings
         self._start_timeout = start_timeout
         self._notes = assignment.open_notes()
+        self.in_hand: InHand = {}  # as of the latest check
+        self._oom_kills = machine.oom_kills()
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
         files = [file for file in (assignment.notes_file, assignment.listener) if file is not None]
@@ -56,25 +59,26 @@ class Child:
     def has_worked(self) -> bool:
         return self._notes.written
 
-    @property
-    def in_hand(self) -> InHand:
-        return self._notes.read()
-
     def check(self, elapsed: float) -> Death | None:
         self.age += elapsed
         self.silence += elapsed
         code = self._process.poll()
+        in_hand, self.in_hand = self.in_hand, self._notes.read()
+        if in_hand != self.in_hand:  # a long step has ended, and its heartbeat is yet to come
+            self.silence = 0.0
         if self.failure:
             return Death(self.failure)
         if code is not None:
             fate = f"exited with status {code}"
             if code < 0:
                 fate = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            return self._death(fate, own_fault=code != -signal.SIGKILL)
+            return self._death(
+                fate, code == -signal.SIGKILL and machine.oom_kills() == self._oom_kills
+            )
         self._stopped = self._stopped + elapsed if self._is_stopped() else 0.0
         if self._stopped > self._settings.freeze_timeout:
-            return self._death(f"was stopped for {self._stopped:.0f} s", own_fault=False)
-        if self.silence > self._patience():
+            return self._death(f"was stopped for {self._stopped:.0f} s", from_outside=True)
+        if not self._stopped and self.silence > self._patience():
             fate = "was frozen" if self.ready else "had not started"
             return self._death(f"{fate} after {self.silence:.0f} s")
         return None
@@ -91,16 +95,14 @@ class Child:
             return self._start_timeout
         if self.role == "rank":  # the engine is in the same step, and is judged for it
             return self._settings.step_timeout + self._settings.freeze_timeout
-        if self._stopped:  # that has a clock of its own
-            return self.silence
         if not self.in_hand:
             return self._settings.freeze_timeout
         if self.role == "engine":
             return self._settings.step_timeout
         return TEXT_PATIENCE * self._settings.freeze_timeout
 
-    def _death(self, fate: str, own_fault: bool = True) -> Death:
-        return Death(f"the {self.role} (pid {self.pid}) {fate}", own_fault)
+    def _death(self, fate: str, from_outside: bool = False) -> Death:
+        return Death(f"the {self.role} (pid {self.pid}) {fate}", from_outside)
 
     def wait(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -47,6 +47,7 @@ class Crew:
     def __init__(
         self, settings: Settings, mailbox: Mailbox[ToSupervisor], folder: str, listener: int
     ) -> None:
+        self.latest_cause = ""  # of a death
         self._settings = settings
         self._mailbox = mailbox
         self._folder = folder
@@ -164,20 +165,21 @@ class Crew:
 
     def _replace(self, unit: Unit, deaths: list[Death | None]) -> None:
         # A rank's death makes the engine fail too, so the last is the likelier cause.
-        cause, own_fault = next(death for death in reversed(deaths) if death)
+        cause, from_outside = next(death for death in reversed(deaths) if death)
         if not self._started:
             raise StartupError(cause)
-        in_hand = unit.children[0].in_hand or (None if own_fault else {})
+        self.latest_cause, in_hand = cause, unit.children[0].in_hand
         dead = unit.names
         delay = unit.retire()
         if unit.failed_starts >= MAX_FAILED_STARTS:
             raise StageDiedError(f"gave up after {MAX_FAILED_STARTS} failed starts: {cause}")
         log.warning("%s; restarting it%s", cause, f" in {delay:g} s" if delay else "")
         for (name, role), successor in zip(dead.items(), unit.names, strict=True):
+            news = Replaced(role, name, successor, in_hand, from_outside)
             self._mailbox.forget(name)
             self._partners.pop(name, None)
             for survivor in (child for each in self._units for child in each.children):
-                self._mailbox.send(survivor.name, Replaced(role, name, successor, in_hand))
+                self._mailbox.send(survivor.name, news)
 
     def _peers(self) -> dict[Role, list[str]]:
         peers: dict[Role, list[str]] = {role: [] for role in get_args(Role)}

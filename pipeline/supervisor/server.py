@@ -15,7 +15,7 @@ from pipeline.config import Settings
 from pipeline.messages import Reached, Shutdown, Status, ToSupervisor
 from pipeline.stage import SUPERVISOR
 from pipeline.supervisor.credentials import settle_access
-from pipeline.supervisor.crew import Crew
+from pipeline.supervisor.crew import Crew, StageDiedError
 from pipeline.supervisor.download import locate_model
 from pipeline.supervisor.listener import is_loopback, listen, url_of
 from pipeline.supervisor.placement import choose_device, place, require_sdk
@@ -124,6 +124,10 @@ class Server:
                     self.serving = True
                 case Reached(_, "drained"):
                     self._deadline = 0.0
+                case Reached(_, "broken"):
+                    raise StageDiedError(
+                        f"not even one token gets through: {self._crew.latest_cause}"
+                    )
         now = time.monotonic()
         # If the whole machine was paused, no child is to blame for its silence.
         self._crew.tend(min(now - self._last_poll, 0.5))

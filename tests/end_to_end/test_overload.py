@@ -146,3 +146,14 @@ def test_a_pipelined_request_closes_the_connection_and_hides_no_disconnect(crowd
         link.sendall(second)
         eventually(lambda: crowded.load("engine", "running"))
     crowded.assert_becomes_idle()
+
+
+def test_an_offer_to_upgrade_is_declined_and_costs_no_body(impatient):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2_Settings": "AA"}
+    body = {"prompt": "Hi" + " there" * 1000, "padding": "x" * 200_000, "temperature": 0}
+    _, _, raw = impatient.exchange("POST", COMPLETIONS, body, **offer)
+    assert strict_json(raw)["choices"][0]["text"] == impatient.text(**body)
+    for start in (b"CONNECT a:1 HTTP/1.1\r\n\r\n", b"nonsense\r\n\r\n"):
+        with impatient.connect() as link:
+            link.sendall(start)
+            assert refusal(link)[0] == 400

@@ -38,13 +38,13 @@ if sys.orig_argv[-1] == "pipeline.tokenizer_proc":
     from pipeline.tokenizer_proc.encoder import Encoder
     encode = Encoder.encode_prompt
     Encoder.encode_prompt = lambda self, text, limit: (
-        os.kill(os.getpid(), 9) if text == "tokenizer" else encode(self, text, limit)
+        os._exit(1) if text == "tokenizer" else encode(self, text, limit)
     )
 if sys.orig_argv[-1] == "pipeline.detok_proc":
     from pipeline.detok_proc.stop_strings import StopStrings
     scan = StopStrings.scan
     StopStrings.scan = lambda self, text: (
-        os.kill(os.getpid(), 9) if "detokenizer" in self._stops else scan(self, text)
+        os._exit(1) if "detokenizer" in self._stops else scan(self, text)
     )
 """
 
@@ -92,7 +92,7 @@ def test_a_short_run_of_the_chaos_benchmark(smollm):
 
 def test_on_the_real_model_each_stage_is_killed_under_one_sampled_stream(launch, real):
     server = launch(SMOLLM).ready()
-    body = {"prompt": "Once upon a time,", "max_tokens": 130, "temperature": 0.9, "seed": 7}
+    body = {"prompt": "Once upon a time,", "max_tokens": 200, "temperature": 0.9, "seed": 7}
     body |= {"echo": True, "logprobs": 2, "frequency_penalty": 0.5, "stop": ["the end of it"]}
     expected = real.post(COMPLETIONS, **body, ignore_eos=True)
 
@@ -116,7 +116,7 @@ def test_on_the_real_model_each_stage_is_killed_under_one_sampled_stream(launch,
 
 
 def test_a_stream_outlives_many_crashes(server):
-    with neighbours(server, 300):
+    with neighbours(server, 600):
         for _ in range(5):
             eventually(lambda: server.load("engine", "running") == 3)
             server.kill("engine")
@@ -201,6 +201,18 @@ def test_live_fails_when_nothing_could_restart_a_stage(server):
         assert server.text(prompt="Hi")
     eventually(lambda: server.health("/live") == "ok")
     assert server.pids() == pids
+
+
+def test_a_device_that_fails_every_request_ends_the_server_and_blames_none(
+    launch, sentencepiece, tmp_path
+):
+    (script := tmp_path / "script").write_text(
+        '{"version":1,"replies":[{"say":"","then":"crash"}]}'
+    )
+    server = launch(sentencepiece, "--device", "fake", "--fake-script", script).ready()
+    assert server.request("POST", COMPLETIONS, {"prompt": "Hi"})[0] == 500
+    assert server.process.wait(20) == 1
+    assert "not even one token gets through: the engine failed" in server.log.splitlines()[-1]
 
 
 def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tmp_path):

@@ -202,6 +202,16 @@ def test_two_floods_share_the_batch_evenly_and_take_turns_at_a_single_seat():
     assert "".join(id[0] for id in narrow.outputs) == "a" + "ab" * 5 + "b"
 
 
+def test_no_stream_is_paused_for_a_prompt_that_would_still_not_fit():
+    engine = driver(blocks=40)
+    for n in range(4):
+        engine.submit(f"heavy {n}", [n] * 10, 20, tenant="heavy")
+    engine.step()
+    engine.submit("light", [39] * 155, 1, tenant="light")
+    engine.finish()
+    assert (engine.engine.load()["preemptions"], len(engine.tokens("light"))) == (0, 1)
+
+
 def test_the_notes_name_what_is_on_the_device():
     engine = driver(max_steps_in_flight=2, max_num_batched_tokens=8)
     engine.submit("prompt", [1] * 20, 1)

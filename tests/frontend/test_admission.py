@@ -65,3 +65,11 @@ def test_brackets_in_strings_do_not_count_as_depth(texts, excess):
             check_shape(json.dumps(value).encode(), "It")
     else:
         assert check_shape(json.dumps(value).encode(), "It") is None
+
+
+def test_one_request_with_many_choices_does_not_shut_another_key_out():
+    admission = Admission(Settings(model_dir="m", max_queue=5))
+    admission.start_choice(admission.enter("heavy", Stream(1, 256), 2))
+    assert admission.enter("light", Stream(1, 1), 2) in admission.tickets
+    with pytest.raises(RequestError, match="queue is full"):
+        admission.enter("heavy", Stream(1, 1), 2)

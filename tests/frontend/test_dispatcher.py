@@ -113,9 +113,28 @@ async def test_a_crash_that_names_no_request_is_still_traced_to_one(dispatcher, 
     bad, good = await started(dispatcher, prompt=[6]), await started(dispatcher, prompt=[5])
     for _ in range(4):
         assert not bad.done()
-        dispatcher.handle(Replaced("engine", "engine", "engine", None))
+        dispatcher.handle(Replaced("engine", "engine", "engine", {}))
         dispatcher.handle(SERVING)
+    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "the control", 0, "length")]))
     with pytest.raises(RequestError, match="Do not retry"):
         await bad
     dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "fine", 0, "length")]))
     assert await good == [Event(0, "fine", "length", [])]
+
+
+@pytest.mark.parametrize("body", [{"prompt": "text"}, {"prompt": [5]}], ids=["tokenizer", "engine"])
+@in_a_loop
+async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(dispatcher, sent, body):
+    assert await complete(dispatcher, **body, timeout=0.01) == [Event(0, "", "length", [])]
+    assert sent[-1][1] == Abort("f/0")
+    assert not any(dispatcher.load().values())
+
+
+@in_a_loop
+async def test_a_detokenizer_that_dies_idle_blames_nobody(dispatcher, sent):
+    task = await started(dispatcher, prompt=[5])
+    for _ in range(20):
+        dispatcher.handle(Replaced("detokenizer", "old", "new", {}))
+        dispatcher.handle(SERVING)
+    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "fine", 0, "length")]))
+    assert await task == [Event(0, "fine", "length", [])]

@@ -65,13 +65,13 @@ class Pipeline:
         )
         self.wires[SUPERVISOR, "f"].append(status)
 
-    def kill(self, role):
+    def kill(self, role, from_outside=True):
         dead, self.names[role] = self.names[role], f"{role}.{next(self.serials)}"
         del self.stages[dead]
         for (sender, _), wire in self.wires.items():
             while sender == dead and wire and self.chance.random() < 0.7:
                 wire.pop()
-        news = Replaced(role, dead, self.names[role], self.notes[role].read())
+        news = Replaced(role, dead, self.names[role], self.notes[role].read(), from_outside)
         for survivor in self.stages:
             self.wires[SUPERVISOR, survivor].append(news)
         self.start(role)
@@ -93,7 +93,7 @@ class Pipeline:
             stage = self.stages[actor]
             outgoing = stage.handle(self.wires[wire].popleft()) if wire else stage.work()
         except RuntimeError:
-            return self.kill("engine")
+            return self.kill("engine", from_outside=False)
         for to, message in outgoing or ():
             self.wires[actor, to].append(message)
 
@@ -154,10 +154,26 @@ def test_deaths_change_nothing_and_only_their_cause_fails(model, poison):
         assert not any(load.get(gauge) for load in loads for gauge in gauges), seed
 
 
+def test_crashes_that_take_a_batch_make_it_smaller(model, monkeypatch):
+    def forward(self, chunks, forward=FakeBackend.forward):
+        if len(chunks) > 2:
+            raise RuntimeError("out of memory")
+        forward(self, chunks)
+
+    bodies = [{"prompt": [n], "max_tokens": 60, "seed": n} for n in range(8)]
+    expected = asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
+    monkeypatch.setattr(FakeBackend, "forward", forward)
+    for seed in range(10):
+        pipeline = Pipeline(model, random.Random(seed))
+        assert asyncio.run(pipeline.run(bodies, kills=0)) == expected
+        assert 0 < next(pipeline.serials) <= 12
+
+
 @pytest.mark.parametrize(
     ("deaths", "convicted_at"),
     [
         ([(5, 5, True)] * 9, 3),
+        ([(5, 5, True, True)] * 20, 11),  # killed from outside
         ([(5, 5, False)] * 9, None),  # never alone
         ([(n, n, True) for n in range(9)], None),  # it gets on between deaths
         ([(-90 + 10 * n, 0, True) for n in range(9)], None),  # so does a long prompt
@@ -166,5 +182,9 @@ def test_deaths_change_nothing_and_only_their_cause_fails(model, poison):
 )
 def test_who_is_convicted(deaths, convicted_at):
     suspicion = Suspicion()
-    verdicts = [suspicion.convicts("engine", *death) for death in deaths]
+    verdicts = []
+    for position, delivered, alone, *from_outside in deaths:
+        in_hand = dict.fromkeys("a" if alone else "ab", position)
+        death = Replaced("engine", "old", "new", in_hand, *from_outside)
+        verdicts.append(suspicion.convicts(death, position, delivered))
     assert (verdicts.index(True) if any(verdicts) else None) == convicted_at
