@@ -10,7 +10,7 @@ import aiohttp
 import uvloop
 
 from streaming import open_session, read_stream
-from workloads import Trace, Workload
+from workloads import SCHEMA, Trace, Workload
 
 
 class HttpTarget:
@@ -63,8 +63,9 @@ class HttpTarget:
             "max_tokens": workload.output_tokens,
             "temperature": workload.temperature,
             "top_p": workload.top_p,
-            "ignore_eos": True,
         }
+        format = {"type": "json_schema", "json_schema": {"name": "records", "schema": SCHEMA}}
+        body |= {"response_format": format} if workload.constrained else {"ignore_eos": True}
         trace = await read_stream(session, f"{self._base}/completions", body)
         if not trace.error and trace.output_tokens != workload.output_tokens:
             trace.error = f"usage reports {trace.output_tokens} of {workload.output_tokens} tokens"

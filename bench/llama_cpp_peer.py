@@ -75,6 +75,8 @@ class LlamaCpp:
         return traces
 
     def _open(self, workload: Workload, seed: int, cleanup: ExitStack) -> None:
+        if workload.constrained:
+            raise SystemExit(f"this peer does not run {workload.name}, which has a schema")
         length = workload.shared_tokens + workload.prompt_tokens + workload.output_tokens
         options = llama.llama_context_default_params()
         options.n_seq_max = workload.concurrency

@@ -30,6 +30,11 @@ def completion(
     return read_stream(session, f"{server.url}/v1/completions", body | fields)
 
 
+def words() -> str:
+    """64 tokens of text, so that a request passes through every stage."""
+    return "".join(chance.choices([" river", " stone", " light", " and", " of", " the"], k=64))
+
+
 def checked(traces: list[Trace]) -> list[Trace]:
     if errors := [trace.error for trace in traces if trace.error]:
         raise SystemExit(f"{len(errors)} of {len(traces)} streams failed: {errors[0]}")
@@ -121,7 +126,7 @@ async def fairness(server: LocalServer) -> None:
 
     async def heavy_client(session: aiohttp.ClientSession) -> None:
         while True:
-            trace = await completion(server, session, chance.randint(64, 192))
+            trace = await completion(server, session, chance.randint(64, 192), prompt=words())
             await asyncio.sleep(1 if trace.status == 429 else 0)
 
     medians = []
@@ -134,7 +139,7 @@ async def fairness(server: LocalServer) -> None:
             await asyncio.sleep(5)
             waiting, waits = await gauge(server, light, "frontend", "waiting"), []
             for _ in range(20):
-                [trace] = checked([await completion(server, light, 4)])
+                [trace] = checked([await completion(server, light, 4, prompt=words())])
                 waits.append(trace.arrivals[0] - trace.sent)
                 await asyncio.sleep(chance.random())
             medians.append(statistics.median(waits))

@@ -6,6 +6,15 @@ from dataclasses import dataclass, field
 
 # Past the control and byte tokens, and inside any real vocabulary.
 TOKEN_IDS = range(300, 20_000)
+# Too long to finish, and with strings, numbers and choices, whose masks cost differently.
+_FIELDS = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer"},
+    "kind": {"enum": ["cat", "dog", "bird"]},
+    "notes": {"type": "string"},
+}
+_RECORD = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
+SCHEMA = {"type": "array", "items": _RECORD, "minItems": 200}
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Workload:
     shared_tokens: int = 0  # a prefix that all the prompts have, before their own tokens
     temperature: float = 0.0
     top_p: float = 1.0
+    constrained: bool = False  # by SCHEMA, in place of ignore_eos
     rate: float | None = None  # Poisson arrivals per second, in place of a fixed concurrency
 
     def prompts(self, seed: int) -> list[list[int]]:
@@ -35,6 +45,7 @@ NAMED = {
         Workload("single", 1, 3, 64, 128),
         Workload("batch", 16, 32, 64, 128),
         Workload("sampled", 16, 32, 64, 128, temperature=0.8, top_p=0.95),
+        Workload("schema", 16, 32, 64, 128, constrained=True),
         Workload("prefill", 4, 8, 1024, 8),
         Workload("prefix", 8, 32, 32, 32, shared_tokens=1024),
     )

@@ -72,6 +72,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: Annotated[
         Name | None, about("a Jinja file, or the template itself, to replace the model's")
     ] = None
+    truncate_states: Annotated[
+        bool, about("cut a /v1/systemone state that is too long, in place of refusing it")
+    ] = False
+    response_store_mb: Annotated[
+        float, Meta(ge=0, le=2**20), about("the MiB kept for /v1/responses' previous_response_id")
+    ] = 128.0
     max_queue: Annotated[
         int, Meta(ge=0, le=2**24), about("the most requests that wait; the next gets a 429")
     ] = 4096

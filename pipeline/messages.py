@@ -1,5 +1,7 @@
 """Everything that crosses a socket, with one union for each inbox."""
 
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from msgspec import Raw, Struct
@@ -7,10 +9,13 @@ from msgspec import Raw, Struct
 from pipeline.errors import RequestError
 
 Role = Literal["frontend", "tokenizer", "engine", "rank", "detokenizer"]
-Failure = Literal["not_finite", "error"]  # of one request: its logits, or an exception
+Failure = Literal["not_finite", "grammar", "error"]  # of one request
 FinishReason = Literal["stop", "length", "abort", Failure]
 # The requests that a stage is working on, each with how far its output has got.
 InHand = dict[str, int]
+# Whether a reply begins in the model's reasoning, may begin with some, or has none.
+Reasoning = Literal["open", "possible", "none"]
+PartKind = Literal["reasoning", "text", "call", "arguments"]
 
 
 def request_id(frontend: str, serial: int) -> str:
@@ -33,20 +38,77 @@ class Message(Struct, array_like=True, tag=True):
 # Frontend to tokenizer, and back
 
 
-class Chat(Struct):
+class Tool(Record):
+    name: str
+    description: str
+    parameters: str  # JSON, as is all that has a client's numbers: msgpack's end at 64 bits
+    strict: bool = False
+
+
+class Chat(Struct, tag=True):
     messages: list[dict[str, Any]]
+    tools: list[Tool] = []
+    must_call: bool = False
+    named: str | None = None  # the one tool to call
+    parallel: bool = True
+    ending: Literal["reply", "continue", "none"] = "reply"  # what follows the last message
+    variables: str = "{}"  # for the template, in JSON
+
+    @property
+    def holds_calls(self) -> bool:
+        """Whether calls need a grammar."""
+        return self.must_call or any(tool.strict for tool in self.tools)
+
+
+class Texts(Struct, tag=True):
+    texts: list[str]
+    add_special_tokens: bool = True
+
+
+class Ids(Struct, tag=True):
+    """To be turned into text."""
+
+    ids: list[int]
+
+
+class Questions(Struct, tag=True):
+    state: str
+    questions: list[tuple[str, list[str]]]  # each one's text and options
+    truncate: bool
+
+
+class Constraint(Record):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str  # a schema or a list of choices is in JSON
+    field: str  # for errors
 
 
 class Tokenize(Message):
     id: str
-    prompts: list[str] | Chat
+    prompts: Texts | Chat | Questions | Ids
     max_model_len: int
-    size: int = 0  # of the prompts, in bytes
+    tenant: str = ""
+    constraint: Constraint | None = None
+    size: int = 0  # in bytes
+
+
+class Fork(Record):
+    """Where a question's options part ways: the next tokens, each with its options."""
+
+    question: int
+    branches: dict[int, list[int]]
 
 
 class Tokenized(Message):
     id: str
-    prompts: list[list[int]]
+    prompts: list[list[int]] = []
+    reasoning: Reasoning = "none"
+    grammar: str | None = None
+    text: str = ""  # for Ids
+    # For Questions:
+    forks: list[Fork] = []  # one for each prompt
+    prompt_tokens: int = 0  # with the state counted once
+    truncated: bool = False
 
 
 class Refused(Message):
@@ -84,6 +146,8 @@ class Sampling(Record, kw_only=True):
     stop_token_ids: frozenset[int] = frozenset()  # with the model's own, unless they are ignored
     logprobs: int | None = None  # score each token, with this many alternatives
     score_prompt: bool = False
+    named_ids: list[int] = []  # the alternatives to score, in place of the likeliest
+    grammar: str | None = None  # llguidance's, and known to compile
 
 
 class Echo(Record):
@@ -92,11 +156,22 @@ class Echo(Record):
     scored: bool
 
 
+class Parsing(Record):
+    """What to look for in a reply."""
+
+    reasoning: Reasoning = "none"
+    tools: list[str] = []
+    must_call: bool = False
+    parallel: bool = True
+    formatted: bool = False  # any text is held to a constraint, and so has no call inside it
+
+
 class TextOptions(Record):
     stop: list[str] = []
     min_tokens: int = 0
     continues_prompt: bool = True  # false where the output is a text of its own, as in a chat
     echo: Echo | None = None
+    parsing: Parsing | None = None
 
 
 class Submit(Message):
@@ -168,13 +243,27 @@ class ScoredPiece(Record):
     top: list[tuple[bytes, float]]
 
 
+class Part(Record, gc=False):
+    kind: PartKind
+    text: str  # a call's is its name, and its arguments follow
+
+
+def merge_parts(parts: list[Part]) -> list[Part]:
+    merged: list[Part] = []
+    for kind, group in groupby(parts, attrgetter("kind")):
+        run = list(group)
+        merged += run if kind == "call" else [Part(kind, "".join([part.text for part in run]))]
+    return merged
+
+
 class Delta(Record, gc=False):
     id: str
     token: int | None
-    text: str
+    parts: list[Part]
     cached_tokens: int
     finish: FinishReason | None = None
     scores: list[ScoredPiece] | None = None
+    stop_string: str | None = None  # the one that ended it
 
 
 class Deltas(Message):

@@ -53,6 +53,24 @@ def gemma(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def markups(smollm, tmp_path_factory):
+    """A folder without weights for each format of tool calls."""
+    from tests.support.markups import FORMATS, write_markup
+
+    return {name: write_markup(tmp_path_factory.mktemp(name), smollm, name) for name in FORMATS}
+
+
+@pytest.fixture(scope="session")
+def agent(markups, tmp_path_factory):
+    """A scripted model that reasons and calls tools as Qwen3 does."""
+    from tests.support.markups import write_script
+
+    script = write_script(tmp_path_factory.mktemp("script"))
+    with Launched(markups["hermes"], "--device", "fake", "--fake-script", script) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
 def real():
     """The server as `make run` starts it."""
     with Launched(SMOLLM) as server:

@@ -27,6 +27,8 @@ EXAMPLES = {
     "kv_cache_gb": ("0.5", 0.5),
     "tokenizer_workers": ("2", 2),
     "chat_template": ("{{ x }}", "{{ x }}"),
+    "truncate_states": ("true", True),
+    "response_store_mb": ("1", 1.0),
     "max_queue": ("0", 0),
     "request_timeout": ("1.5", 1.5),
     "client_timeout": ("9", 9.0),

@@ -1,15 +1,19 @@
 """What every process knows about the model that is served."""
 
+import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from pipeline import VERSION
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.families import read_architecture
 from pipeline.checkpoint.files import read_json
+from pipeline.checkpoint.markup import GEMMA_RESULT, Markup, detect_markup
 from pipeline.checkpoint.tokenizer import read_chat_template, read_special_tokens
-from pipeline.checkpoint.vocabulary import find_token
+from pipeline.checkpoint.vocabulary import find_tokens
 from pipeline.config import Settings
 
 
@@ -32,6 +36,9 @@ class Model(Struct, frozen=True):
     eos_token_ids: frozenset[int]
     defaults: SamplingDefaults
     chat_template: str | None
+    markup: Markup
+    special_tokens: dict[str, str]  # by name, such as eos_token
+    fingerprint: str  # changes with what can change the output
     has_logits: bool  # false on the fake device
 
 
@@ -46,24 +53,37 @@ class _EndTokens(Struct):
 
 def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
     architecture = read_architecture(folder, settings.rope_scaling)
-    ends = _declared_end_tokens(folder)
+    template, special = (
+        read_chat_template(folder, settings.chat_template),
+        read_special_tokens(folder),
+    )
+    found = find_tokens(folder, special.values())
+    tokens = {text: id for text, id in found.items() if id < architecture.vocab_size}
+    # Three files can each name some, and chat models often need the one that the others lack.
+    ends = [tokens[text] for text in (special.get("eos_token"), GEMMA_RESULT) if text in tokens]
+    for name in ("config.json", "generation_config.json"):
+        ends += read_json(folder / name, _EndTokens, optional=True).ids()
     return Model(
         folder=str(folder.absolute()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
         architecture=architecture,
         eos_token_ids=frozenset(token for token in ends if 0 <= token < architecture.vocab_size),
         defaults=read_json(folder / "generation_config.json", SamplingDefaults, optional=True),
-        chat_template=read_chat_template(folder, settings.chat_template),
+        chat_template=template,
+        markup=detect_markup(template, tokens),
+        special_tokens=special,
+        fingerprint=_fingerprint(folder, template, settings),
         has_logits=settings.device != "fake",
     )
 
 
-def _declared_end_tokens(folder: Path) -> list[int]:
-    """Three files can each name some, and chat models often need the one that the others lack."""
-    tokens = []
-    for name in ("config.json", "generation_config.json"):
-        tokens += read_json(folder / name, _EndTokens, optional=True).ids()
-    text = read_special_tokens(folder).get("eos_token")
-    if text and (token := find_token(folder, text)) is not None:
-        tokens.append(token)
-    return tokens
+def _fingerprint(folder: Path, template: str | None, settings: Settings) -> str:
+    """Weights count by their size and their last bytes, since reading them all would take long."""
+    numerics = settings.device, settings.dtype, settings.tensor_parallel_size, settings.rope_scaling
+    digest = hashlib.sha256(repr((VERSION, template, numerics, settings.static_shapes)).encode())
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")]):
+        with suppress(OSError), path.open("rb") as file:  # the engine reports a broken one
+            digest.update(
+                str(file.seek(max(0, path.stat().st_size - 65536))).encode() + file.read()
+            )
+    return f"fp_{digest.hexdigest()[:12]}"

@@ -1,7 +1,7 @@
 """The bytes that each token stands for, from tokenizer.json."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,8 +43,12 @@ class _TokenizerFile(Struct):
         return vocab | {added.content: added.id for added in self.added_tokens}
 
 
-def find_token(folder: Path, text: str) -> int | None:
-    return read_json(folder / "tokenizer.json", _TokenizerFile).ids().get(text)
+def find_tokens(folder: Path, texts: Collection[str]) -> dict[str, int]:
+    """The added tokens, and any others that have these texts."""
+    file = read_json(folder / "tokenizer.json", _TokenizerFile)
+    ids = file.ids()
+    wanted = [*texts, *(added.content for added in file.added_tokens)]
+    return {text: ids[text] for text in wanted if text in ids}
 
 
 def read_vocabulary(folder: Path, size: int) -> Vocabulary:

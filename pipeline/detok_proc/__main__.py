@@ -12,7 +12,7 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     model = assignment.model
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
     [engine] = assignment.peers["engine"]
-    stage = Detokenizer(assignment.name, engine, vocabulary, assignment.open_notes())
+    stage = Detokenizer(assignment.name, engine, vocabulary, model.markup, assignment.open_notes())
     mailbox.send(SUPERVISOR, Ready(assignment.name))
     serve(stage, mailbox, assignment.name)
 

@@ -5,7 +5,9 @@ from collections import defaultdict
 
 import msgspec
 
+from pipeline.checkpoint.markup import Markup
 from pipeline.checkpoint.vocabulary import Vocabulary
+from pipeline.detok_proc.reply import Symbols
 from pipeline.detok_proc.scores import describe, echo_prompt
 from pipeline.detok_proc.text import TextStream
 from pipeline.messages import (
@@ -14,6 +16,7 @@ from pipeline.messages import (
     Opened,
     Output,
     Paired,
+    Part,
     Replaced,
     Step,
     TextOptions,
@@ -27,10 +30,13 @@ log = logging.getLogger(__name__)
 
 
 class Detokenizer(Stage[ToDetokenizer]):
-    def __init__(self, name: str, engine: str, vocabulary: Vocabulary, notes: Notes) -> None:
+    def __init__(
+        self, name: str, engine: str, vocabulary: Vocabulary, markup: Markup, notes: Notes
+    ) -> None:
         self._name = name
         self._engine = engine
         self._vocabulary = vocabulary
+        self._symbols = Symbols(markup, vocabulary)
         self._notes = notes
         self._options = msgspec.msgpack.Decoder(TextOptions)
         self._streams: dict[str, TextStream] = {}
@@ -74,7 +80,9 @@ class Detokenizer(Stage[ToDetokenizer]):
 
     def _open(self, opened: Opened) -> TextStream:
         """A resumed request's output is replayed in silence, to hold back what was held before."""
-        stream = TextStream(self._vocabulary, self._options.decode(opened.text_options))
+        stream = TextStream(
+            self._vocabulary, self._symbols, self._options.decode(opened.text_options)
+        )
         if opened.output and stream.echo:
             prompt, _ = echo_prompt(self._vocabulary, stream.echo, [])
             stream.echo, stream.length = None, len(prompt)
@@ -89,10 +97,13 @@ class Detokenizer(Stage[ToDetokenizer]):
             stream.echo, stream.length = None, len(prompt)
         if output.scores and output.token is not None:
             pieces = [*(pieces or ()), describe(self._vocabulary, output.scores[-1], stream.length)]
-        text, finish = stream.push(output.token, output.finish)
-        return Delta(output.id, output.token, prompt + text, output.cached_tokens, finish, pieces)
+        parts, finish = stream.push(output.token, output.finish)
+        if prompt:
+            parts.insert(0, Part("text", prompt))
+        matched = stream.stops.matched if stream.stops else None
+        return Delta(output.id, output.token, parts, output.cached_tokens, finish, pieces, matched)
 
 
 def _failure(request: str) -> Delta:
     log.exception("could not detokenize request %s", request)
-    return Delta(request, None, "", 0, "error")
+    return Delta(request, None, [], 0, "error")

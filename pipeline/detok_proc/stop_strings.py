@@ -8,6 +8,7 @@ class StopStrings:
 
     def __init__(self, stops: list[str]) -> None:
         self.held = ""  # the longest end of the text that begins a stop string
+        self.matched: str | None = None
         self._stops = tuple(sorted(stops))
         self._initials = frozenset(stop[0] for stop in stops)
 
@@ -20,8 +21,9 @@ class StopStrings:
             while not self._begins_a_stop(text[start:end]):
                 start += 1
             if text.endswith(self._stops, start, end):
-                longest = max(len(stop) for stop in self._stops if text.endswith(stop, start, end))
-                return text[: end - longest], True
+                ending = (stop for stop in self._stops if text.endswith(stop, start, end))
+                self.matched = max(ending, key=len)
+                return text[: end - len(self.matched)], True
         self.held = text[start:]
         return text[:start], False
 

@@ -1,9 +1,12 @@
 import gc
+from contextlib import suppress
 from typing import Any
 
+from pipeline.checkpoint.matchers import Matchers
 from pipeline.engine_proc.backends import create_backend
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.engine import Engine
+from pipeline.engine_proc.guide import Guides
 from pipeline.messages import Capacity, Ready, ToEngine
 from pipeline.stage import SUPERVISOR, Assignment, run_child, serve
 from pipeline.transport import Mailbox
@@ -13,13 +16,19 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     [detokenizer] = assignment.peers["detokenizer"]
     team = Team(assignment.meeting_file, assignment.peers["rank"], mailbox.send)
     backend = create_backend(assignment.settings, assignment.model, team)
+    matchers = Matchers(assignment.model)
+    if assignment.model.has_logits:  # later, it would pause the streams
+        with suppress(ValueError):  # the tokenizer refuses every constraint, and says why
+            matchers.load()
     # A full collection of everything that torch imports would pause the streams.
     gc.collect()
     gc.freeze()
     mailbox.connect(detokenizer)
     name, limits = assignment.name, backend.limits
     mailbox.send(SUPERVISOR, Ready(name, Capacity(limits.max_model_len, limits.max_num_seqs)))
-    serve(Engine(name, detokenizer, backend, assignment.open_notes()), mailbox, name)
+    serve(
+        Engine(name, detokenizer, backend, Guides(matchers), assignment.open_notes()), mailbox, name
+    )
 
 
 run_child(ToEngine, main)

@@ -18,8 +18,7 @@ class BlockTables:
 
     def cached_length(self, request: Request) -> int:
         """The longest prefix that is cached, short of the first position that needs logits."""
-        needs_logits = request.unscored.start if request.unscored else len(request.tokens) - 1
-        hashes = self._hashes(request, needs_logits // self._block_size)
+        hashes = self._hashes(request, self._reusable_blocks(request))
         longest = 0
         last_missing = [-1] * len(self.pools)
         for index, prefix_hash in enumerate(hashes):
@@ -34,6 +33,13 @@ class BlockTables:
             if usable:
                 longest = length
         return longest
+
+    def would_repeat(self, request: Request, other: Request) -> bool:
+        """Whether the block that `other` is computing could be a cache hit for `request`."""
+        index = other.computed // self._block_size
+        if index >= min(self._reusable_blocks(request), other.prompt_length // self._block_size):
+            return False
+        return self._hash(request, index) == self._hash(other, index)
 
     def plan(self, request: Request, cached_length: int, running: list[Request]) -> list[list[int]]:
         """Its tables with the cached prefix, if the rest fits beside what `running` still needs."""
@@ -74,7 +80,7 @@ class BlockTables:
         for group, pool in enumerate(self.pools):
             table = request.block_tables[group]
             for index in filled:
-                pool.publish(table[index], self._hashes(request, index + 1)[index])
+                pool.publish(table[index], self._hash(request, index))
             for index in range(self._first_needed(group, start), self._first_needed(group, end)):
                 pool.release(table[index])
                 table[index] = RELEASED
@@ -86,6 +92,15 @@ class BlockTables:
                 if block != RELEASED:
                     pool.release(block)
         request.block_tables = []
+
+    def _reusable_blocks(self, request: Request) -> int:
+        needs_logits = request.unscored.start if request.unscored else len(request.tokens) - 1
+        return needs_logits // self._block_size
+
+    def _hash(self, request: Request, index: int) -> bytes:
+        if index >= len(request.block_hashes):
+            self._hashes(request, index + 1)
+        return request.block_hashes[index]
 
     def _lacking(self, table: list[int], length: int) -> int:
         return max(0, -(-length // self._block_size) - len(table))

@@ -1,8 +1,10 @@
 """The engine loop: schedule, run, commit."""
 
 from collections import deque
+from concurrent.futures import Future, wait
 
 from pipeline.engine_proc.backends.base import Backend
+from pipeline.engine_proc.guide import Guide, Guides
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.engine_proc.scheduler import Scheduler
 from pipeline.messages import (
@@ -20,11 +22,15 @@ from pipeline.stage import SUPERVISOR, Outgoing, Stage
 
 
 class Engine(Stage[ToEngine]):
-    def __init__(self, name: str, detokenizer: str, backend: Backend, notes: Notes) -> None:
+    def __init__(
+        self, name: str, detokenizer: str, backend: Backend, guides: Guides, notes: Notes
+    ) -> None:
         self._name = name
         self._detokenizer = detokenizer
         self._backend = backend
+        self._guides = guides
         self._notes = notes
+        self._compiling: dict[str, tuple[Request, Future[Guide]]] = {}  # oldest first
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
         self._report = Step(name, [], [])  # what the detokenizer has not yet been told
@@ -32,7 +38,10 @@ class Engine(Stage[ToEngine]):
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight or self._report.outputs) or self._scheduler.has_work
+        return (
+            bool(self._in_flight or self._report.outputs or self._compiling)
+            or self._scheduler.has_work
+        )
 
     def load(self) -> dict[str, int]:
         return self._scheduler.load() | self._backend.load()
@@ -40,14 +49,18 @@ class Engine(Stage[ToEngine]):
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
             case Submit(id) if frontend_of(id) not in self._dead_frontends:
-                self._scheduler.add(Request.submitted(message))
+                self._add(message)
                 self._report.opened.append(Opened(id, message.text_options, message.output))
             case Abort(id, finish):
-                if last := self._scheduler.abort(id, finish):
+                if id in self._compiling:
+                    request, guide = self._compiling.pop(id)
+                    guide.cancel()
+                    self._report.outputs.append(request.report(None, finish))
+                elif last := self._scheduler.abort(id, finish):
                     self._report.outputs.append(last)
             case Replaced("frontend", dead):
                 self._dead_frontends.add(dead)
-                for id in self._scheduler.ids():
+                for id in [*self._scheduler.ids(), *self._compiling]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
             case Replaced("detokenizer", _, successor):
@@ -56,21 +69,49 @@ class Engine(Stage[ToEngine]):
         return ()
 
     def work(self) -> Outgoing:
+        if self._compiling:
+            self._admit_compiled()
         if chunks := self._scheduler.schedule():
             self._in_flight.append(chunks)
             self._note_what_is_in_flight()
             self._backend.forward(chunks)
+            while len(self._in_flight) > 1 and any(chunk.request.guide for chunk in chunks):
+                self._commit()  # a mask depends on the token before it
             self._backend.sample(chunks)
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
-            oldest = self._in_flight.popleft()
-            self._report.outputs += self._scheduler.commit(oldest, self._backend.wait())
-            if not self._in_flight:
-                self._notes.write({})
+            self._commit()
         if not self._report.outputs:
             return ()
         report, self._report = self._report, Step(self._name, [], [])
         return [(self._detokenizer, report)]
+
+    def _add(self, submit: Submit) -> None:
+        request = Request.submitted(submit)
+        if grammar := submit.sampling.grammar:
+            guide = self._guides.start(grammar, len(submit.prompt), submit.output)
+            self._compiling[submit.id] = request, guide
+        else:
+            self._scheduler.add(request)
+
+    def _admit_compiled(self) -> None:
+        patience = 0 if self._scheduler.has_work else 0.005
+        for request, guide in list(self._compiling.values()):
+            if wait([guide], patience).not_done:
+                return
+            del self._compiling[request.id]
+            if guide.exception():
+                self._report.outputs.append(request.report(None, "grammar"))
+            else:
+                request.guide = guide.result()
+                self._scheduler.add(request)
+            patience = 0
+
+    def _commit(self) -> None:
+        oldest = self._in_flight.popleft()
+        self._report.outputs += self._scheduler.commit(oldest, self._backend.wait())
+        if not self._in_flight:
+            self._notes.write({})
 
     def _note_what_is_in_flight(self) -> None:
         """Within a prompt, the position is negative."""

@@ -51,6 +51,15 @@ class Logits:
         by_id = ids[certain][order].astype(np.intp), logits[certain][order]
         return Candidates(*by_id, floor, float(mass), float(tempered))
 
+    def score_named(self, row: int, token: int, named: list[int]) -> Score | None:
+        """With these tokens as the alternatives."""
+        logits = self.whole(row)
+        if not (score := self.score(row, token, 0)):
+            return None
+        total = float(logits[token]) - score.logprob
+        score.top = [(id, max(float(logits[id]) - total, LOWEST_LOGPROB)) for id in named]
+        return score
+
     def score(self, row: int, token: int, alternatives: int) -> Score | None:
         """None if the logits are not finite."""
         few = self.candidates(row, 1.0)

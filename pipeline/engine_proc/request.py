@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from pipeline.engine_proc.guide import Guide
 from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Submit
 
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
@@ -24,6 +25,8 @@ class Request:
         self.tokens_in_flight = 0
         self.steps_in_flight = 0
         self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
+        self.computed = 0  # those of them whose steps have ended
+        self.guide: Guide | None = None
         self.block_tables: list[list[int]] = []  # one per cache group; none while it holds no KV
         self.block_hashes: list[bytes] = []
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission

@@ -12,6 +12,8 @@ from pipeline.messages import Sampling
 GREEDY_BELOW = 1e-5
 # Most draws need only the likely tokens, so those are sorted first. Relative to the likeliest.
 LIKELY = 1e-4
+# What to add to eight logits, for each byte of a grammar's mask.
+_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def temperature_of(sampling: Sampling) -> float | None:
@@ -38,7 +40,8 @@ def next_token_among(candidates: Candidates, request: Request) -> int | None:
     """The token that `next_token` would give, or None if that takes the whole row."""
     sampling, logits = request.sampling, candidates.logits
     penalties = sampling.presence_penalty or sampling.frequency_penalty
-    if sampling.logit_bias or penalties or sampling.repetition_penalty != 1 or _too_short(request):
+    penalties = penalties or sampling.repetition_penalty != 1
+    if sampling.logit_bias or penalties or request.guide or _too_short(request):
         return None
     if not (temperature := temperature_of(sampling)):
         return int(candidates.ids[logits.argmax()])
@@ -48,7 +51,7 @@ def next_token_among(candidates: Candidates, request: Request) -> int | None:
 
 
 def adjust(logits: Floats, request: Request) -> None:
-    """Applies the bias, the penalties and min_tokens."""
+    """Applies the bias, the penalties, min_tokens and the grammar."""
     sampling = request.sampling
     if bias := sampling.logit_bias:
         logits[np.fromiter(bias, np.intp)] += np.fromiter(bias.values(), np.float32)
@@ -61,6 +64,9 @@ def adjust(logits: Floats, request: Request) -> None:
         logits[output] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if _too_short(request):
         logits[list(sampling.stop_token_ids)] = -np.inf
+    if request.guide:
+        bits = np.frombuffer(request.guide.allowed(request.tokens), np.uint8)
+        logits += _BANS.take(bits, axis=0).ravel()[: len(logits)]
 
 
 def _too_short(request: Request) -> bool:

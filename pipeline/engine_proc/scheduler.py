@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. It holds no tensors and knows no device."""
 
+from collections.abc import Iterator
 from itertools import islice
 
 from pipeline.engine_proc.block_tables import BlockTables
@@ -20,7 +21,7 @@ class Scheduler:
         self._running: dict[str, Request] = {}  # oldest first
         self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
         self._longest_held = max(group.span for group in limits.groups) * limits.block_size
-        self._preemptions = 0
+        self._preemptions = self._computed_tokens = 0
         # The step that is being put together:
         self._chunks: list[Chunk] = []
         self._budget = 0
@@ -38,6 +39,7 @@ class Scheduler:
             "kv_blocks": sum(pool.size for pool in pools),
             "kv_blocks_used": sum(pool.size - pool.free for pool in pools),
             "preemptions": self._preemptions,
+            "computed_tokens": self._computed_tokens,
         }
 
     def add(self, request: Request) -> None:
@@ -62,7 +64,7 @@ class Scheduler:
             oldest, *others = prefilling
             self._let_shorter_prompts_pass(oldest, others)
             self._advance(oldest)
-        while self._waiting and self._admit(self._next_waiting()):
+        while (next_up := next(self._candidates(), None)) and self._admit(next_up):
             pass
         return self._chunks
 
@@ -77,6 +79,7 @@ class Scheduler:
                     outputs.append(self._finish(request, None, failure))
                     continue
                 self._tables.commit(request, chunk.start, chunk.end)
+                request.computed = chunk.end
                 request.unsent_scores += scores
                 if token is not None:
                     outputs.append(self._append(request, token))
@@ -112,6 +115,7 @@ class Scheduler:
         request.steps_in_flight += 1
         request.tokens_in_flight += chunk.samples
         self._budget -= end - start
+        self._computed_tokens += end - start
         self._chunks.append(chunk)
 
     def _make_room(self, request: Request, length: int) -> bool:
@@ -127,8 +131,8 @@ class Scheduler:
 
     def _even_out_tenants(self) -> None:
         """A tenant need not wait for one that has two more running, whose streams may be long."""
-        while self._waiting and self._running and not self._leaving:
-            request, counts = self._next_waiting(), shares(self._running.values())
+        while self._running and not self._leaving and (request := next(self._candidates(), None)):
+            counts = shares(self._running.values())
             most, count = counts.most_common(1)[0]
             surplus = count - counts[request.tenant] - 1
             if surplus < 1 or self._has_room(request):
@@ -155,8 +159,15 @@ class Scheduler:
         self._release(youngest)
         self._preemptions += 1
 
-    def _next_waiting(self) -> Request:
-        return next(self._waiting.in_order(self._running.values()))
+    def _candidates(self) -> Iterator[Request]:
+        """Those waiting, in order, less any whose prefix is being prefilled and will be cached."""
+        if not self._waiting:
+            return
+        running = self._running.values()
+        prefilling = [each for each in running if each.computed < each.prompt_length]
+        for request in self._waiting.in_order(running):
+            if not any(self._tables.would_repeat(request, other) for other in prefilling):
+                yield request
 
     def _let_shorter_prompts_pass(self, oldest: Request, others: list[Request]) -> None:
         """Half of the budget can go to prompts with under half as much left as the oldest."""
@@ -164,10 +175,9 @@ class Scheduler:
         self._budget -= reserved
         for request in others:
             self._advance(request)
-        for request in list(
-            islice(self._waiting.in_order(self._running.values()), OVERTAKING_DEPTH)
-        ):
-            self._admit(request, longest_gap=oldest.gap // 2)
+        for request in list(islice(self._candidates(), OVERTAKING_DEPTH)):
+            if not any(self._tables.would_repeat(request, chunk.request) for chunk in self._chunks):
+                self._admit(request, longest_gap=oldest.gap // 2)
         self._budget += reserved
 
     def _admit(self, request: Request, longest_gap: int | None = None) -> bool:
@@ -180,7 +190,7 @@ class Scheduler:
         if not (tables := self._tables.plan(request, cached, list(self._running.values()))):
             return False
         self._tables.open(request, tables)
-        request.scheduled = cached
+        request.scheduled = request.computed = cached
         if request.cached_tokens is None:
             request.cached_tokens = cached
         self._waiting.remove(request)

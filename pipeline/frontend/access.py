@@ -25,7 +25,7 @@ class Access:
     def tenant(self, scope: Scope) -> str:
         """Who is calling. Raises RequestError if they may not."""
         path: str = scope["path"]
-        key = _bearer(scope)
+        key = _key(scope)
         tenant = self._tenants.get(self._digest(key)) if key and self._tenants else None
         if path == "/admin" or path.startswith("/admin/"):
             if ADMIN not in self._tenants.values():
@@ -42,12 +42,10 @@ class Access:
         return hmac.digest(self._secret, key, "sha256")
 
 
-def _bearer(scope: Scope) -> bytes:
-    value: bytes = next(
-        (value for name, value in scope["headers"] if name == b"authorization"), b""
-    )
-    scheme, _, key = value.partition(b" ")
-    return key.strip() if scheme.lower() == b"bearer" else b""
+def _key(scope: Scope) -> bytes:
+    headers: dict[bytes, bytes] = dict(scope["headers"])
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
 
 
 def _unauthorized(key: bytes) -> RequestError:

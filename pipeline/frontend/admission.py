@@ -12,6 +12,7 @@ PROBE = "probe"  # the tenant of the server's own requests, which no limit appli
 
 @dataclass(slots=True, eq=False)
 class Tenant:
+    name: str
     requests: Quota
     tokens: Quota
     unstarted: int = 0  # choices
@@ -32,7 +33,7 @@ class Admission:
     def __init__(self, settings: Settings) -> None:
         self.tickets: set[Ticket] = set()
         self._settings = settings
-        self._tenants = {PROBE: Tenant(Quota(None, "requests"), Quota(None, "tokens"))}
+        self._tenants = {PROBE: Tenant(PROBE, Quota(None, "requests"), Quota(None, "tokens"))}
         self._started = self._unstarted = 0
 
     def waiting(self, seats: int) -> int:
@@ -64,6 +65,12 @@ class Admission:
             tenant.untouched[ticket] = None
         return ticket
 
+    def add_choices(self, ticket: Ticket, count: int) -> None:
+        """For questions, whose number is known only once they are tokenized."""
+        if count > 0:
+            ticket.stream.add_choices(count)
+            self._count(ticket, count, 0)
+
     def start_choice(self, ticket: Ticket) -> None:
         ticket.tenant.untouched.pop(ticket, None)
         if ticket.unstarted:
@@ -81,6 +88,7 @@ class Admission:
     def _tenant(self, name: str) -> Tenant:
         if name not in self._tenants:
             self._tenants[name] = Tenant(
+                name,
                 Quota(self._settings.requests_per_minute, "requests"),
                 Quota(self._settings.tokens_per_minute, "tokens"),
             )

@@ -11,11 +11,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pipeline.config import Settings
 from pipeline.errors import RequestError
 from pipeline.frontend.access import Access
+from pipeline.frontend.anthropic.replies import error_body as anthropic_error
+from pipeline.frontend.anthropic.routes import anthropic_routes
+from pipeline.frontend.description import describe
 from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.health import health_routes
 from pipeline.frontend.http import json_response
 from pipeline.frontend.openai.replies import error_body
 from pipeline.frontend.openai.routes import openai_routes
+from pipeline.frontend.plain import plain_routes
+from pipeline.frontend.responses.routes import responses_routes
+from pipeline.frontend.systemone import systemone_routes
 
 
 def create_app(dispatcher: Dispatcher, settings: Settings) -> ASGIApp:
@@ -25,10 +31,23 @@ def create_app(dispatcher: Dispatcher, settings: Settings) -> ASGIApp:
             {"status": dispatcher.state, "processes": latest.processes, "load": latest.load}
         )
 
+    async def index(request: Request) -> Response:
+        return json_response(describe(dispatcher, settings, routes))
+
     open_routes = health_routes(dispatcher, settings.freeze_timeout)
     access = Access(settings, {route.path for route in open_routes})
+    routes = [
+        *openai_routes(dispatcher),
+        *responses_routes(dispatcher, settings),
+        *anthropic_routes(dispatcher),
+        *systemone_routes(dispatcher, settings),
+        *plain_routes(dispatcher),
+        *open_routes,
+        Route("/status", status),
+        Route("/", index),
+    ]
     app = Starlette(
-        routes=[*openai_routes(dispatcher), *open_routes, Route("/status", status)],
+        routes=routes,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _error_response),
     )
     app.router.redirect_slashes = False
@@ -47,7 +66,7 @@ def create_app(dispatcher: Dispatcher, settings: Settings) -> ASGIApp:
     return CORSMiddleware(
         guarded,
         allow_origins=settings.cors_origins,
-        allow_methods=("GET", "POST"),
+        allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
         expose_headers=("retry-after", "x-should-retry"),
     )
@@ -55,8 +74,12 @@ def create_app(dispatcher: Dispatcher, settings: Settings) -> ASGIApp:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         error = RequestError(message, status=error.status_code, headers=error.headers)
     elif not isinstance(error, RequestError):
         error = RequestError("The server failed unexpectedly. Its log has the cause.", status=500)
-    return json_response(error_body(error), error.status, error.headers)
+    path, status = request.scope["path"], error.status
+    body = anthropic_error(error) if path.startswith("/v1/messages") else error_body(error)
+    if path == "/v1/systemone" and status == 400:  # as TypeSafe's API answers a bad value
+        status = 422
+    return json_response(body, status, error.headers)

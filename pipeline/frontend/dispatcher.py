@@ -12,23 +12,25 @@ import msgspec
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.admission import Admission
-from pipeline.frontend.generation import Generation, admit, check_scores, check_size
+from pipeline.frontend.admission import Admission, Ticket
+from pipeline.frontend.generation import Generation
 from pipeline.frontend.journal import Entry, Journal
 from pipeline.frontend.stream import Stream
+from pipeline.frontend.submits import make_submits
 from pipeline.frontend.tokenizer_pool import TokenizerPool
 from pipeline.messages import (
     Chat,
     Delta,
     Deltas,
     Found,
+    Ids,
     Message,
     Reached,
     Refused,
     Replaced,
     Shutdown,
     Status,
-    Submit,
+    Texts,
     ToFrontend,
     Tokenize,
     Tokenized,
@@ -40,8 +42,10 @@ State = Literal["loading", "ok", "recovering", "draining"]
 
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
 FLUSH_SECONDS = 1.0
+MOST_TOKENIZED = 65536
 FAILURES = {
     "not_finite": "The model gave no usable probabilities for this request's next token.",
+    "grammar": "This request's schema or grammar became too complex to follow.",
     "error": "This request failed unexpectedly. The server's log has the cause.",
 }
 
@@ -72,6 +76,15 @@ class Dispatcher:
             raise _loading()
         return self._model
 
+    def served_name(self, requested: str | None) -> str:
+        names = self.model.names
+        if requested and requested not in names:
+            message = f"The model {requested[:200]!r} does not exist. This server has: "
+            raise RequestError(
+                f"{message}{', '.join(names)}.", "model", status=404, code="model_not_found"
+            )
+        return requested or names[0]
+
     @property
     def state(self) -> State:
         if self.shutdown or self.status.draining:
@@ -92,7 +105,7 @@ class Dispatcher:
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
         context = self._context_length()
-        check_size(generation)
+        generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
         ticket = self._admission.enter(tenant, stream, self._seats())
         entries: list[Entry] = []
@@ -104,10 +117,12 @@ class Dispatcher:
                 for seconds, at_once in ((timeout, False), (timeout + FLUSH_SECONDS, True)):
                     cleanup.callback(later(seconds, self._expire, stream, entries, at_once).cancel)
 
-            prompts = await self._token_ids(generation, context, stream)
-            submits = self._submits(generation, prompts, context, tenant)
+            tokenized = stream.tokenized = await self._prepare(generation, context, ticket)
+            salt = "" if self._settings.share_prefix_cache else tenant
+            submits = make_submits(generation, tokenized, self.model, context, tenant, salt)
+            self._admission.add_choices(ticket, len(submits) - stream.choices)
             ticket.tenant.tokens.check()  # again, or a burst would all pass before any had paid
-            stream.prompt_tokens = sum(map(len, prompts))
+            stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
             ticket.tenant.tokens.left -= stream.prompt_tokens
             for index, submit in enumerate(submits):
                 entries.append(Entry(submit, ticket, index))
@@ -117,6 +132,21 @@ class Dispatcher:
                 # Another key can still take its place in the queue, and a 429 needs a status line.
                 await stream.until(lambda: stream.begun)
             yield stream
+
+    async def tokenize(self, prompts: Texts | Chat | Ids, tenant: str) -> Tokenized:
+        """For the routes that generate nothing. They take somewhat more than the context holds."""
+        limit = max(MOST_TOKENIZED, 2 * self._context_length())
+        ticket = self._admission.enter(tenant, Stream(1, 1), self._seats())
+        try:
+            return await self._tokenizers.ask(
+                Tokenize(self._new_id(), prompts, limit, tenant), ticket.stream
+            )
+        except RequestError as error:
+            if error.code == "context_length_exceeded":
+                error.message = f"The prompt is too long to count: the limit is {limit} tokens."
+            raise
+        finally:
+            self._admission.leave(ticket)
 
     def handle(self, message: ToFrontend) -> None:
         match message:
@@ -142,35 +172,22 @@ class Dispatcher:
                 for ticket in self._admission.tickets:
                     ticket.stream.fail(_stopping(message))
 
-    async def _token_ids(
-        self, generation: Generation, context: int, stream: Stream
-    ) -> list[list[int]]:
-        prompts = generation.prompts
-        if not isinstance(prompts, Chat) and isinstance(prompts[0], list):
-            return prompts
-        size = len(msgspec.msgpack.encode(prompts))
-        return await self._tokenizers.encode(
-            Tokenize(self._new_id(), prompts, context, size), stream
-        )
-
-    def _submits(
-        self, generation: Generation, prompts: list[list[int]], context: int, tenant: str
-    ) -> list[Submit]:
-        """One for each choice. The journal gives them their ids."""
-        salt = "" if self._settings.share_prefix_cache else tenant
-        submits = []
-        for index, ids in enumerate(prompts):
-            choices = admit(generation, ids, self.model, context)
-            text = msgspec.Raw(msgspec.msgpack.encode(generation.text_options(index, ids)))
-            submits += [Submit("", ids, sampling, text, tenant, salt) for sampling in choices]
-        check_scores(submits)
-        return submits
+    async def _prepare(self, generation: Generation, context: int, ticket: Ticket) -> Tokenized:
+        prompts, constraint = generation.prompts, generation.constraint
+        if isinstance(prompts, list) and not constraint:
+            return Tokenized("", prompts)
+        text = Texts([]) if isinstance(prompts, list) else prompts
+        job = Tokenize(self._new_id(), text, context, ticket.tenant.name, constraint)
+        tokenized = await self._tokenizers.ask(job, ticket.stream)
+        if isinstance(prompts, list) and tokenized.grammar:
+            tokenized.prompts = prompts
+        return tokenized
 
     def _expire(self, stream: Stream, entries: list[Entry], at_once: bool) -> None:
         self._journal.expire(entries, at_once)
         if not entries and stream.unfinished:  # it is still with a tokenizer
             for index in range(stream.choices):
-                stream.put(index, Delta("", None, "", 0, "length"))
+                stream.put(index, Delta("", None, [], 0, "length"))
 
     def _deliver(self, entry: Entry, delta: Delta) -> None:
         ticket = entry.ticket
@@ -181,7 +198,8 @@ class Dispatcher:
         if delta.finish:
             self._admission.finish_choice(ticket)
         if delta.finish in FAILURES:
-            ticket.stream.fail(RequestError(FAILURES[delta.finish], status=500))
+            status = 400 if delta.finish == "grammar" else 500
+            ticket.stream.fail(RequestError(FAILURES[delta.finish], status=status))
         else:
             ticket.stream.put(entry.index, delta)
 

@@ -12,13 +12,13 @@ from pipeline.frontend.admission import PROBE
 from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.generation import Generation, Options
 from pipeline.frontend.http import json_response
+from pipeline.messages import Texts
 
 ONE_TOKEN = Generation(
-    prompts=["a"],
+    prompts=Texts(["a"]),
     options=Options(temperature=0),
     max_tokens=1,
     prompt_field="prompt",
-    max_tokens_field="max_tokens",
 )
 
 

@@ -2,15 +2,20 @@
 
 import asyncio
 import codecs
+import secrets
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
+import zstandard
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from pipeline.errors import RequestError
+from pipeline.frontend.parsing import parse
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -25,6 +30,21 @@ def json_response(
 
 def event(data: object) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def post(
+    path: str, shape: type[Body], handler: Callable[[Body, str, Send], Awaitable[Response | None]]
+) -> Route:
+    """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
+    return Route(path, Cancellable(lambda raw: parse(raw, shape), handler), methods=["POST"])
 
 
 async def send_events(send: Send, events: AsyncIterator[bytes]) -> None:
@@ -75,7 +95,29 @@ async def _read_body(request: Request) -> bytes:
     async for part in request.stream():
         body += part
         _check_size(len(body))
-    return bytes(body).removeprefix(codecs.BOM_UTF8)
+    if body.startswith(b"--") and "multipart/" in request.headers.get("content-type", ""):
+        message = "The body must be JSON: forms, images, audio and files are not supported."
+        raise RequestError(message)
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    return _decompressed(bytes(body), encoding).removeprefix(codecs.BOM_UTF8)
+
+
+def _decompressed(body: bytes, encoding: str) -> bytes:
+    if encoding == "identity":
+        return body
+    if encoding not in ("gzip", "zstd"):
+        message = f"The Content-Encoding {encoding[:40]!r} is not supported; gzip and zstd are."
+        raise RequestError(message, status=415)
+    try:
+        if encoding == "gzip":
+            body = zlib.decompressobj(wbits=31).decompress(body, MAX_BODY_BYTES + 1)
+        else:  # TypeSafe's client uses this wherever it can
+            with zstandard.ZstdDecompressor().stream_reader(body) as reader:
+                body = reader.read(MAX_BODY_BYTES + 1)
+    except (zlib.error, zstandard.ZstdError) as error:
+        raise RequestError(f"The body is not valid {encoding}: {error}.") from None
+    _check_size(len(body))
+    return body
 
 
 def _check_size(size: int) -> None:

@@ -87,7 +87,7 @@ class Journal:
                 self._send(self._engine, Abort(entry.id, "length"))
             elif entry.id or entry in self._held:
                 self.remove(entry)
-                self._deliver(entry, Delta("", None, "", 0, "length"))
+                self._deliver(entry, Delta("", None, [], 0, "length"))
 
     def record(self, delta: Delta) -> None:
         entry = self._live.get(delta.id)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.errors import RequestError
-from pipeline.messages import Delta, FinishReason, ScoredPiece
+from pipeline.messages import Delta, FinishReason, Part, ScoredPiece, Tokenized, merge_parts
 
 # Unread pieces of text are joined at this many, since each costs far more than its characters.
 LOOSE_PIECES = 256
@@ -14,22 +14,30 @@ LOOSE_PIECES = 256
 
 class Event(NamedTuple):
     choice: int
-    text: str
+    parts: list[Part]
     finish: FinishReason | None
     scores: Sequence[ScoredPiece] = ()
+    stop_string: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if part.kind == "text"])
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int  # of those
 
 
 @dataclass(slots=True)
 class _Choice:
-    texts: list[str] = field(default_factory=list)  # unread, as are the scores
+    parts: list[Part] = field(default_factory=list)  # unread, as are the scores
     scores: list[ScoredPiece] = field(default_factory=list)
+    merged: int = 0  # how many of the parts have been
     finish: FinishReason | None = None
+    stop_string: str | None = None
     cached_tokens: int | None = None  # at first: a resumed request finds its own work in the cache
 
 
@@ -38,13 +46,19 @@ class Stream:
 
     def __init__(self, prompts: int, choices_per_prompt: int) -> None:
         self.choices = self.unfinished = prompts * choices_per_prompt
-        self.prompt_tokens = self.output_tokens = 0
+        self.prompt_tokens = self.output_tokens = self._reasoning_tokens = 0
+        self.tokenized = Tokenized("")
         self.begun = False  # whether the engine has answered
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
         self._unread: dict[int, None] = {}  # the choices that have news, in order
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
+
+    def add_choices(self, count: int) -> None:
+        self._choices += [_Choice() for _ in range(count)]
+        self.choices += count
+        self.unfinished += count
 
     def put(self, index: int, delta: Delta) -> None:
         if self._error:
@@ -55,14 +69,17 @@ class Stream:
             choice.cached_tokens = delta.cached_tokens
             self.begun = True
             self.wake()
-        if not (delta.text or delta.finish or delta.scores):
+        if not (delta.parts or delta.finish or delta.scores):
             return
-        choice.texts.append(delta.text)
-        if len(choice.texts) > LOOSE_PIECES:
-            choice.texts = ["".join(choice.texts)]
+        if delta.parts:
+            self._reasoning_tokens += delta.parts[0].kind == "reasoning"
+            choice.parts += delta.parts
+        if len(choice.parts) > choice.merged + LOOSE_PIECES:
+            choice.parts = merge_parts(choice.parts)
+            choice.merged = len(choice.parts)
         choice.scores += delta.scores or ()
         if delta.finish:
-            choice.finish = delta.finish
+            choice.finish, choice.stop_string = delta.finish, delta.stop_string
             self.unfinished -= 1
         self._unread[index] = None
         self._changed.set()
@@ -71,6 +88,10 @@ class Stream:
         self._error = self._error or error
         self.wake()
 
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
     def wake(self) -> None:
         self._changed.set()
 
@@ -78,13 +99,12 @@ class Stream:
         """A prompt counts once, however many choices it has."""
         firsts = self._choices[:: self._choices_per_prompt]
         cached = sum(choice.cached_tokens or 0 for choice in firsts)
-        return Usage(self.prompt_tokens, cached, self.output_tokens)
+        return Usage(self.prompt_tokens, cached, self.output_tokens, self._reasoning_tokens)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Raises RequestError if the request fails first."""
         while not condition():
-            if self._error:
-                raise self._error
+            self.check()
             self._changed.clear()
             await self._changed.wait()
 
@@ -103,6 +123,7 @@ class Stream:
 
     def _read(self, index: int) -> Event:
         choice = self._choices[index]
-        event = Event(index, "".join(choice.texts), choice.finish, choice.scores)
-        choice.texts, choice.scores = [], []
+        parts = merge_parts(choice.parts) if len(choice.parts) > 1 else choice.parts
+        event = Event(index, parts, choice.finish, choice.scores, choice.stop_string)
+        choice.parts, choice.scores, choice.merged = [], [], 0
         return event

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from pipeline.frontend.stream import Stream
 from pipeline.frontend.suspicion import Suspicion, keeps_crashing
 from pipeline.messages import Abort, Message, Refused, Replaced, Tokenize, Tokenized
@@ -17,7 +19,7 @@ class _Job:
     message: Tokenize
     stream: Stream
     worker: str | None = None
-    prompts: list[list[int]] | None = None
+    answer: Tokenized | None = None
     suspicion: Suspicion = field(default_factory=Suspicion)
 
 
@@ -31,17 +33,18 @@ class TokenizerPool:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    async def encode(self, message: Tokenize, stream: Stream) -> list[list[int]]:
-        """No prompts if the stream's time runs out first."""
+    async def ask(self, message: Tokenize, stream: Stream) -> Tokenized:
+        """The answer is empty if the stream's time runs out first."""
+        message.size = len(msgspec.msgpack.encode(message))
         job = self._jobs[message.id] = _Job(message, stream)
         self._assign(job)
         try:
-            await stream.until(lambda: job.prompts or not stream.unfinished)
+            await stream.until(lambda: job.answer or not stream.unfinished)
         finally:
-            if (worker := job.worker) and self._remove(message.id):
-                self._send(worker, Abort(message.id))
-            self._jobs.pop(message.id, None)
-        return job.prompts if job.prompts and stream.unfinished else []
+            if self._remove(message.id) and job.worker:
+                self._send(job.worker, Abort(message.id))
+        stream.check()
+        return job.answer if job.answer and stream.unfinished else Tokenized(message.id)
 
     def answer(self, reply: Tokenized | Refused) -> None:
         if not (job := self._remove(reply.id)):
@@ -49,7 +52,7 @@ class TokenizerPool:
         if isinstance(reply, Refused):
             job.stream.fail(reply.error())
         else:
-            job.prompts = reply.prompts
+            job.answer = reply
             job.stream.wake()
 
     def use(self, workers: list[str]) -> None:

@@ -7,6 +7,8 @@ back, and encodes with the real names switched off. So the text is split in one 
 
 import re
 import secrets
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -20,9 +22,12 @@ CUT_SLACK = 256
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
+        """`markers` are control tokens too, even if the tokenizer does not call them special."""
         self._tokenizer = tokenizer
         self._longest_token = max(64, *(len(token.encode()) for token in tokenizer.get_vocab()))
+        added = tokenizer.get_added_tokens_decoder()
+        tokenizer.add_special_tokens([each for each in added.values() if each.content in markers])
         added = tokenizer.get_added_tokens_decoder()
         controls = {token.content: (id, token) for id, token in added.items() if token.special}
         # Letters and digits only, so that no template filter or normalizer changes them.
@@ -42,9 +47,30 @@ class Encoder:
         self._stand_in = re.compile(rf"u{secret}\d+x")
         self._either = re.compile(f"{self._stand_in.pattern}|{self._control.pattern}")
 
-    def encode_prompt(self, text: str, limit: int) -> list[int]:
+    def encode_prompt(self, text: str, limit: int, add_special_tokens: bool) -> list[int]:
         """A raw prompt is its author's to format: control tokens count, and BOS is added."""
-        return self._encode(text, limit, "prompt", add_special_tokens=True)
+        return self._encode(text, limit, "prompt", add_special_tokens)
+
+    def encode_text(self, text: str, limit: int) -> list[int]:
+        return self.encode_chat(self.shield(text), limit)
+
+    def cut(self, text: str, tokens: int) -> tuple[str, str]:
+        """As much of a user's text as has this many tokens, and for an error, how many it has."""
+        size = self._longest_token * (tokens + CUT_SLACK)
+        with self._controls_as_text():
+            offsets = self._tokenizer.encode(text[:size], add_special_tokens=False).offsets
+        count = str(len(offsets)) if size >= len(text) else f"over {len(offsets) - 1}"
+        return (text[: offsets[tokens][0]] if len(offsets) > tokens else text[:size]), count
+
+    def token_id(self, text: str) -> int | None:
+        id: int | None = self._tokenizer.token_to_id(text)
+        return id
+
+    def decode(self, ids: list[int]) -> str:
+        """Ids past the vocabulary have no text, and must not give away the aliases."""
+        known = [id for id in ids if id not in self._real_ids]
+        text: str = self._tokenizer.decode(known, skip_special_tokens=False)
+        return text
 
     def check_size(self, size: int, limit: int) -> None:
         """Refuses a chat that cannot fit, before any work that grows with its bytes."""
@@ -65,12 +91,17 @@ class Encoder:
         if not self._stand_in.search(rendered):
             return self._encode(rendered, limit, "messages", add_special_tokens=False)
         text = self._either.sub(lambda match: self._swaps[match[0]], rendered)
+        with self._controls_as_text():
+            ids = self._encode(text, limit, "messages", add_special_tokens=False)
+        return [self._real_ids.get(id, id) for id in ids]
+
+    @contextmanager
+    def _controls_as_text(self) -> Iterator[None]:
         self._tokenizer.encode_special_tokens = True
         try:
-            ids = self._encode(text, limit, "messages", add_special_tokens=False)
+            yield
         finally:
             self._tokenizer.encode_special_tokens = False
-        return [self._real_ids.get(id, id) for id in ids]
 
     def _encode(self, text: str, limit: int, param: str, add_special_tokens: bool) -> list[int]:
         """Tries a huge text's beginning first, so the work is bounded by the context's length."""

@@ -26,17 +26,30 @@ class ChatTemplate:
                 f"the chat template is not valid: line {error.lineno}: {error.message}"
             ) from None
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        self._reserved = {"messages", "tools", "add_generation_prompt", *environment.globals}
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        add_generation_prompt: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        if taken := self._reserved & variables.keys():
+            field = "chat_template_kwargs"
+            raise RequestError(f"`{field}` cannot set `{min(taken)}`.", field)
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+                {"documents": None} | variables,
+                messages=messages,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
-                f"The chat template refused these messages: {error}", "messages"
+                f"The chat template refused these messages: {error!s:.300}", "messages"
             ) from None
 
 

@@ -1,102 +1,93 @@
 """The tokenizer stage: answers every Tokenize with the ids or with the reason for refusing."""
 
-import contextlib
-import heapq
 import logging
-import time
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
 
-import msgspec
-
-from pipeline.errors import RequestError
-from pipeline.messages import Abort, Chat, Refused, Tokenize, Tokenized, ToTokenizer, frontend_of
+from pipeline.errors import RequestError, StartupError
+from pipeline.messages import Abort, Message, Refused, Tokenize, Tokenized, ToTokenizer, frontend_of
 from pipeline.notes import Notes
 from pipeline.stage import Outgoing, Stage
-from pipeline.tokenizer_proc.encoder import Encoder
-from pipeline.tokenizer_proc.template import ChatTemplate
+from pipeline.tokenizer_proc.jobs import GRAMMAR_SECONDS, Jobs, Steps
 
 log = logging.getLogger(__name__)
 
-# A job lets smaller ones pass for one second for each this many bytes, so none starves.
-DEFERRAL_BYTES = 20_000
-
 
 class Tokenizer(Stage[ToTokenizer]):
-    """Works a prompt at a time, and on small requests first, so a large one holds up nobody."""
+    """Works a prompt at a time. Tenants take turns, as do sizes, so no flood holds up the rest."""
 
-    def __init__(self, encoder: Encoder, template: ChatTemplate | None, notes: Notes) -> None:
-        self._encoder = encoder
-        self._template = template
+    def __init__(self, jobs: Jobs, notes: Notes) -> None:
+        self._jobs = jobs
         self._notes = notes
-        self._jobs: dict[str, tuple[Tokenize, Tokenized]] = {}
-        self._turns: list[tuple[float, str]] = []  # a heap
+        self._open: dict[str, tuple[Steps, Tokenized]] = {}
+        self._lanes: dict[tuple[str, int], deque[str]] = {}  # the first has the next turn
+        self._parked: deque[str] = deque()  # waiting for their grammars, oldest first
 
     @property
     def busy(self) -> bool:
-        return bool(self._turns)
+        return bool(self._lanes or self._parked or self._jobs.overdue)
 
     def load(self) -> dict[str, int]:
-        return {"waiting": len(self._jobs)}
+        return {"waiting": len(self._open)}
 
     def handle(self, message: ToTokenizer) -> Outgoing:
         match message:
             case Tokenize(id):
-                self._jobs[id] = message, Tokenized(id, [])
-                due = time.monotonic() + message.size / DEFERRAL_BYTES
-                heapq.heappush(self._turns, (due, id))
+                done = Tokenized(id)
+                self._open[id] = self._jobs.steps(message, done), done
+                size_class = (message.size >> 10).bit_length() // 3
+                self._lanes.setdefault((message.tenant, size_class), deque()).append(id)
             case Abort(id):
-                self._jobs.pop(id, None)
+                self._open.pop(id, None)
             case _:
-                self._jobs = {
-                    id: job for id, job in self._jobs.items() if frontend_of(id) != message.dead
-                }
+                for id in [id for id in self._open if frontend_of(id) == message.dead]:
+                    del self._open[id]
         return ()
 
-    def work(self) -> Outgoing:
-        _, id = self._turns[0]
-        reply = None
-        if id in self._jobs:
-            self._notes.write({id: 0})
-            reply = self._advance(*self._jobs[id])
-            self._notes.write({})
-            if reply is None:
-                return ()
-            del self._jobs[id]
-        heapq.heappop(self._turns)
-        return [(frontend_of(id), reply)] if reply else ()
-
-    def _advance(self, job: Tokenize, done: Tokenized) -> Tokenized | Refused | None:
-        """None if it has more prompts."""
-        try:
-            if isinstance(job.prompts, Chat):
-                done.prompts.append(self._encode_chat(job.prompts, job.max_model_len))
-            else:
-                prompt = job.prompts[len(done.prompts)]
-                done.prompts.append(self._encoder.encode_prompt(prompt, job.max_model_len))
-                if len(done.prompts) < len(job.prompts):
-                    return None
-        except RequestError as error:
-            return Refused.because(job.id, error)
-        except BaseException:  # even a Rust panic must not take the stage from everyone else
-            log.exception("could not tokenize request %s", job.id)
-            return Refused(job.id, "The prompt could not be tokenized.", None, 500, None)
-        return done
-
-    def _encode_chat(self, chat: Chat, limit: int) -> list[int]:
-        if self._template is None:
-            raise RequestError(
-                "This model has no chat template. Start the server with --chat-template, "
-                "or use /v1/completions.",
-                "messages",
+    def work(self) -> Iterator[tuple[str, Message]]:
+        if overdue := self._jobs.overdue:
+            message = (
+                f"The schema or grammar took over the limit of {GRAMMAR_SECONDS:g} s to compile."
             )
-        self._encoder.check_size(len(msgspec.msgpack.encode(chat)), limit)
-        messages = self._encoder.shield([_parse_calls(each) for each in chat.messages])
-        return self._encoder.encode_chat(self._template.render(messages), limit)
+            yield frontend_of(overdue), Refused.because(overdue, RequestError(message))
+            raise StartupError("a tokenizer cannot stop compiling a grammar")
+        if self._lanes:
+            lane = self._lanes.pop(key := next(iter(self._lanes)))
+            reply = self._advance(id := lane.popleft())
+            if reply is True:
+                self._parked.append(id)
+            elif reply:
+                yield frontend_of(id), reply
+            elif id in self._open:
+                lane.append(id)
+            if lane:
+                self._lanes[key] = lane
+        if self._parked and (reply := self._advance(self._parked[0])) is not True:
+            id = self._parked.popleft()
+            if reply:
+                yield frontend_of(id), reply
 
+    def _advance(self, id: str) -> Tokenized | Refused | bool | None:
+        """The reply, or what the step yielded."""
+        if id not in self._open:
+            return None
+        steps, done = self._open[id]
+        reply: Tokenized | Refused = done
+        self._note(id)
+        try:
+            return next(steps)
+        except StopIteration:
+            pass
+        except RequestError as error:
+            reply = Refused.because(id, error)
+        except BaseException:  # even a Rust panic must not take the stage from everyone else
+            log.exception("could not tokenize request %s", id)
+            reply = Refused(id, "The prompt could not be tokenized.", None, 500, None)
+        finally:
+            self._note()
+        del self._open[id]
+        return reply
 
-def _parse_calls(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect a call's arguments as an object. Ones that are not JSON stay a string."""
-    for call in message.get("tool_calls", ()):
-        with contextlib.suppress(msgspec.DecodeError):
-            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
-    return message
+    def _note(self, *ids: str) -> None:
+        checking = self._jobs.checking or ()
+        self._notes.write(dict.fromkeys([*ids, *checking[:1]], 0))

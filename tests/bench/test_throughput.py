@@ -25,6 +25,7 @@ def test_it_starts_the_server_and_runs_every_named_workload(smollm):
     assert status == 0
     totals = {r["workload"]["name"]: [run["output_tokens"] for run in r["runs"]] for r in results}
     expected = {"single": 384, "batch": 4096, "sampled": 4096, "prefill": 64, "prefix": 1024}
+    expected["schema"] = 4096
     assert totals == {name: [tokens] * 2 for name, tokens in expected.items()}
     cached = [r["workload"]["name"] for r in results for run in r["runs"] if run["cached_tokens"]]
     assert cached == ["prefix", "prefix"]

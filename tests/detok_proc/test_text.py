@@ -4,11 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from pipeline.checkpoint.markup import Markup
 from pipeline.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from pipeline.detok_proc.detokenizer import Detokenizer
+from pipeline.detok_proc.reply import Symbols
 from pipeline.detok_proc.stop_strings import StopStrings
 from pipeline.detok_proc.text import TextStream
-from pipeline.messages import Delta, Deltas, Opened, Output, Step, TextOptions
+from pipeline.messages import Delta, Deltas, Opened, Output, Part, Step, TextOptions
 from pipeline.notes import Notes
 
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, names={})
@@ -16,10 +18,13 @@ BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, name
 
 def pieces_of(vocabulary, tokens, **options):
     """The text of each token, up to the finish, and the finish reason."""
-    stream, texts = TextStream(vocabulary, TextOptions(**options)), []
+    stream, texts = (
+        TextStream(vocabulary, Symbols(Markup(), vocabulary), TextOptions(**options)),
+        [],
+    )
     for index, token in enumerate(tokens, 1):
-        text, finish = stream.push(token, "length" if index == len(tokens) else None)
-        texts.append(text)
+        parts, finish = stream.push(token, "length" if index == len(tokens) else None)
+        texts.append("".join(part.text for part in parts))
         if finish:
             return texts, finish
     return texts, None
@@ -113,13 +118,16 @@ def test_stops_at_the_edges(text, options, expected):
 
 
 def test_a_stop_token_counts_and_has_no_text():
-    stream = TextStream(BYTES, TextOptions(stop=["ab"]))
-    assert [stream.push(97, None), stream.push(98, "stop")] == [("", None), ("a", "stop")]
+    stream = TextStream(BYTES, Symbols(Markup(), BYTES), TextOptions(stop=["ab"]))
+    assert [stream.push(97, None), stream.push(98, "stop")] == [
+        ([], None),
+        ([Part("text", "a")], "stop"),
+    ]
     assert stream.tokens == 2
 
 
 def test_the_stage_routes_by_id_frees_state_and_drops_unknown_ids():
-    stage = Detokenizer("d", "e", BYTES, Notes())
+    stage = Detokenizer("d", "e", BYTES, Markup(), Notes())
     options = msgspec.Raw(msgspec.msgpack.encode(TextOptions(stop=["!"])))
     opened = [Opened("a/1", options), Opened("b/1", options)]
     outputs = [
@@ -129,8 +137,8 @@ def test_the_stage_routes_by_id_frees_state_and_drops_unknown_ids():
         Output("c/9", 1),
     ]
     assert stage.handle(Step("e", opened, outputs)) == [
-        ("a", Deltas([Delta("a/1", 104, "h", 16)])),
-        ("b", Deltas([Delta("b/1", 33, "", 0, "stop")])),
+        ("a", Deltas([Delta("a/1", 104, [Part("text", "h")], 16)])),
+        ("b", Deltas([Delta("b/1", 33, [], 0, "stop", None, "!")])),
     ]
     assert stage.load() == {"streams": 1}
     stage.handle(Step("e", [], [Output("a/1", None, "abort"), Output("b/1", None, "abort")]))
@@ -138,12 +146,12 @@ def test_the_stage_routes_by_id_frees_state_and_drops_unknown_ids():
 
 
 def test_a_request_that_raises_fails_alone():
-    stage = Detokenizer("d", "e", BYTES, Notes())
+    stage = Detokenizer("d", "e", BYTES, Markup(), Notes())
     good, bad = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in (TextOptions(), 7))
     opened = [Opened("f/0", bad), Opened("f/1", good), Opened("f/2", good)]
     outputs = [Output("f/0", 104), Output("f/1", 10**6), Output("f/2", 104)]
     [(_, reply)] = stage.handle(Step("e", opened, outputs))
-    assert [(each.text, each.finish) for each in reply.deltas] == [("", "error")] * 2 + [
-        ("h", None)
+    assert [(each.parts, each.finish) for each in reply.deltas] == [([], "error")] * 2 + [
+        ([Part("text", "h")], None)
     ]
     assert stage.load() == {"streams": 1}

@@ -78,6 +78,24 @@ def test_no_key_is_shown_anywhere(guarded):
     assert "sk-" not in "".join([*shown, guarded.log, guarded.output])
 
 
+def test_anthropics_header_and_its_errors(guarded):
+    body = {"messages": HI, "max_tokens": 1}
+    assert guarded.exchange("POST", "/v1/messages", body, X_Api_Key=FIRST)[0] == 200
+    status, _, raw = guarded.exchange("POST", "/v1/messages", body, X_Api_Key="other")
+    assert (status, strict_json(raw)["error"]["type"]) == (401, "authentication_error")
+
+
+def test_a_stored_response_is_private_to_its_key(guarded):
+    id = guarded.post("/v1/responses", input="Hi", max_output_tokens=1)["id"]
+    body = {"input": "Hi", "max_output_tokens": 1, "previous_response_id": id}
+    assert [guarded.exchange("POST", "/v1/responses", body, key)[0] for key in KEYS[:2]] == [
+        200,
+        404,
+    ]
+    for method in ("GET", "DELETE"):
+        assert guarded.exchange(method, f"/v1/responses/{id}", key=SECOND)[0] == 404
+
+
 def test_keys_share_no_cached_prefix(guarded):
     assert [cached_tokens(guarded, key, [7] * 40) for key in (FIRST, SECOND, FIRST)] == [0, 0, 32]
 

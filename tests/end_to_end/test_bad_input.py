@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.frontend.openai.parsing import NOT_IMPLEMENTED
 from pipeline.frontend.openai.requests import ChatBody
+from pipeline.frontend.parsing import NOT_IMPLEMENTED
 from tests.support.server import CHAT, COMPLETIONS, HI, strict_json
 
 GOOD = {CHAT: {"messages": HI, "max_tokens": 2}, COMPLETIONS: {"prompt": "Hi", "max_tokens": 2}}
@@ -33,8 +33,17 @@ BAD_VALUES = {
     "timeout": [0, -1, "soon", 1e300],
     "logprobs": [21, -1, "yes", True],  # the last because the fake device has no logits
     "top_logprobs": [21, 2],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "response_format": [{"type": "json_object"}],
+    "tools": [
+        [{"type": "custom"}],
+        [{"function": {"name": "a b"}}],
+        [{"function": {"name": "f"}}] * 2,
+    ],
+    "tool_choice": ["required", "always", {"type": "function", "function": {"name": "f"}}],
+    "response_format": [{"type": "json_schema"}, "json"],
+    "regex": ["(", 5],
+    "guided_choice": [[], "a"],
+    "guided_json": ["{", {"type": "strin"}],
+    "grammar": ["root ::= undefined", "start: start"],
 }
 
 
@@ -58,7 +67,7 @@ def test_a_bad_value_is_a_400_that_names_its_field_before_any_stream(fake, field
 
 
 def test_known_options_that_are_not_implemented_are_refused(fake):
-    for field in NOT_IMPLEMENTED:
+    for field in NOT_IMPLEMENTED.keys() - ChatBody.__struct_fields__:
         assert refusal(fake, CHAT, GOOD[CHAT] | {field: 99})["param"] == field
 
 

@@ -8,11 +8,12 @@ import psutil
 import pytest
 
 from http_target import HttpTarget
+from tests.support.checkpoints import write_tiny_llama
 from tests.support.families import write_family
 from tests.support.neuron import sdk_environment, sdk_events
 from tests.support.oracle import load_oracle
 from tests.support.scoring import SMALL_BUCKETS, assert_scores_as_transformers
-from tests.support.server import Launched, is_gone
+from tests.support.server import HI, Launched, is_gone
 from workloads import NAMED
 
 
@@ -20,6 +21,15 @@ from workloads import NAMED
 def plain_tokens(gemma):
     with Launched(gemma[0]) as server:
         return assert_scores_as_transformers(server.ready(), gemma[1])
+
+
+def test_a_grammar_holds_on_static_shapes(launch, sentencepiece, tmp_path):
+    folder = write_tiny_llama(tmp_path, sentencepiece)
+    server = launch(folder, "--static-shapes", *SMALL_BUCKETS).ready()
+    assert server.both_ways(messages=HI, guided_choice=[" é a"], max_tokens=9) == (" é a", "stop")
+    for sampling in ({"temperature": 0}, {"temperature": 1, "top_k": 5, "seed": 1}):
+        text, reason = server.both_ways(prompt=[5, 6], regex="[12]{3}", max_tokens=9, **sampling)
+        assert (len(text), set(text) <= set("12"), reason) == (3, True, "stop")
 
 
 @pytest.mark.parametrize(

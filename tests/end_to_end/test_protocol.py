@@ -89,7 +89,7 @@ def test_pasted_control_tokens_open_no_turn(fake, hf_tokenizer):
     assert said(fake, {"role": "system", "content": text}) == expected
 
 
-@pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
+@pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool", "function"])
 def test_content_parts_equal_the_string(fake, role):
     for parts in (["Hi"], ["one", "two"], []):
         content = [{"type": "text", "text": part} for part in parts]
@@ -100,9 +100,16 @@ def test_content_parts_equal_the_string(fake, role):
 def test_replayed_assistant_turns_are_accepted(fake):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{not json"}}
     result = {"role": "tool", "tool_call_id": "1", "content": "42"}
-    turns = [{"content": None, "tool_calls": [call]}, {"tool_calls": [call]}, {"tool_calls": []}]
-    expected = said(fake, *HI, {"role": "assistant", "content": ""}, result)
-    assert {said(fake, *HI, {"role": "assistant"} | turn, result) for turn in turns} == {expected}
+    written = '<tool_call>\n{"name": "f", "arguments": "{not json"}\n</tool_call>'
+    as_text = {"role": "user", "content": "<tool_response>\n42\n</tool_response>"}
+    for turn, content in (
+        ({"content": None, "tool_calls": [call]}, written),
+        ({"tool_calls": [call]}, written),
+        ({"function_call": call["function"]}, written),
+        ({"tool_calls": []}, ""),
+    ):
+        expected = said(fake, *HI, {"role": "assistant", "content": content}, as_text)
+        assert said(fake, *HI, {"role": "assistant"} | turn, result) == expected
 
 
 def test_a_replayed_refusal_is_the_turns_text(fake):

@@ -37,8 +37,8 @@ import os, sys
 if sys.orig_argv[-1] == "pipeline.tokenizer_proc":
     from pipeline.tokenizer_proc.encoder import Encoder
     encode = Encoder.encode_prompt
-    Encoder.encode_prompt = lambda self, text, limit: (
-        os._exit(1) if text == "tokenizer" else encode(self, text, limit)
+    Encoder.encode_prompt = lambda self, text, *rest: (
+        os._exit(1) if text == "tokenizer" else encode(self, text, *rest)
     )
 if sys.orig_argv[-1] == "pipeline.detok_proc":
     from pipeline.detok_proc.stop_strings import StopStrings
@@ -113,6 +113,20 @@ def test_on_the_real_model_each_stage_is_killed_under_one_sampled_stream(launch,
         assert [value for part in parts for value in part["logprobs"][name]] == values
     assert last.usage.model_dump(exclude_none=True) == expected["usage"]
     assert [server.restarts(role) for role in STAGES] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("role", ["engine", "detokenizer"])
+def test_a_constrained_call_resumes(server, role):
+    schema = {"properties": {"a": {"type": "string", "pattern": "^[0-9]{300}$"}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    body = {"messages": HI, "tools": tools, "tool_choice": tools[0], "seed": 1}
+    with server.client.chat.completions.stream(model=server.name, **body) as stream:
+        next(event for event in stream if len(getattr(event, "arguments", "")) > 12)
+        server.kill(role)
+        [call] = stream.get_final_completion().choices[0].message.tool_calls
+    [expected] = server.post(CHAT, **body)["choices"][0]["message"]["tool_calls"]
+    assert call.function.arguments == expected["function"]["arguments"]
+    assert len(json.loads(call.function.arguments)["a"]) == 300
 
 
 def test_a_stream_outlives_many_crashes(server):

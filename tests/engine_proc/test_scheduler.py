@@ -219,3 +219,18 @@ def test_the_notes_name_what_is_on_the_device():
     assert engine.notes.read() == {"prompt": -12}
     engine.finish()
     assert engine.notes.read() == {}
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("windows", [(None,), (None, 6)])
+def test_requests_that_arrive_together_prefill_their_shared_start_once(in_flight, windows):
+    engine = driver(max_num_batched_tokens=16, max_steps_in_flight=in_flight, windows=windows)
+    prompts = {f"same {n}": [*range(40), n] for n in range(5)} | {"other": [9, 9]}
+    for id, prompt in prompts.items():
+        engine.submit(id, prompt, 1)
+    engine.finish()
+    assert sum(sum(step.values()) for step in engine.backend.steps) == 40 + 5 + 2
+    assert next(iter(engine.outputs)) == "other"
+    assert all(
+        engine.tokens(id) == driver(windows=windows).run(id, prompts[id], 1) for id in prompts
+    )

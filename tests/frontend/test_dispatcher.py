@@ -11,9 +11,23 @@ from pipeline.errors import RequestError
 from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.openai.requests import CompletionBody
 from pipeline.frontend.stream import Event
-from pipeline.messages import Abort, Capacity, Delta, Deltas, Replaced, Shutdown, Status, Tokenized
+from pipeline.messages import (
+    Abort,
+    Capacity,
+    Delta,
+    Deltas,
+    Part,
+    Replaced,
+    Shutdown,
+    Status,
+    Tokenized,
+)
 
 SERVING = Status(capacity=Capacity(100, 4), tokenizers=["first", "second"], engine="engine")
+
+
+def text(content):
+    return [Part("text", content)] if content else []
 
 
 def in_a_loop(test):
@@ -76,13 +90,13 @@ async def test_a_busy_tokenizer_is_passed_over_and_shutdown_fails_who_waits(disp
 async def test_unread_text_is_merged_and_comes_before_an_error(dispatcher, sent):
     async with dispatcher.generate(CompletionBody(prompt=[5], n=2).generation(), "key") as stream:
         deltas = [
-            Delta("f/0", 7, "a", 0),
-            Delta("f/0", 8, "b", 0),
-            Delta("f/1", None, "", 0, "not_finite"),
+            Delta("f/0", 7, text("a"), 0),
+            Delta("f/0", 8, text("b"), 0),
+            Delta("f/1", None, text(""), 0, "not_finite"),
         ]
-        dispatcher.handle(Deltas([*deltas, Delta("f/99", 9, "stale", 0)]))
+        dispatcher.handle(Deltas([*deltas, Delta("f/99", 9, text("stale"), 0)]))
         events = aiter(stream)
-        assert await anext(events) == [Event(0, "ab", None, [])]
+        assert await anext(events) == [Event(0, text("ab"), None, [])]
         with pytest.raises(RequestError, match="no usable probabilities"):
             await anext(events)
     assert sent[2:] == [("engine", Abort("f/1")), ("engine", Abort("f/0"))]
@@ -90,7 +104,7 @@ async def test_unread_text_is_merged_and_comes_before_an_error(dispatcher, sent)
 
 @in_a_loop
 async def test_large_prompts_leave_one_tokenizer_free_and_move_when_theirs_dies(dispatcher, sent):
-    tasks = [await started(dispatcher, prompt=text) for text in ("x" * 200_000,) * 2 + ("Hi",)]
+    tasks = [await started(dispatcher, prompt=each) for each in ("x" * 200_000,) * 2 + ("Hi",)]
     assert [to for to, _ in sent] == ["second", "second", "first"]
     dispatcher.handle(Replaced("tokenizer", "second", "third", {}))
     assert [(to, job.id) for to, job in sent[3:]] == [("first", "f/0"), ("first", "f/1")]
@@ -103,9 +117,9 @@ async def test_large_prompts_leave_one_tokenizer_free_and_move_when_theirs_dies(
 @in_a_loop
 async def test_a_timeout_ends_a_request_while_the_engine_is_down(dispatcher):
     task = await started(dispatcher, prompt=[5], timeout=0.01)
-    dispatcher.handle(Deltas([Delta("f/0", 7, "so far", 0)]))
+    dispatcher.handle(Deltas([Delta("f/0", 7, text("so far"), 0)]))
     dispatcher.handle(Replaced("engine", "engine", "next", {}))
-    assert await task == [Event(0, "so far", "length", [])]
+    assert await task == [Event(0, text("so far"), "length", [])]
 
 
 @in_a_loop
@@ -115,17 +129,17 @@ async def test_a_crash_that_names_no_request_is_still_traced_to_one(dispatcher, 
         assert not bad.done()
         dispatcher.handle(Replaced("engine", "engine", "engine", {}))
         dispatcher.handle(SERVING)
-    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "the control", 0, "length")]))
+    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, text("the control"), 0, "length")]))
     with pytest.raises(RequestError, match="Do not retry"):
         await bad
-    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "fine", 0, "length")]))
-    assert await good == [Event(0, "fine", "length", [])]
+    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
+    assert await good == [Event(0, text("fine"), "length", [])]
 
 
 @pytest.mark.parametrize("body", [{"prompt": "text"}, {"prompt": [5]}], ids=["tokenizer", "engine"])
 @in_a_loop
 async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(dispatcher, sent, body):
-    assert await complete(dispatcher, **body, timeout=0.01) == [Event(0, "", "length", [])]
+    assert await complete(dispatcher, **body, timeout=0.01) == [Event(0, text(""), "length", [])]
     assert sent[-1][1] == Abort("f/0")
     assert not any(dispatcher.load().values())
 
@@ -136,5 +150,5 @@ async def test_a_detokenizer_that_dies_idle_blames_nobody(dispatcher, sent):
     for _ in range(20):
         dispatcher.handle(Replaced("detokenizer", "old", "new", {}))
         dispatcher.handle(SERVING)
-    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, "fine", 0, "length")]))
-    assert await task == [Event(0, "fine", "length", [])]
+    dispatcher.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
+    assert await task == [Event(0, text("fine"), "length", [])]

@@ -5,9 +5,9 @@ import pytest
 
 from pipeline.checkpoint.model import SamplingDefaults, read_model
 from pipeline.config import Settings
-from pipeline.frontend.generation import admit
-from pipeline.frontend.openai.parsing import parse
 from pipeline.frontend.openai.requests import ChatBody, CompletionBody
+from pipeline.frontend.parsing import parse
+from pipeline.frontend.submits import admit
 from tests.support.server import HI
 
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}

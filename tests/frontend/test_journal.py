@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 import msgspec
 import pytest
 
+from pipeline.checkpoint.markup import Markup
 from pipeline.checkpoint.model import read_model
 from pipeline.checkpoint.vocabulary import Vocabulary
 from pipeline.config import Settings
@@ -53,9 +54,9 @@ class Pipeline:
         if role == "engine":
             limits = make_limits(40, block_size=4, max_num_seqs=4, max_steps_in_flight=2)
             backend = FakeBackend(limits, CHOICES, 0, Script(list(POISON.items()), BYTES.pieces))
-            self.stages[name] = Engine(name, partner, backend, notes)
+            self.stages[name] = Engine(name, partner, backend, None, notes)
         else:
-            self.stages[name] = Detokenizer(name, partner, BYTES, notes)
+            self.stages[name] = Detokenizer(name, partner, BYTES, Markup(), notes)
 
     def announce(self):
         engine, detokenizer = self.names.values()

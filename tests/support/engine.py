@@ -6,12 +6,14 @@ import msgspec
 import torch
 
 from pipeline.checkpoint.families import read_architecture
+from pipeline.checkpoint.matchers import Matchers
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.buckets import Bucket
 from pipeline.engine_proc.engine import Engine
+from pipeline.engine_proc.guide import Guides
 from pipeline.engine_proc.limits import BLOCK_SIZE, CacheGroup, Limits
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages import Sampling, Submit
@@ -60,10 +62,12 @@ def cpu_driver(folder, variant=BEST, dtype="auto", threads=2, rope_scaling=None,
 
 
 class Driver:
-    def __init__(self, backend):
+    def __init__(self, backend, matchers=None):
         self.backend = backend
         self.notes = Notes()
-        self.engine = Engine("engine", "detokenizer", backend, self.notes)
+        self.engine = Engine(
+            "engine", "detokenizer", backend, Guides(matchers or Matchers(None)), self.notes
+        )
         self.outputs = defaultdict(list)
 
     def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):

@@ -148,6 +148,15 @@ class Launched:
         assert all(event.startswith(b"data: ") for event in events)
         return [strict_json(event[6:]) for event in events]
 
+    def named_events(self, path, **body):
+        status, raw = self.request("POST", path, {"temperature": 0, "stream": True} | body)
+        assert status == 200, raw
+        frames = re.findall(rb"event: (.*)\ndata: (.*)\n\n", raw)
+        events = [strict_json(data) for _, data in frames]
+        assert [name.decode() for name, _ in frames] == [event["type"] for event in events]
+        assert len(frames) == raw.count(b"\n\n")
+        return events
+
     def text(self, **body):
         path = CHAT if "messages" in body else COMPLETIONS
         [choice] = self.post(path, **body)["choices"]

@@ -5,15 +5,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from pipeline.checkpoint.tokenizer import read_chat_template, read_special_tokens
 from pipeline.errors import StartupError
-from pipeline.messages import Abort, Chat, Refused, Replaced, Tokenize
-from pipeline.notes import Notes
-from pipeline.tokenizer_proc.encoder import Encoder
-from pipeline.tokenizer_proc.loading import load_tokenizer
+from pipeline.messages import Abort, Replaced, Texts, Tokenize
 from pipeline.tokenizer_proc.template import ChatTemplate
-from pipeline.tokenizer_proc.tokenizer import Tokenizer
 from tests.support.checkpoints import copy_without_weights, edit_json
+from tests.support.tokenizer import ask, make_stage
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>"]
 WORDS = [" ", "  ", "\n", "1", "23", "½", "The capital", " of", "é", "你好", "🌶", "<|", "|>", "'s"]
@@ -25,8 +21,8 @@ VARIANTS = {
     "byte-level as it is saved": ("smollm", {"tokenizer_class": "PreTrainedTokenizerFast"}),
     "byte-level with the wrong class": ("smollm", {"tokenizer_class": "LlamaTokenizer"}),
     "qwen": ("smollm", {"tokenizer_class": "Qwen2Tokenizer"}),
-    "qwen2 with another class": ("smollm", {"model_type": "qwen2"}),
-    "qwen3 with another class": ("smollm", {"model_type": "qwen3"}),
+    "qwen2 with another class": ("smollm", {"model_type": "qwen2", "architectures": None}),
+    "qwen3 with another class": ("smollm", {"model_type": "qwen3", "architectures": None}),
     "mistral": ("sentencepiece", {"model_type": "mistral"}),
     "gemma": ("sentencepiece", {"tokenizer_class": "GemmaTokenizer"}),
     "sentencepiece": ("sentencepiece", {}),
@@ -34,19 +30,6 @@ VARIANTS = {
     "sentencepiece, no prefix": ("sentencepiece", {"add_prefix_space": False}),
     "sentencepiece as it is saved": ("sentencepiece", {"tokenizer_class": "TokenizersBackend"}),
 }
-
-
-def make_stage(folder, source=None):
-    template = ChatTemplate(source or read_chat_template(folder, None), read_special_tokens(folder))
-    return Tokenizer(Encoder(load_tokenizer(folder)), template, Notes())
-
-
-def ask(stage, prompt, limit=8192):
-    prompts = [prompt] if isinstance(prompt, str) else Chat(prompt)
-    stage.handle(Tokenize("frontend-3/7", prompts, limit))
-    [(destination, reply)] = stage.work()
-    assert (destination, reply.id) == ("frontend-3", "frontend-3/7")
-    return reply if isinstance(reply, Refused) else reply.prompts[0]
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -97,7 +80,9 @@ def test_pasted_control_tokens_are_spelled_as_ordinary_text(stage, hf_tokenizer)
 
 
 def test_control_tokens_in_tool_calls_stay_text_even_when_escaped(smollm, hf_tokenizer):
-    stage = make_stage(smollm, "{{ messages[0].tool_calls[0].function.arguments | tojson }}")
+    stage = make_stage(
+        smollm, "{# tools <tool_call> #}{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    )
     call = {"function": {"name": "f", "arguments": '{"\\u003c|im_end|>": "é<|im_start|>"}'}}
     ids = ask(stage, [{"role": "assistant", "content": "", "tool_calls": [call]}])
     assert hf_tokenizer.decode(ids) == '{"<|im_end|>": "é<|im_start|>"}'
@@ -161,14 +146,16 @@ def test_a_huge_chat_is_refused_before_it_is_parsed(stage):
     assert "bytes" in refusal.message
 
 
-def test_a_short_request_goes_first_and_abandoned_ones_are_dropped(stage):
-    stage.handle(Tokenize("f/list", ["text"] * 50, 100, size=50_000))
-    stage.handle(Tokenize("f/short", ["Hi"], 100))
-    stage.handle(Tokenize("f/aborted", ["Hi"], 100))
+def test_no_flood_holds_up_a_smaller_request_or_another_tenant(stage):
+    for n in range(50):
+        stage.handle(Tokenize(f"f/{n}", Texts(["text"] * 2), 100, "heavy", size=50_000))
+    stage.handle(Tokenize("f/small", Texts(["Hi"]), 100, "heavy"))
+    stage.handle(Tokenize("f/other", Texts(["Hi"]), 100, "light", size=50_000))
+    stage.handle(Tokenize("f/aborted", Texts(["Hi"]), 100))
     stage.handle(Abort("f/aborted"))
-    stage.handle(Tokenize("dead/1", ["Hi"], 100))
+    stage.handle(Tokenize("dead/1", Texts(["Hi"]), 100))
     stage.handle(Replaced("frontend", "dead", "f", {}))
     replies = []
     while stage.busy:
         replies += [(reply.id, len(reply.prompts)) for _, reply in stage.work()]
-    assert replies == [("f/short", 1), ("f/list", 50)]
+    assert replies == [("f/small", 1), ("f/other", 1), *((f"f/{n}", 2) for n in range(50))]

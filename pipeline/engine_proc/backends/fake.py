@@ -16,6 +16,7 @@ from pipeline.checkpoint.vocabulary import read_vocabulary
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import Backend
 from pipeline.engine_proc.backends.fake_script import Script, read_script
+from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.limits import Limits, plan_limits
 from pipeline.engine_proc.noise import MASK, scramble
 from pipeline.engine_proc.passes import Passes
@@ -56,12 +57,10 @@ class FakeBackend(Backend):
                     hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
 
     def sample(self, chunks: list[Chunk]) -> None:
-        self._latest = {chunk.request.id: self._pick(chunk) for chunk in chunks if chunk.samples}
+        results = [self._result(chunk) if chunk.samples else Result() for chunk in chunks]
+        pairs = zip(chunks, results, strict=True)
+        self._latest = {chunk.request.id: result.token or 0 for chunk, result in pairs}
         self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
-        results = [Result(self._latest.get(chunk.request.id)) for chunk in chunks]
-        if self._script:
-            pairs = zip(chunks, results, strict=True)
-            results = [_scripted_fault(self._script, chunk) or result for chunk, result in pairs]
         self._results.append((self._busy_until, results))
 
     def wait(self) -> list[Result]:
@@ -69,6 +68,24 @@ class FakeBackend(Backend):
         if (remaining := ends - time.monotonic()) > 0:
             time.sleep(remaining)
         return results
+
+    def _result(self, chunk: Chunk) -> Result:
+        request = chunk.request
+        if self._script and (fault := _scripted_fault(self._script, chunk)):
+            return fault
+        token = self._pick(chunk)
+        if not request.guide:
+            return Result(token)
+        try:
+            allowed = int.from_bytes(request.guide.allowed(request.tokens), "little")
+        except GrammarError:
+            return Result(failure="grammar")
+        # The pick, or else an end, or else the next token that the grammar allows.
+        ends = [end for end in request.sampling.stop_token_ids if allowed >> end & 1]
+        if ends and not allowed >> token & 1:
+            return Result(min(ends))
+        later = allowed >> token << token or allowed
+        return Result((later & -later).bit_length() - 1)
 
     def _pick(self, chunk: Chunk) -> int:
         request, size = chunk.request, self.limits.block_size
@@ -113,16 +130,16 @@ def create_fake_backend(settings: Settings, model: Model) -> FakeBackend:
         batched_tokens=2048,
         steps_in_flight=2,
     )
-    pieces = read_vocabulary(Path(model.folder), model.architecture.vocab_size).pieces
+    vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
     printable = [
         token
-        for token, piece in enumerate(pieces)
+        for token, piece in enumerate(vocabulary.pieces)
         if piece.strip()
         and piece.isascii()
         and piece.decode().isprintable()
         and token not in model.eos_token_ids
     ]
     script = (
-        read_script(Path(settings.fake_script), model, pieces) if settings.fake_script else None
+        read_script(Path(settings.fake_script), model, vocabulary) if settings.fake_script else None
     )
     return FakeBackend(limits, printable, settings.fake_step_ms / 1000, script)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from pipeline.checkpoint.files import read_json
 from pipeline.checkpoint.model import Model
+from pipeline.checkpoint.vocabulary import Vocabulary
 from pipeline.engine_proc.request import Request
 from pipeline.errors import StartupError
 
@@ -46,11 +47,14 @@ class Script:
         return self._replies[request]
 
 
-def read_script(path: Path, model: Model, pieces: list[bytes]) -> Script:
+def read_script(path: Path, model: Model, vocabulary: Vocabulary) -> Script:
+    pieces = list(map(vocabulary.spelling, range(len(vocabulary.pieces))))
     ids = {piece: token for token, piece in enumerate(pieces) if piece}
     rules = []
     for rule in read_json(path, _ScriptFile).replies:
-        tokens = _spell(rule.say.encode(), ids) if isinstance(rule.say, str) else rule.say
+        tokens: list[int] = []
+        for part in model.markup.split(rule.say) if isinstance(rule.say, str) else [*rule.say]:
+            tokens += _spell(part.encode(), ids) if isinstance(part, str) else [part]
         if not all(0 <= token < len(pieces) for token in tokens):
             raise StartupError(f"{path}: the model has no tokens for {rule.say!r}")
         end = sorted(model.eos_token_ids)[:1] if rule.then == "stop" else []

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.engine_proc.backends.base import Backend
 from pipeline.engine_proc.backends.batch import check_batch, make_batch
+from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.ops import Batch
@@ -85,6 +86,8 @@ class HostBackend(Backend):
     def _result_or_failure(self, chunk: Chunk) -> Result:
         try:
             return self._result(chunk)
+        except GrammarError:
+            return Result(failure="grammar")
         except Exception:  # if the device is at fault, the next pass will show it
             log.exception("could not draw a token for request %s", chunk.request.id)
             return Result(failure="error")
@@ -97,7 +100,9 @@ class HostBackend(Backend):
             token = self._draw(logits, row, request)
             if token is None:
                 return Result(failure="not_finite")
-            if request.sampling.logprobs is not None:
+            if named := request.sampling.named_ids:
+                scores.append(logits.score_named(row, token, named))
+            elif request.sampling.logprobs is not None:
                 scores.append(logits.score(row, token, request.sampling.logprobs))
         finite = [score for score in scores if score]
         return Result(token, finite, "not_finite" if len(finite) < len(scores) else None)

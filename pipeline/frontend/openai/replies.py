@@ -1,17 +1,16 @@
 """Replies, whole and streamed, and errors."""
 
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pipeline.errors import RequestError
-from pipeline.frontend.http import event
+from pipeline.frontend.chat import Json
+from pipeline.frontend.http import event, new_id
 from pipeline.frontend.openai import logprobs
 from pipeline.frontend.openai.requests import StreamOptions
 from pipeline.frontend.stream import Event, Stream, Usage
-
-Json = dict[str, Any]
+from pipeline.messages import Part
 
 
 def error_body(error: RequestError) -> Json:
@@ -26,9 +25,9 @@ class Reply:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str) -> None:
-        id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._head: Json = {"id": id, "created": int(time.time()), "model": model}
+    def __init__(self, model: str, fingerprint: str) -> None:
+        self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
+        self._head |= {"model": model, "system_fingerprint": fingerprint}
 
     def whole(self, choices: list[Event], usage: Usage) -> Json:
         return self._head | {
@@ -80,25 +79,60 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._opened: set[int] = set()
+    def __init__(self, model: str, fingerprint: str) -> None:
+        super().__init__(model, fingerprint)
+        self._calls: dict[int, int] = {}  # so far, for each choice that has opened
 
     def whole_choice(self, choice: Event) -> Json:
-        message = {"role": "assistant", "content": choice.text, "refusal": None}
+        calls: list[Json] = []
+        for part in choice.parts:
+            if part.kind == "call":
+                calls.append(_call(part.text))
+            elif part.kind == "arguments":
+                calls[-1]["function"]["arguments"] += part.text
+        content = choice.text or (None if calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning := "".join(part.text for part in choice.parts if part.kind == "reasoning"):
+            message |= _reasoning(reasoning)
+        if calls:
+            message["tool_calls"] = calls
         scores = logprobs.for_chat(choice.scores) if choice.scores else None
-        return _choice(choice.choice, choice.finish, scores, message=message)
+        return _choice(choice.choice, _reason(choice, len(calls)), scores, message=message)
 
     def chunk_choices(self, change: Event) -> Iterator[Json]:
         # The role waits for the first token: benchmarks take any chunk for that token.
-        if change.choice not in self._opened:
-            self._opened.add(change.choice)
-            yield _choice(change.choice, None, delta={"role": "assistant", "content": ""})
-        if change.text or change.scores:
-            scores = logprobs.for_chat(change.scores) if change.scores else None
-            yield _choice(change.choice, None, scores, delta={"content": change.text})
+        index = change.choice
+        if index not in self._calls:
+            self._calls[index] = 0
+            yield _choice(index, None, delta={"role": "assistant", "content": ""})
+        scores = logprobs.for_chat(change.scores) if change.scores else None
+        for part in change.parts or [Part("text", "")] * bool(scores):
+            yield _choice(index, None, scores, delta=self._delta(index, part))
+            scores = None
         if change.finish:
-            yield _choice(change.choice, change.finish, delta={})
+            yield _choice(index, _reason(change, self._calls[index]), delta={})
+
+    def _delta(self, choice: int, part: Part) -> Json:
+        if part.kind == "text":
+            return {"content": part.text}
+        if part.kind == "reasoning":
+            return _reasoning(part.text)
+        self._calls[choice] += part.kind == "call"
+        call = _call(part.text) if part.kind == "call" else {"function": {"arguments": part.text}}
+        return {"tool_calls": [{"index": self._calls[choice] - 1} | call]}
+
+
+def _call(name: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
+
+
+def _reasoning(text: str) -> Json:
+    """vLLM has the first name, and SGLang and llama.cpp the second."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+def _reason(last: Event, calls: int) -> str | None:
+    return "tool_calls" if calls and last.finish == "stop" else last.finish
 
 
 def _choice(index: int, finish: str | None, scores: Json | None = None, **content: object) -> Json:

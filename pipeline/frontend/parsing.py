@@ -1,5 +1,6 @@
 """JSON to a request body. Unknown fields pass; known ones that we would ignore are refused."""
 
+import codecs
 import re
 from typing import Any, TypeVar
 
@@ -10,19 +11,24 @@ from pipeline.frontend.json_limits import check_shape
 
 T = TypeVar("T")
 
-# Options of OpenAI's and of other servers that change the answer and are not implemented, each
+# Options of any dialect or other server that change the answer and are not implemented, each
 # with the values, beside null, that ask for nothing. A route that has one as a field is exempt.
 NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "add_special_tokens": (),
     "allowed_token_ids": (),
+    "assets": (),
     "audio": (),
+    "background": (False,),
     "bad_words": ([],),
     "best_of": (1,),
     "cache_salt": (),
     "chat_template": (),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
+    "compaction": (),
+    "container": (),
+    "conversation": (),
     "documents": ([],),
     "dry_multiplier": (0,),
     "ebnf": (),
@@ -38,6 +44,8 @@ NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "logprobs": (False,),
+    "mcp_servers": ([],),
     "min_new_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
@@ -50,13 +58,16 @@ NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "repeat_penalty": (1,),
     "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
+    "stream": (False,),
     "structural_tag": (),
     "structured_outputs": (),
     "suffix": ("",),
+    "thread": (),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
     "truncate_prompt_tokens": (),
+    "truncation": ("disabled",),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
@@ -68,15 +79,22 @@ _NULL = msgspec.Raw(b"null")
 _Extras = msgspec.defstruct("Extras", [(name, msgspec.Raw, _NULL) for name in NOT_IMPLEMENTED])
 
 
-def parse(raw: bytes, shape: type[T]) -> T:
-    check_shape(raw, "The body")
+def decode(raw: bytes, shape: type[T], *, checked: bool = False) -> T:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
+    if not checked:
+        check_shape(raw, "The body")
     try:
-        body = msgspec.json.decode(raw, type=shape)
-        extras = msgspec.structs.asdict(msgspec.json.decode(raw, type=_Extras))
+        return msgspec.json.decode(raw, type=shape)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def parse(raw: bytes, shape: type[T]) -> T:
+    body = decode(raw, shape)
+    extras = msgspec.structs.asdict(decode(raw, _Extras, checked=True))
     for name, value in extras.items():
         if value == _NULL or hasattr(body, name):
             continue

@@ -1,0 +1,83 @@
+"""How a model writes tool calls and reasoning, as far as its chat template shows."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+Family = Literal["gemma", "llama", "mistral", "mistral-list", "hermes", "generic"]
+
+GEMMA_QUOTE = '<|"|>'
+GEMMA_RESULT = "<|tool_response>"  # the model's turn ends with this when it has called
+LLAMA_CALL = "<|python_tag|>"  # may come before a call, and has no text
+# Where one of these is a token of its own, only that token counts, and not text that spells it.
+MARKERS = (
+    *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"),
+    *("<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", GEMMA_QUOTE, GEMMA_RESULT),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"),
+)
+
+
+class CallSyntax(Struct, frozen=True):
+    """opening, then before_name NAME before_arguments ARGUMENTS after, then closing."""
+
+    opening: str
+    before_name: str = '{"name": "'
+    before_arguments: str = '", "arguments": '
+    after: str = "}"
+    closing: str = ""
+    separator: str | None = ""  # None if a turn has only one call
+    listed: bool = False  # one opening, and then the calls in a JSON list
+
+
+_HERMES = CallSyntax(
+    "<tool_call>", '\n{"name": "', after="}\n", closing="</tool_call>", separator="\n"
+)
+SYNTAX: dict[Family, CallSyntax] = {
+    "gemma": CallSyntax("<|tool_call>", "call:", "", "", "<tool_call|>"),
+    "llama": CallSyntax("", before_arguments='", "parameters": ', separator=None),
+    "mistral": CallSyntax("[TOOL_CALLS]", "", "[ARGS]", ""),
+    "mistral-list": CallSyntax("[TOOL_CALLS]", separator=", ", listed=True),
+    "hermes": _HERMES,
+    # With a newline to choose in place of the end, a small model goes on calling.
+    "generic": replace(_HERMES, separator=""),
+}
+_THINKING = [("<|channel>thought", "<channel|>"), ("<think>", "</think>"), ("[THINK]", "[/THINK]")]
+
+
+class Markup(Struct, frozen=True):
+    family: Family = "generic"
+    thinking: tuple[str, str] | None = None  # what opens and closes it
+    tokens: dict[str, int] = {}  # the markers that are tokens
+
+    @property
+    def calls(self) -> CallSyntax:
+        return SYNTAX[self.family]
+
+    def split(self, text: str) -> list[str | int]:
+        """Into plain text and the ids of markers."""
+        pattern = "|".join(map(re.escape, self.tokens)) or "(?!)"
+        return [self.tokens.get(part, part) for part in re.split(f"({pattern})", text) if part]
+
+
+def detect_markup(template: str | None, added_tokens: dict[str, int]) -> Markup:
+    source = template or ""
+    thinking = next((pair for pair in _THINKING if pair[1] in source), None)
+    if thinking is None and "<think>" in source:
+        thinking = "<think>", "</think>"
+    tokens = {name: added_tokens[name] for name in (*MARKERS, LLAMA_CALL) if name in added_tokens}
+    return Markup(_family(source), thinking, tokens)
+
+
+def _family(source: str) -> Family:
+    """A template that has a format of some other kind gets the generic one too."""
+    if not re.search(r"\btools\b", source):
+        return "generic"
+    if "<|tool_call>" in source:
+        return "gemma"
+    if "[TOOL_CALLS]" in source:
+        return "mistral" if "[ARGS]" in source else "mistral-list"
+    if "<tool_call>" in source and not re.search("<function=|<arg_key>", source):
+        return "hermes"
+    return "llama" if "ipython" in source and '"parameters"' in source else "generic"

@@ -1,0 +1,30 @@
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Send
+
+from pipeline.frontend.anthropic.replies import Reply
+from pipeline.frontend.anthropic.requests import CountBody, MessagesBody
+from pipeline.frontend.dispatcher import Dispatcher
+from pipeline.frontend.http import json_response, post, send_events
+
+
+def anthropic_routes(dispatcher: Dispatcher) -> list[Route]:
+    async def create(body: MessagesBody, tenant: str, send: Send) -> Response | None:
+        omitted = body.thinking and body.thinking.display == "omitted"
+        reply = Reply(dispatcher.served_name(body.model), shows_thinking=not omitted)
+        async with dispatcher.generate(body.generation(), tenant) as stream:
+            if not body.stream:
+                [whole] = await stream.collect()
+                return json_response(reply.whole(whole, stream.usage()))
+            await send_events(send, reply.events(stream))
+            return None
+
+    async def count(body: CountBody, tenant: str, send: Send) -> Response:
+        dispatcher.served_name(body.model)
+        [ids] = (await dispatcher.tokenize(body.chat(), tenant)).prompts
+        return json_response({"input_tokens": len(ids)})
+
+    return [
+        post("/v1/messages", MessagesBody, create),
+        post("/v1/messages/count_tokens", CountBody, count),
+    ]

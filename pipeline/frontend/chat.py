@@ -1,0 +1,90 @@
+"""What every dialect's conversation becomes: turns as chat templates expect them, and tools."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from pipeline.errors import RequestError
+from pipeline.frontend.json_limits import check_shape
+from pipeline.messages import Chat, Tool
+
+Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+MAX_ITEMS = 16384  # messages, content parts and tool calls, in all
+MAX_TOOLS = Meta(max_length=1024)
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+Items = Meta(min_length=1, max_length=MAX_ITEMS)
+Label = Annotated[str, Meta(max_length=1024)]
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def check_items(count: int, field: str) -> None:
+    if count > MAX_ITEMS:
+        raise RequestError(f"`{field}` has over {MAX_ITEMS} messages, parts and tool calls.", field)
+
+
+def unsupported_part(kind: str, field: str) -> RequestError:
+    return RequestError(
+        f"`{field}` has no text. Its type is {kind[:40]!r}; images, audio and files are not "
+        "supported.",
+        field,
+    )
+
+
+def make_call(id: str | None, name: str, arguments: str | None, field: str) -> Json:
+    check_shape((arguments or "").encode(), "A tool call's `arguments`", field)
+    function = {"name": name, "arguments": arguments or "{}"}
+    return {"type": "function", "function": function} | ({"id": id} if id else {})
+
+
+def make_tool(
+    kind: str, name: str | None, description: str | None, schema: Json | None, strict: bool | None
+) -> Tool:
+    if kind != "function":
+        message = f"`tools` has one of type {kind[:40]!r}; only functions are supported."
+        raise RequestError(message, "tools", code="unsupported_parameter")
+    if not TOOL_NAME.fullmatch(name := name or ""):
+        message = f"`tools` has the name {name[:40]!r}: use 1 to 128 letters, digits or _-.:/"
+        raise RequestError(message, "tools")
+    schema = schema or {"type": "object", "properties": {}}
+    if schema.get("type", "object") != "object":
+        raise RequestError(f"`tools`: the schema of {name} must be of type object.", "tools")
+    return Tool(name, description or "", as_json(schema), bool(strict))
+
+
+def with_tools(
+    chat: Chat,
+    tools: list[Tool],
+    mode: str,
+    only: list[str] | None = None,
+    parallel: bool | None = None,
+) -> Chat:
+    """`mode` is auto, none, required or named. `only` narrows the choice to these names."""
+    names = {tool.name for tool in tools}
+    if len(names) < len(tools):
+        raise RequestError("`tools` has two with the same name.", "tools")
+    if missing := set(only or ()) - names:
+        message = f"`tool_choice` names {min(missing)[:40]!r}, which is not in `tools`."
+        raise RequestError(message, "tool_choice")
+    if only is not None and mode == "named":  # the prompt keeps them all, and so stays cached
+        [chat.named] = only
+    elif only is not None:
+        tools = [tool for tool in tools if tool.name in only]
+    chat.tools = [] if mode == "none" else tools
+    chat.must_call, chat.parallel = mode in ("required", "named"), parallel is not False
+    if chat.must_call and not tools:
+        raise RequestError(
+            "`tool_choice` asks for a call, and there are no `tools`.", "tool_choice"
+        )
+    return chat
+
+
+def thinking_variables(effort: Effort | None) -> Json:
+    """The names that templates read. A model that cannot reason has no use for them."""
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}

@@ -1,0 +1,83 @@
+"""The simple routes: /generate, and the tokenizer's own."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Send
+
+from pipeline.errors import RequestError
+from pipeline.frontend.constraints import ConstrainedOptions
+from pipeline.frontend.dispatcher import Dispatcher
+from pipeline.frontend.generation import Generation
+from pipeline.frontend.http import Cancellable, json_response, post
+from pipeline.frontend.openai.requests import ChatBody, CompletionBody, parse_either
+from pipeline.frontend.submits import check_ids
+from pipeline.messages import Chat, Ids, Texts
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class GenerateBody(ConstrainedOptions, kw_only=True):
+    prompt: str
+    model: str | None = None
+    max_new_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+    do_sample: bool | None = None
+
+    def generation(self) -> Generation:
+        if self.do_sample is False or (self.temperature is None and not self.do_sample):
+            self.temperature = 0.0
+        return Generation(
+            prompts=Chat([{"role": "user", "content": self.prompt}]),
+            options=self.single(),
+            max_tokens=self.max_new_tokens or self.max_tokens,
+            constraint=self.constraint(),
+            prompt_field="prompt",
+            max_tokens_field="max_new_tokens" if self.max_new_tokens else "max_tokens",
+        )
+
+
+class DetokenizeBody(Struct):
+    tokens: Annotated[list[int], Meta(max_length=2**20)]
+    model: str | None = None
+
+
+def plain_routes(dispatcher: Dispatcher) -> list[Route]:
+    async def generate(body: GenerateBody, tenant: str, send: Send) -> Response:
+        dispatcher.served_name(body.model)
+        async with dispatcher.generate(body.generation(), tenant) as stream:
+            [reply] = await stream.collect()
+        texts = {"prompt": body.prompt, "response": reply.text, "finish_reason": reply.finish}
+        counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
+        return json_response(texts | counts)
+
+    async def tokenize(body: ChatBody | CompletionBody, tenant: str, send: Send) -> Response:
+        dispatcher.served_name(body.model)
+        if isinstance(body, ChatBody):
+            prompt: Chat | Texts = body.chat()
+        elif isinstance(body.prompt, str):
+            prompt = Texts([body.prompt], body.add_special_tokens is not False)
+        else:
+            raise RequestError("`prompt` must be a string on this route.", "prompt")
+        [ids] = (await dispatcher.tokenize(prompt, tenant)).prompts
+        context = dispatcher.status.capacity and dispatcher.status.capacity.max_model_len
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
+
+    async def detokenize(body: DetokenizeBody, tenant: str, send: Send) -> Response:
+        dispatcher.served_name(body.model)
+        check_ids(body.tokens, dispatcher.model.architecture.vocab_size, "tokens")
+        return json_response({"prompt": (await dispatcher.tokenize(Ids(body.tokens), tenant)).text})
+
+    async def tokenizer_info(request: Request) -> Response:
+        model = dispatcher.model
+        return json_response({**model.special_tokens, "chat_template": model.chat_template})
+
+    return [
+        post("/generate", GenerateBody, generate),
+        Route("/tokenize", Cancellable(parse_either, tokenize), methods=["POST"]),
+        post("/detokenize", DetokenizeBody, detokenize),
+        Route("/tokenizer_info", tokenizer_info),
+    ]

@@ -1,0 +1,112 @@
+"""Model folders that write calls and reasoning as each family does. The templates are our own."""
+
+import json
+import shutil
+
+from tokenizers import AddedToken, Tokenizer
+
+WEATHER = {
+    "name": "get_weather",
+    "description": "The weather in a city.",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string"}},
+        "required": ["city"],
+    },
+}
+CLOCK = {"name": "now"}
+TOOLS = [{"type": "function", "function": each} for each in (WEATHER, CLOCK)]
+
+TURNS = """{%- if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}
+{%- for m in messages %}<|im_start|>{{ m.role }}
+{{ m.reasoning_content }}RESULT{{ m.content }}
+{%- for call in m.tool_calls %}{% set f = call.function %}CALL{% endfor %}<|im_end|>{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+PROMPT{% endif %}"""
+AS_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+NINE = "{% if call.id | length != 9 %}{{ raise_exception('An id has nine characters') }}{% endif %}"
+# Each one's special tokens, its other added tokens, and the parts of its template.
+FORMATS = {
+    "hermes": (
+        [],
+        [
+            "<tool_call>",
+            "</tool_call>",
+            "<tool_response>",
+            "</tool_response>",
+            "<think>",
+            "</think>",
+        ],
+        {
+            "CALL": f"<tool_call>{AS_JSON}</tool_call>",
+            "RESULT": "{% if m.role == 'tool' %}<tool_response>{% endif %}",
+            "PROMPT": "{% if enable_thinking is false %}<think></think>"
+            "{% elif eager %}<think>{% endif %}",
+        },
+    ),
+    "gemma": (
+        ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"],
+        [],
+        {
+            "CALL": "<|tool_call>call:{{ f.name }}{}<tool_call|>",
+            "PROMPT": "{% if not enable_thinking %}<|channel>thought<channel|>{% endif %}",
+        },
+    ),
+    "llama": (
+        ["<|python_tag|>"],
+        [],
+        {"CALL": '{# ipython #}{"name": "{{ f.name }}", "parameters": {}}'},
+    ),
+    "mistral": (
+        ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+        [],
+        {"CALL": NINE + "[TOOL_CALLS]{{ f.name }}[ARGS]{}"},
+    ),
+    "mistral-list": (["[TOOL_CALLS]"], [], {"CALL": f"{NINE}[TOOL_CALLS][{AS_JSON}]"}),
+    "generic": ([], [], None),
+}
+
+PARIS = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+REPLIES = [
+    {"when": "21 degrees", "say": "It is warm in Paris."},
+    {"when": "<think></think>", "say": "Hello there!"},
+    {
+        "when": "and the time",
+        "say": f'Both, then.\n{PARIS}\n<tool_call>\n{{"name": "now"}}\n</tool_call>',
+    },
+    {"when": "Weather in Paris", "say": f"<think>\nI need the tool.\n</think>\n\n{PARIS}"},
+    {"when": "in JSON", "say": '<think>Easy.</think>\n\n{"city": "Paris"}'},
+    {"when": "break down", "say": "So far", "then": "nan"},
+    {"when": "Hi", "say": "<think>\nA greeting.\n</think>\n\nHello there!"},
+]
+
+
+def write_markup(folder, smollm, name):
+    special, plain, parts = FORMATS[name]
+    shutil.copytree(
+        smollm, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+    )
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    added = json.loads(tokenizer.to_str())["added_tokens"]
+    for file, changes in (
+        ("config.json", {"vocab_size": 49200}),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": {each.pop("id"): each for each in added}},
+        ),
+    ):
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+    if parts:
+        template = TURNS
+        for slot in ("RESULT", "PROMPT", "CALL"):
+            template = template.replace(slot, parts.get(slot, ""), 1)
+        (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def write_script(folder):
+    (path := folder / "script.json").write_text(json.dumps({"version": 1, "replies": REPLIES}))
+    return path
