@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-xla lint
+.PHONY: run test test-clients test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
@@ -11,6 +11,10 @@ run: .venv/installed-bench
 # Two workers, since many tests only wait for a process.
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Real clients, in an environment of their own, against the server from .venv.
+test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_modules/installed
+	.venv-clients/bin/python -m pytest tests/clients
 
 # The static graphs on torch-xla, and the engine again on torch 2.9, which Neuron needs.
 test-xla: .venv-xla/installed
@@ -28,6 +32,15 @@ $(BIN)/pip:
 
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+.venv-clients/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --no-compile --requirement $<
+	@touch $@
+
+tests/clients/node_modules/installed: tests/clients/package.json
+	cd tests/clients && npm install --no-audit --no-fund --no-package-lock
 	@touch $@
 
 # PyPI's torch 2.9 brings 6 GB of CUDA libraries, so conda-forge's CPU build is taken if it can be.

@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.support.markups import write_markup, write_script
+from tests.support.server import ROOT, SMOLLM, Launched, free_port
+
+PYTHON = ROOT / ".venv/bin/python"
+PROGRAM = (PYTHON, ROOT / "launch.py")
+_locate = f"from pipeline.supervisor.download import *; print(locate_model({SMOLLM!r})[0])"
+FOLDER = subprocess.check_output([PYTHON, "-c", _locate], text=True, cwd=ROOT).strip()
+
+# Before any client is imported. Whatever still calls out meets a proxy that is not there.
+for name in [
+    name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "TYPESAFE_"))
+]:
+    del os.environ[name]
+for name in ("http_proxy", "https_proxy", "all_proxy"):
+    os.environ[name] = os.environ[name.upper()] = f"http://127.0.0.1:{free_port()}"
+os.environ |= {
+    "no_proxy": "127.0.0.1",
+    "NO_PROXY": "127.0.0.1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+}
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return FOLDER
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """Greedy and brief by default, so that snippets with no options repeat themselves."""
+    folder = tmp_path_factory.mktemp("model")
+    for name in set(os.listdir(FOLDER)) - {"generation_config.json"}:
+        (folder / name).symlink_to(f"{FOLDER}/{name}")
+    (folder / "generation_config.json").write_text(
+        json.dumps({"do_sample": False, "max_new_tokens": 60})
+    )
+    with Launched(folder, "--served-model-name", SMOLLM, program=PROGRAM) as server:
+        yield server.ready()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A scripted model that reasons, and calls tools of its own accord."""
+    folder = write_markup(tmp_path_factory.mktemp("agent"), FOLDER, "hermes")
+    flags = ["--device", "fake", "--fake-script", write_script(folder), "--api-key", "secret"]
+    with Launched(folder, *flags, "--served-model-name", "agent", program=PROGRAM) as server:
+        yield server.ready("secret")
+        assert server.log == ""
