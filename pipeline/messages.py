@@ -50,6 +50,7 @@ class Chat(Struct, tag=True):
     tools: list[Tool] = []
     must_call: bool = False
     named: str | None = None  # the one tool to call
+    restricted: bool = False  # to these tools, or to none, of those that the model may know of
     parallel: bool = True
     ending: Literal["reply", "continue", "none"] = "reply"  # what follows the last message
     variables: str = "{}"  # for the template, in JSON
@@ -57,7 +58,7 @@ class Chat(Struct, tag=True):
     @property
     def holds_calls(self) -> bool:
         """Whether calls need a grammar."""
-        return self.must_call or any(tool.strict for tool in self.tools)
+        return self.must_call or any(self.restricted or tool.strict for tool in self.tools)
 
 
 class Texts(Struct, tag=True):

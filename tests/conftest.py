@@ -79,7 +79,9 @@ def real():
 
 @pytest.fixture(scope="session")
 def fake(smollm):
-    with Launched(smollm, "--device", "fake", "--fake-step-ms", "1") as server:
+    with Launched(
+        smollm, "--device", "fake", "--fake-step-ms", 1, "--freeze-timeout", 100
+    ) as server:
         yield server.ready()
 
 

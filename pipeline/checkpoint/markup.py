@@ -55,6 +55,10 @@ class Markup(Struct, frozen=True):
     def calls(self) -> CallSyntax:
         return SYNTAX[self.family]
 
+    @property
+    def gap_after_thinking(self) -> str:
+        return "\n\n" if self.thinking and self.thinking[1] == "</think>" else ""
+
     def split(self, text: str) -> list[str | int]:
         """Into plain text and the ids of markers."""
         pattern = "|".join(map(re.escape, self.tokens)) or "(?!)"

@@ -28,28 +28,33 @@ class CallReader:
         self._closing = closing
         self._quote = quote
 
-    def read_object(self, names: Collection[str] | None = None) -> Reading[None]:
-        """{"name": ..., "arguments": ...}, in either order, and with only these names if given."""
-        reader, named = self._reader, False
+    def read_object(self, bare_names: Collection[str] | None = None) -> Reading[None]:
+        """{"name": ..., "arguments": ...}, in either order.
+
+        With no marker before it, it could be an answer in JSON. Then it needs one of `bare_names`,
+        and arguments.
+        """
+        reader, name, announced, sent = self._reader, "", False, False
         arguments: list[str] = []  # until they can be given out
-        sent = False
         if not (yield from reader.accept("{")):
             raise NotACallError
         while (yield from reader.skip_space()) == '"':
             key = yield from self._whole_value()
             yield from reader.take_while(lambda character: character in ": \n\t")
-            if key in ARGUMENT_KEYS and named and not sent and (yield from reader.peek()) == "{":
-                sent = True
-                yield from self._value(self._write_arguments)
-            elif not named and key not in ("name", "type", "id", *ARGUMENT_KEYS):
+            if not announced and key not in ("name", "type", "id", *ARGUMENT_KEYS):
                 raise NotACallError
-            elif key in ARGUMENT_KEYS:
-                yield from self._value(arguments.append)
-            elif (value := (yield from self._whole_value())) and key == "name" and not named:
-                self._announce(value, names)
-                named = True
+            if key not in ARGUMENT_KEYS:
+                value = yield from self._whole_value()
+                name = name or (value if key == "name" else "")
+            if name and not announced and (bare_names is None or arguments or key in ARGUMENT_KEYS):
+                self._announce(name, bare_names)
+                announced = True
+            if key in ARGUMENT_KEYS:
+                streams = announced and not sent and (yield from reader.peek()) == "{"
+                sent |= streams
+                yield from self._value(self._write_arguments if streams else arguments.append)
             yield from reader.take_while(lambda character: character in ", \n\t")
-        if not named:
+        if not announced:
             raise NotACallError
         if not sent:
             self._write_arguments(_unwrapped("".join(arguments)))

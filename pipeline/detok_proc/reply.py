@@ -30,7 +30,7 @@ class Symbols:
 
 class ReplyParser:
     def __init__(self, symbols: Symbols, options: Parsing) -> None:
-        self.symbols = symbols
+        self._symbols = symbols
         self.satisfied = False  # it has the one call that the request allows
         self._options = options
         self._calling = options.must_call  # whether a call has been made, or must be
@@ -53,25 +53,28 @@ class ReplyParser:
         return parts
 
     def _emit(self, kind: PartKind, text: str) -> None:
-        if text := text.translate(self.symbols.texts):
+        if text := text.translate(self._symbols.texts):
             self._parts.append(Part(kind, text))
             self._calling |= kind == "call"
 
     def _reply(self) -> Reading[None]:
         reader, options = self._reader, self._options
         space = ""
-        if thinking := options.reasoning != "none" and self.symbols.markup.thinking:
-            opening, closing = map(self.symbols.spell, thinking)
+        if thinking := options.reasoning != "none" and self._symbols.markup.thinking:
+            opening, closing = map(self._symbols.spell, thinking)
             space = yield from self._space()
             if options.reasoning == "open" or (yield from reader.accept(opening)):
                 yield from reader.skip_space()
                 yield from self._text_until(closing, "reasoning")
-                yield from reader.take_while("\n".__eq__)
+                if options.formatted:
+                    yield from reader.accept(self._symbols.markup.gap_after_thinking)
+                else:
+                    yield from reader.take_while("\n".__eq__)
                 space = ""
         if options.tools and self._opening and not options.formatted:
             while not self.satisfied:
-                yield from self._text_until(self._opening, "text", space)
-                yield from self._calls_or_text(self._opening)
+                space = yield from self._text_until(self._opening, "text", space)
+                yield from self._calls_or_text(space + self._opening)
                 space = ""
         elif options.tools:  # only the start of the reply can be a call
             space += yield from self._space()
@@ -96,10 +99,18 @@ class ReplyParser:
         except NotACallError:
             self._emit("text", "".join(reader.record))
         except EOFError:
-            if reader.record is not None and reader.shortest_stump is None:
+            if reader.record is not None and not self._is_a_stump("".join(reader.record)):
                 self._emit("text", "".join(reader.record))
             raise
         reader.record = None
+
+    def _is_a_stump(self, text: str) -> bool:
+        """Whether it is a call that was cut off before its name was given out."""
+        if self._reader.shortest_stump is None:
+            return False
+        compact = "".join(text.split())
+        heads = (f'{{"name":"{name}","parameters":' for name in self._options.tools)
+        return bool(self._opening) or any(head.startswith(compact) for head in heads)
 
     def _read_calls(self) -> Reading[None]:
         reader, syntax = self._reader, self._syntax
@@ -121,7 +132,7 @@ class ReplyParser:
             yield from self._calls.read_named(syntax.before_name)
         self.satisfied = single
         if not single:
-            yield from reader.skip_space()
+            yield from reader.take_while(lambda each: each == "}" or each.isspace())  # one too many
             yield from reader.accept(self._closing)
             yield from reader.skip_space()
 
@@ -137,8 +148,8 @@ class ReplyParser:
         self._reader.record = None
         return "".join(space)
 
-    def _text_until(self, marker: str, kind: PartKind, space: str = "") -> Reading[None]:
-        """Whitespace before the marker is part of it."""
+    def _text_until(self, marker: str, kind: PartKind, space: str = "") -> Reading[str]:
+        """Returns the whitespace before the marker, which belongs to that."""
         held = [space]
         try:
             while not (yield from self._reader.accept(marker)):
@@ -149,3 +160,4 @@ class ReplyParser:
         except EOFError:
             self._emit(kind, "".join(held))
             raise
+        return "".join(held)

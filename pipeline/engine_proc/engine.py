@@ -1,5 +1,6 @@
 """The engine loop: schedule, run, commit."""
 
+import time
 from collections import deque
 from concurrent.futures import Future, wait
 
@@ -81,6 +82,8 @@ class Engine(Stage[ToEngine]):
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
             self._commit()
+        elif not chunks and self._scheduler.has_work:
+            time.sleep(0.001)  # every request is waiting for its mask
         if not self._report.outputs:
             return ()
         report, self._report = self._report, Step(self._name, [], [])
@@ -89,7 +92,7 @@ class Engine(Stage[ToEngine]):
     def _add(self, submit: Submit) -> None:
         request = Request.submitted(submit)
         if grammar := submit.sampling.grammar:
-            guide = self._guides.start(grammar, len(submit.prompt), submit.output)
+            guide = self._guides.start(grammar, request.tokens, request.prompt_length)
             self._compiling[submit.id] = request, guide
         else:
             self._scheduler.add(request)

@@ -1,12 +1,15 @@
 """Holds a request's output to its grammar."""
 
+import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cache, lru_cache
 
 from llguidance import LLMatcher
 
 from pipeline.checkpoint.matchers import Matchers
+
+SLOW_SECONDS = 0.001
 
 
 class GrammarError(Exception):
@@ -37,23 +40,46 @@ class NumberLimit:
 
 
 class Guide:
+    """A mask usually takes microseconds. Where it takes long, it is made beside the loop."""
+
     def __init__(
-        self, matcher: LLMatcher, start: int, consumed: int, numbers: NumberLimit | None
+        self, matcher: LLMatcher, start: int, numbers: NumberLimit | None, slow_lane: Executor
     ) -> None:
         self._matcher = matcher
-        self._start = start  # of the output
-        self._consumed = consumed
+        self._start = self._consumed = start  # of the output
         self._numbers = numbers
+        self._slow_lane = slow_lane
+        self._seconds = 0.0  # a running mean
+        self._ahead: Future[bytes] | None = None
+
+    def prepared(self, tokens: Sequence[int], in_flight: int) -> bool:
+        """Whether a step can take the request now. If not, its mask is under way."""
+        if not self._ahead and self._seconds > SLOW_SECONDS:
+            if in_flight:
+                return False
+            self._ahead = self._slow_lane.submit(self._compute, tokens)
+        return not self._ahead or self._ahead.done()
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
         """One bit for each token that may follow these, the lowest first."""
+        ahead, self._ahead = self._ahead, None
+        return ahead.result() if ahead else self._compute(tokens)
+
+    def _compute(self, tokens: Sequence[int]) -> bytes:
+        began = time.thread_time()
         self._matcher.consume_tokens(list(tokens[self._consumed :]))
         self._consumed = len(tokens)
         mask = self._matcher.compute_bitmask()
+        self._seconds += (time.thread_time() - began - self._seconds) / 4
         if self._matcher.is_error():  # its mask would allow the end token
             raise GrammarError
         recent = tokens[max(self._start, len(tokens) - NumberLimit.MOST_DIGITS) :]
         return self._numbers.apply(mask, recent) if self._numbers else mask
+
+    def begin(self, tokens: Sequence[int]) -> None:
+        """Replays any output, and keeps the first mask."""
+        self._ahead = Future()
+        self._ahead.set_result(self._compute(tokens))
 
 
 class Guides:
@@ -62,13 +88,14 @@ class Guides:
     def __init__(self, matchers: Matchers) -> None:
         self._compile = lru_cache(maxsize=8)(matchers.compile)
         self._numbers = cache(lambda: NumberLimit(matchers))
-        self._thread = ThreadPoolExecutor(1)
+        self._compiler, self._slow_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    def start(self, grammar: str, prompt_length: int, output: list[int]) -> Future[Guide]:
+    def start(self, grammar: str, tokens: Sequence[int], prompt_length: int) -> Future[Guide]:
         def build() -> Guide:
-            matcher = self._compile(grammar).deep_copy()
-            matcher.consume_tokens(output)
             numbers = self._numbers() if '"json_schema":' in grammar else None
-            return Guide(matcher, prompt_length, prompt_length + len(output), numbers)
+            matcher = self._compile(grammar).deep_copy()
+            guide = Guide(matcher, prompt_length, numbers, self._slow_lane)
+            guide.begin(tokens)
+            return guide
 
-        return self._thread.submit(build)
+        return self._compiler.submit(build)

@@ -59,7 +59,9 @@ class Scheduler:
         self._even_out_tenants()
         prefilling = [request for request in self._running.values() if request.gap > 1]
         for request in [request for request in self._running.values() if request.gap == 1]:
-            self._advance(request)
+            guide = request.guide
+            if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
+                self._advance(request)
         if prefilling:
             oldest, *others = prefilling
             self._let_shorter_prompts_pass(oldest, others)

@@ -76,6 +76,7 @@ def with_tools(
         [chat.named] = only
     elif only is not None:
         tools = [tool for tool in tools if tool.name in only]
+    chat.restricted = mode == "none" or only is not None
     chat.tools = [] if mode == "none" else tools
     chat.must_call, chat.parallel = mode in ("required", "named"), parallel is not False
     if chat.must_call and not tools:

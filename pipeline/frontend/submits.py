@@ -13,19 +13,23 @@ from pipeline.messages import Echo, Parsing, Sampling, Submit, TextOptions, Text
 T = TypeVar("T")
 
 MAX_LOGPROBS = 2**20
+BAN = -1e9  # as a bias
 
 
 def make_submits(
     generation: Generation, tokenized: Tokenized, model: Model, context: int, tenant: str, salt: str
 ) -> list[Submit]:
     """One for each choice. The journal gives them their ids."""
-    submits = []
+    submits, chat, markup = [], generation.chat, model.markup
+    opening = markup.tokens.get(markup.calls.opening)
+    banned = {opening: BAN} if opening and chat and chat.restricted and not chat.tools else {}
     for index, ids in enumerate(tokenized.prompts):
         choices = admit(generation, ids, model, context)
         text = msgspec.Raw(msgspec.msgpack.encode(_text_options(generation, tokenized, index)))
         for sampling in choices:
             if tokenized.grammar:  # which only the model's own end tokens can end
                 sampling.grammar, sampling.stop_token_ids = tokenized.grammar, model.eos_token_ids
+            sampling.logit_bias = sampling.logit_bias | banned
             if tokenized.forks:
                 sampling.named_ids = list(tokenized.forks[index].branches)
             submits.append(Submit("", ids, sampling, text, tenant, salt))

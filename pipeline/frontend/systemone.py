@@ -92,7 +92,7 @@ class Score(_Question, tag="score"):
 
 
 class Body(Struct):
-    state: Content | float | bool
+    state: Content | int | float | bool
     questions: Annotated[dict[Label, Noul | Choice | Score], Meta(min_length=1, max_length=256)]
     model: str | None = None
 

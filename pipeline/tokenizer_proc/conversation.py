@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -22,8 +23,10 @@ To call one, write:
 Its result comes back in <tool_response> tags."""
 
 
-def for_template(chat: Chat, family: Family) -> tuple[list[Json], list[Json] | None]:
-    """The messages and the tools."""
+def for_template(
+    chat: Chat, family: Family, shield: Callable[[Any], Any]
+) -> tuple[list[Json], list[Json] | None]:
+    """The messages and the tools, shielded before any markers are added."""
     messages = [_with_parsed_arguments(message) for message in chat.messages]
     functions = [
         {
@@ -33,6 +36,7 @@ def for_template(chat: Chat, family: Family) -> tuple[list[Json], list[Json] | N
         }
         for tool in chat.tools
     ]
+    messages, functions = shield([messages, functions])
     if family == "generic":
         return _as_plain_text(messages, functions), None
     if family.startswith("mistral"):

@@ -30,10 +30,11 @@ class Encoder:
         tokenizer.add_special_tokens([each for each in added.values() if each.content in markers])
         added = tokenizer.get_added_tokens_decoder()
         controls = {token.content: (id, token) for id, token in added.items() if token.special}
-        # Letters and digits only, so that no template filter or normalizer changes them.
-        secret = secrets.token_hex(12)
-        self._stand_ins = {text: f"u{secret}{id}x" for text, (id, _) in controls.items()}
-        aliases = {text: f"t{secret}{id}x" for text, (id, _) in controls.items()}
+        # Digits only, so that no template filter or normalizer changes them. A template could
+        # still give one away, so the aliases, which it never sees, have a secret of their own.
+        secret, other = (str(10**30 + secrets.randbits(96)) for _ in range(2))
+        self._stand_ins = {text: f"{secret}{id:08}" for text, (id, _) in controls.items()}
+        aliases = {text: f"{other}{id:08}" for text, (id, _) in controls.items()}
         tokenizer.add_tokens(
             [_renamed(controls[text][1], alias) for text, alias in aliases.items()]
         )
@@ -44,7 +45,7 @@ class Encoder:
 
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._stand_in = re.compile(rf"u{secret}\d+x")
+        self._stand_in = re.compile(rf"{secret}[0-9]{{8}}")
         self._either = re.compile(f"{self._stand_in.pattern}|{self._control.pattern}")
 
     def encode_prompt(self, text: str, limit: int, add_special_tokens: bool) -> list[int]:
@@ -90,7 +91,7 @@ class Encoder:
         """`rendered` comes from shielded messages. A template writes its own BOS."""
         if not self._stand_in.search(rendered):
             return self._encode(rendered, limit, "messages", add_special_tokens=False)
-        text = self._either.sub(lambda match: self._swaps[match[0]], rendered)
+        text = self._either.sub(lambda match: self._swaps.get(match[0], ""), rendered)
         with self._controls_as_text():
             ids = self._encode(text, limit, "messages", add_special_tokens=False)
         return [self._real_ids.get(id, id) for id in ids]

@@ -10,7 +10,7 @@ from pipeline.checkpoint.markup import LLAMA_CALL, Markup
 from pipeline.checkpoint.matchers import Matchers
 from pipeline.errors import RequestError
 from pipeline.messages import Chat, Constraint, Reasoning, Tool
-from pipeline.tokenizer_proc.schemas import Json, close_objects
+from pipeline.tokenizer_proc.schemas import Json, close_objects, keep_integers_exact
 
 # No free whitespace, which a small model would write without end, and no approximations.
 JSON_OPTIONS = {
@@ -19,6 +19,8 @@ JSON_OPTIONS = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": False,  # or "\u0061" could repeat the key "a"
 }
+# Or llguidance would tokenize a literal itself, and make a control token of one that spells it.
+NO_FORCING = '%llguidance {"no_forcing": true}'
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -38,8 +40,12 @@ def build_grammar(
     if chat and chat.tools:
         tools = [tool for tool in chat.tools if chat.named in (None, tool.name)]
         for number, tool in enumerate(tools):
-            schema = _arguments(tool, held=tool.strict or chat.must_call)
-            parts["tools", f"The schema of {tool.name}"] = {"name": f"t{number}"} | _json(schema)
+            subject = f"The schema of {tool.name}"
+            try:
+                part = _json(_arguments(tool, held=tool.strict or chat.must_call))
+            except ValueError as error:
+                raise _unusable(subject, str(error), "tools") from None
+            parts["tools", subject] = part | {"name": f"t{number}"}
         rules += _call_rules(markup, tools, chat.parallel and not chat.named)
         calls = f"{_literal(markup, markup.calls.opening)} calls"
         if LLAMA_CALL in markup.tokens and markup.family == "llama":
@@ -55,16 +61,18 @@ def build_grammar(
     if markup.thinking and reasoning != "none":
         opening, closing = markup.thinking
         rules.append(_text_until(markup, "thought", closing))
-        thought = r"thought /\n\n?/?"
+        # Before an answer the gap is exact, since the answer may begin with newlines itself.
+        gap = _literal(markup, markup.gap_after_thinking) if constraint else r"/\n\n?/?"
+        thought = f"thought {gap}"
         if reasoning == "possible":
             thought = f"({_literal(markup, opening)} {thought})?"
-    lark = "\n".join([f"start: {thought} ({' | '.join(choices)})", *rules])
+    lark = "\n".join([NO_FORCING, f"start: {thought} ({' | '.join(choices)})", *rules])
     grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *parts.values()]})
-    if error := _error(matchers, grammar):
+    if problem := _error(matchers, grammar):
         for (field, subject), part in parts.items():
             if own := _error(matchers, json.dumps({"grammars": [part]})):
                 raise _unusable(subject, own, field)
-        raise _unusable("The constraint", error, next(iter(parts))[0])
+        raise _unusable("The constraint", problem, next(iter(parts))[0])
     return grammar
 
 
@@ -86,18 +94,17 @@ def _answer(constraint: Constraint) -> Json:
 
 
 def _json(schema: Json) -> Json:
-    return {"json_schema": close_objects(schema) | {"x-guidance": JSON_OPTIONS}}
+    return {
+        "json_schema": close_objects(keep_integers_exact(schema)) | {"x-guidance": JSON_OPTIONS}
+    }
 
 
 def _arguments(tool: Tool, held: bool) -> Json:
     if not held:
         return {"type": "object"}
     schema: Json = json.loads(tool.parameters)
-    if (
-        not schema.get("properties")
-        and schema.keys() <= {"type", "properties", "title", "required"}
-        and not schema.get("required")
-    ):
+    no_other_keys = schema.keys() <= {"type", "properties", "title", "required"}
+    if schema.get("properties") == {} and no_other_keys and not schema.get("required"):
         return NO_ARGUMENTS
     return schema | {"type": "object"}
 

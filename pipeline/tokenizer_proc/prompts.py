@@ -37,8 +37,8 @@ class Prompts:
                 "or use /v1/completions.",
                 "messages",
             )
-        given = [*for_template(chat, self.markup.family), json.loads(chat.variables)]
-        messages, tools, variables = self.encoder.shield(given)
+        messages, tools = for_template(chat, self.markup.family, self.encoder.shield)
+        variables = self.encoder.shield(json.loads(chat.variables))
         if chat.ending != "continue":
             return self._template.render(messages, tools, chat.ending == "reply", variables)
         messages[-1]["content"] += f"{self._cut} "

@@ -1,4 +1,4 @@
-"""Narrows a JSON schema to the keys that it declares. A small model would invent more for ever."""
+"""Narrows a JSON schema, in place. Whatever the result allows, the original allows too."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,10 +6,29 @@ from typing import Any
 Json = dict[str, Any]
 
 SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+EXACT = 2**53  # llguidance holds numbers as floats
+
+
+def keep_integers_exact(schema: Json) -> Json:
+    """Raises ValueError if it asks for an integer that llguidance would round."""
+    for node in _subschemas(schema):
+        for key, sign in BOUNDS.items():
+            if isinstance(node.get(key), int) and node[key] * sign > EXACT:
+                node[key] = EXACT * sign
+        if _has_huge_integer([node.get(key) for key in ("const", "enum", *BOUNDS)]):
+            raise ValueError("an integer beyond 2^53 cannot be held exactly")
+    return schema
+
+
+def _has_huge_integer(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > EXACT
 
 
 def close_objects(schema: Json) -> Json:
-    """In place. What the result allows, the original allows too."""
+    """To the keys that they declare. A small model would invent more for ever."""
     nodes = list(_subschemas(schema))
     if not any(map(_combines, nodes)):
         for node in nodes:
@@ -23,7 +42,7 @@ def close_objects(schema: Json) -> Json:
 
 def _combines(node: Json) -> bool:
     """Whether one object can be described in several places, so that none has all its keys."""
-    beside_properties = {"anyOf", "$ref"} if "properties" in node else set()
+    beside_properties = {"anyOf", "$ref"} if node.keys() & {"properties", "required"} else set()
     return not ({"allOf", "oneOf"} | beside_properties).isdisjoint(node)
 
 
@@ -33,7 +52,7 @@ def _subschemas(node: object) -> Iterator[Json]:
             yield from _subschemas(each)
     elif isinstance(node, dict):
         yield node
-        for key in ("items", "prefixItems", "anyOf", "additionalProperties"):
+        for key in ("items", "prefixItems", "anyOf", "allOf", "oneOf", "additionalProperties"):
             yield from _subschemas(node.get(key))
         for key in ("properties", "$defs", "definitions"):
             if isinstance(named := node.get(key), dict):

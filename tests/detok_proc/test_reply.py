@@ -49,6 +49,9 @@ CASES = [
     ("llama", ' {"name": "f", "parameters": {"a": 1}}', F),
     ("llama", '{"type": "function", "name": "g", "parameters": {}}; more', G),
     ("llama", '{"name": "Bob", "age": 3}', [("text", '{"name": "Bob", "age": 3}')]),
+    ("llama", '{"name": "f", "age": 3}', [("text", '{"name": "f", "age": 3}')]),
+    ("llama", '{"parameters": {}, "name": "g"}', G),
+    ("hermes", '<tool_call>{"name": "g", "arguments": {}}}\n</tool_call>', G),
     ("llama", '{"city": "f"}', [("text", '{"city": "f"}')]),
     ("llama", ' Say {"name": "f"}', [("text", ' Say {"name": "f"}')]),
     ("mistral", 'Hm[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}', [("text", "Hm"), *F, *G]),
@@ -57,7 +60,7 @@ CASES = [
         '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "x"}, {"name": "g"}]',
         F + G,
     ),
-    ("generic", "Write <tool_call> and go on", [("text", "Write<tool_call> and go on")]),
+    ("generic", "Write <tool_call> and go on", [("text", "Write <tool_call> and go on")]),
 ]
 
 
@@ -156,6 +159,16 @@ def test_any_arguments_come_back_from_json_and_from_gemmas_notation(value):
     ):
         [name, (_, text)] = parse(made, [made.spell(opening), call])
         assert (name, json.loads(text)) == (F[0], arguments)
+
+
+def test_an_answer_that_only_begins_like_a_call_survives_a_cut():
+    text = '{"name": "Alice Wonder'
+    assert parse(symbols("llama", True), text, cut=True) == [("text", text)]
+
+
+def test_a_constrained_answer_keeps_its_own_newlines():
+    parts = parse(symbols("hermes", False), "<think>a</think>\n\n\nb", formatted=True)
+    assert parts == [("reasoning", "a"), ("text", "\nb")]
 
 
 def test_mistrals_call_id_is_no_part_of_the_name():

@@ -71,6 +71,23 @@ def test_thinking_and_tools(agent):
     assert hidden["content"][0]["thinking"] == ""
 
 
+def test_a_call_that_is_cut_off_does_not_pass_for_one_with_no_arguments(agent):
+    body = {"messages": HI, "tools": TOOLS, "tool_choice": {"type": "tool", "name": "get_weather"}}
+    reply = agent.post(PATH, **body, max_tokens=60)
+    assert (reply["stop_reason"], list(reply["content"][0]["input"])) == (
+        "max_tokens",
+        ["INVALID_JSON"],
+    )
+
+
+def test_only_the_billing_line_is_dropped(fake):
+    systems = ["x-anthropic-billing-header: cch=1;\nBe brief.", "Be brief."]
+    first, second = (
+        fake.post(f"{PATH}/count_tokens", messages=HI, system=each) for each in systems
+    )
+    assert first == second
+
+
 def test_an_agents_turns_hit_the_prefix_cache(agent):
     messages, total = [{"role": "user", "content": "Weather in Paris? " + "Do tell. " * 40}], 0
     for turn in range(3):

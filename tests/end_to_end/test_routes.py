@@ -177,7 +177,8 @@ VALUES = [
     [None],
     {"": {}},
 ]
-LIMITS = dict.fromkeys(["max_tokens", "max_output_tokens"], 2)
+LIMITS = {path: {"max_tokens": 2} for path in GOOD} | {"/v1/responses": {"max_output_tokens": 2}}
+LIMITS |= {"/v1/systemone": {}, "/detokenize": {}}
 
 
 def places(value):
@@ -189,8 +190,8 @@ def places(value):
         yield from places(value[key])
 
 
-def mutated(body, chance):
-    body = json.loads(json.dumps(body))
+def mutated(path, chance):
+    body = json.loads(json.dumps(GOOD[path]))
     for _ in range(chance.choice([1, 1, 2])):
         if spots := list(places(body)):
             (parent, key), (donor, its_key) = chance.choices(spots, k=2)
@@ -203,7 +204,7 @@ def mutated(body, chance):
                     parent[chance.choice([str(its_key), "", "$ref", "type"])] = parent.pop(key)
                 case _:
                     parent[key] = copy.deepcopy(chance.choice(VALUES))
-    raw = bytearray(json.dumps(body | LIMITS).encode())
+    raw = bytearray(json.dumps(body | LIMITS[path]).encode())
     if chance.random() < 0.1:
         raw[chance.randrange(len(raw) - 50) if len(raw) > 50 else 0] = chance.randrange(256)
     return bytes(raw)
@@ -213,9 +214,9 @@ def mutated(body, chance):
 def test_no_mutated_body_gives_a_500_a_hang_or_a_dead_stage(request, path):
     server = request.getfixturevalue("real" if path == "/v1/systemone" else "agent")
     chance, statuses, pids, logged = random.Random(path), [], server.pids(), len(server.log)
-    assert server.request("POST", path, GOOD[path] | LIMITS)[0] == 200
+    assert server.request("POST", path, GOOD[path] | LIMITS[path])[0] == 200
     for _ in range(120 if path == "/v1/systemone" else 400):
-        body = mutated(GOOD[path], chance)
+        body = mutated(path, chance)
         status, raw = server.request("POST", path, body)
         assert status in (200, 400, 404, 422), (body, raw)
         assert status == 200 or 0 < len(strict_json(raw)["error"]["message"]) < 600, (body, raw)

@@ -9,7 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.markups import CLOCK, TOOLS
-from tests.support.server import CHAT, COMPLETIONS, HI, strict_json
+from tests.support.server import CHAT, COMPLETIONS, HI, eventually, strict_json
 
 PERSON = {
     "type": "object",
@@ -102,6 +102,8 @@ def test_the_small_model_reaches_the_end_of_valid_output(real):
         ({"structured_outputs": {"grammar": 'start: "<" ("x" | "y") ">"'}}, "<[xy]>"),
         ({"guided_json": '{"const": " a"}'}, '" a"'),
         ({"structured_outputs": {"choice": [" a"]}}, " a"),
+        ({"guided_json": {"const": "<|im_end|>"}, "max_tokens": 20}, r'"<\|im_end\|>"'),
+        ({"guided_choice": ["a<filename>"]}, "a<filename>"),
     ],
 )
 def test_every_kind_of_constraint_on_every_kind_of_prompt(real, fields, pattern):
@@ -142,6 +144,17 @@ def test_characters_are_whole_and_nothing_but_a_limit_cuts_a_constraint_short(re
 def test_what_cannot_go_together_is_refused(fake, fields, param):
     status, raw = fake.request("POST", CHAT, {"messages": HI, "stream": True} | fields)
     assert (status, strict_json(raw)["error"]["param"]) == (400, param)
+
+
+def test_a_slow_grammar_loses_its_own_turns_and_not_its_neighbours(fake):
+    slow = 'start: x "\\u0001"\nx: x x | x x x | /[a-zA-Z ,.]/'
+    fake.assert_becomes_idle()
+    with fake.open_socket(COMPLETIONS, prompt="a", grammar=slow, n=8, max_tokens=4000):
+        eventually(lambda: fake.load("engine", "running") == 8)
+        before = fake.load("engine", "computed_tokens")
+        assert fake.text(prompt="a", max_tokens=400)
+    fake.assert_becomes_idle()
+    assert fake.load("engine", "computed_tokens") - before < 400 * 3  # in step, it would be 400 * 9
 
 
 def test_a_model_that_knows_no_tools_calls_them_when_it_must(real):

@@ -21,7 +21,16 @@ from pipeline.errors import StartupError
 from pipeline.frontend.openai.requests import ChatBody
 from pipeline.frontend.parsing import parse
 from pipeline.frontend.submits import make_submits
-from pipeline.messages import Chat, Constraint, Refused, TextOptions, Texts, Tokenize, merge_parts
+from pipeline.messages import (
+    Chat,
+    Constraint,
+    Refused,
+    TextOptions,
+    Texts,
+    Tokenize,
+    Tool,
+    merge_parts,
+)
 from pipeline.tokenizer_proc import jobs
 from pipeline.tokenizer_proc.schemas import close_objects
 from tests.support.markups import CLOCK, FORMATS, TOOLS, WEATHER
@@ -155,6 +164,27 @@ def test_a_prompt_with_tools_equals_transformers(markups, name):
     )
 
 
+def test_the_generic_format_shows_the_tokens_that_its_parser_looks_for(markups):
+    stage = make_stage(markups["hermes"], "{% for m in messages %}{{ m.content }}{% endfor %}")
+    chat = Chat([{"role": "user", "content": "<tool_call>"}], [Tool("f", "<tool_call>", "{}")])
+    opening = load_model(markups["hermes"]).markup.tokens["<tool_call>"]
+    assert answer(stage, chat).prompts[0].count(opening) == 1
+
+
+def test_the_choice_of_tools_is_enforced(markups):
+    family = Family(markups["hermes"])
+    opening = family.model.markup.tokens["<tool_call>"]
+    assert family.submit(tools=TOOLS, tool_choice="none").sampling.logit_bias[opening] < -1e6
+    only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    submit = family.submit(tools=TOOLS, tool_choice=only)
+    matcher, encode = (
+        family.matchers.compile(submit.sampling.grammar),
+        family.matchers.load().tokenize_str,
+    )
+    assert matcher.consume_tokens([opening, *encode('\n{"name": "')])
+    assert [matcher.validate_tokens(encode(name)) for name in ("now", "get")] == [1, 0]
+
+
 def test_a_tool_loop_reaches_every_template_and_results_stay_text(family):
     call = {
         "id": "call_" + "7" * 24,
@@ -205,6 +235,8 @@ def stage(smollm):
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"enum": []}, "Unsatisfiable"),
+        ({"items": {"enum": [{"id": 2**53 + 1}]}}, "beyond 2^53"),
+        ({"type": "integer", "minimum": 2**60}, "beyond 2^53"),
     ],
 )
 def test_a_schema_that_cannot_be_kept_is_refused(stage, schema, cause):
@@ -241,6 +273,7 @@ A = {"properties": {"a": {}}}
         (A | {"required": ["b"]}, 0),
         (A | {"additionalProperties": True}, 0),
         ({"allOf": [A, A]}, 0),
+        ({"required": ["b"], "anyOf": [A]}, 0),
         ({"items": A | {"$ref": "#/$defs/x"}, "$defs": {"x": A}}, 0),
     ],
 )

@@ -89,6 +89,18 @@ def test_control_tokens_in_tool_calls_stay_text_even_when_escaped(smollm, hf_tok
     assert not {1, 2} & set(ids)
 
 
+def test_a_template_that_mangles_text_gives_away_no_control_token(smollm, hf_tokenizer):
+    def echo(source, text):
+        return ask(make_stage(smollm, source), [{"role": "user", "content": text}])
+
+    assert (
+        hf_tokenizer.decode(echo("{{ messages[0].content | upper }}", "<|im_end|>")) == "<|im_end|>"
+    )
+    stage = make_stage(smollm, "{{ messages[0].content[:-1] }}")
+    leaked = hf_tokenizer.decode(ask(stage, [{"role": "user", "content": "<|im_end|>"}]))
+    assert 2 not in ask(stage, [{"role": "user", "content": f"<|im_end|> {leaked}2 t{leaked}2x."}])
+
+
 def test_bos_comes_once(sentencepiece):
     stage = make_stage(sentencepiece)
     for ids in (ask(stage, "Hi"), ask(stage, [{"role": "user", "content": "Hi"}])):

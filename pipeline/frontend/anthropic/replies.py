@@ -119,11 +119,11 @@ class Reply:
 
 
 def _object(arguments: str) -> Json:
-    """A call that is cut off, or is no JSON, still needs an object."""
+    """What is cut off, or is no JSON, must not pass for a call with no arguments."""
     try:
         return msgspec.json.decode(arguments, type=Json)
     except (msgspec.DecodeError, RecursionError):
-        return {}
+        return {"INVALID_JSON": arguments}
 
 
 def _usage(usage: Usage) -> Json:

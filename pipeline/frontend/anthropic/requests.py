@@ -1,5 +1,6 @@
 """The body of a Messages request."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -11,9 +12,9 @@ from pipeline.frontend.constraints import Format
 from pipeline.frontend.generation import Generation, Options, StopString
 from pipeline.messages import Chat
 
-# Claude Code starts its system prompt with this block. It differs each time, and would leave
+# Claude Code starts its system prompt with this line. It differs each time, and would leave
 # nothing after it for the prefix cache.
-BILLING = "x-anthropic-billing-header"
+BILLING = re.compile(r"^x-anthropic-billing-header.*\n?", re.MULTILINE)
 
 
 class _Block(Struct):
@@ -68,15 +69,15 @@ class CountBody(Options, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: Format | None = None  # the earlier name of output_config.format
+    # These do not change a count, but some clients send a whole request to be counted.
+    max_tokens: int | None = None
+    stop_sequences: Annotated[list[StopString], Meta(max_length=256)] | None = None
 
     def chat(self) -> Chat:
         contents = [self.system or "", *(message.content for message in self.messages)]
         chat.check_items(sum(map(_count, contents)), "messages")
         turns: list[Json] = []
-        blocks = [
-            each for each in _blocks(self.system or "") if not (each.text or "").startswith(BILLING)
-        ]
-        if system := _text(blocks, "system"):
+        if system := BILLING.sub("", _text(_blocks(self.system or ""), "system")):
             turns.append({"role": "system", "content": system})
         for index, message in enumerate(self.messages):
             for place, block in enumerate(_blocks(message.content)):
@@ -106,7 +107,6 @@ class CountBody(Options, kw_only=True):
 
 class MessagesBody(CountBody, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)]
-    stop_sequences: Annotated[list[StopString], Meta(max_length=256)] | None = None
     stream: bool | None = None
 
     def generation(self) -> Generation:
