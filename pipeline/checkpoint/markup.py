@@ -30,6 +30,10 @@ class CallSyntax(Struct, frozen=True):
     separator: str | None = ""  # None if a turn has only one call
     listed: bool = False  # one opening, and then the calls in a JSON list
 
+    def head(self, name: str) -> str:
+        """A call from after its opening up to its arguments."""
+        return self.before_name + name + self.before_arguments
+
 
 _HERMES = CallSyntax(
     "<tool_call>", '\n{"name": "', after="}\n", closing="</tool_call>", separator="\n"

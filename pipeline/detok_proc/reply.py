@@ -109,7 +109,7 @@ class ReplyParser:
         if self._reader.shortest_stump is None:
             return False
         compact = "".join(text.split())
-        heads = (f'{{"name":"{name}","parameters":' for name in self._options.tools)
+        heads = (self._syntax.head(name).replace(" ", "") for name in self._options.tools)
         return bool(self._opening) or any(head.startswith(compact) for head in heads)
 
     def _read_calls(self) -> Reading[None]:

@@ -37,6 +37,11 @@ def unsupported_part(kind: str, field: str) -> RequestError:
     )
 
 
+def is_prefill(last: Json) -> bool:
+    """Whether a conversation's last turn is one for the model to go on with."""
+    return last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+
+
 def make_call(id: str | None, name: str, arguments: str | None, field: str) -> Json:
     check_shape((arguments or "").encode(), "A tool call's `arguments`", field)
     function = {"name": name, "arguments": arguments or "{}"}
@@ -62,8 +67,8 @@ def with_tools(
     chat: Chat,
     tools: list[Tool],
     mode: str,
-    only: list[str] | None = None,
-    parallel: bool | None = None,
+    only: list[str] | None,
+    parallel: bool | None,
 ) -> Chat:
     """`mode` is auto, none, required or named. `only` narrows the choice to these names."""
     names = {tool.name for tool in tools}

@@ -86,6 +86,7 @@ _Extras = msgspec.defstruct("Extras", [(name, msgspec.Raw, _NULL) for name in NO
 
 
 def decode(raw: bytes, shape: type[T], *, checked: bool = False) -> T:
+    """`checked` says that an earlier call has held these bytes to the limits on JSON's shape."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
     if not checked:
@@ -98,8 +99,8 @@ def decode(raw: bytes, shape: type[T], *, checked: bool = False) -> T:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
 
 
-def parse(raw: bytes, shape: type[T]) -> T:
-    body = decode(raw, shape)
+def parse(raw: bytes, shape: type[T], *, checked: bool = False) -> T:
+    body = decode(raw, shape, checked=checked)
     extras = msgspec.structs.asdict(decode(raw, _Extras, checked=True))
     for name, value in extras.items():
         if value == _NULL or hasattr(body, name):

@@ -29,7 +29,8 @@ def make_submits(
         for sampling in choices:
             if tokenized.grammar:  # which only the model's own end tokens can end
                 sampling.grammar, sampling.stop_token_ids = tokenized.grammar, model.eos_token_ids
-            sampling.logit_bias = sampling.logit_bias | banned
+            if banned:
+                sampling.logit_bias = sampling.logit_bias | banned
             if tokenized.forks:
                 sampling.named_ids = list(tokenized.forks[index].branches)
             submits.append(Submit("", ids, sampling, text, tenant, salt))

@@ -10,8 +10,7 @@ import msgspec
 
 from pipeline.checkpoint.markup import SYNTAX, Family
 from pipeline.messages import Chat
-
-Json = dict[str, Any]
+from pipeline.tokenizer_proc.schemas import Json
 
 INSTRUCTIONS = """You can call these functions:
 {tools}

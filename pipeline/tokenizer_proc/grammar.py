@@ -114,7 +114,7 @@ def _call_rules(markup: Markup, tools: list[Tool], parallel: bool) -> list[str]:
     syntax = markup.calls
 
     def head(tool: Tool) -> str:
-        text = syntax.before_name + tool.name + syntax.before_arguments
+        text = syntax.head(tool.name)
         # A bare call begins as a JSON answer does. The lexer never goes back, so both must be
         # cut into the same pieces.
         pieces = [text] if syntax.opening else re.findall(r'"[^"]*"|[^"]+', text)

@@ -85,8 +85,7 @@ class CountBody(Options, kw_only=True):
         if not turns:
             raise RequestError("`messages` has no content.", "messages")
 
-        last = turns[-1]
-        prefill = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
+        prefill = chat.is_prefill(turns[-1])
         variables = chat.thinking_variables((self.output_config or _OutputConfig()).effort)
         variables["enable_thinking"] = bool(self.thinking and self.thinking.type != "disabled")
         made = Chat(

@@ -168,9 +168,8 @@ class ChatBody(Body, kw_only=True):
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
             raise RequestError(message, "continue_final_message")
-        prefill = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
         silent = self.continue_final_message is None and self.add_generation_prompt is None
-        if self.continue_final_message or (prefill and silent):
+        if self.continue_final_message or (silent and chat.is_prefill(last)):
             return "continue"
         return "none" if self.add_generation_prompt is False else "reply"
 
@@ -216,4 +215,6 @@ class _Either(Struct):
 def parse_either(raw: bytes) -> ChatBody | CompletionBody:
     """For the routes that take both."""
     is_chat = decode(raw, _Either).messages != _Either().messages
-    return parse(raw, ChatBody) if is_chat else parse(raw, CompletionBody)
+    if is_chat:
+        return parse(raw, ChatBody, checked=True)
+    return parse(raw, CompletionBody, checked=True)
