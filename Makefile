@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-clients test-xla lint
+.PHONY: run test test-clients test-ray test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
@@ -15,6 +15,11 @@ test: .venv/installed-dev
 # Real clients, in an environment of their own, against the server from .venv.
 test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_modules/installed
 	.venv-clients/bin/python -m pytest tests/clients
+
+# A head and a worker node, in a network namespace with no route out. So the download comes first.
+test-ray: .venv/installed-dev .venv/installed-ray
+	$(BIN)/python -c 'from tests.support.server import download; download()'
+	tests/ray/isolated $(BIN)/python -m pytest tests/ray $(ARGS)
 
 # The static graphs on torch-xla, and the engine again on torch 2.9, which Neuron needs.
 test-xla: .venv-xla/installed

@@ -142,7 +142,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         path = arguments.gguf or Path(scratch, "f16.gguf")
         if not arguments.gguf:
-            export(locate_model(model_dir)[0], path)
+            export(locate_model(model_dir), path)
         peer = LlamaCpp(path)
         # A build without this CPU's vector instructions would be no fair peer, so show them.
         print(llama.llama_print_system_info().decode(), file=sys.stderr)

@@ -16,7 +16,7 @@ import uvloop
 import local_server
 from local_server import LocalServer
 from pipeline.supervisor.listener import raise_open_file_limit
-from streaming import open_session, read_stream
+from streaming import checked, open_session, read_stream
 from workloads import Trace
 
 chance = random.Random(0)
@@ -33,12 +33,6 @@ def completion(
 def words() -> str:
     """64 tokens of text, so that a request passes through every stage."""
     return "".join(chance.choices([" river", " stone", " light", " and", " of", " the"], k=64))
-
-
-def checked(traces: list[Trace]) -> list[Trace]:
-    if errors := [trace.error for trace in traces if trace.error]:
-        raise SystemExit(f"{len(errors)} of {len(traces)} streams failed: {errors[0]}")
-    return traces
 
 
 async def gauge(server: LocalServer, session: aiohttp.ClientSession, role: str, name: str) -> int:

@@ -35,6 +35,12 @@ async def read_stream(session: aiohttp.ClientSession, url: str, body: dict[str, 
     return trace
 
 
+def checked(traces: list[Trace]) -> list[Trace]:
+    if errors := [trace.error for trace in traces if trace.error]:
+        raise SystemExit(f"{len(errors)} of {len(traces)} streams failed: {errors[0]}")
+    return traces
+
+
 async def _read_events(reply: aiohttp.ClientResponse, trace: Trace) -> None:
     complete = False
     async for line in reply.content:

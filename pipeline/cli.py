@@ -11,10 +11,9 @@ from pipeline import logs
 from pipeline.commands.compile import compile_model
 from pipeline.commands.doctor import doctor
 from pipeline.commands.flags import PROGRAM, parse_command
-from pipeline.config import Settings
-from pipeline.errors import StartupError
+from pipeline.config import Config
+from pipeline.errors import StageDiedError, StartupError
 from pipeline.supervisor.banner import banner
-from pipeline.supervisor.crew import StageDiedError
 from pipeline.supervisor.download import locate_model
 from pipeline.supervisor.server import Server
 
@@ -32,21 +31,26 @@ def _run(arguments: Sequence[str]) -> int:
     _on_stop_signals(lambda number, _: os._exit(128 + number))
     try:
         command = parse_command(arguments, os.environ)
-        settings, role = command.settings, command.name.replace("serve", "supervisor")
-        logs.configure(role, settings.log_level)
+        config, role = command.config, command.name.replace("serve", "supervisor")
+        logs.configure(role, config.server.log_level)
         logs.set_title(role)
         if command.name == "serve":
-            return _serve(settings)
-        if command.name == "compile":
-            folder, _ = locate_model(settings.model_dir)
-            _on_stop_signals(signal.default_int_handler)
-            return compile_model(settings, folder)
+            return _serve(config)
         if command.self_test:
             from pipeline.commands.self_test import self_test  # it needs torch
 
             _on_stop_signals(signal.default_int_handler)
-            return self_test(settings)
-        return doctor(settings)
+            return self_test(config.server)
+        # Of several models, those for other devices have nothing to compile or plan.
+        every = [each.settings for each in config.models]
+        models = [each for each in every if each.device in ("auto", "neuron")] or every
+        if command.name == "doctor":
+            return doctor(models)
+        folders = [locate_model(each.model_dir) for each in models]
+        _on_stop_signals(signal.default_int_handler)
+        for settings, folder in zip(models, folders, strict=True):
+            compile_model(settings, folder)
+        return 0
     except KeyboardInterrupt:
         return 130
     except (StartupError, StageDiedError) as error:
@@ -54,12 +58,12 @@ def _run(arguments: Sequence[str]) -> int:
         return 1
 
 
-def _serve(settings: Settings) -> int:
-    server = Server(settings)
+def _serve(config: Config) -> int:
+    server = Server(config)
     _on_stop_signals(lambda *_: server.stop())
     with server:
         if server.serving:
-            print(banner(server.url, server.model, server.needs_key), flush=True)
+            print(banner(server.url, server.models, server.config), flush=True)
         server.watch()
     return 0
 

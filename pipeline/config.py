@@ -1,6 +1,6 @@
-"""The server's settings. Each field is a flag, and a PIPELINE_<FLAG> environment variable."""
+"""The server's settings. Each is a flag, a PIPELINE_<FLAG> variable and a config file's key."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
@@ -8,6 +8,7 @@ Name = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Patience = Annotated[float, Meta(ge=1, le=1e7)]  # several heartbeats, at least
+Gibibytes = Annotated[float, Meta(gt=0, le=2**20)]
 Rate = Annotated[int, Meta(ge=1, le=2**48)]
 
 SECRETS = ("api_key", "admin_key")  # settings whose values no message may show
@@ -21,12 +22,10 @@ def about(description: str) -> Meta:
     return Meta(description=description)
 
 
-class Settings(Struct, frozen=True, kw_only=True):
-    """None means that the value is worked out from the machine and the model."""
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    """Each model has its own. None means that it is worked out from the machine and the model."""
 
-    model_dir: Annotated[Name, about("a Hugging Face folder, a hub id, or id@revision")]
-    host: Annotated[Name, about("the IPv4 or IPv6 address to listen on")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), about("the port; 0 takes a free one")] = 8080
+    model_dir: Annotated[str, about("a Hugging Face folder, a hub id, or id@revision")] = ""
     served_model_name: Annotated[
         tuple[Name, ...], about("the names that clients use for the model (default: --model-dir)")
     ] = ()
@@ -47,13 +46,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_num_seqs: Annotated[Count | None, about("the most requests that run at once")] = None
     max_num_batched_tokens: Annotated[Count | None, about("the most tokens in one step")] = None
     kv_cache_gb: Annotated[
-        Annotated[float, Meta(gt=0, le=2**20)] | None,
-        about("the size of the KV cache in GiB, on each rank"),
+        Gibibytes | None, about("the size of the KV cache in GiB, on each rank")
     ] = None
     tensor_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=256)] | None,
         about("the ranks that share the model (default: 1, or on Neuron the most known to work)"),
     ] = None
+    data_parallel_size: Annotated[
+        int, Meta(ge=1, le=256), about("the replicas: engines that each hold the whole model")
+    ] = 1
     static_shapes: Annotated[bool, about("pad every pass to a bucket, as Neuron and XLA do")] = (
         False
     )
@@ -75,24 +76,49 @@ class Settings(Struct, frozen=True, kw_only=True):
     truncate_states: Annotated[
         bool, about("cut a /v1/systemone state that is too long, in place of refusing it")
     ] = False
-    response_store_mb: Annotated[
-        float, Meta(ge=0, le=2**20), about("the MiB kept for /v1/responses' previous_response_id")
-    ] = 128.0
     max_queue: Annotated[
         int, Meta(ge=0, le=2**24), about("the most requests that wait; the next gets a 429")
     ] = 4096
     request_timeout: Annotated[
         Seconds | None, about("seconds after which a generation ends with what it has")
     ] = None
+    step_timeout: Annotated[
+        Patience, about("seconds in one step after which the engine is restarted")
+    ] = 300.0
+    fake_step_ms: Annotated[
+        float, Meta(ge=0, le=3_600_000), about("how long a step takes on the fake device")
+    ] = 0.0
+    fake_script: Annotated[Name | None, about("a JSON file of replies for the fake device")] = None
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size or 1
+
+    @property
+    def bucketed(self) -> bool:
+        return self.static_shapes or self.device in ("neuron", "xla")
+
+
+class Settings(ModelSettings, frozen=True, kw_only=True):
+    """One model's, and those of the whole server."""
+
+    host: Annotated[Name, about("the IPv4 or IPv6 address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("the port; 0 takes a free one")] = 8080
+    frontend_workers: Annotated[
+        int, Meta(ge=1, le=64), about("the number of HTTP processes, all on one port")
+    ] = 1
+    memory_limit_gb: Annotated[
+        Gibibytes | None, about("the most GiB for the weights and KV caches of all loaded models")
+    ] = None
+    response_store_mb: Annotated[
+        float, Meta(ge=0, le=2**20), about("the MiB kept for /v1/responses' previous_response_id")
+    ] = 128.0
     client_timeout: Annotated[
         Seconds, about("seconds that a client may take to send a request, or go without reading")
     ] = 60.0
     freeze_timeout: Annotated[
         Patience, about("seconds of silence after which a stage is restarted")
     ] = 10.0
-    step_timeout: Annotated[
-        Patience, about("seconds in one step after which the engine is restarted")
-    ] = 300.0
     grace_seconds: Annotated[
         float, Meta(ge=0, le=1e7), about("how long open requests get to finish after a stop signal")
     ] = 25.0
@@ -118,15 +144,23 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], about("the least severe messages to log")
     ] = "info"
-    fake_step_ms: Annotated[
-        float, Meta(ge=0, le=3_600_000), about("how long a step takes on the fake device")
-    ] = 0.0
-    fake_script: Annotated[Name | None, about("a JSON file of replies for the fake device")] = None
+
+
+class Declared(Struct, frozen=True):
+    """A model that the server may load."""
+
+    settings: Settings
+    load_at_start: bool = True
 
     @property
-    def ranks(self) -> int:
-        return self.tensor_parallel_size or 1
+    def name(self) -> str:
+        return self.settings.served_model_name[0]
 
-    @property
-    def bucketed(self) -> bool:
-        return self.static_shapes or self.device in ("neuron", "xla")
+
+class Config(Struct, frozen=True):
+    server: Settings
+    models: tuple[Declared, ...]
+
+    @classmethod
+    def of_one_model(cls, settings: Settings) -> Self:
+        return cls(settings, (Declared(settings),))

@@ -1,11 +1,23 @@
-"""The two kinds of failure that are someone's to fix, and so get a message and no traceback."""
+"""The kinds of failure that are someone's to fix, and so get a message and no traceback."""
 
 import math
 from collections.abc import Mapping
 
 
 class StartupError(Exception):
-    """The server cannot start. The message is one line that names the cause."""
+    """The server, or a model, cannot start. The message is one line that names the cause."""
+
+
+class NoRoomError(StartupError):
+    """A model does not fit beside those that are loaded."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class StageDiedError(Exception):
+    """A child process ended and cannot come back, and so the server cannot go on."""
 
 
 class RequestError(Exception):

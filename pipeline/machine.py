@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,14 +11,22 @@ import psutil
 GIB = 2**30
 
 
+Core = frozenset[int]  # its hardware threads, which share its arithmetic and memory bandwidth
+
+
+def numa_nodes(root: Path = Path("/")) -> list[list[Core]]:
+    """The physical cores that this process may run on. Empty if the system does not tell."""
+    nodes: dict[str, dict[str, Core]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        cores = nodes.setdefault(next((each.name for each in folder.glob("node[0-9]*")), ""), {})
+        core = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        cores[core] = cores.get(core, frozenset()) | {cpu}
+    return [list(cores.values()) for cores in nodes.values()]
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores: two hardware threads share one core's arithmetic and memory bandwidth."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cpus = os.sched_getaffinity(0)
-        cores = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = sum(map(len, numa_nodes(root))) or psutil.cpu_count(logical=False) or 1
     for folder in _cgroups(root, "cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         quota = quota or _read(folder / "cpu.cfs_quota_us")
@@ -43,6 +52,17 @@ def oom_kills(root: Path = Path("/")) -> int | None:
     """How many processes the kernel has killed for their memory, if it tells."""
     counters = dict(line.split() for line in _read(root / "proc/vmstat").splitlines())
     return int(counters["oom_kill"]) if "oom_kill" in counters else None
+
+
+def shared_memory(size: int) -> int:
+    """A descriptor to map. In memory if that can be, since writing a page back stalls its user."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("shared")
+    else:
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    os.ftruncate(descriptor, size)
+    return descriptor
 
 
 def cache_folder() -> Path:

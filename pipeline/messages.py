@@ -18,13 +18,17 @@ Reasoning = Literal["open", "possible", "none"]
 PartKind = Literal["reasoning", "text", "call", "arguments"]
 
 
-def request_id(frontend: str, serial: int) -> str:
-    """An id names the frontend process that made it, and replies are routed by that."""
-    return f"{frontend}/{serial}"
+def request_id(frontend: str, copy: int, serial: int) -> str:
+    """Replies are routed by the id: to the frontend that made it, and to its copy of a model."""
+    return f"{frontend}/{copy}/{serial}"
 
 
 def frontend_of(request: str) -> str:
     return request.partition("/")[0]
+
+
+def copy_of(request: str) -> int:
+    return int(request.split("/")[1])
 
 
 class Record(Struct, array_like=True):
@@ -277,6 +281,7 @@ class Deltas(Message):
 class Capacity(Record):
     max_model_len: int
     max_num_seqs: int
+    cached_tokens: int
 
 
 class Ready(Message):
@@ -291,13 +296,6 @@ class Paired(Message):
     partner: str
 
 
-class Reached(Message):
-    """From the frontend, which has the last word on these."""
-
-    process: str
-    state: Literal["ok", "drained", "broken"]
-
-
 class Failed(Message):
     process: str
     cause: str
@@ -306,6 +304,58 @@ class Failed(Message):
 class Heartbeat(Message):
     process: str
     load: dict[str, int]
+
+
+# Frontend to supervisor
+
+
+class Progress(Message):
+    process: str
+    revision: int  # of the latest Status that it has acted on
+    busy_copies: list[int]
+    drained: bool
+
+
+class Broken(Message):
+    """Not even one token gets through this copy."""
+
+    process: str
+    copy: int
+
+
+class Order(Message):
+    id: str
+    action: Literal["load", "unload", "reload"]
+    model: str
+
+
+class Stored(Record):
+    response: bytes  # JSON, as are the turns
+    turns: bytes
+
+
+class Keep(Message):
+    id: str
+    tenant: str
+    response_id: str
+    stored: Stored
+
+
+class Recall(Message):
+    id: str
+    tenant: str
+    response_id: str
+    delete: bool = False
+
+
+# Frontend to frontend
+
+
+class Evict(Message):
+    """The model's queue is over its bound, and this tenant has the most in it."""
+
+    model: str
+    tenant: int
 
 
 # Supervisor to every stage
@@ -324,24 +374,63 @@ class Replaced(Message):
 # Supervisor to frontend
 
 
+class Answer(Message):
+    """To an Order, a Keep or a Recall, unless it is Refused."""
+
+    id: str
+    stored: Stored | None = None
+
+
 class Found(Message):
-    model: Raw  # the Model, which may have to be downloaded after the frontend has started
+    """A copy is one load of a model, with processes of its own. A reload makes a second."""
+
+    copy: int
+    model: Raw  # the Model
+
+
+class Dismissed(Message):
+    """These processes have ended, and have no successors."""
+
+    processes: list[str]
 
 
 class Process(Struct):
     role: Role
     pid: int | None  # None while a restart waits
     model: str | None
-    restarts: int = 0
+    replica: int | None
+    restarts: int
+    load: dict[str, int]
+
+
+class Replica(Record):
+    engine: str
+    detokenizer: str
+    # Ready once both are, and each has the other's name. Failing after a start that did not work.
+    state: Literal["ready", "starting", "failing"]
+
+
+class CopyStatus(Record):
+    capacity: Capacity  # of each replica
+    tokenizers: list[str]  # those that are ready
+    replicas: list[Replica]
+
+
+class ModelStatus(Record):
+    state: Literal["unloaded", "loading", "loaded", "reloading", "unloading", "failed"]
+    serving: int | None = None  # the copy that takes new requests
+    memory: int = 0  # the bytes of its copies' weights and KV budgets
+    error: str | None = None  # why it last failed
 
 
 class Status(Message, kw_only=True):
-    processes: list[Process] = []
-    load: dict[Role, dict[str, int]] = {}
-    capacity: Capacity | None = None  # None until every stage has been ready
-    tokenizers: list[str] = []  # those that are ready
-    engine: str | None = None  # if it is ready, and its ranks and detokenizer too
+    revision: int = 0
+    started: bool = False  # whether the models for the start have been loaded
     draining: bool = False
+    frontends: list[str] = []
+    models: dict[str, ModelStatus] = {}
+    copies: dict[int, CopyStatus] = {}
+    processes: list[Process] = []
 
 
 class Shutdown(Message):
@@ -353,5 +442,8 @@ ToTokenizer = Tokenize | Abort | Replaced
 ToEngine = Submit | Abort | Replaced
 ToRank = Load | Run | Replaced
 ToDetokenizer = Step | Replaced
-ToFrontend = Tokenized | Refused | Deltas | Found | Status | Replaced | Shutdown
-ToSupervisor = Ready | Paired | Reached | Failed | Heartbeat
+ToFrontend = (
+    Tokenized | Refused | Deltas | Evict | Answer | Found | Dismissed | Status | Replaced | Shutdown
+)
+FromChild = Ready | Paired | Failed | Heartbeat | Progress
+ToSupervisor = FromChild | Broken | Order | Keep | Recall

@@ -63,7 +63,7 @@ def chips(root: Path = Path("/")) -> int:
     return len(list(root.glob("dev/neuron[0-9]*")))
 
 
-def visible_cores(root: Path = Path("/")) -> int:
+def visible_cores(root: Path = Path("/")) -> list[int]:
     """The runtime's own variables narrow what the chips offer."""
     listed = os.environ.get("NEURON_RT_VISIBLE_CORES", "").replace(" ", "")
     counted = os.environ.get("NEURON_RT_NUM_CORES", "")
@@ -73,8 +73,8 @@ def visible_cores(root: Path = Path("/")) -> int:
         )
     if listed:
         ranges = [part.split("-") for part in listed.split(",") if part]
-        return len({n for ends in ranges for n in range(int(ends[0]), int(ends[-1]) + 1)})
-    return int(counted or 0) or CORES_PER_CHIP * chips(root)
+        return sorted({n for ends in ranges for n in range(int(ends[0]), int(ends[-1]) + 1)})
+    return list(range(int(counted or 0) or CORES_PER_CHIP * chips(root)))
 
 
 def this_instance_type(root: Path = Path("/")) -> str | None:

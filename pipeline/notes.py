@@ -4,8 +4,6 @@ A message would not do: a process that crashes loses what it has not yet flushed
 """
 
 import mmap
-import os
-import tempfile
 
 import msgspec
 
@@ -13,17 +11,6 @@ from pipeline.messages import InHand
 
 SIZE = 1 << 20
 HEADER = 4  # the length of what follows
-
-
-def create_file() -> int:
-    """Returns a descriptor. In memory if that can be, since writing a page back stalls its user."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("notes")
-    else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
-    os.ftruncate(descriptor, SIZE)
-    return descriptor
 
 
 class Notes:

@@ -15,7 +15,7 @@ import msgspec
 
 from pipeline import logs
 from pipeline.checkpoint.model import Model
-from pipeline.config import Settings
+from pipeline.config import Declared, Settings
 from pipeline.errors import StartupError
 from pipeline.messages import Failed, Heartbeat, Message, Role
 from pipeline.notes import Notes
@@ -29,23 +29,31 @@ HEARTBEAT_SECONDS = 0.25
 Outgoing = Iterable[tuple[str, Message]]
 
 
+class Reception(msgspec.Struct, frozen=True, tag=True):
+    """What a frontend needs, in place of a model."""
+
+    models: tuple[Declared, ...]
+    seat: int  # among the frontends
+    # File descriptors:
+    listener: int
+    ledger_file: int
+
+
 class Assignment(msgspec.Struct, frozen=True):
     """What the supervisor tells a new child, as one line on its standard input."""
 
     role: Role
     name: str
-    peers: dict[Role, list[str]]
+    peers: dict[Role, list[str]]  # in its own replica
     socket_folder: str
     settings: Settings
-    found_model: Model | None  # the frontend starts before any download
-    # File descriptors:
+    subject: Model | Reception
     notes_file: int
-    listener: int | None  # the HTTP socket, for the frontend
 
     @property
     def model(self) -> Model:
-        assert self.found_model
-        return self.found_model
+        assert isinstance(self.subject, Model)
+        return self.subject
 
     def open_notes(self) -> Notes:
         return Notes(self.notes_file)

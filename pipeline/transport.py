@@ -5,12 +5,13 @@ High-water marks are off: at the default one, a stalled reader would block the e
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
 
-from pipeline.messages import Message, Replaced
+from pipeline.messages import Dismissed, Message, Replaced
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +44,18 @@ class Mailbox(Generic[Incoming]):
         if name not in self._dead:
             self.connect(name).send(self._encoder.encode(message))
 
-    def forget(self, name: str) -> None:
-        """Drops what is queued for a dead process, and whatever is sent to it later."""
-        self._dead.add(name)
-        if outbox := self._outboxes.pop(name, None):
-            outbox.close(linger=0)
+    def forget(self, *names: str) -> None:
+        """Drops what is queued for dead processes, and whatever is sent to them later."""
+        for name in names:
+            self._dead.add(name)
+            if outbox := self._outboxes.pop(name, None):
+                outbox.close(linger=0)
+
+    def bury(self, *names: str) -> None:
+        """For the supervisor: forgets them, and removes their sockets."""
+        self.forget(*names)
+        for name in names:
+            Path(self._folder, name).unlink(missing_ok=True)
 
     def wait(self, seconds: float) -> None:
         """Returns when there is something to receive, or after this long."""
@@ -63,6 +71,8 @@ class Mailbox(Generic[Incoming]):
                 continue
             if isinstance(message, Replaced):
                 self.forget(message.dead)
+            elif isinstance(message, Dismissed):
+                self.forget(*message.processes)
             yield message
 
     def fileno(self) -> int:

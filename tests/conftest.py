@@ -1,8 +1,12 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pipeline.supervisor.download import locate_model
-from tests.support.server import SMOLLM, Launched
+from tests.support.server import SMOLLM, Launched, download
+
+# Tests run side by side, where threads that spin while they wait would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile(
     "seeded",
@@ -17,7 +21,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def smollm():
-    return locate_model(SMOLLM)[0]
+    return download()
 
 
 @pytest.fixture(scope="session")

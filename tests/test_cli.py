@@ -16,6 +16,9 @@ EXAMPLES = {
     "max_model_len": ("100", 100),
     "rope_scaling": ("yarn:4", "yarn:4"),
     "tensor_parallel_size": ("2", 2),
+    "data_parallel_size": ("3", 3),
+    "frontend_workers": ("2", 2),
+    "memory_limit_gb": ("1.5", 1.5),
     "static_shapes": ("true", True),
     "prefill_buckets": ("8,32", (8, 32)),
     "batch_buckets": ("1 4", (1, 4)),
@@ -53,7 +56,7 @@ EXAMPLES = {
 
 
 def parse_settings(flags, environment):
-    return parse_command(flags, environment).settings
+    return parse_command(flags, environment).config.server
 
 
 def flag(name):

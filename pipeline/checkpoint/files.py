@@ -1,5 +1,6 @@
 """Reading a model's files, with errors that name the file."""
 
+import json
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,15 @@ def read_text(path: Path) -> str:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 text") from None
+
+
+def read_edited(path: str, flag: str) -> str:
+    """A file that a person saved, maybe on Windows. Bytes that are no Unicode become U+FFFD."""
+    try:
+        raw = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise StartupError(f"{flag} {path}: {error.strerror}") from None
+    return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def read_json(path: Path, shape: type[T], *, optional: bool = False) -> T:

@@ -3,13 +3,13 @@
 import hashlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from pipeline import VERSION
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.checkpoint.families import read_architecture
+from pipeline.checkpoint.families import FAMILIES, read_architecture
 from pipeline.checkpoint.files import read_json
 from pipeline.checkpoint.markup import GEMMA_RESULT, Markup, detect_markup
 from pipeline.checkpoint.tokenizer import read_chat_template, read_special_tokens
@@ -29,10 +29,11 @@ class SamplingDefaults(Struct, frozen=True):
     max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
 
 
-class Model(Struct, frozen=True):
+class Model(Struct, frozen=True, tag=True):
     folder: str
     names: tuple[str, ...]
     architecture: Architecture
+    class_name: str  # in transformers
     eos_token_ids: frozenset[int]
     defaults: SamplingDefaults
     chat_template: str | None
@@ -67,6 +68,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         folder=str(folder.absolute()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
         architecture=architecture,
+        class_name=FAMILIES[read_json(folder / "config.json", dict[str, Any])["model_type"]][0],
         eos_token_ids=frozenset(token for token in ends if 0 <= token < architecture.vocab_size),
         defaults=read_json(folder / "generation_config.json", SamplingDefaults, optional=True),
         chat_template=template,

@@ -5,15 +5,14 @@ from pathlib import Path
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
-from pipeline.engine_proc.backends.neuron.plan import make_plan
+from pipeline.sizing.neuron import make_plan
 from pipeline.supervisor.placement import for_neuron, place, require_sdk
 
 
-def compile_model(settings: Settings, folder: Path) -> int:
+def compile_model(settings: Settings, folder: Path) -> None:
     settings = for_neuron(settings)
     require_sdk()
     shape = read_architecture(folder, settings.rope_scaling)
     settings = place(settings, shape, here=False)
     model_file = ensure_artifact(settings, str(folder.absolute()), make_plan(settings, shape))
     print(f"Compiled for --tensor-parallel-size {settings.ranks}: {model_file.parent}")
-    return 0

@@ -10,11 +10,11 @@ from pipeline import neuron_host
 from pipeline.checkpoint.families import read_architecture
 from pipeline.commands.flags import PROGRAM
 from pipeline.config import Settings, flag_for
-from pipeline.engine_proc import limits
-from pipeline.engine_proc.backends.neuron.plan import RESERVED_BYTES, Plan, make_plan
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.neuron_host import CORE_BYTES, INSTANCES, SDK_VERSIONS
+from pipeline.sizing import limits
+from pipeline.sizing.neuron import RESERVED_BYTES, Plan, make_plan
 from pipeline.supervisor.download import locate_model
 from pipeline.supervisor.placement import for_neuron, place, workable_sizes
 
@@ -31,18 +31,19 @@ PLANNED = (
 )
 
 
-def doctor(settings: Settings) -> int:
-    """With a model, the exit status says whether it fits. Without, whether this host is ready."""
+def doctor(models: list[Settings]) -> int:
+    """With models, the exit status says whether each fits. Without, whether this host is ready."""
     ready = report_host()
-    if not settings.model_dir:
+    if not models[0].model_dir:
         if not ready:
             print(f"\nThis host cannot serve on Neuron. For the SDK: {neuron_host.INSTALL}")
         return int(not ready)
-    return int(not _report_fit(for_neuron(settings)))
+    fits = [_report_fit(for_neuron(settings)) for settings in models]
+    return int(not all(fits))
 
 
 def report_host() -> bool:
-    installed, cores = neuron_host.installed_versions(), neuron_host.visible_cores()
+    installed, cores = neuron_host.installed_versions(), len(neuron_host.visible_cores())
     wrong = [name for name in installed if not neuron_host.is_expected(name, installed[name])]
     rows = {"python": platform.python_version(), "system": platform.platform()}
     for name, version in installed.items():
@@ -57,7 +58,7 @@ def report_host() -> bool:
 def _report_fit(settings: Settings) -> bool:
     if not (settings.instance_type or neuron_host.visible_cores()):
         raise StartupError(f"name the machine with --instance-type: {', '.join(INSTANCES)}")
-    folder, _ = locate_model(settings.model_dir, "config")
+    folder = locate_model(settings.model_dir, "config")
     shape = read_architecture(folder, settings.rope_scaling)
     chosen = place(settings, shape, here=False).ranks
     limits.log.setLevel(logging.ERROR)  # the table shows a shortened context
@@ -91,11 +92,12 @@ def _report_fit(settings: Settings) -> bool:
 
 def _advise(settings: Settings, plan: Plan) -> None:
     if instance := INSTANCES.get(settings.instance_type or ""):
-        plan.check_host(instance.host_gib * GIB - SYSTEM_BYTES)
+        plan.check_host((instance.host_gib * GIB - SYSTEM_BYTES) // settings.data_parallel_size)
     flags = {
         "model_dir": settings.model_dir,
         "device": "neuron",
         "tensor_parallel_size": plan.ranks,
+        "data_parallel_size": settings.data_parallel_size > 1 and settings.data_parallel_size,
         "max_model_len": plan.limits.max_model_len,
         "max_num_seqs": plan.limits.max_num_seqs,
     } | {name: getattr(settings, name) for name in PLANNED}

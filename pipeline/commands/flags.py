@@ -1,14 +1,15 @@
-"""Flags and environment variables become Settings."""
+"""Flags, environment variables and a file become a Config."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 from msgspec import inspect
 from msgspec.structs import FieldInfo
 
-from pipeline.config import SECRETS, Settings, flag_for
+from pipeline.commands.config_file import Layers, read_file
+from pipeline.config import SECRETS, Config, Settings, flag_for
 from pipeline.errors import StartupError
 
 PROGRAM = "neuron-pipeline"
@@ -21,7 +22,7 @@ COMMANDS = {
 
 class Command(NamedTuple):
     name: str
-    settings: Settings
+    config: Config
     self_test: bool
 
 
@@ -31,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> Command:
-    """A flag beats its environment variable, which beats the default."""
+    """A flag beats its environment variable, which beats the file, which beats the default."""
     name, *rest = arguments if arguments and arguments[0] in COMMANDS else ["serve", *arguments]
     parser = _Parser(
         prog=PROGRAM if name == "serve" else f"{PROGRAM} {name}",
@@ -43,6 +44,7 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
     if name == "doctor":
         about = "run a tiny model on --device, and compare it with the CPU"
         parser.add_argument("--self-test", action="store_true", help=about)
+    parser.add_argument("--config", help="a TOML file of settings and models")
     fields = msgspec.structs.fields(Settings)
     for field in fields:
         parser.add_argument(flag_for(field.name), **_argparse_options(field))
@@ -52,16 +54,24 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
         parser.error(f"unknown flag {names[0]}" if names else "a value has no flag before it")
     flags = vars(parsed)
 
-    values: dict[str, Any] = {"model_dir": ""}
+    given = from_environment(environment, skip={key for key in flags if flags[key] is not None})
     for field in fields:
-        variable = f"PIPELINE_{field.name.upper()}"
         if flags[field.name] is not None:
-            values[field.name] = _convert(flags[field.name], field, flag_for(field.name))
-        elif text := environment.get(variable):
+            given[field.name] = _convert(flags[field.name], field, flag_for(field.name))
+    path = flags["config"] or environment.get("PIPELINE_CONFIG")
+    config = (read_file(path) if path else Layers()).under(given)
+    if not config.models[0].settings.model_dir and name != "doctor":
+        parser.error("--model-dir is required, or a --config file that declares a model")
+    return Command(name, config, flags.get("self_test", False))
+
+
+def from_environment(environment: Mapping[str, str], skip: Collection[str] = ()) -> dict[str, Any]:
+    values = {}
+    for field in msgspec.structs.fields(Settings):
+        variable = f"PIPELINE_{field.name.upper()}"
+        if field.name not in skip and (text := environment.get(variable)):
             values[field.name] = _convert([text] if field.default == () else text, field, variable)
-    if not values["model_dir"] and name != "doctor":
-        parser.error("--model-dir is required")
-    return Command(name, Settings(**values), flags.get("self_test", False))
+    return values
 
 
 def _argparse_options(field: FieldInfo) -> dict[str, Any]:
@@ -73,7 +83,7 @@ def _argparse_options(field: FieldInfo) -> dict[str, Any]:
         options |= {"nargs": "+", "action": "extend", "metavar": "VALUE"}
     elif field.default is False:
         options["action"] = argparse.BooleanOptionalAction
-    elif not field.required and field.default is not None:
+    elif field.default not in (None, ""):
         options["help"] += f" (default: {field.default})"
     if isinstance(described.type, inspect.LiteralType):
         options |= {"choices": described.type.values, "type": str.lower}

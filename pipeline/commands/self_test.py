@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from pipeline import neuron_host
 from pipeline.commands.doctor import report_host
 from pipeline.commands.tiny_model import write_tiny_model
-from pipeline.config import Settings
-from pipeline.errors import StartupError
-from pipeline.supervisor.crew import StageDiedError
+from pipeline.config import Config, Settings
+from pipeline.errors import StageDiedError, StartupError
 from pipeline.supervisor.placement import choose_device
 from pipeline.supervisor.server import Server
 
@@ -26,7 +25,7 @@ OUTPUT_TOKENS = 12
 
 def self_test(settings: Settings) -> int:
     settings = choose_device(settings)
-    several = settings.device == "neuron" and neuron_host.visible_cores() > 1
+    several = settings.device == "neuron" and len(neuron_host.visible_cores()) > 1
     ranks = settings.tensor_parallel_size or (2 if several else 1)
     report_host()
     print(f"{'tested':<21}--device {settings.device} --tensor-parallel-size {ranks}", end=" ")
@@ -62,14 +61,14 @@ def self_test(settings: Settings) -> int:
 def _compare(tested: Settings, reference: Settings) -> list[float]:
     began = time.monotonic()
     replies: list[tuple[list[int], Any]] = []
-    with Server(tested) as server:
+    with Server(Config.of_one_model(tested)) as server:
         print(f"{'ready after':<21}{time.monotonic() - began:.0f} s", flush=True)
         # Cold, then from the cache in a batch, then with every prompt token scored.
         for prompts, echo in ((PROMPTS[:1], False), (PROMPTS, False), (PROMPTS, True)):
             scored = _logprobs(server, prompts, max_tokens=OUTPUT_TOKENS, echo=echo)
             replies += zip(prompts, scored, strict=True)
     differences = []
-    with Server(reference) as server:
+    with Server(Config.of_one_model(reference)) as server:
         for prompt, reply in replies:
             tokens = prompt + [int(token) for token in reply["tokens"][-OUTPUT_TOKENS:]]
             [expected] = _logprobs(server, [tokens], max_tokens=0, echo=True)

@@ -48,7 +48,7 @@ class Detokenizer(Stage[ToDetokenizer]):
         match message:
             case Step(self._engine):  # a dead engine's last steps can come after the news
                 return self._step(message)
-            case Replaced("engine", _, successor):
+            case Replaced("engine", self._engine, successor):
                 self._engine = successor
                 self._streams.clear()
                 return [(SUPERVISOR, Paired(self._name, successor))]

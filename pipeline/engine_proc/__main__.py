@@ -25,7 +25,8 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     gc.freeze()
     mailbox.connect(detokenizer)
     name, limits = assignment.name, backend.limits
-    mailbox.send(SUPERVISOR, Ready(name, Capacity(limits.max_model_len, limits.max_num_seqs)))
+    capacity = Capacity(limits.max_model_len, limits.max_num_seqs, limits.cached_tokens)
+    mailbox.send(SUPERVISOR, Ready(name, capacity))
     serve(
         Engine(name, detokenizer, backend, Guides(matchers), assignment.open_notes()), mailbox, name
     )

@@ -3,8 +3,8 @@
 from hashlib import blake2b
 
 from pipeline.engine_proc.block_pool import BlockPool
-from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.request import Request
+from pipeline.sizing.limits import Limits
 
 # In a table, a block that has left the window.
 RELEASED = -1

@@ -64,7 +64,7 @@ class Engine(Stage[ToEngine]):
                 for id in [*self._scheduler.ids(), *self._compiling]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
-            case Replaced("detokenizer", _, successor):
+            case Replaced("detokenizer", self._detokenizer, successor):
                 self._detokenizer = successor
                 return [(SUPERVISOR, Paired(self._name, successor))]
         return ()

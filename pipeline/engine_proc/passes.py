@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeline.engine_proc.buckets import Bucket
 from pipeline.engine_proc.request import Chunk
+from pipeline.sizing.buckets import Bucket
 
 
 class Pass(NamedTuple):

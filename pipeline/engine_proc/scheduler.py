@@ -5,9 +5,9 @@ from itertools import islice
 
 from pipeline.engine_proc.block_tables import BlockTables
 from pipeline.engine_proc.fair_queue import FairQueue, shares
-from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.messages import FinishReason, Output
+from pipeline.sizing.limits import Limits
 
 # How far down the queue to look for short prompts that can pass a long one.
 OVERTAKING_DEPTH = 16

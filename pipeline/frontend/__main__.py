@@ -7,11 +7,13 @@ from typing import Any, cast
 import uvicorn
 import uvloop
 
+from pipeline.config import Config
 from pipeline.frontend.app import create_app
 from pipeline.frontend.connection import Connection
-from pipeline.frontend.dispatcher import Dispatcher
-from pipeline.messages import Heartbeat, Reached, Ready, ToFrontend
-from pipeline.stage import HEARTBEAT_SECONDS, SUPERVISOR, Assignment, run_child
+from pipeline.frontend.switchboard import Switchboard
+from pipeline.ledger import Ledger
+from pipeline.messages import Heartbeat, Progress, Ready, ToFrontend
+from pipeline.stage import HEARTBEAT_SECONDS, SUPERVISOR, Assignment, Reception, run_child
 from pipeline.transport import Mailbox
 
 
@@ -23,11 +25,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
-    name, settings = assignment.name, assignment.settings
-    dispatcher = Dispatcher(name, settings, assignment.found_model, mailbox.send)
+    name, settings, reception = assignment.name, assignment.settings, assignment.subject
+    assert isinstance(reception, Reception)
+    ledger = Ledger(reception.ledger_file, reception.seat, settings.frontend_workers)
+    board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
     Connection.client_timeout = settings.client_timeout
     config = uvicorn.Config(
-        create_app(dispatcher, settings),
+        create_app(board, settings),
         http=Connection,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
@@ -45,27 +49,30 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     server = _Server(config)
 
     connections = cast(set[Connection], server.server_state.connections)
-    announced = False
+    drained = False
+
+    def report() -> None:
+        nonlocal drained
+        drained |= board.status.draining and not any(each.busy for each in connections)
+        mailbox.send(SUPERVISOR, Progress(name, board.status.revision, board.busy_copies, drained))
 
     def deliver() -> None:
-        nonlocal announced
+        revision = board.status.revision
         for message in mailbox.receive():
-            dispatcher.handle(message)
-        server.should_exit = dispatcher.shutdown is not None
-        # Reported from here, so that the URL that is printed never answers "loading".
-        if not announced and (announced := dispatcher.state == "ok"):
-            mailbox.send(SUPERVISOR, Reached(name, "ok"))
+            board.handle(message)
+        server.should_exit = board.shutdown is not None
+        if board.status.revision != revision:
+            report()
 
-    while not dispatcher.status_time:  # after a restart, the server is not "loading"
+    while not board.status_time:  # after a restart, the server is not "loading"
         mailbox.wait(HEARTBEAT_SECONDS)
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver)
-    serving = asyncio.create_task(server.serve([socket.socket(fileno=assignment.listener)]))
+    serving = asyncio.create_task(server.serve([socket.socket(fileno=reception.listener)]))
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():
-        mailbox.send(SUPERVISOR, Heartbeat(name, dispatcher.load()))
-        if dispatcher.status.draining and not any(each.busy for each in connections):
-            mailbox.send(SUPERVISOR, Reached(name, "drained"))
+        mailbox.send(SUPERVISOR, Heartbeat(name, board.load()))
+        report()
         await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
     serving.result()
 

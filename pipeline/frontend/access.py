@@ -12,13 +12,17 @@ from pipeline.errors import RequestError
 ADMIN, ANYONE = "admin", "anyone"
 
 
+def tenant_names(settings: Settings) -> list[str]:
+    return [*(f"key-{number}" for number in range(len(settings.api_key))), ADMIN, ANYONE]
+
+
 class Access:
     def __init__(self, settings: Settings, open_paths: Collection[str]) -> None:
         self._open_paths = open_paths
         self._needs_key = bool(settings.api_key)
         # Keys are looked up by a keyed hash, so the time that takes says nothing about any of them.
         self._secret = secrets.token_bytes(32)
-        names = {key: f"key-{number}" for number, key in enumerate(settings.api_key)}
+        names = dict(zip(settings.api_key, tenant_names(settings), strict=False))
         names |= {settings.admin_key: ADMIN} if settings.admin_key else {}
         self._tenants = {self._digest(key.encode()): name for key, name in names.items()}
 

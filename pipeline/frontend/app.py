@@ -11,37 +11,36 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pipeline.config import Settings
 from pipeline.errors import RequestError
 from pipeline.frontend.access import Access
+from pipeline.frontend.admin import admin_routes
 from pipeline.frontend.anthropic.replies import error_body as anthropic_error
 from pipeline.frontend.anthropic.routes import anthropic_routes
-from pipeline.frontend.description import describe
-from pipeline.frontend.dispatcher import Dispatcher
+from pipeline.frontend.description import describe, describe_status
 from pipeline.frontend.health import health_routes
 from pipeline.frontend.http import json_response
 from pipeline.frontend.openai.replies import error_body
 from pipeline.frontend.openai.routes import openai_routes
 from pipeline.frontend.plain import plain_routes
 from pipeline.frontend.responses.routes import responses_routes
+from pipeline.frontend.switchboard import Switchboard
 from pipeline.frontend.systemone import systemone_routes
 
 
-def create_app(dispatcher: Dispatcher, settings: Settings) -> ASGIApp:
+def create_app(board: Switchboard, settings: Settings) -> ASGIApp:
     async def status(request: Request) -> Response:
-        latest = dispatcher.status
-        return json_response(
-            {"status": dispatcher.state, "processes": latest.processes, "load": latest.load}
-        )
+        return json_response(describe_status(board))
 
     async def index(request: Request) -> Response:
-        return json_response(describe(dispatcher, settings, routes))
+        return json_response(describe(board, settings, routes))
 
-    open_routes = health_routes(dispatcher, settings.freeze_timeout)
+    open_routes = health_routes(board, settings.freeze_timeout)
     access = Access(settings, {route.path for route in open_routes})
     routes = [
-        *openai_routes(dispatcher),
-        *responses_routes(dispatcher, settings),
-        *anthropic_routes(dispatcher),
-        *systemone_routes(dispatcher, settings),
-        *plain_routes(dispatcher),
+        *openai_routes(board),
+        *responses_routes(board),
+        *anthropic_routes(board),
+        *systemone_routes(board),
+        *plain_routes(board),
+        *admin_routes(board),
         *open_routes,
         Route("/status", status),
         Route("/", index),

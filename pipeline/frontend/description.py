@@ -1,4 +1,6 @@
-"""What `GET /` says about the server."""
+"""What `GET /` and `GET /status` say about the server."""
+
+from collections import Counter, defaultdict
 
 from starlette.routing import Route
 
@@ -7,27 +9,63 @@ from pipeline.config import Settings
 from pipeline.frontend.chat import Json
 from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.http import MAX_BODY_BYTES
+from pipeline.frontend.switchboard import Switchboard
+from pipeline.machine import GIB
+from pipeline.messages import Status
 
 
-def describe(dispatcher: Dispatcher, settings: Settings, routes: list[Route]) -> Json:
-    model, capacity = dispatcher.model, dispatcher.status.capacity
+def describe(board: Switchboard, settings: Settings, routes: list[Route]) -> Json:
+    """Of several models, the first that is loaded. /v1/models has them all."""
+    first = next(iter(board.serving.values()), None)
+    about = _about(first) if first else {"model": None, "limits": {}}
+    about["limits"] |= {
+        "max_body_bytes": MAX_BODY_BYTES,
+        "requests_per_minute": settings.requests_per_minute,
+        "tokens_per_minute": settings.tokens_per_minute,
+        "memory_limit_gb": settings.memory_limit_gb,
+    }
     paths = ((route.methods or set(), route.path_format) for route in routes)
     return {
         "name": "neuron-pipeline",
         "version": VERSION,
-        "status": dispatcher.state,
+        "status": board.state,
+        **about,
+        "routes": [f"{verb} {path}" for verbs, path in paths for verb in sorted(verbs - {"HEAD"})],
+    }
+
+
+def describe_status(board: Switchboard) -> Json:
+    status = board.status
+    load: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for process in status.processes:
+        if process.load:
+            load[process.role].update(process.load)
+    models = [describe_model(status, name) for name in status.models]
+    return {"status": board.state, "models": models, "processes": status.processes, "load": load}
+
+
+def describe_model(status: Status, name: str) -> Json:
+    model = status.models[name]
+    replicas = status.copies[model.serving].replicas if model.serving else []
+    return {
+        "name": name,
+        "state": model.state,
+        "replicas": [replica.state for replica in replicas],
+        "memory_gb": round(model.memory / GIB, 3),
+    }
+
+
+def _about(served: Dispatcher) -> Json:
+    model, settings = served.model, served.settings
+    return {
         "model": model.names[0],
         "system_fingerprint": model.fingerprint,
         "tool_format": model.markup.family,
         "device": settings.device,
         "limits": {
-            "max_model_len": capacity and capacity.max_model_len,
-            "max_num_seqs": capacity and capacity.max_num_seqs,
+            "max_model_len": served.capacity.max_model_len,
+            "max_num_seqs": served.capacity.max_num_seqs,
             "max_queue": settings.max_queue,
-            "max_body_bytes": MAX_BODY_BYTES,
             "request_timeout": settings.request_timeout,
-            "requests_per_minute": settings.requests_per_minute,
-            "tokens_per_minute": settings.tokens_per_minute,
         },
-        "routes": [f"{verb} {path}" for verbs, path in paths for verb in sorted(verbs - {"HEAD"})],
     }

@@ -7,11 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pipeline.errors import RequestError
-from pipeline.frontend.admission import PROBE
-from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.generation import Generation, Options
 from pipeline.frontend.http import json_response
+from pipeline.frontend.quota import PROBE
+from pipeline.frontend.switchboard import Switchboard
 from pipeline.messages import Texts
 
 ONE_TOKEN = Generation(
@@ -22,38 +21,39 @@ ONE_TOKEN = Generation(
 )
 
 
-def health_routes(dispatcher: Dispatcher, freeze_timeout: float) -> list[Route]:
+def health_routes(board: Switchboard, freeze_timeout: float) -> list[Route]:
     probe: asyncio.Task[str] | None = None
 
     async def ready(request: Request) -> Response:
-        return _verdict(dispatcher.state)
+        return _verdict(board.state)
 
     async def live(request: Request) -> Response:
         """The supervisor mends everything but itself."""
-        heard = time.monotonic() - dispatcher.status_time < freeze_timeout
+        heard = time.monotonic() - board.status_time < freeze_timeout
         return _verdict("ok" if heard else "unsupervised")
 
-    async def one_token() -> str:
-        try:
-            async with dispatcher.generate(ONE_TOKEN, PROBE) as stream:
-                await stream.collect()
-        except RequestError:
-            return "failing"
-        return "ok"
+    async def one_token(model: str) -> None:
+        async with board.find(model)[0].generate(ONE_TOKEN, PROBE) as stream:
+            await stream.collect()
+
+    async def every_model() -> str:
+        results = await asyncio.gather(*map(one_token, board.serving), return_exceptions=True)
+        lost = any(model.state == "failed" for model in board.status.models.values())
+        return "failing" if lost or any(results) or not results else "ok"
 
     async def generates(request: Request) -> Response:
         """Callers share one probe, so that an open route cannot load the engine."""
         nonlocal probe
-        if dispatcher.state != "ok":
-            return _verdict(dispatcher.state)
+        if board.state != "ok":
+            return _verdict(board.state)
         if not probe or probe.done():
-            probe = asyncio.create_task(one_token())
+            probe = asyncio.create_task(every_model())
         own = probe
-        while not own.done() and dispatcher.state == "ok":
+        while not own.done() and board.state == "ok":
             await asyncio.wait([own], timeout=0.1)
             if await request.is_disconnected():
                 break
-        return _verdict(own.result() if own.done() else dispatcher.state)
+        return _verdict(own.result() if own.done() else board.state)
 
     return [
         *(Route(path, ready) for path in ("/health", "/v1/health", "/ping")),

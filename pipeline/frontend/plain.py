@@ -10,11 +10,11 @@ from starlette.types import Send
 
 from pipeline.errors import RequestError
 from pipeline.frontend.constraints import ConstrainedOptions
-from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.generation import Generation
 from pipeline.frontend.http import Cancellable, json_response, post
 from pipeline.frontend.openai.requests import ChatBody, CompletionBody, parse_either
 from pipeline.frontend.submits import check_ids
+from pipeline.frontend.switchboard import Switchboard
 from pipeline.messages import Chat, Ids, Texts
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -45,34 +45,34 @@ class DetokenizeBody(Struct):
     model: str | None = None
 
 
-def plain_routes(dispatcher: Dispatcher) -> list[Route]:
+def plain_routes(board: Switchboard) -> list[Route]:
     async def generate(body: GenerateBody, tenant: str, send: Send) -> Response:
-        dispatcher.served_name(body.model)
-        async with dispatcher.generate(body.generation(), tenant) as stream:
+        served, _ = board.find(body.model)
+        async with served.generate(body.generation(), tenant) as stream:
             [reply] = await stream.collect()
         texts = {"prompt": body.prompt, "response": reply.text, "finish_reason": reply.finish}
         counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
         return json_response(texts | counts)
 
     async def tokenize(body: ChatBody | CompletionBody, tenant: str, send: Send) -> Response:
-        dispatcher.served_name(body.model)
+        served, _ = board.find(body.model)
         if isinstance(body, ChatBody):
             prompt: Chat | Texts = body.chat()
         elif isinstance(body.prompt, str):
             prompt = Texts([body.prompt], body.add_special_tokens is not False)
         else:
             raise RequestError("`prompt` must be a string on this route.", "prompt")
-        [ids] = (await dispatcher.tokenize(prompt, tenant)).prompts
-        context = dispatcher.status.capacity and dispatcher.status.capacity.max_model_len
+        [ids] = (await served.tokenize(prompt, tenant)).prompts
+        context = served.capacity.max_model_len
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
     async def detokenize(body: DetokenizeBody, tenant: str, send: Send) -> Response:
-        dispatcher.served_name(body.model)
-        check_ids(body.tokens, dispatcher.model.architecture.vocab_size, "tokens")
-        return json_response({"prompt": (await dispatcher.tokenize(Ids(body.tokens), tenant)).text})
+        served, _ = board.find(body.model)
+        check_ids(body.tokens, served.model.architecture.vocab_size, "tokens")
+        return json_response({"prompt": (await served.tokenize(Ids(body.tokens), tenant)).text})
 
     async def tokenizer_info(request: Request) -> Response:
-        model = dispatcher.model
+        model = board.find(request.query_params.get("model"))[0].model
         return json_response({**model.special_tokens, "chat_template": model.chat_template})
 
     return [

@@ -8,13 +8,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Send
 
-from pipeline.config import Settings
 from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json, as_json
-from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.generation import Generation, Options
 from pipeline.frontend.http import json_response, post
 from pipeline.frontend.stream import Event
+from pipeline.frontend.switchboard import Switchboard
 from pipeline.messages import Fork, Questions
 
 Content = str | Json | list[Any]
@@ -97,21 +96,22 @@ class Body(Struct):
     model: str | None = None
 
 
-def systemone_routes(dispatcher: Dispatcher, settings: Settings) -> list[Route]:
+def systemone_routes(board: Switchboard) -> list[Route]:
     async def decide(body: Body, tenant: str, send: Send) -> Response:
-        name, model = dispatcher.served_name(body.model), dispatcher.model
+        served, name = board.find(body.model)
+        model = served.model
         if not (model.has_logits and model.eos_token_ids):
             raise RequestError("Questions need a model with logits and an end token.", "model")
         questions = list(body.questions.values())
         asked = [(question.text(), list(question.options())) for question in questions]
         generation = Generation(
-            prompts=Questions(_text(body.state), asked, settings.truncate_states),
+            prompts=Questions(_text(body.state), asked, served.settings.truncate_states),
             options=Options(temperature=0),
             max_tokens=1,
             logprobs=0,
             prompt_field="questions",
         )
-        async with dispatcher.generate(generation, tenant) as stream:
+        async with served.generate(generation, tenant) as stream:
             events = await stream.collect()
         if not all(event.scores for event in events):
             raise RequestError("The questions took longer than --request-timeout.", status=504)

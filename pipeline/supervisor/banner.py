@@ -2,11 +2,23 @@
 
 import json
 import shlex
+from urllib.parse import quote
 
 from pipeline.checkpoint.model import Model
+from pipeline.config import Config
 
 
-def banner(url: str, model: Model, needs_key: bool) -> str:
+def banner(url: str, models: list[Model], config: Config) -> str:
+    names = ", ".join(model.names[0] for model in models) or "no model yet"
+    if models:
+        example = _request(url, models[0], bool(config.server.api_key))
+    else:
+        load = shlex.quote(f"{url}/admin/models/{quote(config.models[0].name)}/load")
+        example = f'curl -X POST {load} -H "Authorization: Bearer $ADMIN_KEY"'
+    return f"Serving {names} at {url}/v1\n\n  {example}\n"
+
+
+def _request(url: str, model: Model, needs_key: bool) -> str:
     body: dict[str, object] = {"model": model.names[0]}
     if model.chat_template:
         route = "chat/completions"
@@ -16,7 +28,6 @@ def banner(url: str, model: Model, needs_key: bool) -> str:
         body["prompt"] = "The capital of France is"
     key = '    -H "Authorization: Bearer $API_KEY" \\\n' if needs_key else ""
     return (
-        f"Serving {model.names[0]} at {url}/v1\n\n"
-        f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' \\\n"
-        f"{key}    -d {shlex.quote(json.dumps(body))}\n"
+        f"curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' \\\n"
+        f"{key}    -d {shlex.quote(json.dumps(body))}"
     )

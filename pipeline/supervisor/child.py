@@ -10,8 +10,19 @@ import msgspec
 import psutil
 
 from pipeline import machine
-from pipeline.messages import InHand, Role
-from pipeline.stage import HEARTBEAT_SECONDS, Assignment, spawn
+from pipeline.messages import (
+    Capacity,
+    Failed,
+    FromChild,
+    Heartbeat,
+    InHand,
+    Paired,
+    Progress,
+    Ready,
+    Role,
+)
+from pipeline.stage import HEARTBEAT_SECONDS, Assignment, Reception, spawn
+from pipeline.supervisor.cores import Berth
 
 MODULES: dict[Role, str] = {
     "frontend": "pipeline.frontend",
@@ -32,11 +43,14 @@ class Death(NamedTuple):
 
 
 class Child:
-    def __init__(self, assignment: Assignment, start_timeout: float) -> None:
+    def __init__(self, assignment: Assignment, berth: Berth, start_timeout: float) -> None:
         self.name, self.role = assignment.name, assignment.role
         self.ready = False
         self.failure: str | None = None  # its own report, after which it waits to be ended
         self.load: dict[str, int] = {}
+        self.capacity: Capacity | None = None  # an engine's
+        self.partner: str | None = None  # whom an engine or a detokenizer takes for the other
+        self.progress: Progress | None = None  # a frontend's
         # In seconds that the supervisor was there to see:
         self.age = self.silence = self._stopped = 0.0
         self._settings = assignment.settings
@@ -46,9 +60,15 @@ class Child:
         self._oom_kills = machine.oom_kills()
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-        files = [file for file in (assignment.notes_file, assignment.listener) if file is not None]
-        self._process = spawn(MODULES[self.role], quiet | os.environ, pass_fds=files)
+        files = [assignment.notes_file]
+        if isinstance(reception := assignment.subject, Reception):
+            files += [reception.listener, reception.ledger_file]
+        environment = {**quiet, **os.environ, **berth.environment}
+        self._process = spawn(MODULES[self.role], environment, pass_fds=files)
         self.pid = self._process.pid
+        if berth.cpus:  # before it has threads, which inherit this, or has touched much memory
+            with contextlib.suppress(OSError):  # the container's CPUs can have changed
+                os.sched_setaffinity(self.pid, berth.cpus)
         assert self._process.stdin
         self._lifeline = self._process.stdin  # the child ends itself when this closes
         with contextlib.suppress(BrokenPipeError):  # `check` will report it
@@ -58,6 +78,20 @@ class Child:
     @property
     def has_worked(self) -> bool:
         return self._notes.written
+
+    def hear(self, message: FromChild) -> None:
+        self.silence = 0.0
+        match message:
+            case Ready(_, capacity):
+                self.ready, self.capacity = True, capacity
+            case Paired(_, partner):
+                self.partner = partner
+            case Heartbeat(_, load):
+                self.load = load
+            case Progress():
+                self.progress = message
+            case Failed(_, cause):
+                self.failure = cause
 
     def check(self, elapsed: float) -> Death | None:
         self.age += elapsed

@@ -1,13 +1,12 @@
 """Checks the keys, the origins and the certificate before anything starts. Shows no key."""
 
-import codecs
 import re
 import ssl
-from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
+from pipeline.checkpoint.files import read_edited
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 
@@ -25,6 +24,8 @@ def settle_access(settings: Settings) -> Settings:
     keys = (*settings.api_key, *from_file)
     if settings.admin_key in keys:
         raise StartupError("--admin-key must not also be an API key")
+    if settings.tls_key and not settings.tls_cert:
+        raise StartupError("--tls-key needs --tls-cert")
     if settings.tls_cert:
         _check_certificate(settings.tls_cert, settings.tls_key)
     return replace(settings, api_key=keys, cors_origins=tuple(map(_origin, settings.cors_origins)))
@@ -36,12 +37,7 @@ def _check_key(key: str, source: str) -> None:
 
 
 def _read_keys(path: str) -> list[str]:
-    try:
-        raw = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise StartupError(f"--api-key-file {path}: {error.strerror}") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    lines = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+    lines = read_edited(path, "--api-key-file").splitlines()
     keys = []
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):

@@ -28,15 +28,22 @@ FILES: dict[Needs, list[str]] = {
 HUB_TIMEOUT_SECONDS = 10
 
 
-def locate_model(model_dir: str, needs: Needs = "weights") -> tuple[Path, str]:
-    """The folder, downloaded if need be, and the model's default name."""
+def default_name(model_dir: str) -> str:
+    match = HUB_ID.fullmatch(model_dir)
+    if match and not os.path.isdir(model_dir):
+        return match["id"]
+    return model_dir.rstrip("/") or model_dir
+
+
+def locate_model(model_dir: str, needs: Needs = "weights") -> Path:
+    """The folder, downloaded if need be."""
     if os.path.isdir(folder := os.path.expanduser(model_dir)):
-        return Path(folder), model_dir.rstrip("/") or model_dir
+        return Path(folder)
     match = HUB_ID.fullmatch(model_dir)
     if not match or os.path.exists(folder):
         raise StartupError(f"--model-dir {model_dir} is not a folder")
     source = (match["id"], match["revision"], needs)
-    return _cached(*source) or _download(*source), match["id"]
+    return _cached(*source) or _download(*source)
 
 
 def _cached(repository: str, revision: str | None, needs: Needs) -> Path | None:

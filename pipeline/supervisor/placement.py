@@ -1,16 +1,53 @@
-"""Settles the device and the number of ranks, and refuses flags that could not take effect."""
+"""Settles each model's name, device and ranks, and refuses flags that could not take effect."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from pipeline import neuron_host
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.config import Settings, flag_for
-from pipeline.errors import StartupError
+from pipeline.checkpoint.model import Model, read_model
+from pipeline.config import Config, Settings, flag_for
+from pipeline.errors import NoRoomError, StartupError
 from pipeline.neuron_host import INSTANCES, SDK_VERSIONS
+from pipeline.supervisor.download import default_name, locate_model
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def naming(model: str, config: Config) -> Iterator[None]:
+    """Where there are several models, an error must say which one it is about."""
+    try:
+        yield
+    except StartupError as error:
+        if len(config.models) == 1:
+            raise
+        raise StartupError(f"model {model}: {error}") from error
+
+
+def settle_models(config: Config) -> Config:
+    """Gives each its name and its device. Needs none of their files."""
+    server, models = config.server, []
+    for each in config.models:
+        names = each.settings.served_model_name or (default_name(each.settings.model_dir),)
+        settings = replace(each.settings, served_model_name=names, api_key=server.api_key)
+        with naming(names[0], config):
+            models.append(replace(each, settings=choose_device(settings)))
+            if not (each.load_at_start or server.admin_key):
+                raise StartupError("load_at_start = false needs --admin-key, to load it later")
+    if any(each.settings.device == "neuron" for each in models):
+        require_sdk()
+    return Config(server, tuple(models))
+
+
+def find_model(settings: Settings) -> tuple[Settings, Model]:
+    """Downloads it if need be, and settles what depends on it."""
+    folder = locate_model(settings.model_dir, "text" if settings.device == "fake" else "weights")
+    model = read_model(folder, settings.served_model_name[0], settings)
+    return place(settings, model.architecture), model
 
 
 def choose_device(settings: Settings) -> Settings:
@@ -21,8 +58,6 @@ def choose_device(settings: Settings) -> Settings:
         ("fake_step_ms fake_script", settings.device == "fake", "--device fake"),
         ("instance_type artifact_dir", settings.device == "neuron", "--device neuron"),
         ("prefill_buckets batch_buckets context_buckets", settings.bucketed, "--static-shapes"),
-        ("spot_address", settings.spot_drain, "--spot-drain"),
-        ("tls_key", settings.tls_cert, "--tls-cert"),
     ):
         for name in names.split():
             if getattr(settings, name) and not apply:
@@ -58,10 +93,17 @@ def workable_sizes(settings: Settings, shape: Architecture, *, here: bool = True
     sizes = [1] if settings.device in ("xla", "fake") else list(range(1, shape.heads + 1))
     if settings.device == "neuron":
         named = INSTANCES[settings.instance_type].cores if settings.instance_type else 0
-        visible = neuron_host.visible_cores()
+        visible = len(neuron_host.visible_cores())
         # With neither to go by, allow what the largest instance would.
         cores = ((visible or named) if here else (named or visible)) or 32
-        sizes = neuron_host.group_sizes(settings.instance_type, cores)
+        each = cores // settings.data_parallel_size
+        if settings.data_parallel_size > 1 and each < settings.ranks:
+            raise NoRoomError(
+                f"{settings.data_parallel_size} replicas of {settings.ranks} NeuronCores need "
+                f"{settings.data_parallel_size * settings.ranks}, and there are {cores}",
+                "insufficient_cores",
+            )
+        sizes = neuron_host.group_sizes(settings.instance_type, each)
     return [size for size in sizes if shape.splits_into(size)]
 
 

@@ -5,69 +5,90 @@ import math
 import os
 import shutil
 import tempfile
-import threading
 import time
-from concurrent.futures import Future
+from contextlib import closing
 from typing import Self
 
-from pipeline.checkpoint.model import Model, read_model
-from pipeline.config import Settings
-from pipeline.messages import Reached, Shutdown, Status, ToSupervisor
-from pipeline.stage import SUPERVISOR
+from pipeline import ledger, machine
+from pipeline.checkpoint.model import Model
+from pipeline.config import Config
+from pipeline.errors import RequestError, StageDiedError, StartupError
+from pipeline.messages import (
+    Answer,
+    Broken,
+    Keep,
+    Order,
+    Recall,
+    Refused,
+    Shutdown,
+    ToSupervisor,
+    frontend_of,
+)
+from pipeline.stage import SUPERVISOR, Reception
+from pipeline.supervisor.announcer import Announcer
+from pipeline.supervisor.catalog import Catalog, Steps
+from pipeline.supervisor.cores import Cores
 from pipeline.supervisor.credentials import settle_access
-from pipeline.supervisor.crew import Crew, StageDiedError
-from pipeline.supervisor.download import locate_model
+from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.listener import is_loopback, listen, url_of
-from pipeline.supervisor.placement import choose_device, place, require_sdk
+from pipeline.supervisor.placement import settle_models
 from pipeline.supervisor.spot import SpotWatcher
+from pipeline.supervisor.store import Store
+from pipeline.supervisor.unit import Unit
 from pipeline.transport import Mailbox
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.05
-# An unchanged status is repeated this often, to show the frontend that it has a supervisor.
-REPEAT_SECONDS = 0.25
-# How long the frontend gets to tell its clients that the server is ending.
+POLL_SECONDS = 0.025
+# How long the frontends get to tell their clients that the server is ending.
 FAREWELL_SECONDS = 3.0
 
 
 class Server:
     """Creating one takes the port. Entering it returns once it is serving, or has been stopped."""
 
-    model: Model
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings = settle_access(choose_device(settings))
-        if settings.device == "neuron":
-            require_sdk()
+    def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
+        """`cpu_limit` is the cores that a scheduler has granted it without enforcing that."""
+        settings = settle_access(config.server)
+        self.config = settle_models(Config(settings, config.models))
+        self._cores = Cores(self.config, cpu_limit)
+        self._store = Store(int(settings.response_store_mb * 2**20))
+        if settings.spot_address and not settings.spot_drain:
+            raise StartupError("--spot-address needs --spot-drain")
         self._spot = SpotWatcher(settings.spot_address) if settings.spot_drain else None
         self._listener = listen(settings.host, settings.port)
         self.url = url_of(self._listener, "https" if settings.tls_cert else "http")
-        self.needs_key = bool(settings.api_key)
-        if not self.needs_key and not is_loopback(self._listener):
+        if not settings.api_key and not is_loopback(self._listener):
             log.warning("no --api-key is set, so anyone who can reach --host can use this server")
         self.serving = False
         self._stop_asked = self._stopping = False
         self._deadline = math.inf  # of the drain
-        self._announced: tuple[str, Status, float] = "", Status(), 0.0
+        self._orders: dict[str, Steps] = {}
         self._last_poll = time.monotonic()
+
+    @property
+    def models(self) -> list[Model]:
+        """Those that are loaded."""
+        return self._catalog.served
 
     def __enter__(self) -> Self:
         self._folder = _socket_folder()
+        self._ledger_file = machine.shared_memory(ledger.SIZE)
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder, SUPERVISOR, ToSupervisor)
-        self._crew = Crew(self._settings, self._mailbox, self._folder, self._listener.fileno())
+        self._crew = Crew(self._mailbox, self._folder)
+        self._catalog = Catalog(self.config, self._crew, self._cores)
+        self._announcer = Announcer(self._mailbox.send, self._crew, self._catalog)
         try:
             if self._spot:
                 self._spot.start()
-            self._crew.tend(0)
-            self._load()
+            self._start()
         except BaseException as error:
             self.__exit__(type(error))
             raise
         return self
 
     def watch(self) -> None:
-        """Keeps the stages running until the server has drained. Raises if one cannot come back."""
+        """Keeps the stages running until the server has drained. Raises if it cannot go on."""
         while self.serving and time.monotonic() < self._deadline:
             self._poll()
 
@@ -79,75 +100,91 @@ class Server:
         failed = error is not None and issubclass(error, Exception)
         reason = "A server process failed." if failed else "The server is shutting down."
         try:
-            if self.serving and (frontend := self._crew.child(self._crew.frontend)):
-                self._mailbox.send(frontend.name, Shutdown(reason, failed))
-                frontend.wait(FAREWELL_SECONDS)
+            if self.serving:
+                self._crew.tell_frontends(Shutdown(reason, failed))
+                deadline = time.monotonic() + FAREWELL_SECONDS
+                for child in (child for unit in self._crew.frontends for child in unit.children):
+                    child.wait(deadline - time.monotonic())
+            for steps in self._orders.values():
+                steps.close()
         finally:
             if self._spot:
                 self._spot.stop()
             self._crew.kill()
             self._listener.close()
             self._mailbox.close()
+            os.close(self._ledger_file)
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _load(self) -> None:
-        found: Future[tuple[Settings, Model]] = Future()
-        finder = threading.Thread(target=self._find_model, args=[found], daemon=True)
-        finder.start()
-        while not found.done():
-            finder.join(POLL_SECONDS)
-            self._poll(0)
-            if self._deadline < math.inf:
-                return
-        settings, self.model = found.result()
-        self._crew.hire(settings, self.model)
-        while not self.serving and self._deadline == math.inf:
-            self._poll()
+    def _start(self) -> None:
+        """The frontends come first, so that the port answers while the models are found."""
+        settings, files = self.config.server, (self._listener.fileno(), self._ledger_file)
+        for seat in range(settings.frontend_workers):
+            reception = Reception(self.config.models, seat, *files)
+            self._crew.hire([Unit([self._crew.seat("frontend")], settings, reception)])
+        self._crew.tend(0)
+        with closing(self._catalog.start()) as steps:
+            for _ in steps:
+                self._poll()
+                if self._deadline < math.inf:
+                    return
+        self.serving = True
+        for unit in self._crew.frontends:
+            unit.restartable = True
 
-    def _find_model(self, found: Future[tuple[Settings, Model]]) -> None:
-        """In a thread, since a download can take long."""
-        settings = self._settings
-        try:
-            needs_weights = settings.device != "fake"
-            folder, name = locate_model(settings.model_dir, "weights" if needs_weights else "text")
-            model = read_model(folder, name, settings)
-            found.set_result((place(settings, model.architecture), model))
-        except Exception as error:
-            found.set_exception(error)
-
-    def _poll(self, seconds: float = POLL_SECONDS) -> None:
-        self._mailbox.wait(seconds)
-        for message in self._mailbox.receive():
-            self._crew.hear(message)
-            match message:
-                case Reached(_, "ok"):
-                    self.serving = True
-                case Reached(_, "drained"):
-                    self._deadline = 0.0
-                case Reached(_, "broken"):
-                    raise StageDiedError(
-                        f"not even one token gets through: {self._crew.latest_cause}"
-                    )
+    def _poll(self) -> None:
+        while (remaining := self._last_poll + POLL_SECONDS - time.monotonic()) > 0.001:
+            self._mailbox.wait(remaining)
+            self._receive()
+        self._receive()
         now = time.monotonic()
         # If the whole machine was paused, no child is to blame for its silence.
         self._crew.tend(min(now - self._last_poll, 0.5))
         self._last_poll = now
+        for unit in self._crew.frontends:
+            if unit.failure:
+                raise (StageDiedError if self.serving else StartupError)(unit.failure)
+        self._catalog.tend()
         self._heed_stops(now)
-        self._announce(now)
+        self._carry_out_orders()
+        self._announcer.announce(draining=self._deadline < math.inf)
+
+    def _receive(self) -> None:
+        for message in self._mailbox.receive():
+            match message:
+                case Order(id):
+                    self._orders[id] = self._catalog.obey(message)
+                case Keep(id) | Recall(id):
+                    self._mailbox.send(frontend_of(id), self._store.answer(message))
+                case Broken(_, number):
+                    for copy in self._catalog.copies:
+                        if copy.number == number:
+                            copy.broken = (
+                                f"not even one token gets through: {self._crew.latest_cause}"
+                            )
+                case _:
+                    self._crew.hear(message)
+
+    def _carry_out_orders(self) -> None:
+        for id, steps in list(self._orders.items()):
+            reply: Answer | Refused = Answer(id)
+            try:
+                if next(steps, True) is None:
+                    continue
+            except RequestError as error:
+                reply = Refused.because(id, error)
+            del self._orders[id]
+            self._mailbox.send(frontend_of(id), reply)
 
     def _heed_stops(self, now: float) -> None:
         if self._spot:
             self._deadline = min(self._deadline, self._spot.deadline)
         if self._stop_asked:
-            grace = 0.0 if self._stopping else self._settings.grace_seconds
+            grace = 0.0 if self._stopping else self.config.server.grace_seconds
             self._deadline = min(self._deadline, now + grace)
             self._stop_asked, self._stopping = False, True
-
-    def _announce(self, now: float) -> None:
-        news = self._crew.frontend, self._crew.status(draining=self._deadline < math.inf)
-        if news != self._announced[:2] or now > self._announced[2] + REPEAT_SECONDS:
-            self._mailbox.send(*news)
-            self._announced = *news, now
+        if all(each.drained for each in self._crew.progress()):
+            self._deadline = 0.0
 
 
 def _socket_folder() -> str:

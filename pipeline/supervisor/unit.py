@@ -2,15 +2,23 @@
 
 import math
 import time
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pipeline.checkpoint.model import Model
+from pipeline.config import Settings
 from pipeline.messages import Role
+from pipeline.stage import Reception
 from pipeline.supervisor.child import Child
+from pipeline.supervisor.cores import Berth
 
 # Seconds before a restart, by the number of early deaths in a row before this one.
 BACK_OFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
 # A process that lives this long, or gets to work on a request, has not died early.
 SETTLED_SECONDS = 10.0
+MAX_FAILED_STARTS = 6
+# After that, if its model can do without it, it is tried again at this interval.
+LAST_RESORT_SECONDS = 30.0
 
 
 class Seat(NamedTuple):
@@ -18,15 +26,22 @@ class Seat(NamedTuple):
     number: int
 
 
+@dataclass(eq=False)
 class Unit:
-    def __init__(self, *seats: Seat) -> None:
-        self.seats = seats
-        self.children: list[Child] = []  # one for each seat, or none while a restart waits
-        self.restarts = 0
-        self.failed_starts = 0  # in a row
-        self.due = 0.0
-        self.first_start_seconds = math.inf
-        self._early_deaths = 0
+    seats: list[Seat]
+    settings: Settings
+    subject: Model | Reception
+    replica: int | None = None
+    berth: Berth = field(default_factory=Berth)
+    partner: "Unit | None" = field(default=None, repr=False)  # the other half of its replica
+    restartable: bool = False  # a failure during the first start is not retried
+    children: list[Child] = field(default_factory=list)  # none while a restart waits
+    restarts: int = 0
+    failed_starts: int = 0  # in a row
+    cause: str = ""  # of the latest death
+    due: float = 0.0
+    first_start_seconds: float = math.inf
+    _early_deaths: int = 0
 
     @property
     def ready(self) -> bool:
@@ -38,16 +53,35 @@ class Unit:
         suffix = f".{self.restarts}" if self.restarts else ""
         return {f"{role}-{number}{suffix}": role for role, number in self.seats}
 
+    @property
+    def name(self) -> str:
+        return next(iter(self.names))
+
+    @property
+    def paired(self) -> bool:
+        """Whether it is ready, and knows its partner by its present name."""
+        return bool(self.ready and self.partner and self.children[0].partner == self.partner.name)
+
+    @property
+    def failure(self) -> str:
+        """Why it cannot be counted on to come back, if that is so."""
+        if not self.restartable:
+            return self.cause
+        if self.failed_starts >= MAX_FAILED_STARTS and not self.ready:
+            return f"gave up after {MAX_FAILED_STARTS} failed starts: {self.cause}"
+        return ""
+
     def retire(self) -> float:
         """Ends its processes, and returns the seconds until they are started again."""
-        leader = self.children[0]
         self.failed_starts = 0 if self.ready else self.failed_starts + 1
-        if self.ready and (leader.has_worked or leader.age > SETTLED_SECONDS):
+        if self.ready and (self.children[0].has_worked or self.children[0].age > SETTLED_SECONDS):
             self._early_deaths = 0
         delay = BACK_OFF[min(self._early_deaths, len(BACK_OFF) - 1)]
         self._early_deaths += 1
         self.kill()
         self.restarts += 1
+        if self.failure:
+            delay = LAST_RESORT_SECONDS if self.restartable else math.inf
         self.due = time.monotonic() + delay
         return delay
 

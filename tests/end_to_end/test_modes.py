@@ -63,6 +63,24 @@ def test_on_the_neuron_stand_in(launch, gemma, plain_tokens, tmp_path):
     assert compiler != engine
 
 
+def test_neuron_replicas_take_cores_of_their_own_and_compile_once(launch, sentencepiece, tmp_path):
+    folder = write_tiny_llama(tmp_path / "model", sentencepiece)
+    flags = ["--device", "neuron", "--prefill-buckets", 8, "--batch-buckets", 1]
+    flags += ["--context-buckets", 256, "--admin-key", "admin", "--served-model-name", "m"]
+    environment = sdk_environment(tmp_path, cores=4)
+    server = launch(folder, *flags, "--data-parallel-size", 2, env=environment)
+    crowded = launch(folder, *flags, "--data-parallel-size", 5, env=environment)
+    assert crowded.process.wait(60) == 1
+    assert "5 replicas of 1 NeuronCores need 5, and there are 4" in crowded.log
+
+    engines = [psutil.Process(each["pid"]) for each in server.ready().processes("engine")]
+    assert [each.environ()["NEURON_RT_VISIBLE_CORES"] for each in engines] == ["0-1", "2-3"]
+    assert [event for _, event in sdk_events(tmp_path)].count("trace") == 1
+    status, _, raw = server.exchange("POST", "/admin/models/m/reload", key="admin")
+    assert (status, b"insufficient_cores" in raw, b"0 are free" in raw) == (507, True, True)
+    assert server.text(prompt=[5, 6]) == server.text(prompt=[5, 6])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket tables")
 def test_four_ranks_stay_on_loopback_and_restart_together(launch, tmp_path):
     folder = write_family(tmp_path, "qwen3 moe")

@@ -48,7 +48,9 @@ def test_status_lists_four_titled_processes_and_only_the_engine_has_torch(real):
     assert sorted(each["pid"] for each in processes) == sorted(child.pid for child in children)
     for each in processes:
         model = None if each["role"] == "frontend" else SMOLLM
-        assert each == {"role": each["role"], "pid": each["pid"], "model": model, "restarts": 0}
+        replica = 0 if each["role"] in ("engine", "detokenizer") else None
+        assert each.keys() == {"role", "pid", "model", "replica", "restarts", "load"}
+        assert (each["model"], each["replica"], each["restarts"]) == (model, replica, 0)
     for each in [*processes, {"role": "supervisor", "pid": real.process.pid}]:
         process = psutil.Process(each["pid"])
         assert " ".join(process.cmdline()).strip() == f"neuron-pipeline: {each['role']}"

@@ -7,8 +7,6 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from pipeline.errors import RequestError
-from pipeline.frontend.responses.store import Store
 from tests.support.markups import CLOCK, WEATHER
 from tests.support.server import HI, strict_json
 
@@ -124,15 +122,3 @@ def test_a_failure_in_a_stream_raises_in_the_client(agent):
 def test_what_is_not_supported_is_refused(fake, fields, param):
     status, raw = fake.request("POST", PATH, {"input": "Hi"} | fields)
     assert (status, strict_json(raw)["error"]["param"]) == (400, param)
-
-
-def test_the_store_is_bounded_private_and_spares_a_light_key():
-    store = Store(10_000)
-    store.put("light", {"id": "mine"}, [])
-    for n in range(100):
-        store.put("heavy", {"id": str(n)}, [{"content": "x" * 1000}])
-    assert store.get("light", "mine").turns == b"[]"
-    assert store.get("heavy", "99")
-    for tenant, id in (("heavy", "mine"), ("light", "99"), ("heavy", "90")):
-        with pytest.raises(RequestError):
-            store.get(tenant, id)

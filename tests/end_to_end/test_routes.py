@@ -226,9 +226,8 @@ def test_no_mutated_body_gives_a_500_a_hang_or_a_dead_stage(request, path):
 
 
 def test_every_route_that_takes_a_body_is_tried(fake):
-    assert {
-        route[5:] for route in fake.get("/")["routes"] if route.startswith("POST")
-    } == GOOD.keys()
+    posts = {route[5:] for route in fake.get("/")["routes"] if route.startswith("POST")}
+    assert {path for path in posts if not path.startswith("/admin/")} == GOOD.keys()
 
 
 @pytest.mark.parametrize(

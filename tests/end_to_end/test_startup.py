@@ -100,10 +100,12 @@ def test_a_flag_that_cannot_work(launch, folder, flags, cause):
 
 
 def test_the_installed_command_serves_a_revision_with_no_network(launch, smollm):
+    """As SageMaker starts it: with the one argument `serve`, and all else in the environment."""
+    variables = {"MODEL_DIR": f"{SMOLLM}@{smollm.name}", "DEVICE": "fake", "TOKENIZER_WORKERS": "2"}
     server = launch(
-        f"{SMOLLM}@{smollm.name}",
-        program=[Path(sys.executable).with_name("neuron-pipeline")],
-        env={"HF_HUB_OFFLINE": "1", "PIPELINE_DEVICE": "fake", "PIPELINE_TOKENIZER_WORKERS": "2"},
+        None,
+        program=[Path(sys.executable).with_name("neuron-pipeline"), "serve"],
+        env={"HF_HUB_OFFLINE": "1"} | {f"PIPELINE_{k}": v for k, v in variables.items()},
     ).ready()
     assert server.name == SMOLLM
     assert server.text(messages=HI, max_tokens=2)

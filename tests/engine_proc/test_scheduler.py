@@ -5,8 +5,8 @@ import random
 import pytest
 
 from pipeline.engine_proc.backends.fake import FakeBackend
-from pipeline.engine_proc.limits import CacheGroup
 from pipeline.messages import Abort
+from pipeline.sizing.limits import CacheGroup
 from tests.support.engine import Driver, make_limits, static_limits
 
 

@@ -1,5 +1,7 @@
 import json
 import random
+from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -9,50 +11,93 @@ from pipeline.config import Settings
 from pipeline.errors import RequestError
 from pipeline.frontend.admission import Admission
 from pipeline.frontend.json_limits import MAX_DEPTH, check_shape
-from pipeline.frontend.quota import Quota
+from pipeline.frontend.quota import Quota, make_tenants
 from pipeline.frontend.stream import Stream
+from pipeline.ledger import Ledger
+from tests.support.frontend import shared_ledgers
+
+SETTINGS = Settings(model_dir="m", api_key=("a", "b", "c"))
+A, B, C = "key-0", "key-1", "key-2"
 
 
-def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most():
-    chance, admission = random.Random(0), Admission(Settings(model_dir="m", max_queue=5))
-    waiting, running, refusals = {}, [], set()
+def admissions(count):
+    """Each is one frontend's, for a queue of 5 before 2 seats."""
+
+    def evict_at(seat, tenant):
+        asked.append(partial(made[seat].trim, tenant, 2))
+
+    asked = []
+    with shared_ledgers(count) as ledgers:
+        made = [Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in ledgers]
+    return made, asked
+
+
+@pytest.mark.parametrize("frontends", [1, 3])
+def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(frontends):
+    chance, (every, asked) = random.Random(0), admissions(frontends)
+    waiting, running, refusals, owners = {}, [], set(), {}
     for _ in range(5000):
-        name = chance.choice("aaaabc")
-        before = [list(waiting.values()).count(each) for each in "abc"]
+        name, admission = chance.choice([A, A, A, A, B, C]), chance.choice(every)
+        before = Counter(waiting.values())
         was_full, loser = admission.waiting(2) == 5, None
         try:
-            waiting[admission.enter(name, Stream(1, 1), 2)] = name
+            ticket = admission.enter(name, Stream(1, 1), 2)
+            waiting[ticket], owners[ticket] = name, admission
         except RequestError:
             loser = name
-        for ticket in waiting.keys() - admission.tickets:
+        while asked:
+            asked.pop()()
+        for ticket in [each for each in waiting if each not in owners[each].tickets]:
             loser = waiting.pop(ticket)
         assert bool(loser) == was_full
         if loser:
-            assert before["abc".index(loser)] == max(before)
+            assert before[loser] == max(before.values())
             refusals.add((name, loser))
         assert admission.waiting(2) == len(waiting) + len(running) - 2 <= 5
         if running and chance.random() < 0.6:
-            admission.finish_choice(running[0])
-            admission.leave(running.pop(0))
+            owners[running[0]].finish_choice(running[0])
+            owners[running[0]].leave(running.pop(0))
         if waiting and len(running) < 2:
             running.append(next(iter(waiting)))
             del waiting[running[-1]]
-            admission.start_choice(running[-1])
-    assert refusals >= {("a", "a"), ("b", "a")}
+            owners[running[-1]].start_choice(running[-1])
+    assert refusals >= {(A, A), (B, A)}
 
 
 def test_a_quota_refills_evenly_up_to_a_minutes_worth_and_says_how_long_to_wait():
     now = 0
-    quota = Quota(120, "tokens", lambda: now)
-    quota.left -= 139
+    quota = Quota(120, "tokens", Ledger().counters(2), 0, lambda: now)
+    quota.spend(139)
     with pytest.raises(RequestError, match="120 tokens a minute") as caught:
         quota.check()
     assert caught.value.headers == {"retry-after": "10"}
     now = 10
     quota.check()
     now = 1000
-    quota.check()
-    assert quota.left == 120
+    for _ in range(120):
+        quota.check()
+        quota.spend(1)
+    with pytest.raises(RequestError):
+        quota.check()
+
+
+def test_frontends_that_share_a_quota_act_as_one_bucket():
+    chance, now, left, verdicts = random.Random(0), 0, 60, set()
+    with shared_ledgers(3) as ledgers:
+        quotas = [Quota(60, "tokens", each.counters(2), 0, lambda: now) for each in ledgers]
+    for _ in range(3000):
+        now += (pause := chance.choice([0, 0, 0, 1, 5, 20, 200]))
+        left = min(60, left + pause)
+        try:
+            chance.choice(quotas).check()
+        except RequestError:
+            verdicts.add("refused")
+            assert left < 1
+        else:
+            assert left >= 1
+            chance.choice(quotas).spend(amount := chance.randint(1, 50))
+            left -= amount
+    assert verdicts == {"refused"}
 
 
 @given(st.lists(st.text('[]{}"\\x', max_size=6), max_size=4), st.sampled_from([0, 1]))
@@ -68,8 +113,8 @@ def test_brackets_in_strings_do_not_count_as_depth(texts, excess):
 
 
 def test_one_request_with_many_choices_does_not_shut_another_key_out():
-    admission = Admission(Settings(model_dir="m", max_queue=5))
-    admission.start_choice(admission.enter("heavy", Stream(1, 256), 2))
-    assert admission.enter("light", Stream(1, 1), 2) in admission.tickets
+    [admission], _ = admissions(1)
+    admission.start_choice(admission.enter(A, Stream(1, 256), 2))
+    assert admission.enter(B, Stream(1, 1), 2) in admission.tickets
     with pytest.raises(RequestError, match="queue is full"):
-        admission.enter("heavy", Stream(1, 1), 2)
+        admission.enter(A, Stream(1, 1), 2)

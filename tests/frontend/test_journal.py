@@ -1,9 +1,10 @@
-"""The frontend, an engine and a detokenizer in one process, with any delays and any deaths."""
+"""Frontends, engines and detokenizers in one process, with any delays and any deaths."""
 
 import asyncio
 import itertools
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from functools import partial
 
 import msgspec
 import pytest
@@ -17,90 +18,104 @@ from pipeline.engine_proc.backends.fake import FakeBackend
 from pipeline.engine_proc.backends.fake_script import Reply, Script
 from pipeline.engine_proc.engine import Engine
 from pipeline.errors import RequestError
-from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.openai.requests import CompletionBody
 from pipeline.frontend.suspicion import Suspicion
-from pipeline.messages import Capacity, Replaced, Status
+from pipeline.messages import Replaced, Replica
 from pipeline.notes import Notes
 from pipeline.stage import SUPERVISOR
 from tests.support.engine import make_limits
+from tests.support.frontend import serving, shared_ledgers, switchboard
 
 BYTES = Vocabulary([bytes([n]) for n in range(256)], False, {})
 # "é" in two bytes, so that characters are cut, and letters for stop strings.
 CHOICES = [0xC3, 0xA9, *b"abc"]
+ROLES = ["engine", "detokenizer"]
 POISON = {b"early": Reply([], "crash"), b"late": Reply(list(b"abcab"), "crash")}
 
 
 class Pipeline:
-    def __init__(self, model, chance):
+    def __init__(self, model, chance, replicas=1, frontends=1):
         self.chance = chance
         self.wires = defaultdict(deque)  # each keeps its order, and none keeps pace with another
-        self.names = {"engine": "engine", "detokenizer": "detokenizer"}
+        self.replicas = [{role: f"{role}-{n}" for role in ROLES} for n in range(replicas)]
         self.partners, self.notes, self.serials = {}, {}, itertools.count()
-        self.frontend = Dispatcher("f", Settings(model_dir="m"), model, self.send_from_frontend)
-        self.stages = {"f": self.frontend}
-        for role in self.names:
-            self.start(role)
+        self.deaths = Counter()  # by replica
+        with shared_ledgers(frontends) as ledgers:
+            self.frontends = {
+                (name := f"f{seat}"): switchboard(
+                    name, model, partial(self.send, name), ledger, data_parallel_size=replicas
+                )
+                for seat, ledger in enumerate(ledgers)
+            }
+        self.stages = dict(self.frontends)
+        for replica, role in itertools.product(self.replicas, ROLES):
+            self.start(replica, role)
         self.announce()
-        self.frontend.handle(self.wires[SUPERVISOR, "f"].pop())
+        for name, frontend in self.frontends.items():
+            frontend.handle(self.wires[SUPERVISOR, name].pop())
 
-    def send_from_frontend(self, to, message):
-        self.wires["f", to].append(message)
+    def send(self, sender, to, message):
+        self.wires[sender, to].append(message)
 
-    def start(self, role):
-        name, notes = self.names[role], Notes()
-        [partner] = set(self.names.values()) - {name}
-        self.partners[name], self.notes[role] = partner, notes
+    def start(self, replica, role):
+        name, notes = replica[role], Notes()
+        [partner] = set(replica.values()) - {name}
+        self.partners[name], self.notes[name] = partner, notes
         if role == "engine":
             limits = make_limits(40, block_size=4, max_num_seqs=4, max_steps_in_flight=2)
             backend = FakeBackend(limits, CHOICES, 0, Script(list(POISON.items()), BYTES.pieces))
+            backend.replica = self.replicas.index(replica)
             self.stages[name] = Engine(name, partner, backend, None, notes)
         else:
             self.stages[name] = Detokenizer(name, partner, BYTES, Markup(), notes)
 
     def announce(self):
-        engine, detokenizer = self.names.values()
-        paired = (self.partners[engine], self.partners[detokenizer]) == (detokenizer, engine)
-        status = Status(
-            capacity=Capacity(99, 4), tokenizers=["t"], engine=engine if paired else None
-        )
-        self.wires[SUPERVISOR, "f"].append(status)
+        states = []
+        for engine, detokenizer in (replica.values() for replica in self.replicas):
+            paired = (self.partners[engine], self.partners[detokenizer]) == (detokenizer, engine)
+            states.append(Replica(engine, detokenizer, "ready" if paired else "starting"))
+        for name in self.frontends:
+            self.send(SUPERVISOR, name, serving(states, frontends=list(self.frontends)))
 
-    def kill(self, role, from_outside=True):
-        dead, self.names[role] = self.names[role], f"{role}.{next(self.serials)}"
+    def kill(self, replica, role, from_outside=True):
+        dead, replica[role] = replica[role], f"{role}.{next(self.serials)}"
+        self.deaths[self.replicas.index(replica)] += 1
         del self.stages[dead]
         for (sender, _), wire in self.wires.items():
             while sender == dead and wire and self.chance.random() < 0.7:
                 wire.pop()
-        news = Replaced(role, dead, self.names[role], self.notes[role].read(), from_outside)
+        news = Replaced(role, dead, replica[role], self.notes[dead].read(), from_outside)
         for survivor in self.stages:
-            self.wires[SUPERVISOR, survivor].append(news)
-        self.start(role)
+            self.send(SUPERVISOR, survivor, news)
+        self.start(replica, role)
         self.announce()
 
     def moves(self):
         full = [
             key for key, wire in self.wires.items() if wire and key[1] in (*self.stages, SUPERVISOR)
         ]
-        return full + [None] * self.stages[self.names["engine"]].busy
+        engines = (replica["engine"] for replica in self.replicas)
+        return full + [(None, engine) for engine in engines if self.stages[engine].busy]
 
     def move(self, wire):
-        actor = wire[1] if wire else self.names["engine"]
+        sender, actor = wire
         if actor == SUPERVISOR:
             message = self.wires[wire].popleft()
             self.partners[message.process] = message.partner
             return self.announce()
         try:
             stage = self.stages[actor]
-            outgoing = stage.handle(self.wires[wire].popleft()) if wire else stage.work()
+            outgoing = stage.handle(self.wires[wire].popleft()) if sender else stage.work()
         except RuntimeError:
-            return self.kill("engine", from_outside=False)
+            [replica] = (each for each in self.replicas if each["engine"] == actor)
+            return self.kill(replica, "engine", from_outside=False)
         for to, message in outgoing or ():
-            self.wires[actor, to].append(message)
+            self.send(actor, to, message)
 
     async def complete(self, body):
+        served, _ = self.chance.choice(list(self.frontends.values())).find(None)
         try:
-            async with self.frontend.generate(CompletionBody(**body).generation(), "key") as stream:
+            async with served.generate(CompletionBody(**body).generation(), "anyone") as stream:
                 return await stream.collect(), stream.usage().output_tokens
         except RequestError as error:
             return error.code
@@ -111,13 +126,15 @@ class Pipeline:
             if waiting and self.chance.random() < 0.2:
                 tasks.append(asyncio.create_task(self.complete(waiting.pop(0))))
             if kills and self.chance.random() < 0.02:
-                self.kill(self.chance.choice(list(self.names)))
+                self.kill(self.chance.choice(self.replicas), self.chance.choice(ROLES))
                 kills -= 1
             await asyncio.sleep(0)
             if moves := self.moves():
                 self.move(self.chance.choice(moves))
             elif not waiting and all(task.done() for task in tasks):
                 return [task.result() for task in tasks]
+            elif len(self.frontends) > 1:  # one learns of another's trial with the next status
+                self.announce()
         raise AssertionError("the pipeline is stuck")
 
 
@@ -128,8 +145,9 @@ def model(sentencepiece):
 
 
 @pytest.mark.parametrize("poison", [None, *POISON])
-def test_deaths_change_nothing_and_only_their_cause_fails(model, poison):
-    for seed in range(60):
+@pytest.mark.parametrize(("replicas", "frontends"), [(1, 1), (3, 1), (1, 2), (2, 3)])
+def test_deaths_change_nothing_and_only_their_cause_fails(model, poison, replicas, frontends):
+    for seed in range(60 if replicas == frontends else 30):
         chance = random.Random(seed)
         bodies = [
             {
@@ -147,9 +165,9 @@ def test_deaths_change_nothing_and_only_their_cause_fails(model, poison):
             place = chance.randrange(6)
             bodies.insert(place, {"prompt": list(poison), "n": chance.choice([1, 2])})
             expected.insert(place, "request_crashes_server")
-        pipeline = Pipeline(model, chance)
+        pipeline = Pipeline(model, chance, replicas, frontends)
         assert asyncio.run(pipeline.run(bodies, kills=0 if poison else 8)) == expected, seed
-        assert pipeline.frontend.state == "ok"
+        assert {frontend.state for frontend in pipeline.frontends.values()} == {"ok"}
         loads = [stage.load() for stage in pipeline.stages.values()]
         gauges = ("requests", "streams", "waiting", "running", "kv_blocks_used")
         assert not any(load.get(gauge) for load in loads for gauge in gauges), seed
@@ -168,6 +186,28 @@ def test_crashes_that_take_a_batch_make_it_smaller(model, monkeypatch):
         pipeline = Pipeline(model, random.Random(seed))
         assert asyncio.run(pipeline.run(bodies, kills=0)) == expected
         assert 0 < next(pipeline.serials) <= 12
+
+
+def test_a_request_that_crashes_engines_is_tried_on_one_replica(model):
+    for seed in range(20):
+        pipeline = Pipeline(model, random.Random(seed), replicas=4)
+        outcomes = asyncio.run(pipeline.run([{"prompt": list(b"early")}], kills=0))
+        assert outcomes == ["request_crashes_server"]
+        assert sorted(pipeline.deaths.values()) in ([4], [1, 3])
+
+
+def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
+    def forward(self, chunks, forward=FakeBackend.forward):
+        if self.replica != 2:
+            raise RuntimeError("a bad chip")
+        forward(self, chunks)
+
+    bodies = [{"prompt": [n], "max_tokens": 20, "seed": n} for n in range(8)]
+    expected = asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
+    monkeypatch.setattr(FakeBackend, "forward", forward)
+    for seed in range(20):
+        pipeline = Pipeline(model, random.Random(seed), replicas=3)
+        assert asyncio.run(pipeline.run(bodies, kills=0)) == expected, seed
 
 
 @pytest.mark.parametrize(

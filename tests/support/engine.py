@@ -11,13 +11,13 @@ from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from pipeline.engine_proc.backends.host import HostBackend
-from pipeline.engine_proc.buckets import Bucket
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.guide import Guides
-from pipeline.engine_proc.limits import BLOCK_SIZE, CacheGroup, Limits
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages import Sampling, Submit
 from pipeline.notes import Notes
+from pipeline.sizing.buckets import Bucket
+from pipeline.sizing.limits import BLOCK_SIZE, CacheGroup, Limits
 
 BEST = supported_variants()[0]
 

@@ -17,10 +17,16 @@ from urllib.parse import urlsplit
 import openai
 import psutil
 
+from pipeline.supervisor.download import locate_model
+
 ROOT = Path(__file__).parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
+
+
+def download():
+    return locate_model(SMOLLM)
 
 
 def eventually(condition, seconds=30):
@@ -67,54 +73,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Launched:
-    def __init__(self, model, *flags, env=None, program=(sys.executable, ROOT / "launch.py")):
-        self._scratch = tempfile.TemporaryDirectory()
-        self._out, self._err = (Path(self._scratch.name, name) for name in ("out", "err"))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PIPELINE_")}
-        with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(
-                [*program, "--model-dir", str(model), *map(str, flags)],
-                stdout=out,
-                stderr=err,
-                cwd=self._scratch.name,
-                env=inherited | {"PIPELINE_PORT": "0"} | (env or {}),
-                start_new_session=True,
-            )
-        self.client = self.key = None
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
+class Remote:
+    def __init__(self, url, key=None):
+        self.url, self.key = url, key
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
 
     def close(self):
         if self.client:
             self.client.close()
-        for seconds in (1, 10):  # the second signal cuts a drain short
-            self.process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self.process.wait(seconds)
-        self.process.kill()
-        self.process.wait()
-        self._scratch.cleanup()
-
-    @property
-    def output(self):
-        return self._out.read_text()
-
-    @property
-    def log(self):
-        return self._err.read_text()
-
-    def ready(self, key=None):
-        self.key = key
-        eventually(lambda: "curl" in self.output or self.process.poll() is not None, 180)
-        assert self.process.poll() is None, self.log
-        self.name, self.url = re.search(r"Serving (.*) at (\S+)/v1", self.output).groups()
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
-        return self
 
     def request(self, method, path, body=None):
         """Returns the status and the raw body."""
@@ -206,6 +172,10 @@ class Launched:
     def pids(self):
         return {each["role"]: each["pid"] for each in self.get("/status")["processes"]}
 
+    def processes(self, role, **wanted):
+        listed = self.get("/status")["processes"]
+        return [each for each in listed if each.items() >= (wanted | {"role": role}).items()]
+
     def load(self, role, gauge):
         return self.get("/status")["load"].get(role, {}).get(gauge)
 
@@ -224,3 +194,51 @@ class Launched:
             return all(self.load(*gauge) == 0 for gauge in gauges)
 
         eventually(lambda: idle() and (time.sleep(0.6) or idle()), 15)
+
+
+class Launched(Remote):
+    def __init__(self, model, *flags, env=None, program=(sys.executable, ROOT / "launch.py")):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._out, self._err = (Path(self._scratch.name, name) for name in ("out", "err"))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PIPELINE_")}
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                [*program, *(["--model-dir", str(model)] if model else []), *map(str, flags)],
+                stdout=out,
+                stderr=err,
+                cwd=self._scratch.name,
+                env=inherited | {"PIPELINE_PORT": "0"} | (env or {}),
+                start_new_session=True,
+            )
+        self.client = self.key = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        super().close()
+        for seconds in (1, 10):  # the second signal cuts a drain short
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
+        self.process.kill()
+        self.process.wait()
+        self._scratch.cleanup()
+
+    @property
+    def output(self):
+        return self._out.read_text()
+
+    @property
+    def log(self):
+        return self._err.read_text()
+
+    def ready(self, key=None):
+        eventually(lambda: "curl" in self.output or self.process.poll() is not None, 180)
+        assert self.process.poll() is None, self.log
+        self.name, url = re.search(r"Serving (.*) at (\S+)/v1", self.output).groups()
+        super().__init__(url, key)
+        return self

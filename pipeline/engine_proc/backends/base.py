@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.request import Chunk, Result
 from pipeline.messages import Message
+from pipeline.sizing.limits import Limits
 
 
 class Backend(Protocol):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.engine_proc.buckets import Bucket
-from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.request import Chunk
 from pipeline.engine_proc.sampler import temperature_of
+from pipeline.sizing.buckets import Bucket
+from pipeline.sizing.limits import Limits
 
 
 def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Batch:

@@ -17,12 +17,10 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import Backend
 from pipeline.engine_proc.backends.fake_script import Script, read_script
 from pipeline.engine_proc.guide import GrammarError
-from pipeline.engine_proc.limits import Limits, plan_limits
 from pipeline.engine_proc.noise import MASK, scramble
 from pipeline.engine_proc.passes import Passes
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Result
-
-DEFAULT_CACHE_TOKENS = 2**21
+from pipeline.sizing.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
 
 
 class FakeBackend(Backend):
@@ -120,14 +118,12 @@ def _scripted_fault(script: Script, chunk: Chunk) -> Result | None:
 
 
 def create_fake_backend(settings: Settings, model: Model) -> FakeBackend:
-    token_bytes = 4 * sum(map(model.architecture.kv_values_per_token, model.architecture.windows))
     limits = plan_limits(
         settings,
         model.architecture,
         kv_value_bytes=4,  # so that --kv-cache-gb buys as many blocks as on the CPU
-        cache_bytes=DEFAULT_CACHE_TOKENS * token_bytes,
-        sequences=256,
-        batched_tokens=2048,
+        sequences=FAKE_SEQUENCES,
+        batched_tokens=MOST_BATCHED_TOKENS,
         steps_in_flight=2,
     )
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)

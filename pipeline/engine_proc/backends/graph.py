@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.backends.torch_ops import TorchOps, count_up, masked
-from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.logits import Floats, Logits
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch, parameter
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.sizing.limits import Limits
 
 CANDIDATES = 256  # from each rank
 

@@ -9,7 +9,6 @@ import numpy as np
 from pipeline.engine_proc.backends.base import Backend
 from pipeline.engine_proc.backends.batch import check_batch, make_batch
 from pipeline.engine_proc.guide import GrammarError
-from pipeline.engine_proc.limits import Limits
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.passes import Pass, Passes
@@ -17,6 +16,7 @@ from pipeline.engine_proc.request import Chunk, Request, Result
 from pipeline.engine_proc.sampler import next_token, next_token_among, temperature_of
 from pipeline.errors import StartupError
 from pipeline.messages import Sampling, Score
+from pipeline.sizing.limits import Limits
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 
-from pipeline import machine
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
-from pipeline.engine_proc.limits import compute_dtype, plan_limits
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
+from pipeline.sizing.limits import compute_dtype, plan_limits
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +24,7 @@ class XlaBackend(HostBackend):
     def __init__(self, settings: Settings, model: Model, xla: Any) -> None:
         shape, self._xla = model.architecture, xla
         dtype = getattr(torch, compute_dtype(settings, shape))
-        # The cache is allocated whole, and on the CPU twice while it moves to the device.
-        room = min(machine.available_memory() // 8, machine.GIB)
-        limits = plan_limits(settings, shape, kv_value_bytes=dtype.itemsize, cache_bytes=room)
+        limits = plan_limits(settings, shape, kv_value_bytes=dtype.itemsize)
         super().__init__(limits, shape.vocab_size, self._run_graph)
         graph = StepGraph(
             FunctionalOps(dtype), Weights(model.folder, settings.dtype), shape, limits

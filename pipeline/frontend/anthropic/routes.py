@@ -4,15 +4,16 @@ from starlette.types import Send
 
 from pipeline.frontend.anthropic.replies import Reply
 from pipeline.frontend.anthropic.requests import CountBody, MessagesBody
-from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.http import json_response, post, send_events
+from pipeline.frontend.switchboard import Switchboard
 
 
-def anthropic_routes(dispatcher: Dispatcher) -> list[Route]:
+def anthropic_routes(board: Switchboard) -> list[Route]:
     async def create(body: MessagesBody, tenant: str, send: Send) -> Response | None:
         omitted = body.thinking and body.thinking.display == "omitted"
-        reply = Reply(dispatcher.served_name(body.model), shows_thinking=not omitted)
-        async with dispatcher.generate(body.generation(), tenant) as stream:
+        served, name = board.find(body.model)
+        reply = Reply(name, shows_thinking=not omitted)
+        async with served.generate(body.generation(), tenant) as stream:
             if not body.stream:
                 [whole] = await stream.collect()
                 return json_response(reply.whole(whole, stream.usage()))
@@ -20,8 +21,8 @@ def anthropic_routes(dispatcher: Dispatcher) -> list[Route]:
             return None
 
     async def count(body: CountBody, tenant: str, send: Send) -> Response:
-        dispatcher.served_name(body.model)
-        [ids] = (await dispatcher.tokenize(body.chat(), tenant)).prompts
+        served, _ = board.find(body.model)
+        [ids] = (await served.tokenize(body.chat(), tenant)).prompts
         return json_response({"input_tokens": len(ids)})
 
     return [

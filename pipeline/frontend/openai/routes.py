@@ -12,32 +12,48 @@ from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.http import Cancellable, json_response, post, send_events
 from pipeline.frontend.openai.replies import ChatReply, CompletionReply
 from pipeline.frontend.openai.requests import Body, ChatBody, CompletionBody, parse_either
+from pipeline.frontend.switchboard import Switchboard
 
 
-def openai_routes(dispatcher: Dispatcher) -> list[Route]:
+def openai_routes(board: Switchboard) -> list[Route]:
     started = int(time.time())
 
     async def complete(body: Body, tenant: str, send: Send) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        reply = make_reply(dispatcher.served_name(body.model), dispatcher.model.fingerprint)
-        async with dispatcher.generate(body.generation(), tenant) as stream:
+        served, name = board.find(body.model)
+        reply = make_reply(name, served.model.fingerprint)
+        async with served.generate(body.generation(), tenant) as stream:
             if not body.stream:
                 return json_response(reply.whole(await stream.collect(), stream.usage()))
             await send_events(send, reply.events(stream, body.stream_options))
             return None
 
-    def card(name: str) -> Json:
-        return {"id": name, "object": "model", "created": started, "owned_by": "neuron-pipeline"}
+    def card(served: Dispatcher, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "neuron-pipeline",
+            "root": served.model.names[0],
+            # Clients read one name or the other.
+            **dict.fromkeys(("context_length", "max_model_len"), served.capacity.max_model_len),
+            "architecture": served.model.class_name,
+            "device": served.settings.device,
+            "fingerprint": served.model.fingerprint,
+        }
 
     async def models(request: Request) -> Response:
-        names, day = dispatcher.model.names, time.strftime("%Y-%m-%d", time.gmtime(started))
-        for_typesafe = [{"name": name, "description": name, "release_date": day} for name in names]
-        return json_response(
-            {"object": "list", "data": [*map(card, names)], "models": for_typesafe}
-        )
+        """Those that are loaded, since clients offer whatever is listed."""
+        board.refuse_if_starting()
+        cards = [card(each, name) for each in board.serving.values() for name in each.model.names]
+        day = time.strftime("%Y-%m-%d", time.gmtime(started))
+        for_typesafe = [
+            {"name": x["id"], "description": x["id"], "release_date": day} for x in cards
+        ]
+        return json_response({"object": "list", "data": cards, "models": for_typesafe})
 
     async def model(request: Request) -> Response:
-        return json_response(card(dispatcher.served_name(request.path_params["id"])))
+        return json_response(card(*board.find(request.path_params["id"])))
 
     return [
         post("/v1/chat/completions", ChatBody, complete),

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json
@@ -21,7 +21,9 @@ STEMS = {
 
 
 class Reply:
-    def __init__(self, body: ResponsesBody, model: str, on_end: Callable[[Json], None]) -> None:
+    def __init__(
+        self, body: ResponsesBody, model: str, on_end: Callable[[Json], Awaitable[None]]
+    ) -> None:
         self._output: list[Json] = []
         self.response: Json = {
             "id": new_id("resp_"),
@@ -47,8 +49,9 @@ class Reply:
         self._kind: str | None = None  # of the parts that the open item takes
         self._texts: list[str] = []
 
-    def whole(self, reply: Event, usage: Usage) -> Json:
+    async def whole(self, reply: Event, usage: Usage) -> Json:
         list(self._changes(reply, usage))
+        await self._on_end(self.response)
         return self.response
 
     async def events(self, stream: Stream) -> AsyncIterator[bytes]:
@@ -56,7 +59,10 @@ class Reply:
         yield self._encode(_event(name, response=self.response) for name in starts)
         try:
             async for [change] in stream:
-                yield self._encode(self._changes(change, stream.usage()))
+                encoded = self._encode(self._changes(change, stream.usage()))
+                if change.finish:
+                    await self._on_end(self.response)
+                yield encoded
         except RequestError as error:
             code = "server_error" if error.status >= 500 else "invalid_prompt"
             self.response |= {"status": "failed", "error": {"code": code, "message": error.message}}
@@ -86,7 +92,6 @@ class Reply:
             self.response |= {"status": status, "usage": _usage(usage)}
             if status == "incomplete":
                 self.response["incomplete_details"] = {"reason": "max_output_tokens"}
-            self._on_end(self.response)
             yield _event(status, response=self.response)
 
     def _open(self, part: Part) -> Iterator[Json]:

@@ -9,9 +9,9 @@ from pipeline.checkpoint.families import read_architecture
 from pipeline.engine_proc.backends.batch import make_batch
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.backends.neuron import backend
-from pipeline.engine_proc.backends.neuron.plan import Plan
-from pipeline.engine_proc.buckets import Bucket
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.sizing.buckets import Bucket
+from pipeline.sizing.neuron import Plan
 from tests.support.engine import Driver, RecordingBackend, make_limits, static_limits
 from tests.support.families import prompt_of, write_family
 from tests.support.neuron import STAND_IN

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.engine_proc.backends.batch import check_batch, make_batch
-from pipeline.engine_proc.buckets import Bucket
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.passes import Passes
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.engine_proc.sampler import next_token, next_token_among
 from pipeline.messages import Sampling
+from pipeline.sizing.buckets import Bucket
 from tests.support.engine import cpu_driver, make_limits, static_limits
 from tests.support.families import prompt_of
 

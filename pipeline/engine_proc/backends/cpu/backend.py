@@ -19,7 +19,6 @@ from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.torch_ops import TorchOps
-from pipeline.engine_proc.limits import Limits, plan_limits
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch
@@ -27,6 +26,7 @@ from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.messages import Load, Run
+from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     shape = model.architecture
     weights = Weights(model.folder, settings.dtype, 0, settings.ranks)
     variant = None if settings.bucketed else _buildable_variant()
-    threads = _thread_count(settings.ranks)
+    threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
     limits = _limits(settings, shape, weights.element_size() if variant else 4, threads)
     plan = Plan(limits, variant, threads)
 
@@ -101,24 +101,12 @@ def _buildable_variant() -> Variant | None:
     return None
 
 
-def _thread_count(ranks: int) -> int:
-    """For each rank."""
-    chosen = os.environ.get("OMP_NUM_THREADS", "")
-    if chosen.isdigit() and int(chosen):
-        return int(chosen)
-    cores = machine.usable_cores()
-    # A larger machine can spare a core for the text stages.
-    return max(1, (cores - 1 if cores > 4 else cores) // ranks)
-
-
 def _limits(settings: Settings, shape: Architecture, element_size: int, threads: int) -> Limits:
     ranks, available = settings.ranks, machine.available_memory()
-    weight_bytes = shape.parameters(ranks) * ranks * element_size
-    cache_bytes = (settings.kv_cache_gb or 0) * GIB * ranks
-    if weight_bytes + cache_bytes > available:
-        cache = f" and {cache_bytes / GIB:.1f} GiB for --kv-cache-gb" if cache_bytes else ""
+    # The supervisor went by the config's type. The files, or a missing compiler, can double it.
+    if (weight_bytes := shape.parameters(ranks) * ranks * element_size) > available:
         raise StartupError(
-            f"{weight_bytes / GIB:.1f} GiB of weights{cache} do not fit in the "
+            f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
             f"{available / GIB:.1f} GiB of memory that is available"
         )
     affordable = int(threads * WORK_PER_CORE / shape.parameters(ranks)) // 64 * 64
@@ -126,7 +114,6 @@ def _limits(settings: Settings, shape: Architecture, element_size: int, threads:
         settings,
         shape,
         kv_value_bytes=4,
-        cache_bytes=(available - weight_bytes) // 2 // ranks,
-        sequences=64,
-        batched_tokens=min(max(affordable, 128), 2048),
+        sequences=CPU_SEQUENCES,
+        batched_tokens=min(max(affordable, 128), MOST_BATCHED_TOKENS),
     )

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.engine_proc.limits import BLOCK_SIZE
 from pipeline.machine import cache_folder
+from pipeline.sizing.limits import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 

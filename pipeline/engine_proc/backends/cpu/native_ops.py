@@ -14,8 +14,8 @@ from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.packing import FORMATS, pack_bias, pack_weight
 from pipeline.engine_proc.backends.cpu.program import Program
-from pipeline.engine_proc.limits import BLOCK_SIZE
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
+from pipeline.sizing.limits import BLOCK_SIZE
 
 
 class NativeOps(Ops):

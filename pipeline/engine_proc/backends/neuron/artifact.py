@@ -1,9 +1,12 @@
 """Compiled models on disk: one folder for each set of inputs to the compiler."""
 
+import fcntl
 import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,9 @@ from msgspec import Struct
 from pipeline import neuron_host
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, MODEL_FILE, Job, run_compiler
-from pipeline.engine_proc.backends.neuron.plan import Plan
 from pipeline.errors import StartupError
 from pipeline.machine import cache_folder
+from pipeline.sizing.neuron import Plan
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +113,10 @@ def _build(job: Job, inputs: dict[str, Any], folder: Path) -> None:
         raise StartupError(
             f"cannot write to --artifact-dir {folder.parent}: {error.strerror}"
         ) from None
-    log.info("compiling %d buckets into %s", len(job.plan.limits.buckets), folder)
-    with temporary as scratch:
+    with temporary as scratch, _only_compiler(folder):
+        if folder.exists():
+            return
+        log.info("compiling %d buckets into %s", len(job.plan.limits.buckets), folder)
         run_compiler(job, Path(scratch), keep_logs_in=folder.with_name(f"failed-{folder.name}"))
         (built := Path(scratch, "artifact")).mkdir()
         model = Path(scratch, MODEL_FILE).rename(built / MODEL_FILE)
@@ -122,6 +127,18 @@ def _build(job: Job, inputs: dict[str, Any], folder: Path) -> None:
         except OSError:
             if not folder.exists():  # otherwise another process finished first
                 raise
+
+
+@contextmanager
+def _only_compiler(folder: Path) -> Iterator[None]:
+    """Replicas start together, and a compile can take most of the host's memory."""
+    parent = os.open(folder.parent, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS locks no folders, and the rename is safe without
+            fcntl.flock(parent, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(parent)
 
 
 def _sha256(path: Path) -> str:

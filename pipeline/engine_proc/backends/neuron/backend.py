@@ -13,13 +13,13 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
-from pipeline.engine_proc.backends.neuron.plan import Plan, make_plan
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
+from pipeline.sizing.neuron import Plan, make_plan
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,6 @@ def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
     plan.check_host(machine.available_memory())
     path = ensure_artifact(settings, model.folder, plan)
 
-    # The runtime reads these when it starts. Left alone, it would take every core.
-    if "NEURON_RT_VISIBLE_CORES" not in os.environ:
-        os.environ["NEURON_RT_NUM_CORES"] = str(plan.ranks)
     os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", "600")
     backend = HostBackend(
         plan.limits, model.architecture.vocab_size, load_device(path, model.folder, plan)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.engine_proc.backends.neuron.plan import Plan
 from pipeline.errors import StartupError
+from pipeline.sizing.neuron import Plan
 from pipeline.stage import spawn
 
 log = logging.getLogger(__name__)

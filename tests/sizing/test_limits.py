@@ -3,9 +3,9 @@ from msgspec.structs import replace
 
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Settings
-from pipeline.engine_proc.buckets import Bucket
-from pipeline.engine_proc.limits import plan_limits
 from pipeline.errors import StartupError
+from pipeline.sizing.buckets import Bucket
+from pipeline.sizing.limits import plan_limits
 
 
 @pytest.fixture

@@ -3,19 +3,21 @@
 import logging
 from bisect import bisect_right
 from dataclasses import dataclass
+from operator import mul
 from typing import NamedTuple
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Settings
-from pipeline.engine_proc.buckets import Bucket, plan_buckets
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
+from pipeline.sizing.buckets import Bucket, plan_buckets
 
 log = logging.getLogger(__name__)
 
 BLOCK_SIZE = 16
 # With static shapes, every further length, request or token costs compile time and scratch memory.
 STATIC_LENGTH, STATIC_SEQUENCES, STATIC_TOKENS = 8192, 32, 512
+CPU_SEQUENCES, FAKE_SEQUENCES, MOST_BATCHED_TOKENS = 64, 256, 2048
 
 
 class CacheGroup(NamedTuple):
@@ -42,6 +44,10 @@ class Limits:
     max_steps_in_flight: int
     buckets: tuple[Bucket, ...] = ()  # with static shapes, the only ones that a pass may have
 
+    @property
+    def cached_tokens(self) -> int:
+        return max(group.blocks for group in self.groups) * self.block_size
+
     def most_scored(self, position: int) -> int:
         """Prompt tokens to score in one step. In batch buckets they take a pass for every few."""
         widths = [b.sequences for b in self.buckets if b.rows == 1 and b.context > position]
@@ -50,9 +56,53 @@ class Limits:
     def __str__(self) -> str:
         return (
             f"up to {self.max_num_seqs} requests, {self.max_num_batched_tokens} tokens a step, "
-            f"{self.max_model_len} tokens a request and "
-            f"{max(group.blocks for group in self.groups) * self.block_size} cached"
+            f"{self.max_model_len} tokens a request and {self.cached_tokens} cached"
         )
+
+
+class Demand:
+    """What requests can ask of one rank's KV cache."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        shape: Architecture,
+        kv_value_bytes: int,
+        sequences: int = STATIC_SEQUENCES,
+        batched_tokens: int = STATIC_TOKENS,
+        steps_in_flight: int = 1,
+    ) -> None:
+        """`sequences` and `batched_tokens` are the back end's defaults for the flags."""
+        length = shape.max_positions
+        if settings.bucketed:
+            length = min(length, max([STATIC_LENGTH, *settings.context_buckets]))
+            sequences = max(settings.batch_buckets, default=STATIC_SEQUENCES)
+            batched_tokens = max([STATIC_TOKENS, *settings.prefill_buckets])
+        self.length, sequences = (
+            settings.max_model_len or length,
+            settings.max_num_seqs or sequences,
+        )
+        self.batched_tokens = settings.max_num_batched_tokens or max(batched_tokens, sequences)
+        # Every running request gets a token in every step.
+        self.sequences = min(sequences, self.batched_tokens)
+        self._ahead = self.batched_tokens * steps_in_flight + BLOCK_SIZE
+        self._windows = shape.windows
+        self._block_bytes = [
+            shape.kv_values_per_token(window, settings.ranks) * BLOCK_SIZE * kv_value_bytes
+            for window in shape.windows
+        ]
+
+    def spans(self, length: int) -> list[int]:
+        held = (min(length, window + self._ahead if window else length) for window in self._windows)
+        return [-(-tokens // BLOCK_SIZE) for tokens in held]
+
+    def request_bytes(self, length: int) -> int:
+        return sum(map(mul, self.spans(length), self._block_bytes))
+
+    @property
+    def useful_bytes(self) -> int:
+        """Even a server for one request at a time keeps room for several cached prefixes."""
+        return max(self.sequences, 16) * self.request_bytes(self.length)
 
 
 def plan_limits(
@@ -60,35 +110,16 @@ def plan_limits(
     shape: Architecture,
     *,
     kv_value_bytes: int,
-    cache_bytes: int,
+    cache_bytes: int = 0,
     sequences: int = STATIC_SEQUENCES,
     batched_tokens: int = STATIC_TOKENS,
     steps_in_flight: int = 1,
 ) -> Limits:
-    """`cache_bytes`, `sequences` and `batched_tokens` are the back end's defaults for the flags."""
-    length = shape.max_positions
-    if settings.bucketed:
-        length = min(length, max([STATIC_LENGTH, *settings.context_buckets]))
-        sequences = max(settings.batch_buckets, default=STATIC_SEQUENCES)
-        batched_tokens = max([STATIC_TOKENS, *settings.prefill_buckets])
-    length, sequences = settings.max_model_len or length, settings.max_num_seqs or sequences
-    batched_tokens = settings.max_num_batched_tokens or max(batched_tokens, sequences)
-    sequences = min(sequences, batched_tokens)  # every running request gets a token in every step
-
-    def spans(length: int) -> list[int]:
-        ahead = batched_tokens * steps_in_flight + BLOCK_SIZE
-        held = (min(length, window + ahead if window else length) for window in shape.windows)
-        return [-(-tokens // BLOCK_SIZE) for tokens in held]
-
-    def request_bytes(length: int) -> int:
-        values = (shape.kv_values_per_token(window, settings.ranks) for window in shape.windows)
-        blocks = zip(spans(length), values, strict=True)
-        return sum(count * size for count, size in blocks) * BLOCK_SIZE * kv_value_bytes
-
-    if settings.kv_cache_gb is not None:
-        cache_bytes = int(settings.kv_cache_gb * GIB)
-    else:  # even a server for one request at a time keeps room for several cached prefixes
-        cache_bytes = min(cache_bytes, max(sequences, 16) * request_bytes(length))
+    """`cache_bytes` is for a device whose memory the supervisor does not divide."""
+    demand = Demand(settings, shape, kv_value_bytes, sequences, batched_tokens, steps_in_flight)
+    length, sequences, batched_tokens = demand.length, demand.sequences, demand.batched_tokens
+    spans, request_bytes = demand.spans, demand.request_bytes
+    cache_bytes = int((settings.kv_cache_gb or 0) * GIB) or min(cache_bytes, demand.useful_bytes)
 
     if request_bytes(length) > cache_bytes:
         fits = bisect_right(range(1, length), cache_bytes, key=request_bytes)
@@ -125,3 +156,7 @@ def compute_dtype(settings: Settings, shape: Architecture) -> str:
     """On an accelerator, the type of the matrices, the activations and the KV cache."""
     chosen = shape.dtype if settings.dtype == "auto" else settings.dtype
     return chosen if chosen in ("float32", "float16") else "bfloat16"
+
+
+def dtype_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2

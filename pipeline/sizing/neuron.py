@@ -4,10 +4,10 @@ from msgspec import Struct
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Settings
-from pipeline.engine_proc.limits import Limits, compute_dtype, plan_limits
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.neuron_host import CORE_BYTES
+from pipeline.sizing.limits import Limits, compute_dtype, dtype_bytes, plan_limits
 
 # An estimate for the compiled code, the graphs' scratch space and the DMA rings.
 RESERVED_BYTES = 4 * GIB
@@ -23,7 +23,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def weight_bytes(self) -> int:
-        return self.architecture.parameters(self.ranks) * _size(self.dtype)
+        return self.architecture.parameters(self.ranks) * dtype_bytes(self.dtype)
 
     @property
     def cache_bytes(self) -> int:
@@ -31,7 +31,7 @@ class Plan(Struct, frozen=True):
             (group.blocks + 1) * self.architecture.kv_values_per_token(group.window, self.ranks)
             for group in self.limits.groups
         )
-        return values * self.limits.block_size * _size(self.dtype)
+        return values * self.limits.block_size * dtype_bytes(self.dtype)
 
     @property
     def host_bytes(self) -> int:
@@ -48,7 +48,7 @@ class Plan(Struct, frozen=True):
 
 def make_plan(settings: Settings, shape: Architecture) -> Plan:
     dtype, ranks = compute_dtype(settings, shape), settings.ranks
-    weight_bytes = shape.parameters(ranks) * _size(dtype)
+    weight_bytes = shape.parameters(ranks) * dtype_bytes(dtype)
     room = CORE_BYTES - RESERVED_BYTES - weight_bytes
     if room <= (settings.kv_cache_gb or 0) * GIB:
         cache = f" and --kv-cache-gb {settings.kv_cache_gb:g}" if settings.kv_cache_gb else ""
@@ -56,9 +56,5 @@ def make_plan(settings: Settings, shape: Architecture) -> Plan:
             f"with --tensor-parallel-size {ranks}, {weight_bytes / GIB:.1f} GiB of weights{cache} "
             f"do not fit in the {(CORE_BYTES - RESERVED_BYTES) / GIB:.0f} GiB that a core has free"
         )
-    limits = plan_limits(settings, shape, kv_value_bytes=_size(dtype), cache_bytes=room)
+    limits = plan_limits(settings, shape, kv_value_bytes=dtype_bytes(dtype), cache_bytes=room)
     return Plan(shape, dtype, ranks, limits)
-
-
-def _size(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2

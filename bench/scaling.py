@@ -1,0 +1,130 @@
+"""Measure replicas against one engine, and what one frontend and one detokenizer can carry."""
+
+import argparse
+import asyncio
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+import uvloop
+
+from http_target import HttpTarget
+from local_server import LocalServer, local_server
+from report import summarize_run
+from streaming import checked, open_session, read_stream
+from workloads import NAMED, Trace, Workload
+
+FAKE = ["--device", "fake", "--log-level", "error"]
+REPLICAS = 4
+WORDS = [" river", " stone", " light", " and", " of", " the", " seven", " house", " green"]
+CHATS, TURNS = 96, 8
+
+
+async def chats(server: LocalServer, concurrency: int) -> list[Trace]:
+    """All share a system prompt. Each sends its whole history, and waits behind the others."""
+    slots = asyncio.Semaphore(concurrency)
+    system = "".join(random.Random("system").choices(WORDS, k=200))
+
+    async def chat(chance: random.Random) -> list[Trace]:
+        messages, traces = [{"role": "system", "content": system}], []
+        for _ in range(TURNS):
+            text = "".join(chance.choices(WORDS, k=chance.randint(10, 120)))
+            messages.append({"role": "user", "content": text})
+            body = {"messages": messages, "max_tokens": chance.randint(10, 60), "temperature": 0}
+            await asyncio.sleep(chance.random() / 5)
+            async with slots:
+                traces.append(await read_stream(session, f"{server.url}/v1/chat/completions", body))
+            messages.append({"role": "assistant", "content": traces[-1].texts[0]})
+        return traces
+
+    async with open_session() as session:
+        every = await asyncio.gather(*(chat(random.Random(n)) for n in range(CHATS)))
+    return checked([trace for traces in every for trace in traces])
+
+
+def hits(model_dir: str | None) -> None:
+    """The chats end with about 4 GiB of SmolLM2's KV, so the smaller cache has to evict."""
+    for gib, concurrency, frontends in ((8, 32, 1), (8, 2, 1), (8, 32, 2), (4, 32, 1), (3, 32, 1)):
+        rates = []
+        for replicas in (1, REPLICAS):
+            flags = f"--data-parallel-size {replicas} --kv-cache-gb {gib / replicas}"
+            flags += f" --frontend-workers {frontends} --fake-step-ms 1"
+            with local_server(model_dir, [*FAKE, *flags.split()]) as server:
+                traces = uvloop.run(chats(server, concurrency))
+            cached = sum(trace.cached_tokens for trace in traces)
+            rates.append(100 * cached / sum(trace.prompt_tokens for trace in traces))
+        print(
+            f"hit rate with {gib} GiB in all, {concurrency} at once, {frontends} frontends: "
+            f"{rates[0]:.1f}% on 1 replica, {rates[1]:.1f}% on {REPLICAS} "
+            f"({rates[1] - rates[0]:+.1f} points)"
+        )
+
+
+def throughput(model_dir: str | None) -> None:
+    """Just enough requests at once to fill the replicas, so a poor choice leaves seats empty."""
+    flags = [*FAKE, "--fake-step-ms", "25", "--max-num-seqs", "16"]
+    several = [*flags, "--data-parallel-size", str(REPLICAS)]
+    with local_server(model_dir, flags) as one, local_server(model_dir, several) as many:
+        for name in ("batch", "prefix"):
+            workload = replace(
+                NAMED[name], concurrency=16 * REPLICAS, requests=256, output_tokens=64
+            )
+            alone, together = (
+                summarize_run(checked(HttpTarget(each.url).run(workload, 0, lambda: None)))
+                for each in (one, many)
+            )
+            rates = [figures["output_tokens_per_s"] for figures in (alone, together)]
+            print(
+                f"{name}: {rates[0]:.0f} tokens/s on 1 replica, {rates[1]:.0f} on {REPLICAS} "
+                f"({rates[1] / rates[0]:.2f}x)"
+            )
+
+
+async def _cpu_seconds(server: LocalServer) -> dict[str, float]:
+    async with open_session() as session:
+        processes = await server.processes(session)
+    return {role: sum(process.cpu_times()[:2]) for role, process in processes}
+
+
+def capacity(model_dir: str | None) -> None:
+    """Tokens for each second of a process's CPU time, with steps slow enough for an event each."""
+    with local_server(model_dir, [*FAKE, "--fake-step-ms", "20"]) as server:
+        target = HttpTarget(server.url)
+        for workload in (
+            Workload("long replies", 32, 64, 64, 512),
+            Workload("long replies", 256, 512, 64, 512),
+            Workload("long prompts", 32, 128, 1500, 250),
+        ):
+            before = uvloop.run(_cpu_seconds(server))
+            traces = checked(target.run(workload, workload.concurrency, lambda: None))
+            after = uvloop.run(_cpu_seconds(server))
+            tokens = sum(trace.output_tokens for trace in traces)
+            rates = (
+                f"{role} {tokens / (after[role] - before[role]):,.0f}"
+                for role in ("frontend", "detokenizer")
+            )
+            events = sum(len(trace.arrivals) for trace in traces) / tokens
+            print(
+                f"{workload.name}, {workload.concurrency} streams, tokens for each CPU second: "
+                f"{', '.join(rates)} ({events:.2f} events each)"
+            )
+
+
+MEASURES: dict[str, Callable[[str | None], None]] = {
+    "hits": hits,
+    "throughput": throughput,
+    "capacity": capacity,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--measure", nargs="+", choices=MEASURES, default=list(MEASURES))
+    parser.add_argument("--model-dir", help="whose tokenizer and sizes the fake device uses")
+    arguments = parser.parse_args()
+    for name in arguments.measure:
+        MEASURES[name](arguments.model_dir)
+
+
+if __name__ == "__main__":
+    main()

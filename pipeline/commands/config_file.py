@@ -1,0 +1,149 @@
+"""The config file: the flags as TOML keys, and a table for each model."""
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from pipeline.checkpoint.files import read_edited
+from pipeline.config import SECRETS, Config, Declared, ModelSettings, Name, Settings, flag_for
+from pipeline.errors import StartupError
+
+FORMAT_VERSION = 1
+
+TYPES = {each.name: each.type for each in msgspec.structs.fields(Settings)}
+MODEL_TYPES = {name: TYPES[name] for name in ModelSettings.__struct_fields__}
+MODEL_TYPES |= {"aliases": tuple[Name, ...], "load_at_start": bool}
+del MODEL_TYPES["served_model_name"]  # the table's name and its aliases say that
+PATHS = ("api_key_file", "tls_cert", "tls_key", "artifact_dir", "fake_script")
+MAYBE_PATHS = ("model_dir", "chat_template")  # or a hub id, or a template's text
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Layers:
+    """A model's table beats the top level, which has the defaults for all models."""
+
+    top: Values = field(default_factory=dict)
+    models: dict[str, Values] = field(default_factory=dict)
+
+    def under(self, given: Values) -> Config:
+        """`given` are flags and variables, which beat both."""
+        server = Settings(**self.top | given)
+        if not self.models:
+            return Config.of_one_model(server)
+        for name in ("model_dir", "served_model_name"):
+            if name in given and len(self.models) > 1:
+                raise StartupError(f"{flag_for(name)} cannot go with a file of several models")
+        models = []
+        for name, table in self.models.items():
+            own = dict(table)
+            own["served_model_name"] = name, *own.pop("aliases", ())
+            at_start = own.pop("load_at_start", True)
+            models.append(Declared(Settings(**self.top | own | given), at_start))
+            if not models[-1].settings.model_dir:
+                raise StartupError(f"{_table(name)} has no model_dir")
+        return Config(server, tuple(models))
+
+
+def read_file(path: str) -> Layers:
+    text = read_edited(path, "--config")
+    try:
+        document = tomllib.loads(text)
+        if (version := document.pop("version", None)) != FORMAT_VERSION:
+            found = "has no version" if version is None else f"has version {version!r}"
+            raise StartupError(f"it {found}, and this server reads `version = {FORMAT_VERSION}`")
+        return read_document(document, os.path.dirname(os.path.abspath(os.path.expanduser(path))))
+    except tomllib.TOMLDecodeError as error:
+        hint = "; a path with \\ goes in 'single quotes'" if "\\" in text else ""
+        raise StartupError(f"{path} is not valid TOML: {error}{hint}") from None
+    except StartupError as error:
+        raise StartupError(f"{path}: {error}") from None
+
+
+def read_document(document: Mapping[str, Any], folder: str = "") -> Layers:
+    """Relative paths start at `folder`."""
+    tables = document.get("models", {})
+    if not isinstance(tables, dict) or not all(isinstance(x, dict) for x in tables.values()):
+        raise StartupError("give each model a table of its own, such as [models.NAME]")
+    top = {key: value for key, value in document.items() if key != "models"}
+    if tables and "served_model_name" in top:
+        raise StartupError("served_model_name cannot go with [models]: use aliases in each table")
+    layers, owners = Layers(_read_table(top, TYPES, "", folder)), set()
+    for name, table in tables.items():
+        own = layers.models[name] = _read_table(table, MODEL_TYPES, f" in {_table(name)}", folder)
+        for each in dict.fromkeys([name, *own.get("aliases", ())]):
+            if each in owners or not each or "\ufffd" in each:
+                fault = "is taken by another model" if each in owners else "is empty, or not UTF-8"
+                raise StartupError(f"the name {each!r} in {_table(name)} {fault}")
+            owners.add(each)
+    return layers
+
+
+def _read_table(table: Mapping[str, Any], types: Values, where: str, folder: str) -> Values:
+    values = {}
+    for key, given in table.items():
+        if key not in types:
+            raise StartupError(f"unknown key {key!r}{where}; {_advice(key, given, types)}")
+        values[key] = value = _convert(key, given, types[key], where)
+        if value and key in PATHS + MAYBE_PATHS:
+            path = os.path.join(folder, os.path.expanduser(value))
+            values[key] = path if key in PATHS or os.path.exists(path) else value
+    return values
+
+
+def _advice(key: str, given: object, known: Collection[str]) -> str:
+    at_top = known is TYPES
+    if key == "served_model_name":
+        return "did you mean aliases?"
+    if key in MODEL_TYPES:
+        return "it belongs in a [models.NAME] table"
+    if key in (*TYPES, "version"):
+        return "it is for the whole server, so put it above the first table"
+    if isinstance(given, dict) and not at_top:
+        return 'put a name with dots in quotes, such as [models."qwen-2.5"]'
+    return _nearest(
+        key.replace("-", "_"), ["models"] * at_top if isinstance(given, dict) else known
+    )
+
+
+def _convert(key: str, given: object, kind: Any, where: str) -> Any:
+    described = inspect.type_info(kind)
+    described = described.type if isinstance(described, inspect.Metadata) else described
+    is_list = isinstance(described, inspect.VarTupleType)
+    value = [given] if is_list and not isinstance(given, list) else given
+    if "\ufffd" in str(value):
+        raise StartupError(f"{key}{where} is not UTF-8: save the file in that encoding")
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        reason = str(error).replace(" | null", "")
+    if isinstance(described, inspect.LiteralType):
+        reason = _nearest(str(given), [str(choice) for choice in described.values])
+    elif key not in SECRETS:
+        for guess in (value, str(value)):
+            try:
+                meant = msgspec.convert(guess, kind, strict=False)
+            except msgspec.ValidationError:
+                continue
+            if not isinstance(value, list | dict) or guess is value:
+                reason += f"; did you mean {key} = {json.dumps(meant)}?"
+            break
+    shown = "that" if key in SECRETS else json.dumps(given, default=str, ensure_ascii=False)
+    raise StartupError(f"{key}{where} cannot be {shown}: {reason}")
+
+
+def _nearest(word: str, choices: Collection[str]) -> str:
+    [nearest] = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)
+    return f"did you mean {nearest}?"
+
+
+def _table(name: str) -> str:
+    return f"[models.{name if name.isidentifier() else json.dumps(name)}]"

@@ -1,0 +1,46 @@
+"""Which of a model's replicas a request goes to."""
+
+from pipeline.frontend.prefix_index import PrefixIndex, prefixes_of
+from pipeline.ledger import Ledger
+from pipeline.messages import Capacity, Submit
+
+# A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
+TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS = 32, 8
+# It is copied to another replica once its own has taken this many times its length more.
+CROWDING = 8
+
+
+class Router:
+    def __init__(self, replicas: int, ledger: Ledger, index: PrefixIndex) -> None:
+        self.open = ledger.gauges(replicas)  # the choices that each has, from all frontends
+        self.trials = ledger.gauges(replicas)  # the frontends that need it for a suspect, alone
+        self._taken = ledger.counters(replicas)  # the prompt tokens that it was not known to hold
+        self._index = index
+
+    def choose(self, submit: Submit, engines: dict[int, str], capacity: Capacity) -> int:
+        """The one with the longest prefix unless it is overloaded, or else the least loaded."""
+        if len(self.open) == 1:
+            return 0
+        prefixes = prefixes_of(submit.prompt, submit.cache_salt)
+        held = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}
+        loads = {n: self.open.total(n) for n in engines}
+        taken = {n: self._taken.total(n) for n in engines}
+        least = min(engines, key=lambda n: (loads[n], taken[n]))
+
+        def overloaded(n: int) -> bool:
+            gain = held[n] - held[least]
+            slack = 1 + min(gain // TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS) + loads[least] // 4
+            return (
+                loads[n] - loads[least] > slack
+                or loads[n] >= capacity.max_num_seqs > loads[least]
+                # Or a shared system prompt would draw every chat into one replica's cache.
+                or taken[n] - taken[least] > max(CROWDING * gain, capacity.cached_tokens / 8)
+            )
+
+        better = [n for n in engines if held[n] > held[least] and not overloaded(n)]
+        chosen = max(better, key=lambda n: (held[n], -loads[n], -taken[n]), default=least)
+        self._index.add(engines[chosen], prefixes)
+        # One that has been away is behind by no more than its cache can hold.
+        arrears = max(0, max(taken.values()) - taken[chosen] - capacity.cached_tokens)
+        self._taken.add(chosen, len(submit.prompt) - held[chosen] + arrears)
+        return chosen

@@ -1,0 +1,85 @@
+"""An ASGI app that passes each request on to the replica's own server, over loopback."""
+
+from collections.abc import Iterable
+
+import aiohttp
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from pipeline.errors import RequestError
+from pipeline.frontend.http import MAX_BODY_BYTES, json_response
+from pipeline.frontend.openai.replies import error_body
+
+# They describe one connection, not the message.
+HOP_BY_HOP = frozenset(b"connection keep-alive transfer-encoding te upgrade expect".split())
+
+
+class Relay:
+    def __init__(self, url: str) -> None:
+        self._url = URL(url)
+        self._session = aiohttp.ClientSession(
+            # A kept connection would be stale after a frontend's restart.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Content-Type", "Accept-Encoding", "User-Agent"),
+            auto_decompress=False,
+        )
+
+    async def check_live(self) -> None:
+        async with self._session.get(self._url / "live") as reply:
+            reply.raise_for_status()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            await self._session.close()
+            await send({"type": "lifespan.shutdown.complete"})
+        elif scope["type"] == "http":
+            await self._relay(scope, receive, send)
+        else:
+            await send({"type": "websocket.close"})
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Ray cancels this when the client leaves. The connection closes, and the server aborts."""
+        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        url = self._url.with_path(path).with_query(scope["query_string"].decode("latin-1"))
+        headers = [
+            (name.decode("latin-1"), value.decode("latin-1"))
+            for name, value in _end_to_end(scope["headers"])
+            if name != b"content-length"
+        ]
+        try:
+            body = await _read_body(Request(scope, receive))
+            reply = await self._session.request(
+                scope["method"], url, headers=headers, data=body or None, allow_redirects=False
+            )
+        except ClientDisconnect:
+            return
+        except aiohttp.ClientError:
+            error = RequestError("The replica's server failed before it answered.", status=502)
+            await json_response(error_body(error), error.status)(scope, receive, send)
+            return
+        async with reply:
+            own = [each for each in _end_to_end(reply.raw_headers) if each[0] != b"date"]
+            await send({"type": "http.response.start", "status": reply.status, "headers": own})
+            async for piece in reply.content.iter_any():
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body", "body": b""})
+
+
+def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower(), value) for name, value in headers if name.lower() not in HOP_BY_HOP]
+
+
+async def _read_body(request: Request) -> bytes:
+    """No more of one that is too large than it takes for the server to refuse it."""
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            break
+    return bytes(body)

@@ -1,0 +1,74 @@
+"""From the settings to what a replica asks Ray for, and from what it gets back to the settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.commands.config_file import read_document, read_file
+from pipeline.commands.flags import from_environment
+from pipeline.config import Config, Settings
+from pipeline.errors import StartupError
+from pipeline.neuron_host import CORES_PER_CHIP
+from pipeline.sizing.limits import CPU_SEQUENCES, STATIC_SEQUENCES
+
+# Ray's proxy has the port, and Ray drains a node.
+RAYS_OWN = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address", "client_timeout")
+
+
+def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
+    if "config" in arguments and len(arguments) > 1:
+        raise StartupError("give the application either `config` or settings, and not both")
+    path = arguments.get("config") or (not arguments and environment.get("PIPELINE_CONFIG"))
+    layers = read_file(str(path)) if path else read_document(arguments)
+    given = from_environment(environment)
+    if taken := [name for name in RAYS_OWN if name in layers.top or name in given]:
+        raise StartupError(f"{taken[0]} cannot be set under Ray, whose own settings decide it")
+    config = layers.under(given)
+    if not config.models[0].settings.model_dir:
+        raise StartupError("the application needs the argument model_dir, models or config")
+    return config
+
+
+def deployment_options(config: Config) -> dict[str, Any]:
+    """Defaults. A Serve config's `deployments` section overrides them."""
+
+    def needed(device: str, default_ranks: int) -> int:
+        """For the models that are loaded at start, and for any one of the others by itself."""
+        cores = {
+            index: (each.tensor_parallel_size or default_ranks) * each.data_parallel_size
+            for index, each in enumerate(models)
+            if each.device.replace("auto", "cpu") == device
+        }
+        at_start = sum(count for n, count in cores.items() if config.models[n].load_at_start)
+        return max([at_start, *cores.values()])
+
+    models = [each.settings for each in config.models]
+    actor: dict[str, Any] = {"num_cpus": max(1, needed("cpu", 1))}
+    if neuron_cores := needed("neuron", CORES_PER_CHIP):
+        actor["resources"] = {"neuron_cores": neuron_cores}
+    return {
+        "name": "Pipeline",
+        "ray_actor_options": actor,
+        # Ray's default of 5 would leave batches empty. Beyond this, requests wait at its proxy.
+        "max_ongoing_requests": 2 * sum(map(_seats, models)),
+        "graceful_shutdown_timeout_s": config.server.grace_seconds,
+        "health_check_period_s": 2,
+    }
+
+
+def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
+    """Ray lists a replica's cores in the runtime's variable. With none, it must leave them all."""
+    device, models = "neuron" if granted.get("neuron_cores") else "cpu", []
+    for each in config.models:
+        if each.settings.device == "neuron" != device:
+            raise StartupError("device is neuron, and ray_actor_options has no neuron_cores")
+        if each.settings.device == "auto":
+            each = replace(each, settings=replace(each.settings, device=device))
+        models.append(each)
+    return Config(replace(config.server, port=0), tuple(models))
+
+
+def _seats(settings: Settings) -> int:
+    default = STATIC_SEQUENCES if settings.bucketed else CPU_SEQUENCES
+    return (settings.max_num_seqs or default) * settings.data_parallel_size

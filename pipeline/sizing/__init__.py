@@ -1,0 +1,1 @@
+"""What a model takes on a device, worked out from its config and the settings alone."""

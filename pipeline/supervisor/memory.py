@@ -1,0 +1,86 @@
+"""Settles a model's KV budget, and checks before it loads that this and its weights will fit."""
+
+import math
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pipeline import machine
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.config import Config, Settings
+from pipeline.errors import NoRoomError
+from pipeline.machine import GIB
+from pipeline.sizing import limits
+from pipeline.sizing.limits import Demand, compute_dtype, dtype_bytes
+from pipeline.sizing.neuron import make_plan
+
+ON_HOST = ("cpu", "xla")
+FAKE_CACHE_TOKENS = 2**21
+# A default cache that would hold fewer is no use, so the model does not fit.
+FEWEST_TOKENS = 2048
+
+
+class InUse(NamedTuple):
+    """By the copies that are there already, in bytes."""
+
+    total: int = 0
+    on_host: int = 0
+    untouched: int = 0  # of that: the system still counts it as available
+
+
+def fit(
+    config: Config, settings: Settings, shape: Architecture, used: InUse
+) -> tuple[Settings, int]:
+    """Settings with the KV cache's size, and the bytes that all the replicas will take."""
+    limit = (config.server.memory_limit_gb or math.inf) * GIB
+    available = math.inf
+    if settings.device in ON_HOST:
+        available = max(0, machine.available_memory() - used.untouched)
+    free, holders = min(limit - used.total, available), settings.data_parallel_size * settings.ranks
+
+    if settings.device == "neuron":  # its cores are its own, so the others change nothing
+        plan = make_plan(settings, shape)
+        weights, cache = plan.weight_bytes * holders, plan.cache_bytes
+        settings = replace(settings, max_model_len=plan.limits.max_model_len)
+    else:
+        weights = shape.parameters(settings.ranks) * _weight_bytes(settings, shape) * holders
+        cache = int((settings.kv_cache_gb or 0) * GIB)
+        if not cache:
+            replicas = sum(each.settings.data_parallel_size for each in config.models)
+            share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
+            cache = _default_cache(settings, shape, share, (free - weights) / holders)
+        settings = replace(settings, kv_cache_gb=cache / GIB)
+
+    if (needed := weights + cache * holders) > free:
+        bound = f"the {available / GIB:.2f} GiB of memory that is available"
+        if limit - used.total < available:
+            bound = f"--memory-limit-gb {limit / GIB:g}, of which {used.total / GIB:.2f} are in use"
+        raise NoRoomError(
+            f"{weights / GIB:.2f} GiB of weights and {cache * holders / GIB:.2f} GiB of KV cache "
+            f"(--kv-cache-gb), {needed / GIB:.2f} in all, do not fit in {bound}",
+            "insufficient_memory",
+        )
+    return settings, needed
+
+
+def _default_cache(settings: Settings, shape: Architecture, share: float, room: float) -> int:
+    """Its share, which is the same in any order of loading, or else what is left.
+
+    It does not give way so far that the context would shrink.
+    """
+    value_bytes = dtype_bytes(compute_dtype(settings, shape)) if settings.device == "xla" else 4
+    sequences = limits.FAKE_SEQUENCES if settings.device == "fake" else limits.CPU_SEQUENCES
+    demand = Demand(settings, shape, value_bytes, sequences, limits.MOST_BATCHED_TOKENS, 2)
+    if settings.device == "xla":  # it is allocated whole, and twice while it moves to the device
+        share = min(share / 4, GIB)
+    elif settings.device == "fake":
+        values = sum(map(shape.kv_values_per_token, shape.windows))
+        share = min(share, FAKE_CACHE_TOKENS * values * value_bytes)
+    fewest = demand.request_bytes(settings.max_model_len or min(demand.length, FEWEST_TOKENS))
+    least = max(fewest, min(share, demand.request_bytes(demand.length)))
+    return int(max(least, min(share, room, demand.useful_bytes)))
+
+
+def _weight_bytes(settings: Settings, shape: Architecture) -> int:
+    widened = settings.device == "cpu" and settings.bucketed  # plain torch computes in fp32
+    return 4 if widened else dtype_bytes(compute_dtype(settings, shape))

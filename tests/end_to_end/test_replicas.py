@@ -1,0 +1,154 @@
+"""One model with several replicas, behind several frontends."""
+
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+
+from tests.support.server import (
+    COMPLETIONS,
+    HI,
+    Launched,
+    eventually,
+    paused,
+    read_reply,
+    strict_json,
+)
+
+RPM = 12
+
+
+@pytest.fixture(scope="module")
+def spread(smollm):
+    flags = ["--device", "fake", "--fake-step-ms", 5, "--freeze-timeout", 100]
+    flags += ["--data-parallel-size", 3, "--frontend-workers", 2]
+    with Launched(smollm, *flags) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def limited(smollm):
+    flags = ["--device", "fake", "--fake-step-ms", 5, "--freeze-timeout", 100]
+    flags += ["--frontend-workers", 2, "--max-num-seqs", 1, "--max-queue", 3]
+    flags += ["--api-key", "a", "b", "c", "--admin-key", "admin", "--requests-per-minute", RPM]
+    with Launched(smollm, *flags) as server:
+        yield server.ready("admin")
+
+
+@contextmanager
+def only_frontend(server, seat):
+    """The other is stopped, so this one accepts the connections."""
+    with paused(server.processes("frontend")[1 - seat]["pid"]):
+        yield
+
+
+def gauges(server, name):
+    return [each["load"].get(name) for each in server.processes("engine")]
+
+
+def stream(server, **body):
+    return server.client.completions.create(model=server.name, temperature=0, stream=True, **body)
+
+
+def test_requests_spread_evenly_even_with_a_template_in_common(spread):
+    with ExitStack() as open_streams:
+        for n in range(12):
+            messages = [{"role": "user", "content": f"Question {n}"}]
+            create = spread.client.chat.completions.create
+            open_streams.enter_context(create(model=spread.name, messages=messages, stream=True))
+        eventually(lambda: sum(gauges(spread, "running")) == 12)
+        assert sorted(gauges(spread, "running")) in ([4, 4, 4], [3, 4, 5])
+    spread.assert_becomes_idle()
+
+
+def test_a_chat_finds_its_prefix_through_either_frontend(spread):
+    prompts = [[1000 + n] * 200 for n in range(6)]
+    before = gauges(spread, "computed_tokens")
+    for seat, cached in ((0, 0), (1, 192), (0, 240)):
+        with only_frontend(spread, seat):
+            for prompt in prompts[:: 1 - 2 * seat]:
+                usage = spread.post(COMPLETIONS, prompt=prompt, max_tokens=1)["usage"]
+                assert usage["prompt_tokens_details"]["cached_tokens"] == cached
+                prompt += [7] * 50
+    eventually(lambda: all(map(int.__gt__, gauges(spread, "computed_tokens"), before)))
+
+
+@pytest.mark.parametrize("role", ["engine", "detokenizer"])
+def test_a_dead_replicas_streams_go_on_elsewhere_without_waiting_for_it(spread, fake, role):
+    bodies = [{"prompt": f"{role} {n}", "max_tokens": 250} for n in range(6)]
+    streams = [stream(spread, **body) for body in bodies]
+    eventually(lambda: all(gauges(spread, "running")))
+    [victim] = spread.processes(role, replica=1)
+    [partner] = spread.processes("engine" if role == "detokenizer" else "detokenizer", replica=1)
+    with paused(partner["pid"]):  # so the replica cannot come back meanwhile
+        os.kill(victim["pid"], signal.SIGKILL)
+        texts = ["".join(chunk.choices[0].text for chunk in each) for each in streams]
+        assert spread.health() == "ok"
+        assert spread.get("/status")["models"][0]["replicas"] == ["ready", "starting", "ready"]
+    with ThreadPoolExecutor(6) as pool:
+        assert texts == list(pool.map(lambda body: fake.text(**body), bodies))
+    eventually(lambda: spread.get("/status")["models"][0]["replicas"] == ["ready"] * 3)
+    spread.assert_becomes_idle()
+
+
+def test_a_stored_response_is_at_every_frontend_and_outlives_its_own(spread):
+    with only_frontend(spread, 0):
+        *_, done = spread.named_events("/v1/responses", input="Hi", max_output_tokens=16)
+    first, [maker, _] = done["response"], spread.processes("frontend")
+    os.kill(maker["pid"], signal.SIGKILL)
+    eventually(lambda: spread.restarts("frontend") if not psutil.pid_exists(maker["pid"]) else 0)
+    assert spread.get(f"/v1/responses/{first['id']}") == first
+    more = {"input": "Hi", "max_output_tokens": 16, "previous_response_id": first["id"]}
+    assert spread.post("/v1/responses", **more)["usage"]["input_tokens"] > 50
+
+
+def test_a_rate_limit_is_the_whole_servers(limited):
+    statuses = Counter()
+    for seat in (0, 1):
+        with only_frontend(limited, seat):
+            for _ in range(RPM - 2):
+                statuses[limited.exchange("POST", "/tokenize", {"prompt": "Hi"}, "c")[0]] += 1
+    assert statuses == {200: RPM, 429: RPM - 4}
+
+
+def test_the_queue_is_the_whole_servers_and_a_key_loses_its_place_at_any_frontend(limited):
+    body, links = {"prompt": [5], "max_tokens": 8000}, []
+    with ExitStack() as stack:
+        with only_frontend(limited, 0):
+            for count in range(1, 5):
+                links.append(stack.enter_context(limited.open_socket(COMPLETIONS, "a", **body)))
+                eventually(lambda count=count: limited.load("frontend", "requests") == count)
+        with only_frontend(limited, 1):
+            status, _, raw = limited.exchange("POST", COMPLETIONS, body, "a")
+            assert (status, strict_json(raw)["error"]["code"]) == (429, "queue_full")
+            stack.enter_context(limited.open_socket(COMPLETIONS, "b", **body))
+            eventually(lambda: limited.processes("frontend")[1]["load"]["requests"] == 1)
+        assert read_reply(links[-1])[0] == 429
+        eventually(lambda: limited.load("frontend", "requests") == 4)
+        eventually(lambda: limited.load("frontend", "waiting") == 3)
+    limited.assert_becomes_idle()
+
+
+def test_a_drain_waits_for_every_frontend(launch, smollm):
+    flags = ["--device", "fake", "--fake-step-ms", 20, "--frontend-workers", 2]
+    server = launch(smollm, *flags).ready()
+    with only_frontend(server, 1):
+        chunks = stream(server, prompt="Hi", max_tokens=80)
+    server.process.terminate()
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
+    assert (server.process.wait(20), server.log) == (0, "")
+
+
+def test_replicas_on_the_cpu_have_cores_of_their_own_and_give_the_same_text(launch, smollm, real):
+    server = launch(smollm, "--data-parallel-size", 2).ready()
+    first, second = (
+        set(psutil.Process(x["pid"]).cpu_affinity()) for x in server.processes("engine")
+    )
+    assert first.isdisjoint(second) != ("replicas share" in server.log)
+    bodies = [{"messages": HI, "max_tokens": 12}, {"prompt": "Once upon a", "max_tokens": 12}]
+    assert [server.text(**body) for body in bodies] == [real.text(**body) for body in bodies]
+    eventually(lambda: all(gauges(server, "computed_tokens")))

@@ -1,0 +1,74 @@
+import random
+from collections import Counter
+from itertools import pairwise
+
+import msgspec
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.frontend.prefix_index import PrefixIndex, prefixes_of
+from pipeline.frontend.router import Router
+from pipeline.ledger import Ledger
+from pipeline.messages import Capacity, Sampling, Submit
+
+ENGINES = {n: f"engine-{n}" for n in range(3)}
+CAPACITY = Capacity(8192, 32, 100_000)
+
+
+def new_router(slots=1 << 16):
+    ledger = Ledger()
+    return Router(len(ENGINES), ledger, PrefixIndex(ledger.table(slots)))
+
+
+def choose(router, prompt, salt="", engines=ENGINES, capacity=CAPACITY):
+    submit = Submit("", prompt, Sampling(max_tokens=1), msgspec.Raw(), cache_salt=salt)
+    return router.choose(submit, engines, capacity)
+
+
+@given(st.integers(1, 140_000))
+def test_prefixes_are_whole_blocks_and_few_and_close(length):
+    lengths = [0] + [end for end, _ in prefixes_of(bytes(length), "")]
+    assert len(lengths) < 180
+    assert all(end % 16 == 0 and end < length for end in lengths)
+    assert all(b - a <= max(16, a // 16) for a, b in pairwise([*lengths, length]))
+
+
+def test_the_longest_prefix_wins_and_otherwise_the_least_loaded():
+    router, prompt = new_router(), list(range(1000))
+    choose(router, prompt[:300], engines={1: ENGINES[1]})
+    choose(router, prompt[:600], engines={2: ENGINES[2]})
+    for replica, load in enumerate([1, 0, 3]):
+        router.open.set(replica, load)
+    assert choose(router, prompt) == 2
+    assert choose(router, [9, *prompt]) == 1
+    router.open.set(1, 2)
+    assert choose(router, prompt, salt="another key") == 0
+    assert choose(router, prompt, engines=ENGINES | {2: "engine-2.1"}) == 1
+
+
+def test_an_overloaded_holder_is_passed_over():
+    for load, seats, chosen in ((9, 32, 2), (10, 32, 0), (3, 4, 2), (4, 4, 0)):
+        router, prompt = new_router(), list(range(1000))
+        choose(router, prompt, engines={2: ENGINES[2]})
+        router.open.set(2, load)
+        assert choose(router, prompt, capacity=Capacity(8192, seats, 100_000)) == chosen
+
+
+def test_a_system_prompt_does_not_draw_every_chat_to_one_replica_and_chats_stay_put():
+    router, chance, small = new_router(), random.Random(0), Capacity(8192, 32, 20_000)
+    chats = [[1] * 200 + chance.choices(range(999), k=300) for _ in range(90)]
+    homes = [choose(router, chat, capacity=small) for chat in chats]
+    assert min(Counter(homes).values()) >= 25
+    order = chance.sample(range(90), 90)
+    later = [choose(router, chats[n] + [5] * 100, capacity=small) for n in order]
+    assert later == [homes[n] for n in order]
+
+
+def test_a_full_index_forgets_the_old_and_is_never_wrong():
+    index = PrefixIndex(Ledger().table(256))
+    every = [prefixes_of([n] * 100, "") for n in range(2000)]
+    for prefixes in every:
+        assert index.longest("e", prefixes) == 0
+        index.add("e", prefixes)
+        assert index.longest("e", prefixes) == 96
+    assert not any(index.longest("e", prefixes) for prefixes in every[:1000])

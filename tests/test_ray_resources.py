@@ -1,0 +1,46 @@
+"""What needs no Ray. tests/ray has the cluster."""
+
+import pytest
+
+from pipeline.errors import StartupError
+from pipeline.ray_serve.resources import as_granted, deployment_options, read_arguments
+from tests.support.server import ROOT
+
+
+def neuron(**table):
+    return {"model_dir": "m", "device": "neuron"} | table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "actor"),
+    [
+        ({"config": str(ROOT / "deploy/server.toml")}, {"num_cpus": 3}),
+        (neuron(tensor_parallel_size=8, data_parallel_size=3), {"neuron_cores": 24}),
+        ({"models": {"a": neuron(), "b": neuron(load_at_start=False)}}, {"neuron_cores": 2}),
+    ],
+)
+def test_what_a_replica_asks_for(arguments, actor):
+    options = deployment_options(read_arguments(arguments, {}))["ray_actor_options"]
+    assert options.get("resources", options) == actor
+
+
+def test_a_replica_takes_no_chip_that_it_was_not_given():
+    automatic = read_arguments({"model_dir": "m"}, {})
+    for granted, device in (({"CPU": 1}, "cpu"), ({"neuron_cores": 2}, "neuron")):
+        assert as_granted(automatic, granted).models[0].settings.device == device
+    with pytest.raises(StartupError, match="has no neuron_cores"):
+        as_granted(read_arguments(neuron(), {}), {"CPU": 1})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "cause"),
+    [
+        ({}, {}, "needs the argument model_dir"),
+        ({"config": "a.toml", "dtype": "auto"}, {}, "not both"),
+        ({"model_dir": "m", "port": 80}, {}, "port cannot be set under Ray"),
+        ({"model_dir": "m"}, {"PIPELINE_TLS_CERT": "x"}, "tls_cert cannot be set under Ray"),
+    ],
+)
+def test_what_cannot_take_effect_is_refused(arguments, variables, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_arguments(arguments, variables)
