@@ -8,6 +8,7 @@ llama.cpp pays for no sockets and no text here, and always has a full batch, whi
 """
 
 import argparse
+import ctypes
 import sys
 import tempfile
 import time
@@ -127,11 +128,21 @@ class LlamaCpp:
         return int(np.ctypeslib.as_array(logits, (self._vocab_size,)).argmax())
 
 
+def quantized(source: Path, target: Path) -> Path:
+    llama.llama_log_set(_SILENT, None)
+    options = llama.llama_model_quantize_default_params()
+    options.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
+    if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
+        raise SystemExit(f"llama.cpp cannot quantize {source}")
+    return target
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--gguf", type=Path, help="default: the model, converted to f16")
+    parser.add_argument("--q8", action="store_true", help="llama.cpp's Q8_0 against our int8")
     local_server.add_arguments(parser)
     comparison.add_arguments(parser)
     arguments = parser.parse_args()
@@ -143,6 +154,9 @@ def main() -> int:
         path = arguments.gguf or Path(scratch, "f16.gguf")
         if not arguments.gguf:
             export(locate_model(model_dir), path)
+        if arguments.q8:
+            path = quantized(path, Path(scratch, "Q8_0.gguf"))
+            arguments.flags += ["--quantization", "int8"]
         peer = LlamaCpp(path)
         # A build without this CPU's vector instructions would be no fair peer, so show them.
         print(llama.llama_print_system_info().decode(), file=sys.stderr)

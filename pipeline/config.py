@@ -30,13 +30,20 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         tuple[Name, ...], about("the names that clients use for the model (default: --model-dir)")
     ] = ()
     device: Annotated[
-        Literal["auto", "cpu", "neuron", "xla", "fake"],
+        Literal["auto", "cpu", "cuda", "neuron", "xla", "fake"],
         about("where the model runs; auto is neuron if there is a chip, and otherwise cpu"),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         about("how weights are stored; auto keeps the checkpoint's type"),
     ] = "auto"
+    quantization: Annotated[Literal["none", "int8"], about("quantize the weights as they load")] = (
+        "none"
+    )
+    speculative: Annotated[
+        Literal["none", "ngram"],
+        about("guess tokens from the request's own, and check them at once"),
+    ] = "none"
     max_model_len: Annotated[
         Count | None, about("the most tokens in a prompt and its output (default: the model's)")
     ] = None
@@ -95,8 +102,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return self.tensor_parallel_size or 1
 
     @property
+    def int8(self) -> bool:
+        return self.quantization == "int8"
+
+    @property
     def bucketed(self) -> bool:
-        return self.static_shapes or self.device in ("neuron", "xla")
+        return self.static_shapes or self.device in ("cuda", "neuron", "xla")
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):

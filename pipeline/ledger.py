@@ -7,7 +7,7 @@ a dead process to hold, no message on a request's path, and a restart loses noth
 import mmap
 from collections.abc import Sequence
 
-SIZE = 1 << 30  # only the pages that are touched take memory
+SIZE = 1 << 28  # only the pages that are touched take memory
 
 
 class Tallies:
@@ -38,7 +38,7 @@ class Ledger:
 
     def __init__(self, descriptor: int = -1, seat: int = 0, seats: int = 1) -> None:
         """With no descriptor, it is private to this process."""
-        self._descriptor = descriptor
+        self._memory = memoryview(mmap.mmap(descriptor, SIZE))
         self._seat, self._seats = seat, seats
         self._offset = 0
 
@@ -54,6 +54,5 @@ class Ledger:
 
     def table(self, count: int) -> "memoryview[int]":
         """64-bit integers that anyone may write."""
-        offset = self._offset if self._descriptor >= 0 else 0
-        self._offset += 8 * count + -8 * count % mmap.ALLOCATIONGRANULARITY
-        return memoryview(mmap.mmap(self._descriptor, 8 * count, offset=offset)).cast("q")
+        start, self._offset = self._offset, self._offset + 8 * count
+        return self._memory[start : self._offset].cast("q")

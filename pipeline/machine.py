@@ -36,6 +36,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def cpu_flags() -> set[str]:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    return set(next((line for line in lines if line.startswith("flags")), "").split())
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be taken. Cached files count as free, since the kernel drops them."""
     available = psutil.virtual_memory().available

@@ -421,6 +421,7 @@ class ModelStatus(Record):
     serving: int | None = None  # the copy that takes new requests
     memory: int = 0  # the bytes of its copies' weights and KV budgets
     error: str | None = None  # why it last failed
+    lost: bool = False  # it failed while it was serving
 
 
 class Status(Message, kw_only=True):

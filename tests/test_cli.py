@@ -19,6 +19,8 @@ EXAMPLES = {
     "data_parallel_size": ("3", 3),
     "frontend_workers": ("2", 2),
     "memory_limit_gb": ("1.5", 1.5),
+    "quantization": ("int8", "int8"),
+    "speculative": ("ngram", "ngram"),
     "static_shapes": ("true", True),
     "prefill_buckets": ("8,32", (8, 32)),
     "batch_buckets": ("1 4", (1, 4)),

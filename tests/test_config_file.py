@@ -47,8 +47,8 @@ def test_a_flag_beats_a_variable_a_table_the_top_and_the_default(read):
 
 
 def test_a_file_need_not_declare_a_model_and_a_flag_can_replace_its_only_one(read):
-    [only] = read("version = 1\napi_key = 'k'", "--model-dir", "m").models
-    assert (only.settings.model_dir, only.settings.api_key) == ("m", ("k",))
+    [only] = read("version = 1\napi_key = 'k,l'", "--model-dir", "m").models
+    assert (only.settings.model_dir, only.settings.api_key) == ("m", ("k", "l"))
     [only] = read("version = 1\n[models.a]\nmodel_dir = 'x'", PIPELINE_MODEL_DIR="y").models
     assert (only.name, only.settings.model_dir) == ("a", "y")
     with pytest.raises(StartupError, match="--model-dir cannot go with a file of several"):
@@ -61,9 +61,17 @@ def test_files_as_windows_saves_them(read, encoding):
 
 
 def test_paths_start_at_the_files_folder(read, tmp_path):
-    (tmp_path / "org/a").mkdir(parents=True)
-    config = read(TWO.replace("port = 1", "tls_cert = 'cert.pem'\nchat_template = '{{ x }}'"))
-    assert [x.settings.model_dir for x in config.models] == [str(tmp_path / "org/a"), "org/d"]
+    (tmp_path / "models").mkdir()
+    assert read("version = 1\nmodel_dir = 'models'").server.served_model_name == ("models",)
+    config = read(
+        TWO.replace("org/a", "models/later").replace(
+            "port = 1", "tls_cert = 'cert.pem'\nchat_template = '{{ x }}'"
+        )
+    )
+    assert [x.settings.model_dir for x in config.models] == [
+        str(tmp_path / "models/later"),
+        "org/d",
+    ]
     assert (config.server.tls_cert, config.server.chat_template) == (
         f"{tmp_path}/cert.pem",
         "{{ x }}",
@@ -77,6 +85,8 @@ def test_paths_start_at_the_files_folder(read, tmp_path):
         ("version = 1", "version = 2", "has version 2"),
         ("port = 1", "prot = 1", "unknown key 'prot'; did you mean port?"),
         ("max_queue = 2", "Max-Queue = 2", "'Max-Queue' in [models.a]; did you mean max_queue?"),
+        ("max_queue = 2", "api_keys = 2", "did you mean api_key?"),
+        ("port = 1", r'api_key_file = "\u0000"', "api_key_file has a NUL"),
         ("aliases", "alias", "did you mean aliases?"),
         ("aliases", "served_model_name", "did you mean aliases?"),
         ("max_queue = 2", "port = 2", "it is for the whole server"),

@@ -16,6 +16,10 @@ def neuron(**table):
     [
         ({"config": str(ROOT / "deploy/server.toml")}, {"num_cpus": 3}),
         (neuron(tensor_parallel_size=8, data_parallel_size=3), {"neuron_cores": 24}),
+        (
+            {"model_dir": "m", "device": "cuda", "data_parallel_size": 2},
+            {"num_cpus": 1, "num_gpus": 2},
+        ),
         ({"models": {"a": neuron(), "b": neuron(load_at_start=False)}}, {"neuron_cores": 2}),
     ],
 )
@@ -24,9 +28,22 @@ def test_what_a_replica_asks_for(arguments, actor):
     assert options.get("resources", options) == actor
 
 
+def test_models_that_share_a_replica_take_what_was_asked_for_them():
+    config = read_arguments({"version": 1, "models": {7: neuron(), "b": {"model_dir": "m"}}}, {})
+    granted = as_granted(config, {"neuron_cores": 8}).models
+    assert [(x.name, x.settings.device, x.settings.ranks) for x in granted] == [
+        ("7", "neuron", 2),
+        ("b", "cpu", 1),
+    ]
+
+
 def test_a_replica_takes_no_chip_that_it_was_not_given():
     automatic = read_arguments({"model_dir": "m"}, {})
-    for granted, device in (({"CPU": 1}, "cpu"), ({"neuron_cores": 2}, "neuron")):
+    for granted, device in (
+        ({"CPU": 1}, "cpu"),
+        ({"neuron_cores": 2}, "neuron"),
+        ({"GPU": 1}, "cuda"),
+    ):
         assert as_granted(automatic, granted).models[0].settings.device == device
     with pytest.raises(StartupError, match="has no neuron_cores"):
         as_granted(read_arguments(neuron(), {}), {"CPU": 1})

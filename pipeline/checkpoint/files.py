@@ -1,6 +1,7 @@
 """Reading a model's files, with errors that name the file."""
 
 import json
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ def read_text(path: Path) -> str:
 def read_edited(path: str, flag: str) -> str:
     """A file that a person saved, maybe on Windows. Bytes that are no Unicode become U+FFFD."""
     try:
-        raw = Path(path).expanduser().read_bytes()
+        raw = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise StartupError(f"{flag} {path}: {error.strerror}") from None
     return raw.decode(json.detect_encoding(raw), errors="replace")

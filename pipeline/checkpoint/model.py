@@ -15,6 +15,7 @@ from pipeline.checkpoint.markup import GEMMA_RESULT, Markup, detect_markup
 from pipeline.checkpoint.tokenizer import read_chat_template, read_special_tokens
 from pipeline.checkpoint.vocabulary import find_tokens
 from pipeline.config import Settings
+from pipeline.errors import StartupError
 
 
 class SamplingDefaults(Struct, frozen=True):
@@ -26,7 +27,7 @@ class SamplingDefaults(Struct, frozen=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_new_tokens: Annotated[int, Meta(ge=1, le=2**62)] | None = None
 
 
 class Model(Struct, frozen=True, tag=True):
@@ -40,7 +41,13 @@ class Model(Struct, frozen=True, tag=True):
     markup: Markup
     special_tokens: dict[str, str]  # by name, such as eos_token
     fingerprint: str  # changes with what can change the output
+    weights_digest: str
     has_logits: bool  # false on the fake device
+
+    def check_weights(self) -> None:
+        """A restart must not go on with open streams, or beside other replicas, on new weights."""
+        if _digest(Path(self.folder), "*.safetensors") != self.weights_digest:
+            raise StartupError(f"the weights in {self.folder} have changed since they were loaded")
 
 
 class _EndTokens(Struct):
@@ -65,7 +72,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
     for name in ("config.json", "generation_config.json"):
         ends += read_json(folder / name, _EndTokens, optional=True).ids()
     return Model(
-        folder=str(folder.absolute()),
+        folder=str(folder.resolve()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
         architecture=architecture,
         class_name=FAMILIES[read_json(folder / "config.json", dict[str, Any])["model_type"]][0],
@@ -75,17 +82,24 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         markup=detect_markup(template, tokens),
         special_tokens=special,
         fingerprint=_fingerprint(folder, template, settings),
+        weights_digest=_digest(folder, "*.safetensors"),
         has_logits=settings.device != "fake",
     )
 
 
 def _fingerprint(folder: Path, template: str | None, settings: Settings) -> str:
-    """Weights count by their size and their last bytes, since reading them all would take long."""
     numerics = settings.device, settings.dtype, settings.tensor_parallel_size, settings.rope_scaling
-    digest = hashlib.sha256(repr((VERSION, template, numerics, settings.static_shapes)).encode())
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")]):
-        with suppress(OSError), path.open("rb") as file:  # the engine reports a broken one
-            digest.update(
-                str(file.seek(max(0, path.stat().st_size - 65536))).encode() + file.read()
-            )
+    modes = settings.static_shapes, settings.quantization
+    files = _digest(folder, "*.safetensors"), _digest(folder, "*config.json")
+    digest = hashlib.sha256(repr((VERSION, template, numerics, modes, files)).encode())
     return f"fp_{digest.hexdigest()[:12]}"
+
+
+def _digest(folder: Path, pattern: str) -> str:
+    """Files count by their size and their last bytes, since reading all weights would take long."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob(pattern)):
+        with suppress(OSError), path.open("rb") as file:  # the engine reports a broken one
+            start = file.seek(max(0, path.stat().st_size - 65536))
+            digest.update(str(start).encode() + file.read())
+    return digest.hexdigest()

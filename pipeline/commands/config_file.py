@@ -33,11 +33,14 @@ class Layers:
 
     top: Values = field(default_factory=dict)
     models: dict[str, Values] = field(default_factory=dict)
+    name: str | None = None  # the top level's model_dir as it was written, if that is relative
 
     def under(self, given: Values) -> Config:
         """`given` are flags and variables, which beat both."""
         server = Settings(**self.top | given)
         if not self.models:
+            if self.name and "model_dir" not in given and not server.served_model_name:
+                server = msgspec.structs.replace(server, served_model_name=(self.name,))
             return Config.of_one_model(server)
         for name in ("model_dir", "served_model_name"):
             if name in given and len(self.models) > 1:
@@ -56,11 +59,8 @@ class Layers:
 def read_file(path: str) -> Layers:
     text = read_edited(path, "--config")
     try:
-        document = tomllib.loads(text)
-        if (version := document.pop("version", None)) != FORMAT_VERSION:
-            found = "has no version" if version is None else f"has version {version!r}"
-            raise StartupError(f"it {found}, and this server reads `version = {FORMAT_VERSION}`")
-        return read_document(document, os.path.dirname(os.path.abspath(os.path.expanduser(path))))
+        folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
+        return read_document(tomllib.loads(text), folder)
     except tomllib.TOMLDecodeError as error:
         hint = "; a path with \\ goes in 'single quotes'" if "\\" in text else ""
         raise StartupError(f"{path} is not valid TOML: {error}{hint}") from None
@@ -70,14 +70,20 @@ def read_file(path: str) -> Layers:
 
 def read_document(document: Mapping[str, Any], folder: str = "") -> Layers:
     """Relative paths start at `folder`."""
+    if (version := document.get("version")) != FORMAT_VERSION:
+        found = "has no version" if version is None else f"has version {version!r}"
+        raise StartupError(f"it {found}, and this server reads `version = {FORMAT_VERSION}`")
     tables = document.get("models", {})
     if not isinstance(tables, dict) or not all(isinstance(x, dict) for x in tables.values()):
         raise StartupError("give each model a table of its own, such as [models.NAME]")
-    top = {key: value for key, value in document.items() if key != "models"}
+    top = {key: value for key, value in document.items() if key not in ("models", "version")}
     if tables and "served_model_name" in top:
         raise StartupError("served_model_name cannot go with [models]: use aliases in each table")
     layers, owners = Layers(_read_table(top, TYPES, "", folder)), set()
-    for name, table in tables.items():
+    layers.name = (
+        top.get("model_dir") if layers.top.get("model_dir") != top.get("model_dir") else None
+    )
+    for name, table in ((str(name), table) for name, table in tables.items()):
         own = layers.models[name] = _read_table(table, MODEL_TYPES, f" in {_table(name)}", folder)
         for each in dict.fromkeys([name, *own.get("aliases", ())]):
             if each in owners or not each or "\ufffd" in each:
@@ -95,7 +101,9 @@ def _read_table(table: Mapping[str, Any], types: Values, where: str, folder: str
         values[key] = value = _convert(key, given, types[key], where)
         if value and key in PATHS + MAYBE_PATHS:
             path = os.path.join(folder, os.path.expanduser(value))
-            values[key] = path if key in PATHS or os.path.exists(path) else value
+            # A folder that is yet to be filled must not be taken for someone's model on the hub.
+            start = os.path.join(folder, value.partition("/")[0]) if key == "model_dir" else path
+            values[key] = path if key in PATHS or os.path.exists(start) else value
     return values
 
 
@@ -107,11 +115,11 @@ def _advice(key: str, given: object, known: Collection[str]) -> str:
         return "it belongs in a [models.NAME] table"
     if key in (*TYPES, "version"):
         return "it is for the whole server, so put it above the first table"
-    if isinstance(given, dict) and not at_top:
+    if isinstance(given, dict) and at_top:
+        return "did you mean models? The server's own settings go above the first table"
+    if isinstance(given, dict):
         return 'put a name with dots in quotes, such as [models."qwen-2.5"]'
-    return _nearest(
-        key.replace("-", "_"), ["models"] * at_top if isinstance(given, dict) else known
-    )
+    return _nearest(key.replace("-", "_"), {*known, *TYPES})
 
 
 def _convert(key: str, given: object, kind: Any, where: str) -> Any:
@@ -119,6 +127,10 @@ def _convert(key: str, given: object, kind: Any, where: str) -> Any:
     described = described.type if isinstance(described, inspect.Metadata) else described
     is_list = isinstance(described, inspect.VarTupleType)
     value = [given] if is_list and not isinstance(given, list) else given
+    if is_list and key != "aliases" and isinstance(given, str):  # as a flag's value is
+        value = given.replace(",", " ").split() or [""]
+    if "\\x00" in repr(value):
+        raise StartupError(f"{key}{where} has a NUL character")
     if "\ufffd" in str(value):
         raise StartupError(f"{key}{where} is not UTF-8: save the file in that encoding")
     try:
@@ -133,7 +145,7 @@ def _convert(key: str, given: object, kind: Any, where: str) -> Any:
                 meant = msgspec.convert(guess, kind, strict=False)
             except msgspec.ValidationError:
                 continue
-            if not isinstance(value, list | dict) or guess is value:
+            if meant is not None and (guess is value or not isinstance(value, list | dict)):
                 reason += f"; did you mean {key} = {json.dumps(meant)}?"
             break
     shown = "that" if key in SECRETS else json.dumps(given, default=str, ensure_ascii=False)

@@ -22,6 +22,8 @@ SYSTEM_BYTES = 2 * GIB  # of host memory, for the system and the server itself
 # The flags that a plan depends on, beside those that the advice always names.
 PLANNED = (
     "dtype",
+    "quantization",
+    "speculative",
     "rope_scaling",
     "max_num_batched_tokens",
     "kv_cache_gb",
@@ -103,7 +105,7 @@ def _advise(settings: Settings, plan: Plan) -> None:
     } | {name: getattr(settings, name) for name in PLANNED}
     words = [PROGRAM]
     for name, value in flags.items():
-        if value and value != "auto":
+        if value and value not in ("auto", "none"):
             values = value if isinstance(value, tuple) else [value]
             words += [flag_for(name), *map(str, values)]
     print(f"\nIn {plan.dtype}, with {len(plan.limits.buckets)} buckets to compile:\n")

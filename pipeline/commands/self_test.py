@@ -33,7 +33,11 @@ def self_test(settings: Settings) -> int:
     with tempfile.TemporaryDirectory() as folder:
         write_tiny_model(Path(folder), ranks)
         common = Settings(
-            model_dir=folder, port=0, dtype=settings.dtype, log_level=settings.log_level
+            model_dir=folder,
+            port=0,
+            dtype=settings.dtype,
+            quantization=settings.quantization,
+            log_level=settings.log_level,
         )
         tested = replace(
             common,
@@ -53,7 +57,11 @@ def self_test(settings: Settings) -> int:
     largest, median = max(differences), statistics.median(differences)
     print(f"{'logprob difference':<21}largest {largest:.1e}, median {median:.1e}")
     # In 16 bits a near-tie can pick another expert, so single tokens may differ by much.
-    passed = largest < 1e-3 if settings.dtype in ("auto", "float32") else median < 0.1
+    passed = (
+        largest < 1e-3
+        if settings.dtype in ("auto", "float32") and not settings.int8
+        else median < 0.1
+    )
     print(f"{'result':<21}{'PASSED' if passed else 'FAILED: the device disagrees with the CPU'}")
     return int(not passed)
 

@@ -14,6 +14,7 @@ from pipeline.transport import Mailbox
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     [detokenizer] = assignment.peers["detokenizer"]
+    assignment.model.check_weights()
     team = Team(assignment.meeting_file, assignment.peers["rank"], mailbox.send)
     backend = create_backend(assignment.settings, assignment.model, team)
     matchers = Matchers(assignment.model)

@@ -34,6 +34,7 @@ class Engine(Stage[ToEngine]):
         self._compiling: dict[str, tuple[Request, Future[Guide]]] = {}  # oldest first
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
+        self._steps = 0
         self._report = Step(name, [], [])  # what the detokenizer has not yet been told
         self._dead_frontends: set[str] = set()  # their last messages can come after the news
 
@@ -45,7 +46,7 @@ class Engine(Stage[ToEngine]):
         )
 
     def load(self) -> dict[str, int]:
-        return self._scheduler.load() | self._backend.load()
+        return self._scheduler.load() | self._backend.load() | {"steps": self._steps}
 
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
@@ -73,11 +74,12 @@ class Engine(Stage[ToEngine]):
         if self._compiling:
             self._admit_compiled()
         if chunks := self._scheduler.schedule():
+            self._steps += 1
             self._in_flight.append(chunks)
             self._note_what_is_in_flight()
             self._backend.forward(chunks)
-            while len(self._in_flight) > 1 and any(chunk.request.guide for chunk in chunks):
-                self._commit()  # a mask depends on the token before it
+            if len(self._in_flight) > 1:
+                self._commit()  # a draw's penalties and mask depend on the token before it
             self._backend.sample(chunks)
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
@@ -119,4 +121,6 @@ class Engine(Stage[ToEngine]):
     def _note_what_is_in_flight(self) -> None:
         """Within a prompt, the position is negative."""
         chunks = (chunk for step in self._in_flight for chunk in step)
-        self._notes.write({c.request.id: c.end - c.request.prompt_length for c in chunks})
+        self._notes.write(
+            {c.request.id: c.end - c.drafts - c.request.prompt_length for c in chunks}
+        )

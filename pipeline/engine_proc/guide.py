@@ -52,9 +52,13 @@ class Guide:
         self._seconds = 0.0  # a running mean
         self._ahead: Future[bytes] | None = None
 
+    @property
+    def slow(self) -> bool:
+        return self._seconds > SLOW_SECONDS
+
     def prepared(self, tokens: Sequence[int], in_flight: int) -> bool:
         """Whether a step can take the request now. If not, its mask is under way."""
-        if not self._ahead and self._seconds > SLOW_SECONDS:
+        if not self._ahead and self.slow:
             if in_flight:
                 return False
             self._ahead = self._slow_lane.submit(self._compute, tokens)

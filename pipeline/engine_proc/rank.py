@@ -7,9 +7,11 @@ import msgspec
 from pipeline.engine_proc.backends.batch import batch_from_lists
 from pipeline.engine_proc.backends.collectives import Gloo
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
+from pipeline.engine_proc.backends.cuda import CudaDevice
 from pipeline.engine_proc.backends.host import Device
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages import Load, Ready, Run, ToRank
+from pipeline.sizing.limits import Limits
 from pipeline.stage import SUPERVISOR, Assignment, Outgoing, Stage, run_child, serve
 from pipeline.transport import Mailbox
 
@@ -23,19 +25,24 @@ class Rank(Stage[ToRank]):
     def handle(self, message: ToRank) -> Outgoing:
         match message:
             case Load(plan):
-                self._device = self._load(msgspec.msgpack.decode(plan, type=Plan))
+                self._device = self._load(plan)
                 return [(SUPERVISOR, Ready(self._assignment.name))]
             case Run(inputs):
                 self._device(batch_from_lists(inputs))
         return ()
 
-    def _load(self, plan: Plan) -> Device:
+    def _load(self, plan: msgspec.Raw) -> Device:
         assignment = self._assignment
         settings, model = assignment.settings, assignment.model
         rank = 1 + assignment.peers["rank"].index(assignment.name)
+        if settings.device == "cuda":
+            limits = msgspec.msgpack.decode(plan, type=Limits)
+            return CudaDevice(settings, model, limits, assignment.meeting_file, rank)
         ranks = Gloo(assignment.meeting_file, rank, settings.ranks)
         weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
-        return load_device(model.architecture, weights, plan, ranks)
+        return load_device(
+            model.architecture, weights, msgspec.msgpack.decode(plan, type=Plan), ranks
+        )
 
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:

@@ -1,10 +1,11 @@
 """A request as the engine sees it, and the part of one that goes into a step."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from pipeline.engine_proc.drafts import Drafter
 from pipeline.engine_proc.guide import Guide
 from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Submit
 
@@ -27,6 +28,7 @@ class Request:
         self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
         self.computed = 0  # those of them whose steps have ended
         self.guide: Guide | None = None
+        self.drafter = Drafter()
         self.block_tables: list[list[int]] = []  # one per cache group; none while it holds no KV
         self.block_hashes: list[bytes] = []
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
@@ -80,6 +82,7 @@ class Chunk:
     tokens: list[int]
     samples: bool  # whether it closes the gap, so that the step draws the request's next token
     scored: range = range(0)  # the positions that score the prompt
+    drafts: int = 0  # how many of the last tokens are guesses
 
     @property
     def end(self) -> int:
@@ -88,12 +91,29 @@ class Chunk:
     @property
     def outputs(self) -> list[int]:
         """The positions that need logits."""
-        return [*self.scored, self.end - 1] if self.samples else [*self.scored]
+        return [*self.scored, *range(self.end - self.samples - self.drafts, self.end)]
 
     def cut(self, start: int, end: int) -> "Chunk":
+        """One with drafts can be cut only into single tokens."""
         scored = range(max(start, self.scored.start), min(end, self.scored.stop))
         tokens = self.tokens[start - self.start : end - self.start]
-        return Chunk(self.request, start, tokens, self.samples and end >= self.end, scored)
+        samples = self.samples and end >= self.end - self.drafts
+        return Chunk(self.request, start, tokens, samples, scored)
+
+    def check_drafts(self, draw: Callable[[int], "Result"]) -> "Result":
+        """Draws as plain steps would, from one position after another, while the guesses hold."""
+        first = latest = draw(0)
+        if not self.drafts:
+            return first
+        tokens, later = self.request.tokens, []
+        committed, ends = len(tokens), self.request.sampling.stop_token_ids
+        for index, guess in enumerate(self.tokens[-self.drafts :], 1):
+            if latest.token != guess or latest.failure or guess in ends:
+                break
+            tokens.append(guess)  # for the seed's position, the penalties and the grammar
+            later.append(latest := draw(index))
+        del tokens[committed:]
+        return first._replace(then=later)
 
 
 class Result(NamedTuple):
@@ -102,3 +122,4 @@ class Result(NamedTuple):
     token: int | None = None
     scores: Sequence[Score] = ()
     failure: Failure | None = None
+    then: Sequence["Result"] = ()  # one more for each draft that was right

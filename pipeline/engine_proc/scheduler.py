@@ -21,7 +21,7 @@ class Scheduler:
         self._running: dict[str, Request] = {}  # oldest first
         self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
         self._longest_held = max(group.span for group in limits.groups) * limits.block_size
-        self._preemptions = self._computed_tokens = 0
+        self._preemptions = self._computed_tokens = self._drafts = self._accepted = 0
         # The step that is being put together:
         self._chunks: list[Chunk] = []
         self._budget = 0
@@ -40,6 +40,8 @@ class Scheduler:
             "kv_blocks_used": sum(pool.size - pool.free for pool in pools),
             "preemptions": self._preemptions,
             "computed_tokens": self._computed_tokens,
+            "draft_tokens": self._drafts,
+            "accepted_draft_tokens": self._accepted,
         }
 
     def add(self, request: Request) -> None:
@@ -58,10 +60,14 @@ class Scheduler:
         self._budget = self._limits.max_num_batched_tokens
         self._even_out_tenants()
         prefilling = [request for request in self._running.values() if request.gap > 1]
-        for request in [request for request in self._running.values() if request.gap == 1]:
+        decoding = [request for request in self._running.values() if request.gap == 1]
+        spare_rows = self._limits.draft_rows - len(decoding)
+        for request in decoding:
             guide = request.guide
             if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
                 self._advance(request)
+        if spare_rows > 0:
+            self._add_drafts(spare_rows)
         if prefilling:
             oldest, *others = prefilling
             self._let_shorter_prompts_pass(oldest, others)
@@ -71,23 +77,36 @@ class Scheduler:
         return self._chunks
 
     def commit(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
-        outputs = []
-        for chunk, (token, scores, failure) in zip(chunks, results, strict=True):
+        outputs: list[Output] = []
+        for chunk, result in zip(chunks, results, strict=True):
             request = chunk.request
             request.steps_in_flight -= 1
             request.tokens_in_flight -= chunk.samples
-            if request.id in self._running or request.id in self._waiting.by_id:
-                if failure:
-                    outputs.append(self._finish(request, None, failure))
-                    continue
-                self._tables.commit(request, chunk.start, chunk.end)
-                request.computed = chunk.end
-                request.unsent_scores += scores
-                if token is not None:
-                    outputs.append(self._append(request, token))
+            end = chunk.end - chunk.drafts
+            self._commit(request, chunk.start, end, result, outputs)
+            if chunk.drafts:
+                for position, later in enumerate(result.then, end):
+                    self._commit(request, position, position + 1, later, outputs)
+                request.scheduled = request.computed
+                request.drafter.record(len(result.then))
+                self._accepted += len(result.then)
             if request in self._leaving:
                 self._release(request)
         return outputs
+
+    def _commit(
+        self, request: Request, start: int, end: int, result: Result, outputs: list[Output]
+    ) -> None:
+        if request.id not in self._running and request.id not in self._waiting.by_id:
+            return
+        if result.failure:
+            outputs.append(self._finish(request, None, result.failure))
+            return
+        self._tables.commit(request, start, end)
+        request.computed = end
+        request.unsent_scores += result.scores
+        if result.token is not None:
+            outputs.append(self._append(request, result.token))
 
     def _append(self, request: Request, token: int) -> Output:
         if not request.sampling.max_tokens:  # it wanted only the prompt's scores
@@ -119,6 +138,25 @@ class Scheduler:
         self._budget -= end - start
         self._computed_tokens += end - start
         self._chunks.append(chunk)
+
+    def _add_drafts(self, rows: int) -> None:
+        """To the decoding chunks, with blocks that are free: a guess preempts no one."""
+        for chunk in self._chunks:
+            request = chunk.request
+            left = request.prompt_length + request.sampling.max_tokens - chunk.end - 1
+            if (
+                min(rows, left) < 1
+                or request.id not in self._running
+                or (request.guide and request.guide.slow)
+            ):
+                continue
+            drafts = request.drafter.propose(request.tokens, min(rows, left))
+            if drafts and self._tables.grow(request, chunk.end + len(drafts)):
+                chunk.tokens += drafts
+                chunk.drafts, request.scheduled = len(drafts), chunk.end
+                rows -= len(drafts)
+                self._budget -= len(drafts)
+                self._drafts += len(drafts)
 
     def _make_room(self, request: Request, length: int) -> bool:
         """Preempts requests until this one fits, or is preempted itself."""

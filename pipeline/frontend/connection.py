@@ -86,6 +86,7 @@ class Connection(HttpToolsProtocol):
         self._header_bytes, self._in_body = 0, True
         if not (self._pipelined or self.parser.should_upgrade()):
             super().on_headers_complete()
+            self.scope["write_now"] = self._write_now  # type: ignore[typeddict-unknown-key]
             # Closing on a client that is still sending would cost it an early refusal.
             self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
 
@@ -100,6 +101,13 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
             if not self._keep_alive:
                 self.shutdown()
+
+    def _write_now(self, piece: bytes) -> bool:
+        """A chunk of the streamed reply that is under way, unless the client is behind."""
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+        return True
 
     def _check_pace(self) -> None:
         now, timeout = time.monotonic(), self.client_timeout

@@ -62,7 +62,7 @@ class Dispatcher:
         self._send = send
         self._serials = itertools.count()
         self._streams: set[Stream] = set()
-        self._replicas = Replicas(router, capacity)
+        self._replicas = Replicas(router, copy, capacity)
         self.tokenizers = TokenizerPool(send)
         self.journal = Journal(self._replicas, send, self._new_id, self._deliver)
 

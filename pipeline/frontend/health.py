@@ -38,7 +38,7 @@ def health_routes(board: Switchboard, freeze_timeout: float) -> list[Route]:
 
     async def every_model() -> str:
         results = await asyncio.gather(*map(one_token, board.serving), return_exceptions=True)
-        lost = any(model.state == "failed" for model in board.status.models.values())
+        lost = any(model.lost for model in board.status.models.values())
         return "failing" if lost or any(results) or not results else "ok"
 
     async def generates(request: Request) -> Response:

@@ -5,7 +5,7 @@ import codecs
 import secrets
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import zstandard
@@ -20,6 +20,13 @@ from pipeline.frontend.parsing import parse
 MAX_BODY_BYTES = 8 << 20
 
 Body = TypeVar("Body")
+
+
+class Channel(NamedTuple):
+    """ASGI's `send`, and a way past it for the pieces of a stream: see `Connection`."""
+
+    send: Send
+    write_now: Callable[[bytes], bool]
 
 
 def json_response(
@@ -41,13 +48,16 @@ def new_id(prefix: str) -> str:
 
 
 def post(
-    path: str, shape: type[Body], handler: Callable[[Body, str, Send], Awaitable[Response | None]]
+    path: str,
+    shape: type[Body],
+    handler: Callable[[Body, str, Channel], Awaitable[Response | None]],
 ) -> Route:
     """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
     return Route(path, Cancellable(lambda raw: parse(raw, shape), handler), methods=["POST"])
 
 
-async def send_events(send: Send, events: AsyncIterator[bytes]) -> None:
+async def send_events(channel: Channel, events: AsyncIterator[bytes]) -> None:
+    send = channel.send
     headers = [
         (b"content-type", b"text/event-stream; charset=utf-8"),
         (b"cache-control", b"no-cache"),
@@ -68,7 +78,7 @@ class Cancellable(Generic[Body]):
     def __init__(
         self,
         parse: Callable[[bytes], Body],
-        handler: Callable[[Body, str, Send], Awaitable[Response | None]],
+        handler: Callable[[Body, str, Channel], Awaitable[Response | None]],
     ) -> None:
         self._parse = parse
         self._handler = handler
@@ -78,7 +88,8 @@ class Cancellable(Generic[Body]):
             body = self._parse(await _read_body(Request(scope, receive)))
         except ClientDisconnect:
             return
-        work = asyncio.ensure_future(self._handler(body, scope["user"], send))
+        channel = Channel(send, scope["write_now"])
+        work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)

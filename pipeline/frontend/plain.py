@@ -6,12 +6,11 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Send
 
 from pipeline.errors import RequestError
 from pipeline.frontend.constraints import ConstrainedOptions
 from pipeline.frontend.generation import Generation
-from pipeline.frontend.http import Cancellable, json_response, post
+from pipeline.frontend.http import Cancellable, Channel, json_response, post
 from pipeline.frontend.openai.requests import ChatBody, CompletionBody, parse_either
 from pipeline.frontend.submits import check_ids
 from pipeline.frontend.switchboard import Switchboard
@@ -46,7 +45,7 @@ class DetokenizeBody(Struct):
 
 
 def plain_routes(board: Switchboard) -> list[Route]:
-    async def generate(body: GenerateBody, tenant: str, send: Send) -> Response:
+    async def generate(body: GenerateBody, tenant: str, channel: Channel) -> Response:
         served, _ = board.find(body.model)
         async with served.generate(body.generation(), tenant) as stream:
             [reply] = await stream.collect()
@@ -54,7 +53,7 @@ def plain_routes(board: Switchboard) -> list[Route]:
         counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
         return json_response(texts | counts)
 
-    async def tokenize(body: ChatBody | CompletionBody, tenant: str, send: Send) -> Response:
+    async def tokenize(body: ChatBody | CompletionBody, tenant: str, channel: Channel) -> Response:
         served, _ = board.find(body.model)
         if isinstance(body, ChatBody):
             prompt: Chat | Texts = body.chat()
@@ -66,7 +65,7 @@ def plain_routes(board: Switchboard) -> list[Route]:
         context = served.capacity.max_model_len
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
-    async def detokenize(body: DetokenizeBody, tenant: str, send: Send) -> Response:
+    async def detokenize(body: DetokenizeBody, tenant: str, channel: Channel) -> Response:
         served, _ = board.find(body.model)
         check_ids(body.tokens, served.model.architecture.vocab_size, "tokens")
         return json_response({"prompt": (await served.tokenize(Ids(body.tokens), tenant)).text})

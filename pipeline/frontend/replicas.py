@@ -12,10 +12,11 @@ CAUTION_SECONDS = 300.0
 
 
 class Replicas:
-    def __init__(self, router: Router, capacity: Capacity) -> None:
+    def __init__(self, router: Router, copy: int, capacity: Capacity) -> None:
         self.all: list[Replica] = []
         self.court: int | None = None  # the one where this frontend tries suspects
         self._router = router
+        self._trials = router.trials(copy)
         self._capacity = capacity
         self._most_open, self._cautious_until = 0, 0.0
 
@@ -36,19 +37,19 @@ class Replicas:
         }
 
     def reserved(self, number: int) -> bool:
-        return self._router.trials.total(number) > 0
+        return self._trials.total(number) > 0
 
     def hold_court(self, number: int | None) -> None:
         for replica, change in ((self.court, -1), (number, 1)):
             if replica is not None:
-                self._router.trials.add(replica, change)
+                self._trials.add(replica, change)
         self.court = number
 
     def open_court(self) -> int | None:
         """The replica for a trial, if it is ready. Frontends take turns, in the order of seats."""
         if self.court is None or self.all[self.court].state != "ready":
             return None
-        trials = self._router.trials
+        trials = self._trials
         return None if any(trials.shares(self.court)[: trials.seat]) else self.court
 
     def limit_batches(self, size: int) -> None:

@@ -1,21 +1,27 @@
 """Which of a model's replicas a request goes to."""
 
 from pipeline.frontend.prefix_index import PrefixIndex, prefixes_of
-from pipeline.ledger import Ledger
+from pipeline.ledger import Ledger, Tallies
 from pipeline.messages import Capacity, Submit
 
 # A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
 TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS = 32, 8
 # It is copied to another replica once its own has taken this many times its length more.
 CROWDING = 8
+# Copies whose numbers are this far apart would wait for each other's trials.
+COPIES_APART = 16
 
 
 class Router:
     def __init__(self, replicas: int, ledger: Ledger, index: PrefixIndex) -> None:
         self.open = ledger.gauges(replicas)  # the choices that each has, from all frontends
-        self.trials = ledger.gauges(replicas)  # the frontends that need it for a suspect, alone
+        self._trials = [ledger.gauges(replicas) for _ in range(COPIES_APART)]
         self._taken = ledger.counters(replicas)  # the prompt tokens that it was not known to hold
         self._index = index
+
+    def trials(self, copy: int) -> Tallies:
+        """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
+        return self._trials[copy % COPIES_APART]
 
     def choose(self, submit: Submit, engines: dict[int, str], capacity: Capacity) -> int:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""

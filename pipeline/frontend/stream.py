@@ -49,6 +49,9 @@ class Stream:
         self.prompt_tokens = self.output_tokens = self._reasoning_tokens = 0
         self.tokenized = Tokenized("")
         self.begun = False  # whether the engine has answered
+        # Writes a choice's text at once, if it can. Waking the reader costs several times that.
+        self.shortcut: Callable[[int, str], bool] | None = None
+        self._idle = False  # whether the reader has sent all that it has read
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
         self._unread: dict[int, None] = {}  # the choices that have news, in order
@@ -65,6 +68,11 @@ class Stream:
             return
         choice = self._choices[index]
         self.output_tokens += delta.token is not None
+        if self._idle and self.shortcut and len(delta.parts) == 1:
+            [part] = delta.parts
+            plain = part.kind == "text" and not (delta.finish or delta.scores or self._unread)
+            if plain and self.shortcut(index, part.text):
+                return
         if choice.cached_tokens is None:
             choice.cached_tokens = delta.cached_tokens
             self.begun = True
@@ -111,7 +119,11 @@ class Stream:
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         """Raises RequestError if the request fails, after yielding the text that came before."""
         while self.unfinished or self._unread:
-            await self.until(self._unread.__len__)
+            self._idle = True
+            try:
+                await self.until(self._unread.__len__)
+            finally:
+                self._idle = False
             events = [self._read(index) for index in self._unread]
             self._unread.clear()
             yield events

@@ -6,12 +6,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Send
 
 from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json, as_json
 from pipeline.frontend.generation import Generation, Options
-from pipeline.frontend.http import json_response, post
+from pipeline.frontend.http import Channel, json_response, post
 from pipeline.frontend.stream import Event
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.messages import Fork, Questions
@@ -97,7 +96,7 @@ class Body(Struct):
 
 
 def systemone_routes(board: Switchboard) -> list[Route]:
-    async def decide(body: Body, tenant: str, send: Send) -> Response:
+    async def decide(body: Body, tenant: str, channel: Channel) -> Response:
         served, name = board.find(body.model)
         model = served.model
         if not (model.has_logits and model.eos_token_ids):

@@ -46,7 +46,8 @@ class Relay:
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Ray cancels this when the client leaves. The connection closes, and the server aborts."""
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        url = self._url.with_path(path).with_query(scope["query_string"].decode("latin-1"))
+        query = scope["query_string"].decode("latin-1")
+        url = URL(f"{self._url.with_path(path)}?{query}", encoded=True)
         headers = [
             (name.decode("latin-1"), value.decode("latin-1"))
             for name, value in _end_to_end(scope["headers"])

@@ -5,13 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.commands.config_file import read_document, read_file
+from pipeline.commands.config_file import FORMAT_VERSION, read_document, read_file
 from pipeline.commands.flags import from_environment
 from pipeline.config import Config, Settings
 from pipeline.errors import StartupError
 from pipeline.neuron_host import CORES_PER_CHIP
 from pipeline.sizing.limits import CPU_SEQUENCES, STATIC_SEQUENCES
 
+RESOURCES = {"neuron": "neuron_cores", "cuda": "GPU"}
 # Ray's proxy has the port, and Ray drains a node.
 RAYS_OWN = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address", "client_timeout")
 
@@ -20,14 +21,19 @@ def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str])
     if "config" in arguments and len(arguments) > 1:
         raise StartupError("give the application either `config` or settings, and not both")
     path = arguments.get("config") or (not arguments and environment.get("PIPELINE_CONFIG"))
-    layers = read_file(str(path)) if path else read_document(arguments)
+    layers = (
+        read_file(str(path)) if path else read_document({"version": FORMAT_VERSION, **arguments})
+    )
     given = from_environment(environment)
     if taken := [name for name in RAYS_OWN if name in layers.top or name in given]:
         raise StartupError(f"{taken[0]} cannot be set under Ray, whose own settings decide it")
     config = layers.under(given)
     if not config.models[0].settings.model_dir:
         raise StartupError("the application needs the argument model_dir, models or config")
-    return config
+    if len(config.models) == 1:  # it can take whatever the replica is given
+        return config
+    models = tuple(replace(each, settings=_definite(each.settings)) for each in config.models)
+    return Config(config.server, models)
 
 
 def deployment_options(config: Config) -> dict[str, Any]:
@@ -45,6 +51,8 @@ def deployment_options(config: Config) -> dict[str, Any]:
 
     models = [each.settings for each in config.models]
     actor: dict[str, Any] = {"num_cpus": max(1, needed("cpu", 1))}
+    if gpus := needed("cuda", 1):
+        actor["num_gpus"] = gpus
     if neuron_cores := needed("neuron", CORES_PER_CHIP):
         actor["resources"] = {"neuron_cores": neuron_cores}
     return {
@@ -58,15 +66,23 @@ def deployment_options(config: Config) -> dict[str, Any]:
 
 
 def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
-    """Ray lists a replica's cores in the runtime's variable. With none, it must leave them all."""
-    device, models = "neuron" if granted.get("neuron_cores") else "cpu", []
+    """Ray lists a replica's chips in the runtime's variable. With none, it must leave them all."""
+    offered, models = [device for device, name in RESOURCES.items() if granted.get(name)], []
     for each in config.models:
-        if each.settings.device == "neuron" != device:
-            raise StartupError("device is neuron, and ray_actor_options has no neuron_cores")
-        if each.settings.device == "auto":
-            each = replace(each, settings=replace(each.settings, device=device))
+        device = each.settings.device
+        if device in RESOURCES and device not in offered:
+            raise StartupError(f"device is {device}, and the replica has no {RESOURCES[device]}")
+        if device == "auto":
+            each = replace(each, settings=replace(each.settings, device=[*offered, "cpu"][0]))
         models.append(each)
     return Config(replace(config.server, port=0), tuple(models))
+
+
+def _definite(settings: Settings) -> Settings:
+    """Models that share a replica must each take just what was asked for them."""
+    device = "cpu" if settings.device == "auto" else settings.device
+    ranks = settings.tensor_parallel_size or (CORES_PER_CHIP if device == "neuron" else 1)
+    return replace(settings, device=device, tensor_parallel_size=ranks)
 
 
 def _seats(settings: Settings) -> int:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 BLOCK_SIZE = 16
 # With static shapes, every further length, request or token costs compile time and scratch memory.
 STATIC_LENGTH, STATIC_SEQUENCES, STATIC_TOKENS = 8192, 32, 512
+# Past about this many rows, one more costs the CPU as much as a token that is certain.
+DRAFT_ROWS = 12
 CPU_SEQUENCES, FAKE_SEQUENCES, MOST_BATCHED_TOKENS = 64, 256, 2048
 
 
@@ -42,6 +44,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_steps_in_flight: int
+    draft_rows: int = 0  # drafts fill a step's decoding up to this many rows
     buckets: tuple[Bucket, ...] = ()  # with static shapes, the only ones that a pass may have
 
     @property
@@ -113,9 +116,11 @@ def plan_limits(
     cache_bytes: int = 0,
     sequences: int = STATIC_SEQUENCES,
     batched_tokens: int = STATIC_TOKENS,
-    steps_in_flight: int = 1,
+    overlaps: bool = False,
 ) -> Limits:
     """`cache_bytes` is for a device whose memory the supervisor does not divide."""
+    drafts = settings.speculative != "none"
+    steps_in_flight = 2 if overlaps and not drafts else 1  # a draft needs the token before it
     demand = Demand(settings, shape, kv_value_bytes, sequences, batched_tokens, steps_in_flight)
     length, sequences, batched_tokens = demand.length, demand.sequences, demand.batched_tokens
     spans, request_bytes = demand.spans, demand.request_bytes
@@ -137,6 +142,7 @@ def plan_limits(
         widest = max(layer.kv_values_per_token(settings.ranks) for layer in shape.layers)
         sizes = (sequences, batched_tokens, length, BLOCK_SIZE, widest * kv_value_bytes)
         buckets = plan_buckets(settings, *sizes)
+    rows = max((each.sequences for each in buckets), default=DRAFT_ROWS)
     return Limits(
         block_size=BLOCK_SIZE,
         # Each pool has room for the same number of the longest requests.
@@ -148,6 +154,7 @@ def plan_limits(
         max_num_seqs=sequences,
         max_num_batched_tokens=batched_tokens,
         max_steps_in_flight=steps_in_flight,
+        draft_rows=min(rows, batched_tokens) if drafts else 0,
         buckets=buckets,
     )
 
@@ -160,3 +167,8 @@ def compute_dtype(settings: Settings, shape: Architecture) -> str:
 
 def dtype_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def weight_bytes(dtype: str, int8: bool) -> int:
+    """For each parameter. int8's scales add up to 3%."""
+    return 1 if int8 else dtype_bytes(dtype)

@@ -7,7 +7,7 @@ from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.neuron_host import CORE_BYTES
-from pipeline.sizing.limits import Limits, compute_dtype, dtype_bytes, plan_limits
+from pipeline.sizing.limits import Limits, compute_dtype, dtype_bytes, plan_limits, weight_bytes
 
 # An estimate for the compiled code, the graphs' scratch space and the DMA rings.
 RESERVED_BYTES = 4 * GIB
@@ -20,10 +20,11 @@ class Plan(Struct, frozen=True):
     dtype: str
     ranks: int
     limits: Limits
+    int8: bool = False
 
     @property
     def weight_bytes(self) -> int:
-        return self.architecture.parameters(self.ranks) * dtype_bytes(self.dtype)
+        return self.architecture.parameters(self.ranks) * weight_bytes(self.dtype, self.int8)
 
     @property
     def cache_bytes(self) -> int:
@@ -48,13 +49,15 @@ class Plan(Struct, frozen=True):
 
 def make_plan(settings: Settings, shape: Architecture) -> Plan:
     dtype, ranks = compute_dtype(settings, shape), settings.ranks
-    weight_bytes = shape.parameters(ranks) * dtype_bytes(dtype)
-    room = CORE_BYTES - RESERVED_BYTES - weight_bytes
+    weights = shape.parameters(ranks) * weight_bytes(dtype, settings.int8)
+    room = CORE_BYTES - RESERVED_BYTES - weights
     if room <= (settings.kv_cache_gb or 0) * GIB:
         cache = f" and --kv-cache-gb {settings.kv_cache_gb:g}" if settings.kv_cache_gb else ""
         raise StartupError(
-            f"with --tensor-parallel-size {ranks}, {weight_bytes / GIB:.1f} GiB of weights{cache} "
+            f"with --tensor-parallel-size {ranks}, {weights / GIB:.1f} GiB of weights{cache} "
             f"do not fit in the {(CORE_BYTES - RESERVED_BYTES) / GIB:.0f} GiB that a core has free"
         )
-    limits = plan_limits(settings, shape, kv_value_bytes=dtype_bytes(dtype), cache_bytes=room)
-    return Plan(shape, dtype, ranks, limits)
+    limits = plan_limits(
+        settings, shape, kv_value_bytes=dtype_bytes(dtype), cache_bytes=room, overlaps=True
+    )
+    return Plan(shape, dtype, ranks, limits, settings.int8)

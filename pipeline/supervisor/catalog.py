@@ -5,10 +5,11 @@ Those steps are generators. They yield while they wait, so that the supervisor's
 
 import itertools
 import logging
+import math
 import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from pipeline.checkpoint.model import Model
@@ -34,9 +35,12 @@ class _Slot:
     loading: bool = False
     cancelled: bool = False  # the load that is under way
     error: str | None = None
+    lost: str = ""  # why it failed while it was serving
 
     def status(self) -> ModelStatus:
-        status = ModelStatus("failed" if self.error else "unloaded", error=self.error)
+        status = ModelStatus(
+            "failed" if self.error else "unloaded", error=self.error, lost=bool(self.lost)
+        )
         status.memory = sum(copy.memory for copy in self.copies)
         if self.serving:
             status.state = "reloading" if self.loading else "loaded"
@@ -102,11 +106,10 @@ class Catalog:
             for copy in [each for each in slot.copies if each.capacity]:
                 if failure := copy.failure:
                     if copy is slot.serving:
-                        if len(self.served) == 1:
-                            raise StageDiedError(failure)
-                        log.error("%s has failed, and is unloaded: %s", name, failure)
-                        slot.error = failure
                         self._serve(slot, None)
+                        slot.error = slot.lost = failure
+                        self._end_if_all_is_lost(but=copy)
+                        log.error("%s has failed, and is unloaded: %s", name, failure)
                     self._remove(slot, copy)
                 elif copy.retired_at and all(
                     each.revision >= copy.retired_at and copy.number not in each.busy_copies
@@ -114,6 +117,13 @@ class Catalog:
                 ):
                     log.info("%s: a copy has drained, and is unloaded", name)
                     self._remove(slot, copy)
+        self._end_if_all_is_lost()
+
+    def _end_if_all_is_lost(self, but: ModelCopy | None = None) -> None:
+        slots = self._slots.values()
+        lost = next((slot.lost for slot in slots if slot.lost), None)
+        if lost and not any(slot.loading for slot in slots) and set(self.copies) <= {but}:
+            raise StageDiedError(lost)
 
     def _load(self, slots: list[_Slot]) -> Steps:
         """All are placed, in order, before any starts. If one fails, none is left."""
@@ -125,9 +135,11 @@ class Catalog:
             found = {slot: _in_thread(slot.declared.settings) for slot in slots}
             while not all(each.done() for each in found.values()):
                 yield from _pause(slots)
+            least = {slot: self._least(slot, found[slot]) for slot in slots}
             for slot in slots:
+                del least[slot]
                 with naming(slot.declared.name, self._config):
-                    copies[slot] = self._place(slot, *found[slot].result())
+                    copies[slot] = self._place(slot, *found[slot].result(), sum(least.values()))
                 on_failure.callback(self._remove, slot, copies[slot])
             while not all(copy.ready for copy in copies.values()):
                 yield from _pause(slots)
@@ -143,9 +155,17 @@ class Catalog:
                 logging.INFO if self.started else logging.DEBUG, "%s is loaded", slot.declared.name
             )
 
-    def _place(self, slot: _Slot, settings: Settings, model: Model) -> ModelCopy:
+    def _least(self, slot: _Slot, found: Future[tuple[Settings, Model]]) -> int:
+        """The memory that the models before it must leave. Placing it will report any fault."""
+        with naming(slot.declared.name, self._config):
+            settings, model = found.result()
+            with suppress(NoRoomError):
+                return fit(self._config, settings, model.architecture, InUse(), math.inf)[1]
+        return 0
+
+    def _place(self, slot: _Slot, settings: Settings, model: Model, reserved: int) -> ModelCopy:
         used = InUse(*map(sum, zip(*(copy.in_use() for copy in self.copies), strict=True)))
-        settings, memory = fit(self._config, settings, model.architecture, used)
+        settings, memory = fit(self._config, settings, model.architecture, used, reserved)
         taken = [berth for x in self.copies if x not in slot.copies for berth in x.berths]
         berths = self._cores.assign(settings, taken, [b for x in slot.copies for b in x.berths])
         copy = ModelCopy(next(self._numbers), settings, model, memory, berths, self._crew)
@@ -157,7 +177,7 @@ class Catalog:
         self.revision += 1
         if slot.serving:
             slot.serving.retired_at = self.revision
-        slot.serving = copy
+        slot.serving, slot.lost = copy, ""
 
     def _remove(self, slot: _Slot, copy: ModelCopy) -> None:
         slot.copies.remove(copy)
@@ -198,11 +218,8 @@ def _in_thread(settings: Settings) -> Future[tuple[Settings, Model]]:
     def find() -> None:
         try:
             found.set_result(find_model(settings))
-        except StartupError as error:
+        except Exception as error:
             found.set_exception(error)
-        except Exception as error:  # it must not end the models that are serving
-            log.exception("unexpected failure")
-            found.set_exception(StartupError(f"cannot read {settings.model_dir}: {error!r}"))
 
     threading.Thread(target=find, daemon=True).start()
     return found

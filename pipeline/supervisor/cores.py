@@ -1,4 +1,4 @@
-"""Which cores each replica gets. A NeuronCore belongs to one process; CPU cores can be shared."""
+"""Which cores each replica gets. A NeuronCore or a GPU has one owner; CPU cores can be shared."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pipeline import machine, neuron_host
+from pipeline import gpu_host, machine, neuron_host
 from pipeline.config import Config, Settings
 from pipeline.errors import NoRoomError, StartupError
 from pipeline.machine import Core
@@ -18,7 +18,7 @@ class Berth(NamedTuple):
     """Where a replica's engine runs."""
 
     device: str = ""
-    units: Sequence[int] = ()  # NeuronCores, or the number of a slice of the CPU
+    units: Sequence[int] = ()  # NeuronCores, GPUs, or the number of a slice of the CPU
     environment: Mapping[str, str] = {}
     cpus: frozenset[int] = frozenset()  # to pin it to, if any
 
@@ -40,6 +40,8 @@ class Cores:
         """One for each replica. `leaving` are those of the copy that this one replaces."""
         if settings.device == "neuron":
             return self._on_neuron(settings, [*taken, *leaving])
+        if settings.device == "cuda":
+            return _on_gpus(settings, [*taken, *leaving])
         if settings.device == "cpu":
             return self._on_cpu(settings, taken)
         return [Berth()] * settings.data_parallel_size
@@ -91,6 +93,22 @@ class Cores:
                 self._usable,
             )
         return berths
+
+
+def _on_gpus(settings: Settings, taken: list[Berth]) -> list[Berth]:
+    gpus, replicas, ranks = gpu_host.visible_gpus(), settings.data_parallel_size, settings.ranks
+    used = {number for each in taken if each.device == "cuda" for number in each.units}
+    free = [number for number in range(len(gpus)) if number not in used]
+    if len(free) < replicas * ranks:
+        raise NoRoomError(
+            f"{replicas} x {ranks} GPUs are needed, and of the {len(gpus)} visible, "
+            f"{len(free)} are free",
+            "insufficient_cores",
+        )
+    return [
+        Berth("cuda", own, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n].uuid for n in own)})
+        for own in (free[first : first + ranks] for first in range(0, replicas * ranks, ranks))
+    ]
 
 
 def divide(nodes: list[list[Core]], count: int) -> list[list[Core]]:

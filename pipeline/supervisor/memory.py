@@ -1,20 +1,24 @@
 """Settles a model's KV budget, and checks before it loads that this and its weights will fit."""
 
+import logging
 import math
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline import machine
+from pipeline import gpu_host, machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Config, Settings
 from pipeline.errors import NoRoomError
 from pipeline.machine import GIB
 from pipeline.sizing import limits
-from pipeline.sizing.limits import Demand, compute_dtype, dtype_bytes
+from pipeline.sizing.limits import Demand, compute_dtype, dtype_bytes, weight_bytes
 from pipeline.sizing.neuron import make_plan
 
+log = logging.getLogger(__name__)
+
 ON_HOST = ("cpu", "xla")
+GPU_SHARE = 0.85  # the rest is for CUDA itself, the graphs and a pass's scratch
 FAKE_CACHE_TOKENS = 2**21
 # A default cache that would hold fewer is no use, so the model does not fit.
 FEWEST_TOKENS = 2048
@@ -29,9 +33,12 @@ class InUse(NamedTuple):
 
 
 def fit(
-    config: Config, settings: Settings, shape: Architecture, used: InUse
+    config: Config, settings: Settings, shape: Architecture, used: InUse, reserved: float = 0
 ) -> tuple[Settings, int]:
-    """Settings with the KV cache's size, and the bytes that all the replicas will take."""
+    """Settings with the KV cache's size, and the bytes that all the replicas will take.
+
+    A default cache leaves `reserved` bytes for the models that load with this one.
+    """
     limit = (config.server.memory_limit_gb or math.inf) * GIB
     available = math.inf
     if settings.device in ON_HOST:
@@ -45,10 +52,20 @@ def fit(
     else:
         weights = shape.parameters(settings.ranks) * _weight_bytes(settings, shape) * holders
         cache = int((settings.kv_cache_gb or 0) * GIB)
+        most = _gpu_room(weights // holders, cache) if settings.device == "cuda" else math.inf
         if not cache:
             replicas = sum(each.settings.data_parallel_size for each in config.models)
             share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
-            cache = _default_cache(settings, shape, share, (free - weights) / holders)
+            cache = _default_cache(
+                settings, shape, min(share, most), (free - reserved - weights) / holders
+            )
+            usual = _default_cache(settings, shape, min(share, most), math.inf)
+            if cache < usual and used.total > 0 and weights + cache * holders <= free:
+                log.warning(
+                    "memory is short, so the KV cache is %.2f GiB, not %.2f",
+                    cache / GIB,
+                    usual / GIB,
+                )
         settings = replace(settings, kv_cache_gb=cache / GIB)
 
     if (needed := weights + cache * holders) > free:
@@ -63,12 +80,26 @@ def fit(
     return settings, needed
 
 
+def _gpu_room(weights: int, cache: int) -> int:
+    """For one rank's cache, on the smallest GPU."""
+    usable = int(GPU_SHARE * min(gpu.memory for gpu in gpu_host.visible_gpus()))
+    if weights + cache >= usable:
+        raise NoRoomError(
+            f"{weights / GIB:.2f} GiB of weights and {cache / GIB:.2f} GiB of --kv-cache-gb for "
+            f"each rank do not fit in the {usable / GIB:.2f} GiB that a GPU has for them",
+            "insufficient_memory",
+        )
+    return usable - weights
+
+
 def _default_cache(settings: Settings, shape: Architecture, share: float, room: float) -> int:
     """Its share, which is the same in any order of loading, or else what is left.
 
     It does not give way so far that the context would shrink.
     """
-    value_bytes = dtype_bytes(compute_dtype(settings, shape)) if settings.device == "xla" else 4
+    value_bytes = (
+        dtype_bytes(compute_dtype(settings, shape)) if settings.device in ("cuda", "xla") else 4
+    )
     sequences = limits.FAKE_SEQUENCES if settings.device == "fake" else limits.CPU_SEQUENCES
     demand = Demand(settings, shape, value_bytes, sequences, limits.MOST_BATCHED_TOKENS, 2)
     if settings.device == "xla":  # it is allocated whole, and twice while it moves to the device
@@ -83,4 +114,4 @@ def _default_cache(settings: Settings, shape: Architecture, share: float, room: 
 
 def _weight_bytes(settings: Settings, shape: Architecture) -> int:
     widened = settings.device == "cpu" and settings.bucketed  # plain torch computes in fp32
-    return 4 if widened else dtype_bytes(compute_dtype(settings, shape))
+    return weight_bytes("float32" if widened else compute_dtype(settings, shape), settings.int8)

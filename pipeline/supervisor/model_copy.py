@@ -37,7 +37,7 @@ class ModelCopy:
         self._on_host = settings.device in ON_HOST
         self._replicas: list[tuple[Unit, Unit]] = []
         # The engine is the first rank. On Neuron it drives the others too.
-        ranks = settings.ranks - 1 if settings.device == "cpu" else 0
+        ranks = settings.ranks - 1 if settings.device in ("cpu", "cuda") else 0
         for replica, berth in enumerate(berths):
             seats = [crew.seat("engine"), *(crew.seat("rank") for _ in range(ranks))]
             engine = Unit(seats, settings, model, replica, berth)

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
 from msgspec.structs import replace
 
-from pipeline import neuron_host
+from pipeline import gpu_host, neuron_host
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.model import Model, read_model
 from pipeline.config import Config, Settings, flag_for
 from pipeline.errors import NoRoomError, StartupError
 from pipeline.neuron_host import INSTANCES, SDK_VERSIONS
+from pipeline.sizing.limits import compute_dtype
 from pipeline.supervisor.download import default_name, locate_model
 
 log = logging.getLogger(__name__)
@@ -19,9 +21,15 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def naming(model: str, config: Config) -> Iterator[None]:
-    """Where there are several models, an error must say which one it is about."""
+    """An error must say which of several models it is about, and must not end the others."""
     try:
-        yield
+        try:
+            yield
+        except StartupError:
+            raise
+        except Exception as error:
+            log.exception("unexpected failure")
+            raise StartupError(f"its files could not be used: {error!r}") from None
     except StartupError as error:
         if len(config.models) == 1:
             raise
@@ -47,6 +55,7 @@ def find_model(settings: Settings) -> tuple[Settings, Model]:
     """Downloads it if need be, and settles what depends on it."""
     folder = locate_model(settings.model_dir, "text" if settings.device == "fake" else "weights")
     model = read_model(folder, settings.served_model_name[0], settings)
+    msgspec.msgpack.encode(model)  # fails here, and not later, on a number that no message holds
     return place(settings, model.architecture), model
 
 
@@ -62,6 +71,8 @@ def choose_device(settings: Settings) -> Settings:
         for name in names.split():
             if getattr(settings, name) and not apply:
                 raise StartupError(f"{flag_for(name)} needs {needed}")
+    if settings.device == "cuda":
+        gpu_host.visible_gpus()
     if settings.device != "neuron":
         return settings
     instance_type = settings.instance_type or neuron_host.this_instance_type()
@@ -113,6 +124,8 @@ def place(settings: Settings, shape: Architecture, *, here: bool = True) -> Sett
             f"--max-model-len {settings.max_model_len} is more than the model's "
             f"{shape.max_positions} positions; --rope-scaling can extend them"
         )
+    if settings.int8 and settings.device != "cpu" and compute_dtype(settings, shape) == "float16":
+        raise StartupError("--quantization int8 would overflow float16: add --dtype bfloat16")
     sizes = workable_sizes(settings, shape, here=here)
     knows_cores = settings.device == "neuron" and (
         settings.instance_type or neuron_host.visible_cores()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import copy_without_weights, edit_json, write_tiny_llama
 from tests.support.server import COMPLETIONS, Launched, eventually, is_gone, paused, strict_json
@@ -198,8 +199,33 @@ def test_a_failed_load_or_reload_leaves_what_was_serving(server, folder):
         config.write_text(original)
     assert [state(server, "tiny"), state(server, CHANGING)] == ["failed", "loaded"]
     assert not pids(server, "tiny")
+    assert server.health("/health_generate") == "ok"
     assert order(server, "tiny", "load")[:2] == (200, "loaded")
     assert outcome(server, "tiny") == (200, None)
+
+
+def test_a_number_that_no_message_holds_fails_only_the_load(server, folder):
+    original = (config := folder / "changing/config.json").read_text()
+    edit_json(config, max_position_embeddings=10**30)
+    assert order(server, CHANGING, "reload")[:2] == (500, "model_load_failed")
+    config.write_text(original)
+    assert outcome(server, CHANGING) == (200, None)
+
+
+def test_a_restart_keeps_the_weights_that_were_loaded(launch, sentencepiece, tmp_path):
+    first, second = (write_tiny_llama(tmp_path / name, sentencepiece) for name in "ab")
+    weights = load_file(second / "model.safetensors")
+    save_file({name: -weight for name, weight in weights.items()}, second / "model.safetensors")
+    (link := tmp_path / "current").symlink_to(first)
+    server = launch(link).ready()
+    before = server.text(**BODY)
+    link.unlink()
+    link.symlink_to(second)
+    server.kill("engine")
+    assert server.text(**BODY) == before
+    (second / "model.safetensors").replace(first / "model.safetensors")
+    server.kill("engine")
+    eventually(lambda: "have changed since they were loaded" in server.log)
 
 
 def test_a_model_that_cannot_come_back_is_lost_alone(server, folder):
@@ -226,6 +252,13 @@ def test_a_start_that_does_not_fit_or_cannot_load_names_the_model(launch, folder
     assert [each.process.wait(60) for each in (crowded, wrong)] == [1, 1]
     assert f"error: model {CHANGING}: 0.25 GiB of weights and 0.50 GiB of KV" in crowded.log
     assert "error: model steady: --max-model-len 9000 is more" in wrong.log
+
+
+def test_a_default_cache_leaves_room_for_a_later_table(launch, smollm, tmp_path):
+    tables = "[models.a]\n[models.b]\nkv_cache_gb = 2.6"
+    (config := tmp_path / "a.toml").write_text(f"version = 1\nmodel_dir = '{smollm}'\n{tables}")
+    server = launch(None, "--config", config, "--device", "fake", "--memory-limit-gb", 4).ready()
+    assert [each["memory_gb"] for each in server.get("/status")["models"]] == [1.15, 2.85]
 
 
 def test_a_server_can_start_with_nothing_loaded(launch, smollm, tmp_path):

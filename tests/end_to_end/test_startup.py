@@ -99,6 +99,11 @@ def test_a_flag_that_cannot_work(launch, folder, flags, cause):
     assert cause in failure(launch(folder, "--log-level", "warning", *flags))
 
 
+def test_with_no_gpu_cuda_is_refused(launch, folder):
+    server = launch(folder, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "error: --device cuda: " in failure(server)
+
+
 def test_the_installed_command_serves_a_revision_with_no_network(launch, smollm):
     """As SageMaker starts it: with the one argument `serve`, and all else in the environment."""
     variables = {"MODEL_DIR": f"{SMOLLM}@{smollm.name}", "DEVICE": "fake", "TOKENIZER_WORKERS": "2"}

@@ -42,6 +42,11 @@ def together(driver, prompts):
     return driver
 
 
+def scored(driver, name, prompt):
+    driver.run(f"scored {name}", prompt, 1, tenant="scorer", logprobs=0, score_prompt=True)
+    return driver.scores(f"scored {name}")[:-1]
+
+
 def assert_matches_transformers(driver, name, prompt, hf_model):
     tokens = driver.tokens(name)
     expected = oracle_logprobs(hf_model, prompt, tokens)
@@ -64,6 +69,8 @@ def test_logprobs_and_greedy_tokens_equal_transformers(alone, prompts, hf_model,
         pytest.param({"blocks": 22}, id="preempted"),
         pytest.param({"threads": 3}, id="other threads"),
         pytest.param({"dtype": "float32"}, id="float32"),
+        pytest.param({"draft_rows": 12}, id="drafts"),
+        pytest.param({"max_steps_in_flight": 2}, id="overlapped"),
     ],
 )
 def test_logits_are_the_same_bits_under_any_schedule(smollm, prompts, alone, options):
@@ -73,6 +80,18 @@ def test_logits_are_the_same_bits_under_any_schedule(smollm, prompts, alone, opt
         assert driver.tokens(name) == alone.tokens(name)
     assert driver.cached("same start") >= 64
     assert bool(driver.engine.load()["preemptions"]) == ("blocks" in options)
+    assert bool(driver.engine.load()["accepted_draft_tokens"]) == ("draft_rows" in options)
+
+
+def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
+    exact = [score.logprob for name in prompts for score in scored(alone, name, prompts[name])]
+    quantized = cpu_driver(smollm, format="int8")
+    ours = [score.logprob for name in prompts for score in scored(quantized, name, prompts[name])]
+    assert 0 < abs(sum(ours) - sum(exact)) / len(exact) < 0.02
+    crowded = together(cpu_driver(smollm, format="int8", threads=3, blocks=22), prompts)
+    for name, prompt in prompts.items():
+        quantized.run(name, prompt, STEPS, **SAMPLING.get(name, {}))
+        assert torch.equal(crowded.logits(name), quantized.logits(name)), name
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 32])

@@ -13,8 +13,8 @@ from tests.support.engine import Driver, make_limits, static_limits
 class CheckedBackend(FakeBackend):
     """Checks every step against the limits, and that no block is written while another uses it."""
 
-    def __init__(self, limits):
-        super().__init__(limits, range(40))
+    def __init__(self, limits, choices=40):
+        super().__init__(limits, range(choices))
         self.steps = []
 
     def forward(self, chunks):
@@ -28,7 +28,7 @@ class CheckedBackend(FakeBackend):
             for index, block in enumerate(table)
             if block >= 0
         ]
-        assert len(self._results) < limits.max_steps_in_flight
+        assert len(self._ends) < limits.max_steps_in_flight
         writers = {(group, block): request for group, block, request, writes in uses if writes}
         for group, block, request, _ in uses:
             assert writers.get((group, block), request) is request
@@ -36,20 +36,23 @@ class CheckedBackend(FakeBackend):
         super().forward(chunks)
 
 
-def driver(**limits):
-    return Driver(CheckedBackend(make_limits(**{"block_size": 4} | limits)))
+def driver(choices=40, **limits):
+    return Driver(CheckedBackend(make_limits(**{"block_size": 4} | limits), choices))
 
 
-def play(seed):
+def play(seed, choices=40, drafts=False):
+    """With few choices, tokens repeat, and so drafts are made and some are right."""
     chance = random.Random(seed)
     windows = chance.choice([(None,), (None,), (None, 6), (9,)])
     budget = chance.choice([1, 3, 8, 50])
     busy = driver(
+        choices,
+        draft_rows=min(budget, 12) * drafts,
         windows=windows,
         blocks=chance.choice([12, 15, 60]),
         max_num_seqs=min(budget, chance.choice([1, 3, 8])),
         max_num_batched_tokens=budget,
-        max_steps_in_flight=chance.choice([1, 2]),
+        max_steps_in_flight=chance.choice([1, 2 - drafts]),
         **chance.choice([{}, static_limits(prefill=(3, 8), batch=(1, 3), contexts=(16, 48))]),
     )
     stems = [chance.choices(range(40), k=24) for _ in range(2)]
@@ -67,7 +70,7 @@ def play(seed):
     busy.finish()
 
     for id, (prompt, max_tokens, options) in requests.items():
-        expected = driver(windows=windows).run(id, prompt, max_tokens, **options)
+        expected = driver(choices, windows=windows).run(id, prompt, max_tokens, **options)
         *before, last = (output.finish for output in busy.outputs[id])
         assert not any(before)
         if last == "abort":
@@ -78,13 +81,22 @@ def play(seed):
         assert busy.cached(id) < len(prompt)
     load = busy.engine.load()
     assert (load["waiting"], load["running"], load["kv_blocks_used"]) == (0, 0, 0)
-    return load["preemptions"], sum(map(busy.cached, requests))
+    return load["preemptions"], sum(map(busy.cached, requests)), load
 
 
 def test_any_traffic_gives_each_request_what_it_would_get_alone():
-    preemptions, hits = zip(*map(play, range(400)), strict=True)
+    preemptions, hits, _ = zip(*map(play, range(400)), strict=True)
     assert sum(map(bool, preemptions)) > 40
     assert sum(map(bool, hits)) > 200
+
+
+def test_drafts_change_no_token_in_any_traffic():
+    loads = [play(seed, choices=2, drafts=True)[2] for seed in range(150)]
+    made, right = (
+        sum(x[name] for x in loads) for name in ("draft_tokens", "accepted_draft_tokens")
+    )
+    assert 500 < right < made - 500
+    assert sum(bool(x["preemptions"] and x["draft_tokens"]) for x in loads) > 5
 
 
 def test_the_fake_device_shows_any_change_of_seed_or_of_an_earlier_token():

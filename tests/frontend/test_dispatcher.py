@@ -3,6 +3,7 @@
 import asyncio
 import functools
 
+import msgspec
 import pytest
 
 from pipeline.checkpoint.model import read_model
@@ -14,6 +15,7 @@ from pipeline.messages import (
     Abort,
     Delta,
     Deltas,
+    Found,
     Part,
     Replaced,
     Replica,
@@ -142,6 +144,24 @@ async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(board, sent, bo
     assert await complete(board, **body, timeout=0.01) == [Event(0, text(""), "length", [])]
     assert sent[-1][1] == Abort("f/1/0")
     assert not any(board.load().values())
+
+
+@in_a_loop
+async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(board, sent):
+    suspect = await started(board, prompt=[6])
+    for _ in range(2):
+        board.handle(SERVING)
+        board.handle(Replaced("engine", "engine", "engine", {}))
+    assert board.state == "recovering"
+    board.handle(Found(2, msgspec.Raw(msgspec.msgpack.encode(board.serving["m"].model))))
+    reloaded = serving([Replica("engine", "old", "starting")])
+    reloaded.copies[2] = serving([Replica("new", "newer", "ready")]).copies[1]
+    reloaded.models["m"].serving = 2
+    board.handle(reloaded)
+    other = await started(board, prompt=[5])
+    assert (board.state, sent[-1][0], board.busy_copies) == ("ok", "new", [1, 2])
+    for task in (suspect, other):
+        task.cancel()
 
 
 @in_a_loop

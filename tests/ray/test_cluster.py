@@ -4,6 +4,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from urllib.parse import quote
 
 import openai
 import psutil
@@ -66,6 +67,7 @@ def test_the_shipped_config_serves_real_weights_with_the_same_routes(cluster, re
         assert server.client.models.retrieve(SMOLLM).device == "cpu"
         with pytest.raises(openai.NotFoundError, match="does not exist"):
             server.client.completions.create(model="other", prompt="Hi")
+        assert server.get(f"/tokenizer_info?model={quote(SMOLLM, safe='')}")["eos_token"]
         packed = gzip.compress(b'{"prompt": "Hi"}')
         assert server.exchange("POST", "/tokenize", packed, content_encoding="gzip")[0] == 200
         status, raw = server.request("POST", COMPLETIONS, b" " * (9 << 20))

@@ -97,6 +97,15 @@ def test_neuron_cores_are_exclusive_and_aligned(place):
         place(model("neuron", 1, 2), **{name: "1,3"})
 
 
+def test_gpus_are_exclusive(place, four_gpus, monkeypatch):
+    _, berths = place(model("cuda", 1, 2), model("cuda", 2))
+    assert variable(berths, "CUDA_VISIBLE_DEVICES") == ["GPU-a0,GPU-a1", "GPU-a2", "GPU-a3"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-a1")
+    assert variable(place(model("cuda", 2))[1], "CUDA_VISIBLE_DEVICES") == ["GPU-a3", "GPU-a1"]
+    with pytest.raises(NoRoomError, match="1 x 2 GPUs are needed, and of the 2 visible, 1 are"):
+        place(model("cuda"), model("cuda", 1, 2))
+
+
 def test_one_neuron_replica_lets_the_runtime_find_free_cores(place):
     _, [berth] = place(model("neuron", 1, 2), NEURON_RT_NUM_CORES="4")
     assert berth.environment == {"NEURON_RT_NUM_CORES": "2"}

@@ -60,6 +60,12 @@ def test_what_does_not_fit(sized, case, numbers):
         sized(**case)
 
 
+def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
+    assert sized(device="cuda", available=0)[0].kv_cache_gb == pytest.approx(3.4 - WEIGHTS, 0.01)
+    with pytest.raises(NoRoomError, match=r"the 3\.40 GiB that a GPU has"):
+        sized(device="cuda", kv_cache_gb=3.3)
+
+
 @given(st.floats(0.1, 50), st.floats(0, 1), st.integers(1, 4), st.sampled_from([None, 100, 8192]))
 def test_what_is_let_in_keeps_the_limit_and_can_start(sized, limit, full, replicas, length):
     flags = {"memory_limit_gb": limit, "data_parallel_size": replicas, "max_model_len": length}

@@ -47,16 +47,23 @@ class RecordingBackend(HostBackend):
         super().__init__(*arguments)
         self.recorded = defaultdict(list)
 
-    def sample(self, chunks):
-        for request, (logits, row) in self.rows.items():
-            self.recorded[request.id].append(torch.tensor(logits.whole(row)))
-        super().sample(chunks)
+    def draw_tokens(self, chunks):
+        rows = {
+            request: [torch.tensor(logits.whole(row)) for logits, row in its_rows]
+            for request, its_rows in self.rows.items()
+        }
+        results = super().draw_tokens(chunks)
+        for chunk, result in zip(chunks, results, strict=True):
+            self.recorded[chunk.request.id] += rows.get(chunk.request, [])[: 1 + len(result.then)]
+        return results
 
 
-def cpu_driver(folder, variant=BEST, dtype="auto", threads=2, rope_scaling=None, **limits):
+def cpu_driver(
+    folder, variant=BEST, dtype="auto", threads=2, rope_scaling=None, format=None, **limits
+):
     shape = read_architecture(folder, rope_scaling)
     limits = make_limits(windows=shape.windows, **limits)
-    plan = Plan(limits, variant, threads)
+    plan = Plan(limits, variant, threads, format)
     device = load_device(shape, Weights(folder, dtype), plan, Collectives())
     return Driver(RecordingBackend(limits, shape.vocab_size, device, variant is None))
 

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 WINDOW = 24
@@ -118,3 +119,12 @@ def write_family(folder, name, dtype=torch.float32, **changes):
 
 def prompt_of(length, start=0):
     return [(start + n * 37) % 1000 + 1 for n in range(length)]
+
+
+def snap_to_int8(folder):
+    """Each row's weights get one size, so that quantizing any slice of them loses nothing."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in tensors.items():
+        if weight.dim() > 1:
+            tensors[name] = weight.sign() * weight.abs().mean(-1, keepdim=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -15,6 +15,10 @@ def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
         from pipeline.engine_proc.backends.neuron.backend import create_neuron_backend
 
         return create_neuron_backend(settings, model)
+    if settings.device == "cuda":
+        from pipeline.engine_proc.backends.cuda import create_cuda_backend
+
+        return create_cuda_backend(settings, model, team)
     if settings.device == "xla":
         from pipeline.engine_proc.backends.xla import create_xla_backend
 

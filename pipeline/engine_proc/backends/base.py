@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from pipeline.engine_proc.request import Chunk, Result
-from pipeline.messages import Message
+from pipeline.messages import Load, Message
 from pipeline.sizing.limits import Limits
 
 
@@ -17,7 +19,7 @@ class Backend(Protocol):
         """Computes and stores the chunks' KV. Block tables must be read before this returns."""
 
     def sample(self, chunks: list[Chunk]) -> None:
-        """Draws from the logits of the latest `forward`."""
+        """Draws from the logits of the latest `forward`. Every earlier step has been committed."""
 
     def wait(self) -> list[Result]:
         """The oldest step's results, one for each chunk."""
@@ -33,6 +35,25 @@ class Team(NamedTuple):
     names: list[str]
     send: Callable[[str, Message], None]
 
+    def load(self, plan: object) -> None:
+        self.tell(Load(msgspec.Raw(msgspec.msgpack.encode(plan))))
+
     def tell(self, message: Message) -> None:
         for name in self.names:
             self.send(name, message)
+
+
+class DeviceClock:
+    """Divides the time from the first step to the latest into the device's work and its waiting."""
+
+    def __init__(self) -> None:
+        self.busy_until = 0.0
+        self._busy = self._idle = 0.0
+
+    def record(self, start: float, end: float) -> None:
+        self._idle += start - (self.busy_until or start)
+        self._busy += end - start
+        self.busy_until = end
+
+    def load(self) -> dict[str, int]:
+        return {"device_busy_us": int(self._busy * 1e6), "device_idle_us": int(self._idle * 1e6)}

@@ -25,11 +25,14 @@ class Collectives:
 class Gloo(Collectives):
     """Ranks that are processes on this machine. They meet through a file, and talk on loopback."""
 
+    library = "gloo"
+
     def __init__(self, meeting_file: str, rank: int, size: int) -> None:
         self.size = size
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+        loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+        os.environ[f"{self.library.upper()}_SOCKET_IFNAME"] = loopback
         distributed.init_process_group(
-            "gloo",
+            self.library,
             init_method=f"file://{meeting_file}",
             rank=rank,
             world_size=size,
@@ -37,7 +40,18 @@ class Gloo(Collectives):
         )
 
     def gather(self, x: Tensor) -> Tensor:
-        gathered = torch.empty(self.size, *x.shape, dtype=x.dtype)
+        gathered = x.new_empty(self.size, *x.shape)
         if x.numel():
             distributed.all_gather(list(gathered), x.contiguous())
         return gathered
+
+
+class Nccl(Gloo):
+    """The same, between GPUs."""
+
+    library = "nccl"
+
+    def sum(self, x: Tensor) -> Tensor:
+        total = x.clone()
+        distributed.all_reduce(total)
+        return total

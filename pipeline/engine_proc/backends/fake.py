@@ -14,7 +14,7 @@ from pathlib import Path
 from pipeline.checkpoint.model import Model
 from pipeline.checkpoint.vocabulary import read_vocabulary
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.base import Backend
+from pipeline.engine_proc.backends.base import Backend, DeviceClock
 from pipeline.engine_proc.backends.fake_script import Script, read_script
 from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.noise import MASK, scramble
@@ -37,35 +37,53 @@ class FakeBackend(Backend):
         self._script = script
         self._hashes = [[0] * group.blocks for group in limits.groups]
         self._latest: dict[str, int] = {}  # the tokens that the previous step drew
-        self._results: deque[tuple[float, list[Result]]] = deque()
-        self._busy_until = 0.0
+        self._results: deque[list[Result]] = deque()
+        self._ends: deque[float] = deque()
+        self._clock = DeviceClock()
         self._passes = Passes(limits.buckets)
 
     def load(self) -> dict[str, int]:
-        return self._passes.load()
+        return self._passes.load() | self._clock.load()
 
     def forward(self, chunks: list[Chunk]) -> None:
-        size = self.limits.block_size
-        for chunk in (piece for each in self._passes.split(chunks) for piece in each.chunks):
-            for hashes, table in zip(self._hashes, chunk.request.block_tables, strict=True):
-                for position, token in enumerate(chunk.tokens, chunk.start):
-                    value = self._latest[chunk.request.id] if token == IN_FLIGHT else token
-                    block = table[position // size]
-                    earlier = hashes[block] if position % size else scramble(0, position)
-                    hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
+        start = max(self._clock.busy_until, time.monotonic())
+        self._clock.record(start, start + self._step_seconds)
+        self._ends.append(self._clock.busy_until)
+        # A block's hash cannot forget a token, so a draft is written only once it is accepted.
+        certain = [
+            each.cut(each.start, each.end - each.drafts) if each.drafts else each for each in chunks
+        ]
+        for chunk in (piece for each in self._passes.split(certain) for piece in each.chunks):
+            self._write(chunk)
 
     def sample(self, chunks: list[Chunk]) -> None:
-        results = [self._result(chunk) if chunk.samples else Result() for chunk in chunks]
+        results = [self._results_of(chunk) if chunk.samples else Result() for chunk in chunks]
         pairs = zip(chunks, results, strict=True)
         self._latest = {chunk.request.id: result.token or 0 for chunk, result in pairs}
-        self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
-        self._results.append((self._busy_until, results))
+        self._results.append(results)
 
     def wait(self) -> list[Result]:
-        ends, results = self._results.popleft()
-        if (remaining := ends - time.monotonic()) > 0:
+        if (remaining := self._ends.popleft() - time.monotonic()) > 0:
             time.sleep(remaining)
-        return results
+        return self._results.popleft()
+
+    def _write(self, chunk: Chunk) -> None:
+        size = self.limits.block_size
+        for hashes, table in zip(self._hashes, chunk.request.block_tables, strict=True):
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                value = self._latest[chunk.request.id] if token == IN_FLIGHT else token
+                block = table[position // size]
+                earlier = hashes[block] if position % size else scramble(0, position)
+                hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
+
+    def _results_of(self, chunk: Chunk) -> Result:
+        def draw(index: int) -> Result:
+            single = chunk.cut(chunk.start + index, chunk.start + index + 1)
+            if index:
+                self._write(single)
+            return self._result(single)
+
+        return chunk.check_drafts(draw) if chunk.drafts else self._result(chunk)
 
     def _result(self, chunk: Chunk) -> Result:
         request = chunk.request
@@ -124,7 +142,7 @@ def create_fake_backend(settings: Settings, model: Model) -> FakeBackend:
         kv_value_bytes=4,  # so that --kv-cache-gb buys as many blocks as on the CPU
         sequences=FAKE_SEQUENCES,
         batched_tokens=MOST_BATCHED_TOKENS,
-        steps_in_flight=2,
+        overlaps=True,
     )
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
     printable = [

@@ -1,67 +1,82 @@
 """The back end around every real device: it divides a step into passes, and samples on the host."""
 
 import logging
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.engine_proc.backends.base import Backend
+from pipeline.engine_proc.backends.base import Backend, DeviceClock, Team
 from pipeline.engine_proc.backends.batch import check_batch, make_batch
 from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.passes import Pass, Passes
-from pipeline.engine_proc.request import Chunk, Request, Result
+from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.engine_proc.sampler import next_token, next_token_among, temperature_of
 from pipeline.errors import StartupError
-from pipeline.messages import Sampling, Score
+from pipeline.messages import Run, Sampling, Score
 from pipeline.sizing.limits import Limits
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Device = Callable[[Batch], Logits]
 
 
+def on_every_rank(team: Team, own: Device) -> Device:
+    def run(batch: Batch) -> Logits:
+        team.tell(Run([field.tolist() for field in batch if field is not None]))
+        return own(batch)
+
+    return run if team.names else own
+
+
 class HostBackend(Backend):
-    """Every call blocks."""
+    """Where steps overlap, a thread runs and samples one while the engine prepares the next."""
 
     def __init__(
         self, limits: Limits, vocab_size: int, device: Device, rectangular: bool = True
     ) -> None:
         self.limits = limits
-        self.rows: dict[Request, tuple[Logits, int]] = {}  # to draw from, for the latest step
+        # For the latest step, each request's rows to draw from: one, and one for each draft.
+        self.rows: dict[Request, list[tuple[Logits, int]]] = {}
         self._vocab_size = vocab_size
         self._device = device
         self._passes = Passes(limits.buckets, rectangular)
+        self._thread = ThreadPoolExecutor(1) if limits.max_steps_in_flight > 1 else None
+        self._pending: deque[Callable[[], Any]] = deque()  # each step's pass, and then its draws
         self._scores: dict[Request, list[Score | None]] = {}
-        self._results: list[Result] = []
+        self._latest: dict[Request, int | None] = {}
+        self._clock = DeviceClock()
         self._whole_rows = 0
 
     def load(self) -> dict[str, int]:
         fetches = {"draws_from_whole_rows": self._whole_rows} if self.limits.buckets else {}
-        return self._passes.load() | fetches
+        return self._passes.load() | self._clock.load() | fetches
 
     def forward(self, chunks: list[Chunk]) -> None:
-        self.rows, self._scores = {}, defaultdict(list)
-        for each in self._passes.split(chunks):
-            logits, row = self._run(each), 0
-            for chunk in each.chunks:
-                request = chunk.request
-                for offset, position in enumerate(chunk.scored):
-                    token, alternatives = request.tokens[position + 1], request.sampling.logprobs
-                    self._scores[request].append(
-                        logits.score(row + offset, token, alternatives or 0)
-                    )
-                row += 1 if each.bucket else len(chunk.scored) + chunk.samples
-                if chunk.samples:
-                    self.rows[request] = logits, row - 1
+        passes = self._passes.split(chunks)
+        batches = [make_batch(each.chunks, self.limits, each.bucket) for each in passes]
+        self._pending.append(self._enqueue(self._run_passes, passes, batches))
 
     def sample(self, chunks: list[Chunk]) -> None:
-        self._results = [self._result_or_failure(chunk) for chunk in chunks]
+        self._pending.append(self._enqueue(self.draw_tokens, chunks))
 
     def wait(self) -> list[Result]:
-        return self._results
+        self._pending.popleft()()  # raises whatever the device did
+        results: list[Result] = self._pending.popleft()()
+        return results
+
+    def draw_tokens(self, chunks: list[Chunk]) -> list[Result]:
+        results = [each.check_drafts(partial(self._result_or_failure, each)) for each in chunks]
+        if self._thread:
+            self._latest = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
+        return results
 
     def warm_up(self) -> None:
         """Runs every shape, so that none is compiled, or fails, at a request's expense."""
@@ -71,32 +86,66 @@ class HostBackend(Backend):
         if buckets:
             log.info("warming up %d buckets: %s", len(buckets), " ".join(map(str, buckets)))
         for bucket in buckets or [None]:
-            logits = self._run(Pass([Chunk(request, 0, [0], samples=True)], bucket))
+            batch = make_batch([Chunk(request, 0, [0], samples=True)], self.limits, bucket)
+            logits = self._enqueue(self._run, batch)()
             if not np.isfinite(logits.whole(0)).all():
                 raise StartupError(
                     "the model's logits are not finite: check its weights and --dtype"
                 )
 
-    def _run(self, each: Pass) -> Logits:
-        batch = make_batch(each.chunks, self.limits, each.bucket)
+    def _enqueue(self, work: Callable[..., T], *arguments: object) -> Callable[[], T]:
+        if self._thread:
+            return self._thread.submit(work, *arguments).result
+        result = work(*arguments)
+        return lambda: result
+
+    def _run_passes(self, passes: list[Pass], batches: list[Batch]) -> None:
+        self.rows, self._scores = defaultdict(list), defaultdict(list)
+        for each, batch in zip(passes, batches, strict=True):
+            if self._thread:
+                self._fill_in_flight(each, batch)
+            start = time.monotonic()
+            logits, row = self._run(batch), 0
+            self._clock.record(start, time.monotonic())
+            for chunk in each.chunks:
+                request, first = chunk.request, row
+                for offset, position in enumerate(chunk.scored):
+                    token, alternatives = request.tokens[position + 1], request.sampling.logprobs
+                    self._scores[request].append(
+                        logits.score(row + offset, token, alternatives or 0)
+                    )
+                row += 1 if each.bucket else len(chunk.scored) + chunk.samples + chunk.drafts
+                if chunk.samples:
+                    self.rows[request] += [
+                        (logits, n) for n in range(first + len(chunk.scored), row)
+                    ]
+
+    def _fill_in_flight(self, each: Pass, batch: Batch) -> None:
+        token_ids, row = batch.token_ids.numpy(), 0
+        for chunk in each.chunks:
+            if chunk.tokens[-1] == IN_FLIGHT:  # a request that has failed has none, and is over
+                token_ids[row + len(chunk.tokens) - 1] = self._latest[chunk.request] or 0
+            row += each.bucket.rows if each.bucket else len(chunk.tokens)
+
+    def _run(self, batch: Batch) -> Logits:
         if self.limits.buckets:
             check_batch(batch, self.limits, self._vocab_size)
         return self._device(batch)
 
-    def _result_or_failure(self, chunk: Chunk) -> Result:
+    def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
         try:
-            return self._result(chunk)
+            return self._result(chunk, index)
         except GrammarError:
             return Result(failure="grammar")
         except Exception:  # if the device is at fault, the next pass will show it
             log.exception("could not draw a token for request %s", chunk.request.id)
             return Result(failure="error")
 
-    def _result(self, chunk: Chunk) -> Result:
+    def _result(self, chunk: Chunk, index: int) -> Result:
         request, token = chunk.request, None
-        scores = self._scores.get(request, [])
+        scores = self._scores.pop(request, [])
         if chunk.samples:
-            logits, row = self.rows[request]
+            logits, row = self.rows[request][index]
             token = self._draw(logits, row, request)
             if token is None:
                 return Result(failure="not_finite")

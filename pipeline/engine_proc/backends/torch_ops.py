@@ -25,20 +25,39 @@ def count_up(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 weights, and an fp32 scale for each of their rows."""
+    scales = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
+    return (weight / scales[..., None]).round_().to(torch.int8), scales
+
+
 class TorchOps(Ops):
     """Matrices, activations and the cache have one type. Norms, RoPE and softmax run in fp32."""
 
     def __init__(
-        self, dtype: torch.dtype = torch.float32, ranks: Collectives | None = None
+        self,
+        dtype: torch.dtype = torch.float32,
+        ranks: Collectives | None = None,
+        int8: bool = False,
     ) -> None:
+        """With `int8` the matrices are stored so, and are cast where they are used."""
         self.dtype = dtype
         self.ranks = ranks or Collectives()
+        self._int8 = int8
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, gate: Activation | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Activation | None = None,
+        exact: bool = False,
     ) -> Matrix:
+        bias, rows = None if bias is None else bias.to(self.dtype), weight.shape[-2]
+        if self._int8 and not exact:
+            weight, scales = quantize(weight.contiguous())
+            return Matrix(weight, bias, rows, gate, scales)
         weight = weight.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-        return Matrix(weight, None if bias is None else bias.to(self.dtype), weight.shape[-2], gate)
+        return Matrix(weight, bias, rows, gate)
 
     def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
         return torch.empty(blocks * BLOCK_SIZE, 2, layout.heads, layout.head_size, dtype=self.dtype)
@@ -52,10 +71,16 @@ class TorchOps(Ops):
 
     def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
         rows, here = _within(batch.token_ids - first_id, table.width)
-        return masked(here[:, None], table.weight.index_select(0, rows))
+        found = table.weight.index_select(0, rows)
+        if table.scales is not None:
+            found = (found.float() * table.scales.index_select(0, rows)[:, None]).to(self.dtype)
+        return masked(here[:, None], found)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._gated(functional.linear(x, matrix.weight, matrix.bias), matrix)
+        if matrix.scales is None:
+            return self._gated(functional.linear(x, matrix.weight, matrix.bias), matrix)
+        product = self._product(x, matrix)
+        return self._gated(product if matrix.bias is None else product + matrix.bias, matrix)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
@@ -107,12 +132,18 @@ class TorchOps(Ops):
 
         grouped = queries.reshape(sequences, rows, layout.heads, -1, layout.head_size)
         grouped = grouped.permute(0, 2, 3, 1, 4).flatten(2, 3)
-        scores = (grouped @ keys.permute(0, 2, 3, 1)).float() * scale
-        scores = scores.view(sequences, layout.heads, -1, rows, length)
-        scores = masked(visible[:, None, None], scores, torch.finfo(torch.float32).min)
-        mixed = scores.softmax(-1).to(self.dtype).flatten(2, 3) @ values.transpose(1, 2)
-        mixed = mixed.view(sequences, layout.heads, -1, rows, layout.head_size)
+        mixed = self.attend(grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale)
+        mixed = mixed.reshape(sequences, layout.heads, -1, rows, layout.head_size)
         return mixed.permute(0, 3, 1, 2, 4).reshape(queries.shape)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float
+    ) -> Tensor:
+        """Each is [sequences, KV heads, rows, size]. All the queries of a head are its rows."""
+        scores = (queries @ keys.mT).float() * scale
+        scores = scores.view(*scores.shape[:2], -1, *visible.shape[1:])
+        scores = masked(visible[:, None, None], scores, torch.finfo(torch.float32).min)
+        return scores.softmax(-1).to(self.dtype).flatten(2, 3) @ values
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
         count, active = len(bank.scales), bank.shape.active
@@ -123,16 +154,17 @@ class TorchOps(Ops):
         shares = masked(here, shares)
         if len(x) * active < count:  # fewer weights to read if they are gathered
             chosen = chosen.flatten()
-            gate_up, down = (m.weight.index_select(0, chosen) for m in (bank.gate_up, bank.down))
             inputs = x[:, None].expand(-1, active, -1).reshape(len(chosen), 1, -1)
-            outputs = self._gated(inputs @ gate_up.mT, bank.gate_up) @ down.mT
+            inner = self._gated(self._product(inputs, bank.gate_up, chosen), bank.gate_up)
+            outputs = self._product(inner, bank.down, chosen)
             shares = shares * bank.scales.index_select(0, chosen).view(shares.shape)
             return (outputs.view(len(x), active, -1) * shares[:, :, None]).sum(1).to(self.dtype)
         # Every expert runs on every token, so none is ever dropped for want of capacity.
         picks = chosen[:, :, None] == count_up(count, chosen)
         shares = masked(picks, shares[:, :, None].expand(picks.shape)).sum(1) * bank.scales
-        inner = functional.linear(x, bank.gate_up.weight.flatten(0, 1)).view(len(x), count, -1)
-        outputs = self._gated(inner, bank.gate_up).transpose(0, 1) @ bank.down.weight.mT
+        inner = functional.linear(x, bank.gate_up.weight.flatten(0, 1).to(self.dtype))
+        inner = _scaled(inner.view(len(x), count, -1), bank.gate_up.scales)
+        outputs = self._product(self._gated(inner, bank.gate_up).transpose(0, 1), bank.down)
         return (outputs * shares.T[:, :, None]).sum(0).to(self.dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -157,6 +189,17 @@ class TorchOps(Ops):
             return parts
         return self.ranks.sum(torch.stack(parts).float()).to(self.dtype).unbind()
 
+    def _product(self, x: Tensor, matrix: Matrix, chosen: Tensor | None = None) -> Tensor:
+        """With one matrix, or with each of a stack, or with the `chosen` of a stack."""
+
+        def picked(stack: Tensor) -> Tensor:
+            return stack if chosen is None else stack.index_select(0, chosen)
+
+        product = x @ picked(matrix.weight).to(self.dtype).mT
+        return _scaled(
+            product, None if matrix.scales is None else picked(matrix.scales)[..., None, :]
+        )
+
     def _gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.gate is None:
             return x
@@ -172,6 +215,10 @@ class FunctionalOps(TorchOps):
 
     def store(self, cache: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
         return cache.index_put((slots,), entries)
+
+
+def _scaled(product: Tensor, scales: Tensor | None) -> Tensor:
+    return product if scales is None else (product.float() * scales).to(product.dtype)
 
 
 def _within(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:

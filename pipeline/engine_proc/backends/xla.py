@@ -27,7 +27,10 @@ class XlaBackend(HostBackend):
         limits = plan_limits(settings, shape, kv_value_bytes=dtype.itemsize)
         super().__init__(limits, shape.vocab_size, self._run_graph)
         graph = StepGraph(
-            FunctionalOps(dtype), Weights(model.folder, settings.dtype), shape, limits
+            FunctionalOps(dtype, int8=settings.int8),
+            Weights(model.folder, settings.dtype),
+            shape,
+            limits,
         )
         self.graph = graph.to(xla.device())
         xla.sync()

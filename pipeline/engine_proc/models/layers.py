@@ -29,8 +29,8 @@ class Parts(NamedTuple):
     shape: Architecture
 
     def whole(self, name: str, rows: int, columns: int) -> Matrix:
-        """A small matrix that every rank holds."""
-        return self.ops.matrix(self.weights.matrix(f"{name}.weight", [rows, columns]))
+        """A small matrix that every rank holds. In a router, a small error changes the expert."""
+        return self.ops.matrix(self.weights.matrix(f"{name}.weight", [rows, columns]), exact=True)
 
     def fan_out(
         self, projections: list[tuple[str, int, range]], bias: bool, gate: Activation | None = None

@@ -50,11 +50,17 @@ class Matrix(nn.Module):
     """A linear layer's parameters, in whatever layout the back end chose."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, rows: int, gate: Activation | None
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        rows: int,
+        gate: Activation | None,
+        scales: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.weight = parameter(weight)
         self.bias = None if bias is None else parameter(bias)
+        self.scales = None if scales is None else parameter(scales)  # of an int8 weight's rows
         self.gate = gate
         self.width = rows // 2 if gate else rows  # of its result
 
@@ -75,9 +81,16 @@ class ExpertBank(nn.Module):
 
 class Ops(Protocol):
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, gate: Activation | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Activation | None = None,
+        exact: bool = False,
     ) -> Matrix:
-        """From an [out, in] weight, or a stack of them. A gated one has the gate's rows first."""
+        """From an [out, in] weight, or a stack of them. A gated one has the gate's rows first.
+
+        An `exact` one is never quantized.
+        """
 
     def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
         """Allocates one layer's keys and values."""

@@ -1,15 +1,14 @@
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Send
 
 from pipeline.frontend.anthropic.replies import Reply
 from pipeline.frontend.anthropic.requests import CountBody, MessagesBody
-from pipeline.frontend.http import json_response, post, send_events
+from pipeline.frontend.http import Channel, json_response, post, send_events
 from pipeline.frontend.switchboard import Switchboard
 
 
 def anthropic_routes(board: Switchboard) -> list[Route]:
-    async def create(body: MessagesBody, tenant: str, send: Send) -> Response | None:
+    async def create(body: MessagesBody, tenant: str, channel: Channel) -> Response | None:
         omitted = body.thinking and body.thinking.display == "omitted"
         served, name = board.find(body.model)
         reply = Reply(name, shows_thinking=not omitted)
@@ -17,10 +16,10 @@ def anthropic_routes(board: Switchboard) -> list[Route]:
             if not body.stream:
                 [whole] = await stream.collect()
                 return json_response(reply.whole(whole, stream.usage()))
-            await send_events(send, reply.events(stream))
+            await send_events(channel, reply.events(stream))
             return None
 
-    async def count(body: CountBody, tenant: str, send: Send) -> Response:
+    async def count(body: CountBody, tenant: str, channel: Channel) -> Response:
         served, _ = board.find(body.model)
         [ids] = (await served.tokenize(body.chat(), tenant)).prompts
         return json_response({"input_tokens": len(ids)})

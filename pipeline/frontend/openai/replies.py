@@ -1,8 +1,10 @@
 """Replies, whole and streamed, and errors."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import ClassVar
+
+from msgspec.json import encode
 
 from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json
@@ -36,18 +38,33 @@ class Reply:
             "usage": _usage(usage),
         }
 
-    async def events(self, stream: Stream, options: StreamOptions | None) -> AsyncIterator[bytes]:
+    async def events(
+        self, stream: Stream, options: StreamOptions | None, write_now: Callable[[bytes], bool]
+    ) -> AsyncIterator[bytes]:
         """A failure ends the stream with an error and no [DONE], so it cannot pass for a reply."""
         options = options or StreamOptions()
         chunk = self._head | {"object": self.chunk_object}
         if options.include_usage:
             chunk["usage"] = None
+        frames: dict[int, tuple[bytes, bytes]] = {}  # around the text, once a choice has opened
+
+        def write_text(choice: int, text: str) -> bool:
+            frame = frames.get(choice)
+            return frame is not None and write_now(frame[0] + encode(text) + frame[1])
+
+        if not options.continuous_usage_stats:
+            stream.shortcut = write_text
         try:
             async for batch in stream:
                 if options.continuous_usage_stats:
                     chunk["usage"] = _usage(stream.usage())
                 choices = (choice for each in batch for choice in self.chunk_choices(each))
                 yield b"".join(event(chunk | {"choices": [choice]}) for choice in choices)
+                for index in {each.choice for each in batch} - frames.keys():
+                    [blank] = self.chunk_choices(Event(index, [Part("text", "\0")], None))
+                    frames[index] = event(chunk | {"choices": [blank]}).rpartition(encode("\0"))[
+                        ::2
+                    ]
         except RequestError as error:
             yield event(error_body(error))
             return

@@ -5,11 +5,10 @@ import time
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Send
 
 from pipeline.frontend.chat import Json
 from pipeline.frontend.dispatcher import Dispatcher
-from pipeline.frontend.http import Cancellable, json_response, post, send_events
+from pipeline.frontend.http import Cancellable, Channel, json_response, post, send_events
 from pipeline.frontend.openai.replies import ChatReply, CompletionReply
 from pipeline.frontend.openai.requests import Body, ChatBody, CompletionBody, parse_either
 from pipeline.frontend.switchboard import Switchboard
@@ -18,14 +17,14 @@ from pipeline.frontend.switchboard import Switchboard
 def openai_routes(board: Switchboard) -> list[Route]:
     started = int(time.time())
 
-    async def complete(body: Body, tenant: str, send: Send) -> Response | None:
+    async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
         served, name = board.find(body.model)
         reply = make_reply(name, served.model.fingerprint)
         async with served.generate(body.generation(), tenant) as stream:
             if not body.stream:
                 return json_response(reply.whole(await stream.collect(), stream.usage()))
-            await send_events(send, reply.events(stream, body.stream_options))
+            await send_events(channel, reply.events(stream, body.stream_options, channel.write_now))
             return None
 
     def card(served: Dispatcher, name: str) -> Json:

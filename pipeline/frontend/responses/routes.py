@@ -7,11 +7,10 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Send
 
 from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json
-from pipeline.frontend.http import json_response, post, send_events
+from pipeline.frontend.http import Channel, json_response, post, send_events
 from pipeline.frontend.responses.replies import Reply
 from pipeline.frontend.responses.requests import Item, ResponsesBody, turns_of
 from pipeline.frontend.switchboard import Switchboard
@@ -32,7 +31,7 @@ def responses_routes(board: Switchboard) -> list[Route]:
             raise RequestError(message, field, status=404, code="previous_response_not_found")
         return answer.stored
 
-    async def create(body: ResponsesBody, tenant: str, send: Send) -> Response | None:
+    async def create(body: ResponsesBody, tenant: str, channel: Channel) -> Response | None:
         earlier: list[Json] = []
         if previous := body.previous_response_id:
             stored = await recall(Recall("", tenant, previous), "previous_response_id")
@@ -54,7 +53,7 @@ def responses_routes(board: Switchboard) -> list[Route]:
             if not body.stream:
                 [whole] = await stream.collect()
                 return json_response(await reply.whole(whole, stream.usage()))
-            await send_events(send, reply.events(stream))
+            await send_events(channel, reply.events(stream))
             return None
 
     async def stored(request: Request) -> Response:

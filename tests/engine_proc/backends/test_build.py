@@ -16,8 +16,13 @@ def sources(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-def test_the_avx512_variant_compiles_on_any_x86_machine():
-    assert build.build(build.AVX512).read_bytes().startswith(b"\x7fELF")
+@pytest.mark.parametrize("variant", [build.AVX512_BF16, build.AVX512, build.AVX2_VNNI], ids=str)
+def test_the_wider_variants_compile_on_any_x86_machine(variant):
+    assert (
+        build.build(variant._replace(flags=f"{variant.flags} -O0 -Werror"))
+        .read_bytes()
+        .startswith(b"\x7fELF")
+    )
 
 
 def test_a_build_is_reused_until_a_source_changes(sources, monkeypatch):

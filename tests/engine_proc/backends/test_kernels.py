@@ -9,7 +9,7 @@ from pipeline.checkpoint.architecture import Experts
 from pipeline.engine_proc.backends.batch import make_batch
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.backends.torch_ops import TorchOps
+from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.messages import Sampling
@@ -21,12 +21,23 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 WIDE = build.Variant("portable-wide", 16, "-O1")
 
 
-@pytest.fixture(params=[build.AVX512, build.AVX2, build.PORTABLE, WIDE], ids=lambda v: v.name)
+VARIANTS = [*build.NEEDS, build.AVX512, build.AVX2, build.PORTABLE, WIDE]
+
+
+@pytest.fixture(params=VARIANTS, ids=lambda v: v.name)
 def native(request):
     if request.param not in [*build.supported_variants(), WIDE]:
         pytest.skip("this CPU lacks the instructions")
     torch.manual_seed(0)
-    return lambda threads=2: NativeOps(request.param, threads, max_rows=200)
+    return lambda threads=2, format=None: NativeOps(request.param, threads, 200, format=format)
+
+
+def as_stored(weight, format):
+    """In fp32, the values that the format keeps."""
+    if format != "int8":
+        return weight.float()
+    groups = map(quantize, weight.split(build.INT8_GROUP, dim=-1))
+    return torch.cat([integers * scales[..., None] for integers, scales in groups], dim=-1)
 
 
 def chunk(start, tokens, table=None, samples=True):
@@ -67,6 +78,45 @@ def test_linear(native, dtype, gate, depth, width):
         fill(inputs, x[-count:])
         ops.program.run(batch(chunk(0, [0] * count)))
         assert torch.equal(out[:count], whole[-count:])
+
+
+@pytest.mark.parametrize("format", ["int8", "paired bfloat16"])
+@pytest.mark.parametrize("gate", [None, "silu"])
+@pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 33), (128, 128), (129, 250), (2051, 70)])
+def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
+    rows = width * (2 if gate else 1)
+    weight, bias = (torch.randn(rows, depth) / depth**0.5).bfloat16(), torch.randn(rows)
+    x = torch.randn(200, depth)
+    x[0], x[1], weight[0] = 0, 1, 1 / depth  # nothing to scale, and the largest sum of integers
+    ops = native(3, format)
+    inputs = ops.program.buffer(depth)
+    inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(
+        torch.nan
+    )  # what lies beyond a row must not count
+    out = ops.linear(fill(inputs, x), ops.matrix(weight, bias, gate))
+    ops.program.run(batch(chunk(0, [0] * 200)))
+    whole, rounded = out.clone(), x if format == "int8" else x.bfloat16().float()
+    expected = TORCH.linear(rounded, TORCH.matrix(as_stored(weight, format), bias, gate))
+    torch.testing.assert_close(whole, expected, atol=1e-3 if format == "int8" else 3e-5, rtol=1e-5)
+    for count in (*range(1, 19), 65):
+        fill(inputs, x[-count:])
+        ops.program.run(batch(chunk(0, [0] * count)))
+        assert torch.equal(out[:count], whole[-count:])
+    for bad in (torch.nan, torch.inf):
+        x[0, -1] = bad
+        fill(inputs, x)
+        ops.program.run(batch(chunk(0, [0] * 2)))
+        assert not out[0].isfinite().any()
+        assert torch.equal(out[1], whole[1])
+
+
+@pytest.mark.parametrize("format", ["int8", "paired bfloat16"])
+def test_embedding_from_a_packed_table(native, format):
+    table, ops = torch.randn(70, 333).bfloat16(), native(format=format)
+    out = ops.embed(ops.matrix(table), torch.tensor([0]), None)
+    ops.program.run(batch(chunk(0, range(70))))
+    assert torch.equal(out[:70], as_stored(table, format))
+    assert (out[:70] - table).abs().max() <= table.abs().max() / 254 * 1.01
 
 
 def test_the_activation_over_its_whole_range(native):

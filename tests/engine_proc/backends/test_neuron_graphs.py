@@ -13,7 +13,7 @@ from pipeline.engine_proc.models.weights import Weights
 from pipeline.sizing.buckets import Bucket
 from pipeline.sizing.neuron import Plan
 from tests.support.engine import Driver, RecordingBackend, make_limits, static_limits
-from tests.support.families import prompt_of, write_family
+from tests.support.families import prompt_of, snap_to_int8, write_family
 from tests.support.neuron import STAND_IN
 from tests.support.oracle import load_oracle, oracle_logprobs
 
@@ -33,14 +33,16 @@ def sdk(monkeypatch, tmp_path):
 
 @pytest.fixture
 def on_cores(sdk, tmp_path):
-    def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32"):
+    def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32", int8=False):
         shape = read_architecture(folder)
         limits = make_limits(20, shape.windows, **static_limits((16,), (1, 2), (96,)))
-        graph = StepGraph(ops(dtype, ranks), Weights(folder, rank=0, ranks=ranks), shape, limits)
+        graph = StepGraph(
+            ops(dtype, ranks, int8), Weights(folder, rank=0, ranks=ranks), shape, limits
+        )
         examples = [graph_inputs(make_batch([], limits, bucket)) for bucket in limits.buckets]
         sdk.compile_graph(graph, examples, "", tmp_path / "work", tmp_path / "model.pt")
         device = backend.load_device(
-            tmp_path / "model.pt", folder, Plan(shape, dtype, ranks, limits)
+            tmp_path / "model.pt", folder, Plan(shape, dtype, ranks, limits, int8)
         )
         return Driver(RecordingBackend(limits, shape.vocab_size, device)), device
 
@@ -65,6 +67,11 @@ def errors(driver, oracle):
 def test_one_graph_on_eight_ranks_equals_the_unsharded_model(on_cores, tmp_path, name):
     folder = write_family(tmp_path / "model", name)
     assert errors(on_cores(folder, 8)[0], load_oracle(folder)).max() < 1e-3
+
+
+def test_int8_on_two_ranks(on_cores, tmp_path):
+    snap_to_int8(folder := write_family(tmp_path / "model", "gemma4 moe"))
+    assert errors(on_cores(folder, 2, int8=True)[0], load_oracle(folder)).max() < 1e-3
 
 
 def test_gathered_experts_on_two_ranks(on_cores, gemma):

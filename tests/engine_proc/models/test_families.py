@@ -8,7 +8,7 @@ from pipeline.checkpoint.families import read_architecture
 from pipeline.errors import StartupError
 from tests.support.checkpoints import edit_json
 from tests.support.engine import BEST, cpu_driver, static_limits
-from tests.support.families import FAMILIES, WINDOW, prompt_of, write_family
+from tests.support.families import FAMILIES, WINDOW, prompt_of, snap_to_int8, write_family
 from tests.support.oracle import load_oracle, oracle_logprobs
 
 PROMPTS = {"long": prompt_of(3 * WINDOW + 3), "short": prompt_of(5, 9), "scored": prompt_of(41, 4)}
@@ -37,14 +37,39 @@ def family(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("variant", "limits"),
-    [(BEST, {}), (None, {}), (None, static_limits())],
-    ids=["native", "torch", "static"],
+    [(BEST, {}), (None, {}), (None, static_limits(max_steps_in_flight=2))],
+    ids=["native", "torch", "static and overlapped"],
 )
 def test_every_family_equals_transformers(family, variant, limits):
     folder, oracle = family
     assert_equals_transformers(
         cpu_driver(folder, variant, max_num_batched_tokens=50, **limits), oracle
     )
+
+
+@pytest.mark.parametrize("name", ["gemma4 moe", "gemma4, untied", "qwen2", "qwen3 moe"])
+def test_int8_equals_transformers_on_weights_that_it_can_hold(tmp_path, name):
+    folder, prompt = write_family(tmp_path, name), prompt_of(40)
+    snap_to_int8(folder)
+    for variant, limits, error in ((None, static_limits(), 1e-3), (BEST, {}, 1e-2)):
+        driver = cpu_driver(folder, variant, format="int8", **limits)
+        expected = oracle_logprobs(load_oracle(folder), prompt, driver.run("a", prompt, 12))
+        assert (driver.logits("a").log_softmax(-1) - expected).abs().max() < error
+
+
+@pytest.mark.parametrize(("variant", "limits"), [(BEST, {}), (None, {}), (None, static_limits())])
+def test_drafts_change_no_sampled_token_or_score(gemma, variant, limits):
+    """The bias leaves few tokens, so they repeat."""
+    options = {"temperature": 1, "seed": 3, "logprobs": 2, "frequency_penalty": 0.3}
+    options["logit_bias"] = {5: 40, 6: 40}
+    plain, drafting = (cpu_driver(gemma[0], variant, draft_rows=n, **limits) for n in (0, 4))
+    tokens = [each.run("a", [5, 6, 6] * 9, 90, **options) for each in (plain, drafting)]
+    assert tokens[0] == tokens[1]
+    torch.testing.assert_close(
+        *([x.logprob for x in each.scores("a")] for each in (plain, drafting)), atol=1e-4, rtol=0
+    )
+    load = drafting.engine.load()
+    assert 0 < load["accepted_draft_tokens"] < load["draft_tokens"]
 
 
 def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):

@@ -4,7 +4,6 @@ import logging
 import os
 from typing import NamedTuple
 
-import msgspec
 import torch
 
 from pipeline import machine
@@ -17,7 +16,7 @@ from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, support
 from pipeline.engine_proc.backends.cpu.library import load_library
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.graph import EagerDevice, StepGraph, join_ranks
-from pipeline.engine_proc.backends.host import Device, HostBackend
+from pipeline.engine_proc.backends.host import Device, HostBackend, on_every_rank
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models import load_network
@@ -25,7 +24,6 @@ from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.messages import Load, Run
 from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
 
 log = logging.getLogger(__name__)
@@ -41,6 +39,7 @@ class Plan(NamedTuple):
     limits: Limits
     variant: Variant | None  # None for plain torch
     threads: int
+    format: str | None = None  # of the matrices, unless it is their own type
 
 
 def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBackend:
@@ -48,18 +47,16 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     weights = Weights(model.folder, settings.dtype, 0, settings.ranks)
     variant = None if settings.bucketed else _buildable_variant()
     threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
-    limits = _limits(settings, shape, weights.element_size() if variant else 4, threads)
-    plan = Plan(limits, variant, threads)
+    element_size = 1 if settings.int8 else weights.element_size() if variant else 4
+    limits = _limits(settings, shape, element_size, threads)
+    format = "int8" if settings.int8 else None
+    if not format and settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
+        format = "paired bfloat16"
+    plan = Plan(limits, variant, threads, format)
 
-    team.tell(Load(msgspec.Raw(msgspec.msgpack.encode(plan))))
+    team.load(plan)
     ranks = Gloo(team.meeting_file, 0, settings.ranks) if team.names else Collectives()
-    own = load_device(shape, weights, plan, ranks)
-
-    def on_every_rank(batch: Batch) -> Logits:
-        team.tell(Run([field.tolist() for field in batch if field is not None]))
-        return own(batch)
-
-    device = on_every_rank if team.names else own
+    device = on_every_rank(team, load_device(shape, weights, plan, ranks))
     backend = HostBackend(limits, shape.vocab_size, device, rectangular=variant is None)
     backend.warm_up()
     kind = f"{variant.name} kernels" if variant else "plain torch"
@@ -68,12 +65,14 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
 
 
 def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collectives) -> Device:
-    limits, variant, threads = plan
+    limits, variant, threads, format = plan
     torch.set_num_threads(threads)
     if variant is None:
-        return EagerDevice(StepGraph(TorchOps(ranks=ranks), weights, shape, limits))
+        return EagerDevice(
+            StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, shape, limits)
+        )
 
-    ops = NativeOps(variant, threads, limits.max_num_batched_tokens, ranks)
+    ops = NativeOps(variant, threads, limits.max_num_batched_tokens, ranks, format)
     network = load_network(ops, weights, shape, limits.max_model_len)
     caches = [ops.cache(each, limits.groups[each.group].blocks) for each in network.cache_layouts]
     # The recording does not read its batch: each replay brings one.

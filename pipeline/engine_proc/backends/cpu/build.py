@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.machine import cache_folder
+from pipeline.machine import cache_folder, cpu_flags
 from pipeline.sizing.limits import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
@@ -22,17 +22,24 @@ log = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent / "kernels"
 # Without contraction, the compiler cannot round one tile shape differently from another.
 FLAGS = "-std=c++17 -O3 -ffp-contract=off -shared -fPIC -pthread -fvisibility=hidden -Wno-psabi"
+INT8_GROUP = 128  # input features that share a scale
 
 
 class Variant(NamedTuple):
     name: str
     lanes: int
     flags: str
+    multiplies_bf16: bool = False
 
 
 AVX512 = Variant("avx512", 16, "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c")
+AVX512_VNNI = Variant("avx512-vnni", 16, f"{AVX512.flags} -mavx512vnni")
+AVX512_BF16 = Variant("avx512-bf16", 16, f"{AVX512_VNNI.flags} -mavx512bf16", multiplies_bf16=True)
 AVX2 = Variant("avx2", 8, "-mavx2 -mfma -mf16c")
+AVX2_VNNI = Variant("avx2-vnni", 8, f"{AVX2.flags} -mavxvnni")
 PORTABLE = Variant("portable", 4, "")
+# What Linux calls the instructions that torch does not report.
+NEEDS = {AVX512_BF16: "avx512_bf16", AVX512_VNNI: "avx512_vnni", AVX2_VNNI: "avx_vnni"}
 
 
 class BuildError(Exception):
@@ -41,13 +48,15 @@ class BuildError(Exception):
 
 def supported_variants() -> list[Variant]:
     """Fastest first. torch has already asked the CPU, and ATEN_CPU_CAPABILITY can lower that."""
-    wide = {"AVX512": [AVX512, AVX2], "AVX2": [AVX2]}
-    return [*wide.get(torch.backends.cpu.get_cpu_capability(), []), PORTABLE]
+    wide = {"AVX512": [AVX512_BF16, AVX512_VNNI, AVX512, AVX2], "AVX2": [AVX2_VNNI, AVX2]}
+    offered, present = wide.get(torch.backends.cpu.get_cpu_capability(), []), cpu_flags()
+    return [*(each for each in offered if each not in NEEDS or NEEDS[each] in present), PORTABLE]
 
 
 def build(variant: Variant, afresh: bool = False) -> Path:
     """The file's name covers the sources and the flags, so a stale build is never loaded."""
     flags = f"{FLAGS} {variant.flags} -DLANES={variant.lanes} -DBLOCK_SIZE={BLOCK_SIZE}".split()
+    flags.append(f"-DINT8_GROUP={INT8_GROUP}")
     digest = hashlib.sha256(repr((flags, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())

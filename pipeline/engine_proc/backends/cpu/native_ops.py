@@ -11,38 +11,58 @@ from torch import Tensor
 from pipeline.checkpoint.architecture import Activation
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
-from pipeline.engine_proc.backends.cpu.build import Variant
+from pipeline.engine_proc.backends.cpu.build import INT8_GROUP, Variant
 from pipeline.engine_proc.backends.cpu.packing import FORMATS, pack_bias, pack_weight
 from pipeline.engine_proc.backends.cpu.program import Program
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
 from pipeline.sizing.limits import BLOCK_SIZE
 
 
+class Packed(Matrix):
+    depth: int
+    format: str
+
+
 class NativeOps(Ops):
     def __init__(
-        self, variant: Variant, threads: int, max_rows: int, ranks: Collectives | None = None
+        self,
+        variant: Variant,
+        threads: int,
+        max_rows: int,
+        ranks: Collectives | None = None,
+        format: str | None = None,
     ) -> None:
+        """`format` is for the large matrices. With none, each keeps its own type."""
         self.program = Program(variant, threads, max_rows, ranks or Collectives())
         self._lanes = variant.lanes
+        self._format = format
 
     def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, gate: Activation | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Activation | None = None,
+        exact: bool = False,
     ) -> Matrix:
-        panels = pack_weight(weight, self._lanes, bool(gate), self.program.arena)
+        format = (not exact and self._format) or str(weight.dtype).removeprefix("torch.")
+        panels = pack_weight(weight, format, self._lanes, bool(gate), self.program.arena)
         bias = None if bias is None else pack_bias(bias, self._lanes, bool(gate))
-        return Matrix(panels, bias, weight.shape[-2], gate)
+        packed = Packed(panels, bias, weight.shape[-2], gate)
+        packed.depth, packed.format = weight.shape[-1], format
+        return packed
 
     def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
         padded_size = -(-layout.head_size // self._lanes) * self._lanes
         return self.program.arena.zeros(blocks, layout.heads, 2, BLOCK_SIZE, padded_size)
 
     def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
-        out = self.program.buffer(table.weight.shape[2])
+        out = self.program.buffer(self._matrix(table).depth)
         self.program.append("embed", self._matrix(table), int(first_id), out)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return self._apply("linear", x, self._matrix(matrix), width=matrix.width)
+        narrowed = self.program.buffer(_narrowed(x.shape[1]), self.program.rows(x).per_output)
+        return self._apply("linear", x, self._matrix(matrix), narrowed, width=matrix.width)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
@@ -76,7 +96,7 @@ class NativeOps(Ops):
         sizes = (int(bank.first), len(bank.scales), active, bank.shape.normalize)
         held = library.Bank(self.program.pin(bank.scales), *sizes)
         matrices = (self._matrix(bank.gate_up), self._matrix(bank.down))
-        widths = (hidden, bank.gate_up.width, hidden)
+        widths = (hidden, bank.gate_up.width, hidden, _narrowed(max(hidden, bank.gate_up.width)))
         scratch = [self.program.buffer(width, rows_each=active) for width in widths]
         return self._apply("experts", x, scores, held, *matrices, *scratch)
 
@@ -111,11 +131,17 @@ class NativeOps(Ops):
         return out
 
     def _matrix(self, matrix: Matrix) -> library.Matrix:
+        assert isinstance(matrix, Packed)
         weight, pin = matrix.weight, self.program.pin
-        kinds = (FORMATS.index(weight.dtype), library.ACTIVATIONS.index(matrix.gate))
+        kinds = (FORMATS.index(matrix.format), library.ACTIVATIONS.index(matrix.gate))
         bias = None if matrix.bias is None else pin(matrix.bias)
-        return library.Matrix(pin(weight), bias, *weight.shape[1:3], *kinds)
+        return library.Matrix(pin(weight), bias, weight.shape[1], matrix.depth, *kinds)
 
     def _cache(self, cache: Tensor, layout: CacheLayout) -> library.Cache:
         sizes = (layout.heads, layout.head_size, cache.shape[-1])
         return library.Cache(self.program.pin(cache), *sizes, layout.group, layout.window or 0)
+
+
+def _narrowed(width: int) -> int:
+    """The floats that hold a row in 16 bits, with a scale for each group."""
+    return -(-width // 2) + -(-width // INT8_GROUP)

@@ -2,25 +2,50 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from pipeline.engine_proc.backends.cpu.build import INT8_GROUP
 from pipeline.engine_proc.backends.cpu.memory import Arena
+from pipeline.engine_proc.backends.torch_ops import quantize
 
-FORMATS = (torch.float32, torch.float16, torch.bfloat16)
+FORMATS = ("float32", "float16", "bfloat16", "paired bfloat16", "int8")
+# Packed at a time, so that quantizing a large matrix takes little memory, and stays in the cache.
+BATCH_VALUES = 1 << 19
 
 
-def pack_weight(weight: Tensor, lanes: int, gated: bool, arena: Arena) -> Tensor:
-    """Each [out, in] matrix becomes [panels, in, two vectors], interleaved for bfloat16."""
-    order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+def pack_weight(weight: Tensor, format: str, lanes: int, gated: bool, arena: Arena) -> Tensor:
+    """Each [out, in] matrix becomes bytes, with a row for each panel."""
     matrices = weight.unbind() if weight.dim() == 3 else [weight]
-    stack = [_panels(matrix, lanes, gated).permute(order) for matrix in matrices]
-    packed = arena.zeros(len(stack), *stack[0].shape, dtype=weight.dtype)
-    for target, panels in zip(packed, stack, strict=True):
-        target.copy_(panels)
-    return packed.flatten(3)
+    packed, step = torch.empty(0), max(1, BATCH_VALUES // (2 * lanes * weight.shape[-1]))
+    for index, matrix in enumerate(matrices):
+        panels = _panels(matrix, lanes, gated)
+        for first in range(0, len(panels), step):
+            some = _as_bytes(panels[first : first + step], format)
+            if not len(packed):
+                packed = arena.zeros(len(matrices), len(panels), some.shape[1], dtype=torch.uint8)
+            packed[index, first : first + step] = some
+    return packed
 
 
 def pack_bias(bias: Tensor, lanes: int, gated: bool) -> Tensor:
     return _panels(bias[:, None], lanes, gated).flatten().contiguous()
+
+
+def _as_bytes(panels: Tensor, format: str) -> Tensor:
+    if format == "int8":
+        groups = map(quantize, torch.split(panels, INT8_GROUP, dim=-1))
+        parts = [part for weights, scales in groups for part in (scales, _paired(weights))]
+    elif format == "paired bfloat16":
+        parts = [_paired(panels)]
+    else:
+        parts = [panels.permute((0, 3, 2, 1) if format == "bfloat16" else (0, 3, 1, 2))]
+    return torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts], dim=1)
+
+
+def _paired(panels: Tensor) -> Tensor:
+    """[panels, pairs of input features, 2, lanes, the pair]."""
+    even = pad(panels, (0, panels.shape[-1] % 2))
+    return even.reshape(*even.shape[:-1], -1, 2).permute(0, 3, 1, 2, 4)
 
 
 def _panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
@@ -32,5 +57,5 @@ def _panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
 
 def _split(weight: Tensor, rows: int) -> Tensor:
     if padding := -len(weight) % rows:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+        weight = pad(weight, (0, 0, 0, padding))
     return weight.reshape(-1, rows, weight.shape[1])

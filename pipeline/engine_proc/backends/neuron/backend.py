@@ -63,7 +63,7 @@ def _rank_weights(folder: str, plan: Plan, rank: int) -> dict[str, Tensor]:
     """One core's parameters, under the names that they have in the traced StepGraph."""
     log.info("reading the weights for core %d of %d", rank + 1, plan.ranks)
     ops, weights = (
-        TorchOps(getattr(torch, plan.dtype)),
+        TorchOps(getattr(torch, plan.dtype), int8=plan.int8),
         Weights(folder, rank=rank, ranks=plan.ranks),
     )
     network = load_network(ops, weights, plan.architecture, plan.limits.max_model_len)

@@ -42,8 +42,8 @@ class _Cores(Collectives):
 
 
 class NeuronOps(FunctionalOps):
-    def __init__(self, dtype: str, ranks: int) -> None:
-        super().__init__(getattr(torch, dtype), _Cores(ranks))
+    def __init__(self, dtype: str, ranks: int, int8: bool = False) -> None:
+        super().__init__(getattr(torch, dtype), _Cores(ranks), int8)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """torch.topk lowers to a sort, which the compiler may refuse."""

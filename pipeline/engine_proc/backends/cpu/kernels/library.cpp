@@ -26,8 +26,24 @@ EXPORT void append_embed(Program* program, Matrix table, Index first_id, Rows ou
     });
 }
 
-EXPORT void append_linear(Program* program, Rows x, Matrix matrix, Rows out) {
-    with_format(matrix, [&](auto format) { program->append(new Linear<decltype(format)>(x, matrix, out)); });
+// What the format multiplies: x, or else `narrowed`, once this has filled it.
+template <class Format>
+static Rows inputs_for(Program* program, Rows x, Rows narrowed, Index rows_each) {
+    if constexpr (Format::narrows_inputs) {
+        program->append(new Rowwise(x, [=](const Step&, Index token) {
+            for (Index row = token * rows_each; row < (token + 1) * rows_each; row++)
+                Format::narrow(x[row], x.width, narrowed[row]);
+        }));
+        return narrowed;
+    }
+    return x;
+}
+
+EXPORT void append_linear(Program* program, Rows x, Matrix matrix, Rows narrowed, Rows out) {
+    with_format(matrix, [&](auto format) {
+        using Format = decltype(format);
+        program->append(new Linear<Format>(inputs_for<Format>(program, x, narrowed, 1), matrix, out));
+    });
 }
 
 EXPORT void append_norm(Program* program, Rows x, const float* weight, float epsilon, Rows out) {
@@ -78,13 +94,15 @@ EXPORT void append_output_rows(Program* program, Rows x, Rows out) {
     }));
 }
 
-// `inputs`, `inner` and `outputs` are scratch, with a row for each of a token's active experts.
+// The four before `out` are scratch, with a row for each of a token's active experts.
 EXPORT void append_experts(Program* program, Rows x, Rows scores, Bank bank, Matrix gate_up, Matrix down,
-                           Rows inputs, Rows inner, Rows outputs, Rows out) {
+                           Rows inputs, Rows inner, Rows outputs, Rows narrowed, Rows out) {
     auto routes = std::make_shared<Routes>(bank);
     auto multiply = [&](Rows from, Matrix stack, Rows to) {
         with_format(stack, [&](auto format) {
-            program->append(new ExpertLinear<decltype(format)>(routes, from, stack, to));
+            using Format = decltype(format);
+            from = inputs_for<Format>(program, from, narrowed, bank.active);
+            program->append(new ExpertLinear<Format>(routes, from, stack, to));
         });
     };
     program->append(new Router(routes, scores));

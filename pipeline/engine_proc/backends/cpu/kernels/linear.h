@@ -2,7 +2,6 @@
 #pragma once
 
 #include "matrix.h"
-#include "operation.h"
 
 template <class Format>
 class Product {
@@ -42,7 +41,7 @@ class Product {
     Matrix matrix;
 
     Index groups() const { return ceil_div(matrix.panel_count, group_panels); }
-    Index panel_bytes() const { return matrix.depth * Format::bytes; }
+    Index panel_bytes() const { return Format::panel_bytes(matrix.depth); }
     const char* at(Index panel) const { return matrix.panels + panel * panel_bytes(); }
 
     // Each tile prefetches its share of the next panel, so memory works while the cores multiply.
@@ -50,7 +49,7 @@ class Product {
         Index tiles = ceil_div(count, tile_rows), pace = ceil_div(Format::bytes, tiles);
         for (Index index = 0; index < tiles; index++) {
             Index begin = count * index / tiles, end = count * (index + 1) / tiles;
-            const char* ahead = at(panel + 1) + std::min(index * pace * matrix.depth, panel_bytes());
+            const char* ahead = at(panel + 1) + std::min(index * pace * panel_bytes() / Format::bytes, panel_bytes());
             with_constant_rows(end - begin, [&](auto constant) {
                 tile<constant(), 1>(first_row + begin, panel, ahead, pace);
             });
@@ -60,23 +59,8 @@ class Product {
     template <int Height, int Panels>
     __attribute__((noinline)) void tile(Index row, Index panel, const char* ahead, Index pace) const {
         Floats sums[Height][Panels][2];
-        UNROLLED for (int r = 0; r < Height; r++)
-            UNROLLED for (int p = 0; p < Panels; p++) sums[r][p][0] = sums[r][p][1] = Floats{};
-        const char* weights = at(panel);
-        const float* inputs = x[row];
-        const Index depth = matrix.depth, stride = x.stride, apart = panel_bytes();
-        for (Index k = 0; k < depth; k++, weights += Format::bytes, ahead += pace) {
-            UNROLLED for (int p = 0; p < Panels; p++) {
-                __builtin_prefetch(ahead + p * apart);
-                Floats pair[2];
-                Format::widen(weights + p * apart, pair);
-                UNROLLED for (int r = 0; r < Height; r++) {
-                    Floats input = splat(inputs[r * stride + k]);
-                    sums[r][p][0] = multiply_add(input, pair[0], sums[r][p][0]);
-                    sums[r][p][1] = multiply_add(input, pair[1], sums[r][p][1]);
-                }
-            }
-        }
+        EACH_SUM sums[r][p][v] = Floats{};
+        Format::multiply({x[row], x.stride, matrix.depth, at(panel), panel_bytes(), ahead, pace}, sums);
         UNROLLED for (int r = 0; r < Height; r++)
             UNROLLED for (int p = 0; p < Panels; p++)
                 finish(out[row + r], panel + p, sums[r][p][0], sums[r][p][1]);

@@ -39,13 +39,8 @@ void embed(const Matrix& table, Index token, float* out) {
         std::fill_n(out, table.depth, 0.0f);
         return;
     }
-    const char* panel = table.panels + token / panel_width * table.depth * Format::bytes;
-    Index feature = token % panel_width;
-    for (Index k = 0; k < table.depth; k++) {
-        Floats pair[2];
-        Format::widen(panel + k * Format::bytes, pair);
-        out[k] = pair[feature / lanes][feature % lanes];
-    }
+    const char* panel = table.panels + token / panel_width * Format::panel_bytes(table.depth);
+    for (Index k = 0; k < table.depth; k++) out[k] = Format::weight(panel, k, token % panel_width);
 }
 
 inline void add(const float* a, const float* b, Index width, float* out) {

@@ -1,5 +1,5 @@
 // The vector type that every kernel is written in. All that differs between AVX-512, AVX2 and the
-// portable build is in this file. The build sets LANES to the number of floats in a vector.
+// portable build is here and in pairs.h. The build sets LANES to the number of floats in a vector.
 #pragma once
 
 #include <cstdint>
@@ -70,6 +70,13 @@ INLINE Floats choose(Words mask, Floats yes, Floats no) {
 }
 
 INLINE Floats larger(Floats a, Floats b) { return choose((Words)(a > b), a, b); }
+
+// Zeros from the lane `count` on, where a padded row may hold anything.
+INLINE Floats load_before(const float* from, Index count) {
+    Floats vector = load(from);
+    for (Index lane = count; lane < lanes; lane++) vector[lane] = 0;
+    return vector;
+}
 
 INLINE float sum_of_lanes(Floats vector) {
     float sum = 0;

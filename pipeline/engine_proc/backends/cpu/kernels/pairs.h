@@ -1,0 +1,45 @@
+// Multiplying two 16-bit numbers at once in each lane, which does twice the work of fp32's FMA.
+#pragma once
+
+#include "simd.h"
+
+using Ints = int32_t __attribute__((vector_size(LANES * 4)));
+using Shorts = int16_t __attribute__((vector_size(LANES * 4)));
+using Bytes = int8_t __attribute__((vector_size(LANES * 2)));
+
+INLINE Shorts load_bytes(const void* from) {
+#if defined(USE_AVX512)
+    return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(USE_AVX2)
+    return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+    return __builtin_convertvector(load<Bytes>(from), Shorts);
+#endif
+}
+
+// Exact, so VNNI changes the speed and not the result.
+INLINE Ints add_products(Ints sums, Words a, Shorts b) {
+#if defined(USE_AVX512) && defined(__AVX512VNNI__)
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(USE_AVX512)
+    return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(USE_AVX2) && defined(__AVXVNNI__)
+    return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#elif defined(USE_AVX2)
+    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    asm("" : "+x"(sums));  // or the compiler gathers the products first, and runs out of registers
+    return sums;
+#else
+    Ints left = (Ints)a, right = (Ints)b;
+    return sums + ((Ints)(a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16) + (left >> 16) * (right >> 16);
+#endif
+}
+
+INLINE Floats add_products(Floats sums, Words a, Words b) {
+#if defined(USE_AVX512) && defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
+    sums = multiply_add((Floats)(a & 0xffff0000), (Floats)(b & 0xffff0000), sums);
+    return multiply_add((Floats)(a << 16), (Floats)(b << 16), sums);
+#endif
+}

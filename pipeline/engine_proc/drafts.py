@@ -1,0 +1,30 @@
+"""Guesses that a request will go on as it did the last time that it had these tokens."""
+
+from array import array
+
+# After a repeat of so many tokens, guess so many.
+LADDER = ((12, 11), (6, 5), (3, 2))
+LONGEST = LADDER[0][0]
+
+
+class Drafter:
+    """One request's. A wrong guess costs rows in a step, so misses make it wait for more proof."""
+
+    def __init__(self) -> None:
+        self._doubt = 0  # tokens that a repeat must have, beyond the ladder's
+
+    def propose(self, tokens: "array[int]", most: int) -> list[int]:
+        raw, size, found = tokens.tobytes(), tokens.itemsize, (0, 0)
+        for length, count in reversed(LADDER):
+            tail, end = raw[-(length + self._doubt) * size :], len(raw) - size
+            while (at := raw.rfind(tail, 0, end)) > 0 and at % size:
+                end = at + len(tail) - 1
+            if at < 0:
+                break
+            found = (at + len(tail)) // size, min(count, most)
+        start, count = found
+        # A repeat that overlaps the end is a loop, which goes round again.
+        return [tokens[start + n % (len(tokens) - start)] for n in range(count)]
+
+    def record(self, accepted: int) -> None:
+        self._doubt = max(0, self._doubt - accepted) if accepted else min(self._doubt + 1, LONGEST)
