@@ -5,6 +5,7 @@ import asyncio
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,14 @@ class LocalServer(NamedTuple):
         children = {child.pid: child for child in psutil.Process(self.pid).children()}
         return [(each["role"], children[each["pid"]]) for each in listed if each["pid"] in children]
 
+    async def gauges(self, session: aiohttp.ClientSession, role: str) -> Counter[str]:
+        async with session.get(f"{self.url}/status") as reply:
+            return Counter((await reply.json())["load"].get(role, {}))
+
+    async def cpu_seconds(self) -> dict[str, float]:
+        async with aiohttp.ClientSession() as session:
+            return {role: sum(each.cpu_times()[:2]) for role, each in await self.processes(session)}
+
     async def kill(self, session: aiohttp.ClientSession, role: str) -> None:
         """Waits for there to be one, which may still be starting."""
         while True:
@@ -46,9 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def local_server(model_dir: str | None, flags: Sequence[str]) -> Iterator[LocalServer]:
+def local_server(
+    model_dir: str | None, flags: Sequence[str], program: Path = LAUNCH
+) -> Iterator[LocalServer]:
     model = model_dir or DEFAULT_MODEL
-    command = [sys.executable, str(LAUNCH), "--model-dir", model, "--port", "0", *flags]
+    command = [sys.executable, str(program), "--model-dir", model, "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout

@@ -35,11 +35,6 @@ def words() -> str:
     return "".join(chance.choices([" river", " stone", " light", " and", " of", " the"], k=64))
 
 
-async def gauge(server: LocalServer, session: aiohttp.ClientSession, role: str, name: str) -> int:
-    async with session.get(f"{server.url}/status") as reply:
-        return int((await reply.json())["load"].get(role, {}).get(name, 0))
-
-
 async def pause(server: LocalServer) -> None:
     """The longest gap in any open stream, and the wait of a request that arrives at the kill."""
     async with open_session() as session:
@@ -131,7 +126,7 @@ async def fairness(server: LocalServer) -> None:
                 asyncio.create_task(heavy_client(heavy)) for _ in range(count - len(clients))
             ]
             await asyncio.sleep(5)
-            waiting, waits = await gauge(server, light, "frontend", "waiting"), []
+            waiting, waits = (await server.gauges(light, "frontend"))["waiting"], []
             for _ in range(20):
                 [trace] = checked([await completion(server, light, 4, prompt=words())])
                 waits.append(trace.arrivals[0] - trace.sent)

@@ -80,12 +80,6 @@ def throughput(model_dir: str | None) -> None:
             )
 
 
-async def _cpu_seconds(server: LocalServer) -> dict[str, float]:
-    async with open_session() as session:
-        processes = await server.processes(session)
-    return {role: sum(process.cpu_times()[:2]) for role, process in processes}
-
-
 def capacity(model_dir: str | None) -> None:
     """Tokens for each second of a process's CPU time, with steps slow enough for an event each."""
     with local_server(model_dir, [*FAKE, "--fake-step-ms", "20"]) as server:
@@ -95,9 +89,9 @@ def capacity(model_dir: str | None) -> None:
             Workload("long replies", 256, 512, 64, 512),
             Workload("long prompts", 32, 128, 1500, 250),
         ):
-            before = uvloop.run(_cpu_seconds(server))
+            before = uvloop.run(server.cpu_seconds())
             traces = checked(target.run(workload, workload.concurrency, lambda: None))
-            after = uvloop.run(_cpu_seconds(server))
+            after = uvloop.run(server.cpu_seconds())
             tokens = sum(trace.output_tokens for trace in traces)
             rates = (
                 f"{role} {tokens / (after[role] - before[role]):,.0f}"

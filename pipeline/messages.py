@@ -154,6 +154,11 @@ class Sampling(Record, kw_only=True):
     named_ids: list[int] = []  # the alternatives to score, in place of the likeliest
     grammar: str | None = None  # llguidance's, and known to compile
 
+    @property
+    def adjusts_logits(self) -> bool:
+        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalties or self.logit_bias or self.grammar)
+
 
 class Echo(Record):
     prompt: list[int]

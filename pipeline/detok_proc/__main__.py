@@ -17,4 +17,5 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     serve(stage, mailbox, assignment.name)
 
 
-run_child(ToDetokenizer, main)
+if __name__ == "__main__":
+    run_child(ToDetokenizer, main)

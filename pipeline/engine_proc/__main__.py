@@ -33,4 +33,5 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     )
 
 
-run_child(ToEngine, main)
+if __name__ == "__main__":
+    run_child(ToEngine, main)

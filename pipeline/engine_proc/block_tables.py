@@ -1,9 +1,10 @@
 """Which blocks hold each request's KV: prefix hits, growth, sliding windows and release."""
 
+from array import array
 from hashlib import blake2b
 
 from pipeline.engine_proc.block_pool import BlockPool
-from pipeline.engine_proc.request import Request
+from pipeline.engine_proc.request import Request, Table
 from pipeline.sizing.limits import Limits
 
 # In a table, a block that has left the window.
@@ -14,6 +15,7 @@ class BlockTables:
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
         self._groups = limits.groups
+        self._slides = any(group.window for group in limits.groups)
         self.pools = [BlockPool(group.blocks) for group in limits.groups]
 
     def cached_length(self, request: Request) -> int:
@@ -41,14 +43,14 @@ class BlockTables:
             return False
         return self._hash(request, index) == self._hash(other, index)
 
-    def plan(self, request: Request, cached_length: int, running: list[Request]) -> list[list[int]]:
+    def plan(self, request: Request, cached_length: int, running: list[Request]) -> list[Table]:
         """Its tables with the cached prefix, if the rest fits beside what `running` still needs."""
         hashes = self._hashes(request, cached_length // self._block_size)
         tables = []
         for group, pool in enumerate(self.pools):
             first = self._first_needed(group, cached_length)
             hits = [block for key in hashes[first:] if (block := pool.find(key)) is not None]
-            table = [RELEASED] * first + hits
+            table = array("i", [RELEASED] * first + hits)
             span = self._groups[group].span
             needed = min(span, self._lacking(table, request.known) + sum(map(pool.is_free, hits)))
             promised = (min(span, self._lacking(x.block_tables[group], x.known)) for x in running)
@@ -57,7 +59,7 @@ class BlockTables:
             tables.append(table)
         return tables
 
-    def open(self, request: Request, tables: list[list[int]]) -> None:
+    def open(self, request: Request, tables: list[Table]) -> None:
         for pool, table in zip(self.pools, tables, strict=True):
             for block in table:
                 if block != RELEASED:
@@ -66,8 +68,8 @@ class BlockTables:
 
     def grow(self, request: Request, length: int) -> bool:
         """Makes room for `length` positions in every group, or changes nothing."""
-        lacking = self._lacking(request.block_tables[0], length)
-        if lacking:
+        if length > len(request.block_tables[0]) * self._block_size:
+            lacking = self._lacking(request.block_tables[0], length)
             if any(pool.free < lacking for pool in self.pools):
                 return False
             for pool, table in zip(self.pools, request.block_tables, strict=True):
@@ -77,6 +79,8 @@ class BlockTables:
     def commit(self, request: Request, start: int, end: int) -> None:
         """Publishes the blocks that these positions filled, and frees what left a window."""
         filled = range(start // self._block_size, end // self._block_size)
+        if not (filled or self._slides):
+            return
         for group, pool in enumerate(self.pools):
             table = request.block_tables[group]
             for index in filled:
@@ -102,7 +106,7 @@ class BlockTables:
             self._hashes(request, index + 1)
         return request.block_hashes[index]
 
-    def _lacking(self, table: list[int], length: int) -> int:
+    def _lacking(self, table: Table, length: int) -> int:
         return max(0, -(-length // self._block_size) - len(table))
 
     def _first_needed(self, group: int, position: int) -> int:

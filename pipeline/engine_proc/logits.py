@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.messages import Score
+from pipeline.messages import Sampling, Score
 
 Floats = NDArray[np.float32]
+
+# From logits, a temperature, the filters and a uniform number to a token, or to -1.
+Draw = Callable[[Floats, float, Sampling, float], int]
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's floor; JSON has no infinity
 
@@ -25,8 +28,19 @@ class Candidates(NamedTuple):
 
 
 class Logits:
-    def __init__(self, fetch: Callable[[], Floats], summary: Floats | None = None) -> None:
-        """`summary` is what backends/graph.py computes: [ranks, rows, K logits, K ids, 2 sums]."""
+    def __init__(
+        self,
+        fetch: Callable[[], Floats],
+        summary: Floats | None = None,
+        best: list[int] | None = None,
+        draw: Draw | None = None,
+    ) -> None:
+        """`summary` is what backends/graph.py computes: [ranks, rows, K logits, K ids, 2 sums].
+
+        The CPU's kernels give each row's `best` token, or -1, and have a faster way to `draw`.
+        """
+        self.best = best
+        self.draw = draw
         self._fetch = fetch
         self._summary = summary
         self._whole: Floats | None = None

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 from pipeline.engine_proc.drafts import Drafter
 from pipeline.engine_proc.guide import Guide
@@ -12,6 +12,8 @@ from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Su
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
 IN_FLIGHT = -1
 
+Table: TypeAlias = "array[int]"  # a request's blocks, in order
+
 
 class Request:
     """Tokens known and tokens computed. A step narrows the gap, whatever caused it."""
@@ -19,6 +21,12 @@ class Request:
     def __init__(self, id: str, prompt: list[int], sampling: Sampling) -> None:
         self.id = id
         self.sampling = sampling
+        self.wants_only_the_best = sampling.logprobs is None and not (
+            sampling.temperature
+            or sampling.adjusts_logits
+            or sampling.min_tokens
+            or sampling.named_ids
+        )
         self.tenant = ""
         self.cache_salt = ""
         self.prompt_length = len(prompt)
@@ -29,7 +37,7 @@ class Request:
         self.computed = 0  # those of them whose steps have ended
         self.guide: Guide | None = None
         self.drafter = Drafter()
-        self.block_tables: list[list[int]] = []  # one per cache group; none while it holds no KV
+        self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
         self.block_hashes: list[bytes] = []
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         # The positions whose logits are still needed, to score the prompt token that follows.
@@ -52,7 +60,7 @@ class Request:
     @property
     def gap(self) -> int:
         """Tokens to compute before the next one can be drawn. The last output needs no step."""
-        known = self.known
+        known = len(self.tokens) + self.tokens_in_flight
         return (
             known - self.scheduled
             if known < self.prompt_length + (self.sampling.max_tokens or 1)
@@ -79,14 +87,11 @@ class Chunk:
 
     request: Request
     start: int
+    end: int
     tokens: list[int]
     samples: bool  # whether it closes the gap, so that the step draws the request's next token
     scored: range = range(0)  # the positions that score the prompt
     drafts: int = 0  # how many of the last tokens are guesses
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
 
     @property
     def outputs(self) -> list[int]:
@@ -98,13 +103,11 @@ class Chunk:
         scored = range(max(start, self.scored.start), min(end, self.scored.stop))
         tokens = self.tokens[start - self.start : end - self.start]
         samples = self.samples and end >= self.end - self.drafts
-        return Chunk(self.request, start, tokens, samples, scored)
+        return Chunk(self.request, start, start + len(tokens), tokens, samples, scored)
 
     def check_drafts(self, draw: Callable[[int], "Result"]) -> "Result":
         """Draws as plain steps would, from one position after another, while the guesses hold."""
         first = latest = draw(0)
-        if not self.drafts:
-            return first
         tokens, later = self.request.tokens, []
         committed, ends = len(tokens), self.request.sampling.stop_token_ids
         for index, guess in enumerate(self.tokens[-self.drafts :], 1):

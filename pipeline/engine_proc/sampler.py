@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pipeline.engine_proc.logits import Candidates, Floats
+from pipeline.engine_proc.logits import Candidates, Draw, Floats
 from pipeline.engine_proc.noise import uniform
 from pipeline.engine_proc.request import Request
 from pipeline.messages import Sampling
@@ -22,13 +22,17 @@ def temperature_of(sampling: Sampling) -> float | None:
     return None if greedy else sampling.temperature
 
 
-def next_token(logits: Floats, request: Request) -> int | None:
+def next_token(logits: Floats, request: Request, draw: Draw | None = None) -> int | None:
     """Overwrites `logits`. Returns None if they give no distribution, as with a NaN."""
     adjust(logits, request)
+    sampling = request.sampling
+    if (temperature := temperature_of(sampling)) and draw:
+        drawn = draw(logits, temperature, sampling, uniform(sampling.seed, len(request.tokens)))
+        return drawn if drawn >= 0 else None
     best = int(logits.argmax())
     if not math.isfinite(logits[best]):
         return None
-    if not (temperature := temperature_of(request.sampling)):
+    if not temperature:
         return best
     weights = np.exp((logits - logits[best]) / temperature)
     mass = float(weights.sum(dtype=np.float64))
@@ -39,9 +43,7 @@ def next_token(logits: Floats, request: Request) -> int | None:
 def next_token_among(candidates: Candidates, request: Request) -> int | None:
     """The token that `next_token` would give, or None if that takes the whole row."""
     sampling, logits = request.sampling, candidates.logits
-    penalties = sampling.presence_penalty or sampling.frequency_penalty
-    penalties = penalties or sampling.repetition_penalty != 1
-    if sampling.logit_bias or penalties or request.guide or _too_short(request):
+    if sampling.adjusts_logits or _too_short(request):
         return None
     if not (temperature := temperature_of(sampling)):
         return int(candidates.ids[logits.argmax()])

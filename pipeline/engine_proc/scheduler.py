@@ -59,13 +59,14 @@ class Scheduler:
         self._chunks, self._out_of_blocks = [], False
         self._budget = self._limits.max_num_batched_tokens
         self._even_out_tenants()
-        prefilling = [request for request in self._running.values() if request.gap > 1]
-        decoding = [request for request in self._running.values() if request.gap == 1]
+        gaps = [(request, request.gap) for request in self._running.values()]
+        prefilling = [request for request, gap in gaps if gap > 1]
+        decoding = [request for request, gap in gaps if gap == 1]
         spare_rows = self._limits.draft_rows - len(decoding)
         for request in decoding:
             guide = request.guide
             if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
-                self._advance(request)
+                self._decode(request)
         if spare_rows > 0:
             self._add_drafts(spare_rows)
         if prefilling:
@@ -104,7 +105,8 @@ class Scheduler:
             return
         self._tables.commit(request, start, end)
         request.computed = end
-        request.unsent_scores += result.scores
+        if result.scores:
+            request.unsent_scores += result.scores
         if result.token is not None:
             outputs.append(self._append(request, result.token))
 
@@ -117,6 +119,13 @@ class Scheduler:
             return self._finish(request, token, reason)
         return request.report(token)
 
+    def _decode(self, request: Request) -> None:
+        """`_advance` for one token, which is most of what the host does in a step."""
+        start = request.scheduled
+        if self._budget and self._make_room(request, start + 1):
+            token = IN_FLIGHT if request.tokens_in_flight else request.tokens[start]
+            self._take(Chunk(request, start, start + 1, [token], True))
+
     def _advance(self, request: Request) -> None:
         """Adds as much of a running request to the step as the budget allows."""
         start = request.scheduled
@@ -128,15 +137,19 @@ class Scheduler:
         tokens = request.tokens[start:end].tolist()
         if end > len(request.tokens):
             tokens.append(IN_FLIGHT)
-        chunk = Chunk(request, start, tokens, samples=end == request.known)
+        chunk = Chunk(request, start, end, tokens, samples=end == request.known)
         if unscored := request.unscored:
             count = max(0, end - unscored.start)
             chunk.scored, request.unscored = unscored[:count], unscored[count:]
-        request.scheduled = end
+        self._take(chunk)
+
+    def _take(self, chunk: Chunk) -> None:
+        request = chunk.request
+        request.scheduled = chunk.end
         request.steps_in_flight += 1
         request.tokens_in_flight += chunk.samples
-        self._budget -= end - start
-        self._computed_tokens += end - start
+        self._budget -= len(chunk.tokens)
+        self._computed_tokens += len(chunk.tokens)
         self._chunks.append(chunk)
 
     def _add_drafts(self, rows: int) -> None:
@@ -153,7 +166,8 @@ class Scheduler:
             drafts = request.drafter.propose(request.tokens, min(rows, left))
             if drafts and self._tables.grow(request, chunk.end + len(drafts)):
                 chunk.tokens += drafts
-                chunk.drafts, request.scheduled = len(drafts), chunk.end
+                chunk.drafts = len(drafts)
+                request.scheduled = chunk.end = chunk.end + len(drafts)
                 rows -= len(drafts)
                 self._budget -= len(drafts)
                 self._drafts += len(drafts)

@@ -63,16 +63,17 @@ class Stream:
         self.choices += count
         self.unfinished += count
 
-    def put(self, index: int, delta: Delta) -> None:
+    def put(self, index: int, delta: Delta, at_once: bool = False) -> None:
+        """Unless `at_once`, more is about to come, and is better merged with this."""
         if self._error:
             return
-        choice = self._choices[index]
         self.output_tokens += delta.token is not None
-        if self._idle and self.shortcut and len(delta.parts) == 1:
+        if at_once and self._idle and self.shortcut and len(delta.parts) == 1:
             [part] = delta.parts
             plain = part.kind == "text" and not (delta.finish or delta.scores or self._unread)
             if plain and self.shortcut(index, part.text):
                 return
+        choice = self._choices[index]
         if choice.cached_tokens is None:
             choice.cached_tokens = delta.cached_tokens
             self.begun = True

@@ -13,4 +13,5 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     serve(stage, mailbox, assignment.name)
 
 
-run_child(ToTokenizer, main)
+if __name__ == "__main__":
+    run_child(ToTokenizer, main)

@@ -2,14 +2,19 @@ import json
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
+from chart import DOCS, draw, ratios
 from comparison import _alternate
 from http_target import HttpTarget
+from local_server import local_server
 from report import summarize_run
-from tests.support.server import ROOT
+from tests.support.server import HI, ROOT, Remote
+from text_flood import PROGRAMS
 from workloads import NAMED, Trace, Workload
 
 
@@ -109,3 +114,17 @@ def test_a_stream_that_falls_short_is_a_failure(stream, error):
         finally:
             server.shutdown()
     assert trace.error == error
+
+
+def test_the_single_process_baseline_gives_the_same_text(smollm, fake):
+    with local_server(str(smollm), ["--device", "fake"], PROGRAMS["one process"]) as server:
+        with closing(Remote(server.url)) as baseline:
+            assert baseline.both_ways(messages=HI, max_tokens=9)[0] == fake.text(
+                messages=HI, max_tokens=9
+            )
+        assert not psutil.Process(server.pid).children()
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    page = (DOCS / "performance.md").read_text()
+    assert draw(ratios(page)) == (DOCS / "speed.svg").read_text()

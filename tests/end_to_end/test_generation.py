@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.oracle import oracle_greedy
-from tests.support.server import CHAT, COMPLETIONS, HI, SMOLLM
+from tests.support.server import CHAT, COMPLETIONS, HI, SMOLLM, eventually
 
 FRANCE = "The capital of France is"
 
@@ -139,3 +139,28 @@ def test_preemption_changes_no_text(real, launch):
         texts = [list(pool.map(lambda b, s=s: s.text(**b), bodies)) for s in (tight, real)]
     assert texts[0] == texts[1]
     assert tight.load("engine", "preemptions") > 0
+
+
+def test_drafts_change_no_reply(launch, smollm, real):
+    server = launch(smollm, "--speculative", "ngram").ready()
+    text = "The ferry leaves at seven, and the racks for bicycles are loaded before the cars."
+    asked = {"messages": [{"role": "user", "content": f"Repeat this exactly: {text}"}]}
+    for options in (
+        {"logprobs": True, "top_logprobs": 2},
+        {"stop": "racks f"},
+        {"temperature": 0.7, "seed": 1, "n": 2, "repetition_penalty": 1.05},
+        {"guided_choice": [text, "No"]},
+    ):
+        ours, theirs = (x.post(CHAT, **asked, **options, max_tokens=30) for x in (server, real))
+        assert ours["choices"] == theirs["choices"]
+        assert ours["usage"]["completion_tokens"] == theirs["usage"]["completion_tokens"]
+    eventually(lambda: server.load("engine", "accepted_draft_tokens") > 10)
+
+
+def test_int8_answers_as_the_model_does_under_a_fingerprint_of_its_own(launch, smollm, real):
+    server = launch(smollm, "--quantization", "int8").ready()
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    ours, theirs = (each.post(CHAT, **body, max_tokens=7, logprobs=True) for each in (server, real))
+    assert ours["choices"][0]["message"] == theirs["choices"][0]["message"]
+    assert ours["choices"][0]["logprobs"] != theirs["choices"][0]["logprobs"]
+    assert ours["system_fingerprint"] != theirs["system_fingerprint"]

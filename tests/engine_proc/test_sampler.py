@@ -5,6 +5,9 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.engine_proc.backends.collectives import Collectives
+from pipeline.engine_proc.backends.cpu.build import supported_variants
+from pipeline.engine_proc.backends.cpu.program import Program
 from pipeline.engine_proc.noise import uniform
 from pipeline.engine_proc.request import Request
 from pipeline.engine_proc.sampler import adjust, next_token
@@ -21,6 +24,12 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
+@pytest.fixture(scope="module", params=[None, *supported_variants()], ids=lambda v: v and v.name)
+def draw(request):
+    """numpy's way, and that of each variant of the kernels."""
+    return request.param and Program(request.param, 1, 1, Collectives()).draw
+
+
 @given(
     seed=st.integers(0, 2**64 - 1),
     spread=st.sampled_from([0.1, 2, 6]),
@@ -29,7 +38,7 @@ def floats(*values):
     top_p=st.sampled_from([1e-9, 0.3, 0.95, 0.99999, 1, 1]),
     min_p=st.sampled_from([0, 0, 1e-6, 0.05, 1]),
 )
-def test_a_draw_walks_the_distribution_of_transformers(seed, spread, **options):
+def test_a_draw_walks_the_distribution_of_transformers(draw, seed, spread, **options):
     logits = np.random.default_rng(seed).normal(0, spread, 2000).astype(np.float32)
     scores = torch.tensor(logits[None]).double()
     for warper in (
@@ -42,17 +51,17 @@ def test_a_draw_walks_the_distribution_of_transformers(seed, spread, **options):
     probabilities, order = scores[0].softmax(0).sort(descending=True, stable=True)
     for position in range(1, 12):
         rank = torch.searchsorted(probabilities.cumsum(0), uniform(seed, position), right=True)
-        drawn = next_token(logits.copy(), request([0] * position, seed=seed, **options))
+        drawn = next_token(logits.copy(), request([0] * position, seed=seed, **options), draw)
         assert drawn == order[rank]
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
-def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(vary):
+def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(draw, vary):
     weights = floats(1, 0.5, 0.5, *[5e-5] * 20_000)
     counts = np.zeros(4)
     for n in range(1500):
         seed, length = (n, 1) if vary == "seed" else (0, n + 1)
-        token = next_token(np.log(weights), request([0] * length, temperature=1, seed=seed))
+        token = next_token(np.log(weights), request([0] * length, temperature=1, seed=seed), draw)
         counts[min(token, 3)] += 1
     assert counts / 1500 == pytest.approx([1 / 3, 1 / 6, 1 / 6, 1 / 3], abs=0.04)
 
@@ -67,8 +76,10 @@ def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(vary):
         {"temperature": 2, "min_p": 1},
     ],
 )
-def test_each_filter_at_its_narrowest_keeps_the_best_token(options):
-    drawn = {next_token(floats(1, 1.1, 1), request(seed=seed, **options)) for seed in range(30)}
+def test_each_filter_at_its_narrowest_keeps_the_best_token(draw, options):
+    drawn = {
+        next_token(floats(1, 1.1, 1), request(seed=seed, **options), draw) for seed in range(30)
+    }
     assert drawn == {1}
 
 
@@ -98,5 +109,6 @@ def test_min_tokens_holds_back_stop_tokens_whatever_their_bias():
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logits", [(1, np.nan, 2), (1, np.inf), (-np.inf, -np.inf)])
-def test_logits_with_no_distribution_give_no_token(logits, temperature):
-    assert next_token(floats(*logits), request(temperature=temperature)) is None
+@pytest.mark.parametrize("repeats", [1, 300])
+def test_logits_with_no_distribution_give_no_token(draw, logits, temperature, repeats):
+    assert next_token(floats(*logits * repeats), request(temperature=temperature), draw) is None

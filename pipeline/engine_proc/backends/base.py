@@ -1,6 +1,8 @@
 """What the engine asks of a device."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -49,11 +51,21 @@ class DeviceClock:
     def __init__(self) -> None:
         self.busy_until = 0.0
         self._busy = self._idle = 0.0
+        self._host = self._thread_time = 0.0  # the driving thread's CPU time between passes
 
     def record(self, start: float, end: float) -> None:
         self._idle += start - (self.busy_until or start)
         self._busy += end - start
         self.busy_until = end
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        start, now = time.monotonic(), time.thread_time()
+        self._host += now - (self._thread_time or now)
+        yield
+        self.record(start, time.monotonic())
+        self._thread_time = time.thread_time()
+
     def load(self) -> dict[str, int]:
-        return {"device_busy_us": int(self._busy * 1e6), "device_idle_us": int(self._idle * 1e6)}
+        seconds = {"device_busy": self._busy, "device_idle": self._idle, "host_cpu": self._host}
+        return {f"{name}_us": int(value * 1e6) for name, value in seconds.items()}

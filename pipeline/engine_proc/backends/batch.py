@@ -1,5 +1,6 @@
 """A pass as the tensors that a model takes."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,48 +16,52 @@ from pipeline.sizing.limits import Limits
 
 def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Batch:
     """In a bucket each sequence has one output row. Padding uses a spare block after the pool's."""
-    size, groups = limits.block_size, limits.groups
-    sequences = bucket.sequences if bucket else len(chunks)
+    size = limits.block_size
     width = -(-(bucket.context if bucket else max(chunk.end for chunk in chunks)) // size)
-    tables = np.empty((len(groups), sequences, width), np.int32)
-    tables[:] = [[[group.blocks]] for group in groups]
-    table_starts = np.zeros((len(groups), sequences), np.int32)
     token_ids: list[int] = []
     positions: list[int] = []
     output_rows: list[int] = []
     temperatures: list[float] = []
-    slots: list[list[int]] = [[] for _ in groups]
     row_starts = [0]
-
-    def pad(rows: int, position: int) -> None:
-        token_ids.extend([0] * rows)
-        positions.extend([position] * rows)
-        for group, its_slots in zip(groups, slots, strict=True):
-            its_slots.extend([group.blocks * size] * rows)
-
-    for sequence, chunk in enumerate(chunks):
-        span = range(chunk.start, chunk.end)
-        wanted = [chunk.end - 1] if bucket else chunk.outputs
-        output_rows += [len(token_ids) + position - chunk.start for position in wanted]
-        temperatures += [temperature_of(chunk.request.sampling) or 1.0] * len(wanted)
+    for chunk in chunks:
         token_ids += chunk.tokens
-        positions += span
-        for group, table in enumerate(chunk.request.block_tables):
-            first = groups[group].first_block(chunk.start, size)
-            visible = table[first : (chunk.end - 1) // size + 1]
-            tables[group, sequence, : len(visible)] = visible
-            table_starts[group, sequence] = first * size
-            slots[group] += [table[position // size] * size + position % size for position in span]
-        if bucket:
-            pad(bucket.rows - len(span), chunk.end - 1)
+        positions += range(chunk.start, chunk.end)
+        if bucket or (chunk.samples and len(chunk.tokens) == 1):
+            output_rows.append(len(token_ids) - 1)
+        else:
+            output_rows += [len(token_ids) + position - chunk.end for position in chunk.outputs]
+        if bucket:  # only a graph's summary needs the temperatures
+            temperatures.append(temperature_of(chunk.request.sampling) or 1.0)
+            padding = bucket.rows - len(chunk.tokens)
+            token_ids += [0] * padding
+            positions += [chunk.end - 1] * padding
         row_starts.append(len(token_ids))
-    for _ in range(sequences - len(chunks)):
-        assert bucket
+    while bucket and len(output_rows) < bucket.sequences:
         output_rows.append(len(token_ids))
-        temperatures.append(1.0)
-        pad(bucket.rows, 0)
+        token_ids += [0] * bucket.rows
+        positions += [0] * bucket.rows
         row_starts.append(len(token_ids))
-    fields = (token_ids, positions, output_rows, temperatures, slots, tables, table_starts)
+    temperatures += [1.0] * (len(output_rows) - len(temperatures))
+
+    # Lists of Python numbers are slow to convert, so tables are copied as bytes.
+    sequences, tables, table_starts, slots = len(row_starts) - 1, array("i"), [], []
+    for index, group in enumerate(limits.groups):
+        spare, its_slots = array("i", [group.blocks]), [group.blocks * size] * len(token_ids)
+        its_starts = [0] * sequences
+        for sequence, chunk in enumerate(chunks):
+            table, row = chunk.request.block_tables[index], row_starts[sequence]
+            first = group.first_block(chunk.start, size) if group.window else 0
+            visible = table[first : (chunk.end - 1) // size + 1]
+            tables.extend(visible)
+            tables += spare * (width - len(visible))
+            its_starts[sequence] = first * size
+            for at, position in enumerate(range(chunk.start, chunk.end), row):
+                its_slots[at] = table[position // size] * size + position % size
+        tables += spare * (width * (sequences - len(chunks)))
+        table_starts.append(its_starts)
+        slots.append(its_slots)
+    stacked = np.frombuffer(tables, np.int32).reshape(-1, sequences, width)
+    fields = (token_ids, positions, output_rows, temperatures, slots, stacked, table_starts)
     return batch_from_lists([*fields, row_starts])
 
 

@@ -1,7 +1,7 @@
 """The back end around every real device: it divides a step into passes, and samples on the host."""
 
 import logging
-import time
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +73,8 @@ class HostBackend(Backend):
         return results
 
     def draw_tokens(self, chunks: list[Chunk]) -> list[Result]:
-        results = [each.check_drafts(partial(self._result_or_failure, each)) for each in chunks]
+        draw = self._result_or_failure
+        results = [c.check_drafts(partial(draw, c)) if c.drafts else draw(c, 0) for c in chunks]
         if self._thread:
             self._latest = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
         return results
@@ -81,12 +82,12 @@ class HostBackend(Backend):
     def warm_up(self) -> None:
         """Runs every shape, so that none is compiled, or fails, at a request's expense."""
         request = Request("warm-up", [0], Sampling(max_tokens=1))
-        request.block_tables = [[0] for _ in self.limits.groups]
+        request.block_tables = [array("i", [0]) for _ in self.limits.groups]
         buckets = self.limits.buckets
         if buckets:
             log.info("warming up %d buckets: %s", len(buckets), " ".join(map(str, buckets)))
         for bucket in buckets or [None]:
-            batch = make_batch([Chunk(request, 0, [0], samples=True)], self.limits, bucket)
+            batch = make_batch([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
             logits = self._enqueue(self._run, batch)()
             if not np.isfinite(logits.whole(0)).all():
                 raise StartupError(
@@ -104,21 +105,22 @@ class HostBackend(Backend):
         for each, batch in zip(passes, batches, strict=True):
             if self._thread:
                 self._fill_in_flight(each, batch)
-            start = time.monotonic()
-            logits, row = self._run(batch), 0
-            self._clock.record(start, time.monotonic())
+            with self._clock.working():
+                logits, row = self._run(batch), 0
             for chunk in each.chunks:
                 request, first = chunk.request, row
-                for offset, position in enumerate(chunk.scored):
+                for position in chunk.scored:
                     token, alternatives = request.tokens[position + 1], request.sampling.logprobs
-                    self._scores[request].append(
-                        logits.score(row + offset, token, alternatives or 0)
-                    )
-                row += 1 if each.bucket else len(chunk.scored) + chunk.samples + chunk.drafts
+                    self._scores[request].append(logits.score(row, token, alternatives or 0))
+                    row += 1
                 if chunk.samples:
-                    self.rows[request] += [
-                        (logits, n) for n in range(first + len(chunk.scored), row)
-                    ]
+                    self.rows[request].append((logits, row))
+                    row += 1
+                if chunk.drafts:
+                    self.rows[request] += [(logits, row + n) for n in range(chunk.drafts)]
+                    row += chunk.drafts
+                if each.bucket:
+                    row = first + 1
 
     def _fill_in_flight(self, each: Pass, batch: Batch) -> None:
         token_ids, row = batch.token_ids.numpy(), 0
@@ -133,6 +135,10 @@ class HostBackend(Backend):
         return self._device(batch)
 
     def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
+        if chunk.samples and chunk.request.wants_only_the_best:
+            logits, row = self.rows[chunk.request][index]
+            if logits.best and logits.best[row] >= 0:
+                return Result(logits.best[row])
         try:
             return self._result(chunk, index)
         except GrammarError:
@@ -162,4 +168,5 @@ class HostBackend(Backend):
             return token
         self._whole_rows += 1
         whole = logits.whole(row)
-        return next_token(whole if request.sampling.logprobs is None else whole.copy(), request)
+        copy = whole if request.sampling.logprobs is None else whole.copy()
+        return next_token(copy, request, logits.draw)

@@ -43,7 +43,7 @@ def as_stored(weight, format):
 def chunk(start, tokens, table=None, samples=True):
     request = Request("a", [0], Sampling(max_tokens=1))
     request.block_tables = [table or list(range(20))]
-    return Chunk(request, start, list(tokens), samples)
+    return Chunk(request, start, start + len(tokens), list(tokens), samples)
 
 
 def batch(*chunks, window=None):
@@ -151,6 +151,15 @@ def test_norm(native, width, with_residual):
     ops.program.run(batch(chunk(0, [0] * 9)))
     expected = TORCH.norm(x, residual if with_residual else None, weight, 0.01)
     torch.testing.assert_close([out[:9] for out in outputs], list(expected))
+
+
+@pytest.mark.parametrize("width", [1, 127, 256, 1001])
+def test_the_best_token_is_the_first_of_the_largest_and_a_nan_gives_none(native, width):
+    x, best, ops = torch.randint(-30, 30, (200, width)).float(), torch.zeros(200).long(), native()
+    x[0, width // 2], x[1, -1], x[2] = torch.nan, torch.inf, -torch.inf
+    ops.program.append("best_tokens", fill(ops.program.buffer(width), x), ops.program.pin(best))
+    ops.program.run(batch(chunk(0, [0] * 200)))
+    assert best.tolist() == [-1, -1, -1, *x[3:].numpy().argmax(1)]
 
 
 def test_output_rows(native):

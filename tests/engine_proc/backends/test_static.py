@@ -23,7 +23,7 @@ def chunk_of(start, count, scored=False):
     request = Request("a", list(range(start + count)), Sampling(max_tokens=1))
     request.block_tables = [list(range(20))]
     scores = range(start, start + count - 1) if scored else range(0)
-    return Chunk(request, start, list(range(start, start + count)), True, scores)
+    return Chunk(request, start, start + count, list(range(start, start + count)), True, scores)
 
 
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(1, 100), st.booleans()), max_size=6))

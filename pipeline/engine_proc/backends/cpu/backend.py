@@ -28,9 +28,9 @@ from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Limits, p
 
 log = logging.getLogger(__name__)
 
-# Tokens times parameters that one core gets through in a few tenths of a second. A longer step
-# would be a visible pause in the running streams.
-WORK_PER_CORE = 20e9
+# Tokens times parameters that one lane of a core gets through in about a fifth of a second. A
+# longer step would be a visible pause in the running streams.
+WORK_PER_LANE = 0.85e9
 
 
 class Plan(NamedTuple):
@@ -48,7 +48,7 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     variant = None if settings.bucketed else _buildable_variant()
     threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
     element_size = 1 if settings.int8 else weights.element_size() if variant else 4
-    limits = _limits(settings, shape, element_size, threads)
+    limits = _limits(settings, shape, element_size, threads * (variant.lanes if variant else 8))
     format = "int8" if settings.int8 else None
     if not format and settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
         format = "paired bfloat16"
@@ -77,12 +77,18 @@ def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collec
     caches = [ops.cache(each, limits.groups[each.group].blocks) for each in network.cache_layouts]
     # The recording does not read its batch: each replay brings one.
     logits, _ = network(Batch(*(torch.empty(0) for _ in Batch._fields)), caches)
-    program = ops.program
+    program, best = ops.program, torch.zeros(limits.max_num_batched_tokens, dtype=torch.int64)
+    if ranks.size == 1:
+        program.append("best_tokens", logits, program.pin(best))
+        own, best_tokens = logits.numpy(), best.numpy()
 
     def replay(batch: Batch) -> Logits:
         program.run(batch)
-        shards = ranks.gather(logits[: len(batch.output_rows)]).unbind()
-        return Logits(lambda: join_ranks(shards, shape.vocab_size))
+        rows = len(batch.output_rows)
+        if ranks.size == 1:
+            return Logits(lambda: own, best=best_tokens[:rows].tolist(), draw=program.draw)
+        shards = ranks.gather(logits[:rows]).unbind()
+        return Logits(lambda: join_ranks(shards, shape.vocab_size), draw=program.draw)
 
     return replay
 
@@ -100,7 +106,7 @@ def _buildable_variant() -> Variant | None:
     return None
 
 
-def _limits(settings: Settings, shape: Architecture, element_size: int, threads: int) -> Limits:
+def _limits(settings: Settings, shape: Architecture, element_size: int, lanes: int) -> Limits:
     ranks, available = settings.ranks, machine.available_memory()
     # The supervisor went by the config's type. The files, or a missing compiler, can double it.
     if (weight_bytes := shape.parameters(ranks) * ranks * element_size) > available:
@@ -108,11 +114,11 @@ def _limits(settings: Settings, shape: Architecture, element_size: int, threads:
             f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
             f"{available / GIB:.1f} GiB of memory that is available"
         )
-    affordable = int(threads * WORK_PER_CORE / shape.parameters(ranks)) // 64 * 64
+    affordable = int(lanes * WORK_PER_LANE / shape.parameters(ranks)) // 16 * 16
     return plan_limits(
         settings,
         shape,
         kv_value_bytes=4,
         sequences=CPU_SEQUENCES,
-        batched_tokens=min(max(affordable, 128), MOST_BATCHED_TOKENS),
+        batched_tokens=min(max(affordable, 96), MOST_BATCHED_TOKENS),
     )

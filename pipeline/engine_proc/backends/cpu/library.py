@@ -1,7 +1,7 @@
 """The compiled kernels, through ctypes. The structures mirror those in kernels/."""
 
 import ctypes
-from ctypes import c_float, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int64, c_void_p
 
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, build
 from pipeline.engine_proc.models.ops import Batch
@@ -42,6 +42,7 @@ SIGNATURES: dict[str, list[type]] = {
     "program_delete": [],
     "program_size": [],
     "program_run": [ctypes.POINTER(Step), c_int64, c_int64],
+    "append_best_tokens": [Rows, c_void_p],
     "append_embed": [Matrix, c_int64, Rows],
     "append_linear": [Rows, Matrix, Rows, Rows],
     "append_norm": [Rows, c_void_p, c_float, Rows],
@@ -72,4 +73,6 @@ def load_library(variant: Variant) -> ctypes.CDLL:
         function.argtypes, function.restype = [c_void_p, *arguments], None
     library.program_new.argtypes, library.program_new.restype = [c_int64], c_void_p
     library.program_size.restype = c_int64
+    library.draw_token.argtypes = [c_void_p, c_int64, c_float, c_int64, c_double, c_float, c_double]
+    library.draw_token.restype = c_int64
     return library

@@ -11,7 +11,9 @@ from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
+from pipeline.engine_proc.logits import Floats
 from pipeline.engine_proc.models.ops import Batch
+from pipeline.messages import Sampling
 
 
 class Program:
@@ -53,6 +55,12 @@ class Program:
         self._library.program_run(
             self._handle, step, begin, self._library.program_size(self._handle)
         )
+
+    def draw(self, logits: Floats, temperature: float, sampling: Sampling, chance: float) -> int:
+        filters = sampling.top_k, sampling.top_p, sampling.min_p
+        row = logits.ctypes.data, len(logits)
+        token: int = self._library.draw_token(*row, temperature, *filters, chance)
+        return token
 
     def buffer(self, width: int, per_output: bool = False, rows_each: int = 1) -> Tensor:
         """Its memory is used again as soon as the model drops it, so a step stays in the cache."""

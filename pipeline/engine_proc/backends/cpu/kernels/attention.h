@@ -9,6 +9,25 @@
 
 #include "cache.h"
 
+// The shorter side is loaded first and stays in registers, or else the sums would not fit there.
+template <int Height, int Width, class Scalar, class Vector>
+INLINE void add_outer_product(Floats (&sums)[Height][Width], Scalar scalar, Vector vector) {
+    Floats rows[Height], columns[Width];
+    if constexpr (Width <= Height) {
+        UNROLLED for (int v = 0; v < Width; v++) columns[v] = load(vector(v));
+        UNROLLED for (int r = 0; r < Height; r++) {
+            rows[r] = splat(scalar(r));
+            UNROLLED for (int v = 0; v < Width; v++) sums[r][v] = multiply_add(rows[r], columns[v], sums[r][v]);
+        }
+    } else {
+        UNROLLED for (int r = 0; r < Height; r++) rows[r] = splat(scalar(r));
+        UNROLLED for (int v = 0; v < Width; v++) {
+            columns[v] = load(vector(v));
+            UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = multiply_add(rows[r], columns[v], sums[r][v]);
+        }
+    }
+}
+
 class Attention : public Operation {
   public:
     Attention(Rows queries, Cache cache, float scale, Rows out)
@@ -84,7 +103,7 @@ class Attention : public Operation {
     }
 
     template <int Height, int Width>
-    void score(const Tile& tile, float* scores, Index stride) const {
+    __attribute__((noinline)) void score(const Tile& tile, float* scores, Index stride) const {
         const Index last = (tile.end - 1) / lanes * lanes, size = cache.head_size;
         const Index keys_to_values = block_size * cache.padded_size;
         for (Index position = tile.begin / lanes * lanes; position <= last; position += Width * lanes) {
@@ -95,13 +114,16 @@ class Attention : public Operation {
                 keys[v] = cache.keys(tile.table[at / block_size], tile.head) + at % block_size;
                 UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = Floats{};
             }
+            const float* next = cache.keys(tile.table[std::min(position + Width * lanes, last) / block_size], tile.head);
             for (Index d = 0; d < size; d++) {
-                UNROLLED for (int v = 0; v < Width; v++) {
-                    if (v * lanes % block_size == 0) __builtin_prefetch(keys[v] + keys_to_values + d * block_size);
-                    Floats key = load(keys[v] + d * block_size);
-                    UNROLLED for (int r = 0; r < Height; r++)
-                        sums[r][v] = multiply_add(splat(tile.rows[r].vector[d]), key, sums[r][v]);
-                }
+                // Few rows wait for memory, where the values are too. Many rows find it all cached.
+                if constexpr (Height < tile_rows)
+                    UNROLLED for (int v = 0; v < Width; v += block_size / lanes)
+                        __builtin_prefetch(keys[v] + keys_to_values + d * block_size);
+                else
+                    __builtin_prefetch(next + d * block_size);
+                add_outer_product(
+                    sums, [&](int r) { return tile.rows[r].vector[d]; }, [&](int v) { return keys[v] + d * block_size; });
             }
             UNROLLED for (int r = 0; r < Height; r++)
                 UNROLLED for (int v = 0; v < Width; v++)
@@ -110,7 +132,7 @@ class Attention : public Operation {
     }
 
     // Turns one query's scores into weights that are not yet normalised, and returns their sum.
-    float exponentiate(const Tile& tile, const Query& query, float* scores) const {
+    __attribute__((noinline)) float exponentiate(const Tile& tile, const Query& query, float* scores) const {
         Index begin = tile.begin / lanes * lanes, end = round_up(tile.end, lanes);
         std::fill(scores + begin, scores + query.begin, -INFINITY);
         std::fill(scores + query.end, scores + end, -INFINITY);
@@ -126,7 +148,7 @@ class Attention : public Operation {
     }
 
     template <int Height, int Width>
-    void mix(const Tile& tile, const float* weights, Index stride, const float* totals) const {
+    __attribute__((noinline)) void mix(const Tile& tile, const float* weights, Index stride, const float* totals) const {
         const Index size = cache.head_size, padded = cache.padded_size;
         for (Index d = 0; d < size; d += Width * lanes) {
             Index columns[Width];
@@ -138,13 +160,9 @@ class Attention : public Operation {
             for (Index position = tile.begin; position < tile.end;) {
                 Index block = position / block_size, end = std::min(tile.end, (block + 1) * block_size);
                 const float* values = cache.values(tile.table[block], tile.head) + position % block_size * padded;
-                for (; position < end; position++, values += padded) {
-                    UNROLLED for (int v = 0; v < Width; v++) {
-                        Floats value = load(values + columns[v]);
-                        UNROLLED for (int r = 0; r < Height; r++)
-                            sums[r][v] = multiply_add(splat(weights[r * stride + position]), value, sums[r][v]);
-                    }
-                }
+                for (; position < end; position++, values += padded)
+                    add_outer_product(
+                        sums, [&](int r) { return weights[r * stride + position]; }, [&](int v) { return values + columns[v]; });
             }
             UNROLLED for (int r = 0; r < Height; r++) {
                 float mixed[Width * lanes];

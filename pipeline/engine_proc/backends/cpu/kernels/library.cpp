@@ -1,5 +1,6 @@
 // The functions that library.py calls. Each `append_` binds a kernel to its operands.
 #include "attention.h"
+#include "draw.h"
 #include "experts.h"
 #include "linear.h"
 #include "program.h"
@@ -15,6 +16,15 @@ EXPORT Index program_size(Program* program) { return program->size(); }
 
 EXPORT void program_run(Program* program, const Step* step, Index begin, Index end) {
     program->run(*step, begin, end);
+}
+
+EXPORT Index draw_token(const float* logits, Index count, float temperature, Index top_k, double top_p,
+                        float min_p, double chance) {
+    return draw(logits, count, temperature, top_k, top_p, min_p, chance);
+}
+
+EXPORT void append_best_tokens(Program* program, Rows logits, Index* out) {
+    program->append(new Rowwise(logits, [=](const Step&, Index row) { out[row] = best_token(logits[row], logits.width); }));
 }
 
 EXPORT void append_embed(Program* program, Matrix table, Index first_id, Rows out) {

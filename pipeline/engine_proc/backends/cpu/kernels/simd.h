@@ -69,7 +69,19 @@ INLINE Floats choose(Words mask, Floats yes, Floats no) {
     return (Floats)((mask & (Words)yes) | (~mask & (Words)no));
 }
 
-INLINE Floats larger(Floats a, Floats b) { return choose((Words)(a > b), a, b); }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE bool any_lane(Words mask) {
+#if defined(USE_AVX512)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(USE_AVX2)
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    uint32_t any = 0;
+    for (int lane = 0; lane < lanes; lane++) any |= mask[lane];
+    return any;
+#endif
+}
 
 // Zeros from the lane `count` on, where a padded row may hold anything.
 INLINE Floats load_before(const float* from, Index count) {

@@ -1,0 +1,98 @@
+"""Measure this x86 machine's bandwidth and arithmetic, and the most that a workload could get."""
+
+import argparse
+import ctypes
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from local_server import DEFAULT_MODEL
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.families import read_architecture
+from pipeline.engine_proc.backends.cpu import build
+from pipeline.engine_proc.backends.cpu.memory import Arena
+from pipeline.machine import usable_cores
+from pipeline.supervisor.download import locate_model
+from workloads import NAMED, Workload
+
+FLOATS = 1 << 26  # for each core, far more than a cache holds
+
+
+def best_rate(work: Callable[[int], float]) -> float:
+    """`work` runs on every core at once, and returns how much it did."""
+    cores, rates = usable_cores(), []
+    with ThreadPoolExecutor(cores) as pool:
+        for _ in range(15):
+            began = time.perf_counter()
+            rates.append(sum(pool.map(work, range(cores))) / (time.perf_counter() - began))
+    return max(rates)
+
+
+def measure() -> tuple[float, float, float]:
+    """Bytes read each second, and multiply-adds of floats and of 16-bit integers."""
+    variant, source = build.supported_variants()[0], Path(__file__).with_suffix(".cpp")
+    flags = f"-O2 -shared -fPIC {variant.flags} -DLANES={variant.lanes} -I{build.SOURCES}".split()
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["c++", *flags, source, "-o", f"{scratch}/loops.so"], check=True)
+        loops = ctypes.CDLL(f"{scratch}/loops.so")
+    loops.multiply_floats.restype = loops.multiply_shorts.restype = ctypes.c_int64
+    memory: torch.Tensor = Arena().zeros(usable_cores(), FLOATS).fill_(1)
+
+    def read(core: int) -> float:
+        loops.read_all(ctypes.c_void_p(memory[core].data_ptr()), ctypes.c_int64(FLOATS))
+        return 4 * FLOATS
+
+    turns = ctypes.c_int64(20_000_000)
+    return (
+        best_rate(read),
+        best_rate(lambda _: loops.multiply_floats(turns)),
+        best_rate(lambda _: loops.multiply_shorts(turns)),
+    )
+
+
+def least_seconds(
+    workload: Workload, shape: Architecture, weight_bytes: int, rates: tuple[float, float, float]
+) -> float:
+    """With every batch full. A step takes its reading or its arithmetic, whichever is longer."""
+    bandwidth, floats, _ = rates
+    linear = rates[2] if weight_bytes == 1 else floats
+    head = shape.vocab_size * shape.hidden_size
+    body = shape.parameters() - head * (1 if shape.tied_head else 2)
+    attention = sum(2 * shape.heads * layer.head_size for layer in shape.layers)
+
+    def arithmetic(start: int, end: int) -> float:
+        return (end - start) * (body / linear + attention * (start + end) / 2 / floats)
+
+    shared, width = workload.shared_tokens, workload.concurrency
+    prompt = shared + workload.prompt_tokens
+    seconds = arithmetic(0, shared) + workload.requests * arithmetic(shared, prompt)
+    for length in range(prompt, prompt + workload.output_tokens - 1):
+        cache = 4 * shape.kv_values_per_token(None) * (shared + width * (length - shared))
+        reading = ((body + head) * weight_bytes + cache) / bandwidth
+        step = max(reading, width * (arithmetic(length, length + 1) + head / linear))
+        seconds += workload.requests / width * step
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-dir", default=DEFAULT_MODEL)
+    shape = read_architecture(locate_model(parser.parse_args().model_dir, "config"))
+    bandwidth, floats, shorts = rates = measure()
+    print(f"{bandwidth / 1e9:.1f} GB/s, {floats / 5e8:.0f} GFLOP/s, {shorts / 5e8:.0f} int16 GOP/s")
+    print("workload  weights  out tok/s  in tok/s")
+    for name in ("single", "batch", "prefill", "prefix"):
+        for weights, size in (("16-bit", 2), ("int8", 1)):
+            each = NAMED[name]
+            rate = each.requests / least_seconds(each, shape, size, rates)
+            taken = rate * (each.shared_tokens + each.prompt_tokens)
+            print(f"{name:<10}{weights:<8}{rate * each.output_tokens:>10.1f}{taken:>10.0f}")
+
+
+if __name__ == "__main__":
+    main()

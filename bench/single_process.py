@@ -1,0 +1,82 @@
+"""The same stages as threads of one process: a baseline for the design, and not a way to serve.
+
+It takes launch.py's flags, for one model with one replica.
+"""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import uvloop
+
+from pipeline import machine, messages, notes
+from pipeline.commands.flags import parse_command
+from pipeline.detok_proc.__main__ import main as detokenizer
+from pipeline.engine_proc.__main__ import main as engine
+from pipeline.frontend.serving import serve_http
+from pipeline.messages import Capacity, CopyStatus, Heartbeat, ModelStatus, Process, Ready, Role
+from pipeline.stage import SUPERVISOR, Assignment, Reception
+from pipeline.supervisor.cores import Cores
+from pipeline.supervisor.listener import listen, url_of
+from pipeline.supervisor.memory import InUse, fit
+from pipeline.supervisor.placement import find_model, settle_models
+from pipeline.tokenizer_proc.__main__ import main as tokenizer
+from pipeline.transport import Mailbox
+
+STAGES: dict[Role, tuple[Callable[[Assignment, Mailbox[Any]], None], Any]] = {
+    "frontend": (lambda *given: uvloop.run(serve_http(*given)), messages.ToFrontend),
+    "tokenizer": (tokenizer, messages.ToTokenizer),
+    "engine": (engine, messages.ToEngine),
+    "detokenizer": (detokenizer, messages.ToDetokenizer),
+}
+
+
+def main(folder: str) -> None:
+    config = settle_models(parse_command(sys.argv[1:], {}).config)
+    settings, model = find_model(config.models[0].settings)
+    settings, _ = fit(config, settings, model.architecture, InUse())
+    os.environ.update(Cores(config).assign(settings, [], [])[0].environment)
+    listener = listen(settings.host, settings.port)
+    reception = Reception(config.models, 0, listener.fileno(), -1)
+    peers: dict[Role, list[str]] = {role: [role] for role in STAGES}
+    for role, (run, accepts) in STAGES.items():
+        subject, file = (
+            reception if role == "frontend" else model,
+            machine.shared_memory(notes.SIZE),
+        )
+        task = Assignment(role, role, peers | {"rank": []}, folder, settings, subject, file)
+        threading.Thread(
+            target=run, args=[task, Mailbox(folder, role, accepts)], daemon=True
+        ).start()
+
+    mailbox: Mailbox[messages.ToSupervisor] = Mailbox(folder, SUPERVISOR, messages.ToSupervisor)
+    status, loads, announced = messages.Status(frontends=["frontend"]), {}, False
+    while True:
+        mailbox.wait(0.1)
+        for message in mailbox.receive():
+            match message:
+                case Heartbeat(name, load):
+                    loads[name] = load
+                case Ready(_, Capacity() as capacity):
+                    replica = messages.Replica("engine", "detokenizer", "ready")
+                    status.copies = {1: CopyStatus(capacity, ["tokenizer"], [replica])}
+                    status.models = {model.names[0]: ModelStatus("loaded", 1)}
+                    status.started, status.revision = True, 1
+                    found = messages.Found(1, msgspec.Raw(msgspec.msgpack.encode(model)))
+                    mailbox.send("frontend", found)
+                case messages.Progress(_, 1) if not announced:
+                    print(f"Serving at {url_of(listener, 'http')}/v1", flush=True)
+                    announced = True
+        status.processes = [Process(x, os.getpid(), None, 0, 0, loads.get(x, {})) for x in STAGES]
+        mailbox.send("frontend", status)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with tempfile.TemporaryDirectory() as sockets:
+        main(sockets)

@@ -1,0 +1,91 @@
+"""Does text work delay the device? Measure its idle time in processes, and in a single process."""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+from pathlib import Path
+
+import aiohttp
+import uvloop
+
+import local_server
+from local_server import LAUNCH, LocalServer
+from streaming import open_session, read_stream
+
+PROGRAMS = {"processes": LAUNCH, "one process": Path(__file__).with_name("single_process.py")}
+FLAGS = ["--device", "fake", "--fake-step-ms", "20", "--log-level", "error"]
+STREAMS, FLOODERS = 32, 8
+WORDS = [" river", " stone", " Überall", " 数", " light", " seven", " and", " of", "\n"]
+
+
+def heavy_bodies() -> list[bytes]:
+    """Chats that nearly fill the context, and prompts that pass it, all with long stop lists."""
+    chance, bodies = random.Random(0), []
+    for index in range(32):
+        turns = [
+            {"role": role, "content": "".join(chance.choices(WORDS, k=8 if index % 4 else 400))}
+            for role in ["user", "assistant"] * 160 + ["user"]
+        ]
+        stop = ["".join(chance.choices(WORDS, k=100)) for _ in range(256)]
+        bodies.append(json.dumps({"messages": turns, "stop": stop, "max_tokens": 8}).encode())
+    return bodies
+
+
+async def measure(server: LocalServer, seconds: float, flooders: int) -> list[float]:
+    """The device's idle share, its steps a second, and the heavy requests answered a second."""
+    bodies, answered = heavy_bodies(), 0
+
+    async def steady(session: aiohttp.ClientSession) -> None:
+        body = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
+        raise SystemExit(
+            f"a stream ended: {await read_stream(session, url + '/completions', body)}"
+        )
+
+    async def flood(session: aiohttp.ClientSession) -> None:
+        nonlocal answered
+        while True:
+            async with session.post(f"{url}/chat/completions", data=random.choice(bodies)) as reply:
+                if reply.status != 200 and b"context_length_exceeded" not in await reply.read():
+                    raise SystemExit(f"a heavy request failed: {await reply.text()}")
+            answered += 1
+
+    url = f"{server.url}/v1"
+    async with open_session() as session:
+        clients = [asyncio.create_task(steady(session)) for _ in range(STREAMS)]
+        clients += [asyncio.create_task(flood(session)) for _ in range(flooders)]
+        await asyncio.sleep(2)
+        before, answered, began = await server.gauges(session, "engine"), 0, time.monotonic()
+        await asyncio.sleep(seconds)
+        spent, elapsed = await server.gauges(session, "engine") - before, time.monotonic() - began
+        for client in clients:
+            client.cancel()
+        await asyncio.wait(clients)
+    micros = spent["device_idle_us"] + spent["device_busy_us"]
+    return [spent["device_idle_us"] / micros, 1e6 * spent["steps"] / micros, answered / elapsed]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8)
+    local_server.add_arguments(parser)
+    arguments = parser.parse_args()
+    for name, program in PROGRAMS.items():
+        flags = [*FLAGS, *arguments.flags]
+        with local_server.local_server(arguments.model_dir, flags, program) as server:
+            for load, flooders, runs in (("calm", 0, 1), ("flood", FLOODERS, arguments.runs)):
+                each = [
+                    uvloop.run(measure(server, arguments.seconds, flooders)) for _ in range(runs)
+                ]
+                idle, steps, heavy = map(statistics.median, zip(*each, strict=True))
+                print(
+                    f"{name}, {load}: device idle {idle:.1%}, {STREAMS * steps:.0f} tokens/s for "
+                    f"the {STREAMS} streams, {heavy:.1f} heavy requests/s"
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""A frontend's life: uvicorn on the supervisor's socket, and the mailbox on the same loop."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+from typing import Any, cast
+
+import uvicorn
+
+from pipeline.config import Config
+from pipeline.frontend.app import create_app
+from pipeline.frontend.connection import Connection
+from pipeline.frontend.switchboard import Switchboard
+from pipeline.ledger import Ledger
+from pipeline.messages import Heartbeat, Progress, Ready
+from pipeline.stage import HEARTBEAT_SECONDS, SUPERVISOR, Assignment, Reception
+from pipeline.transport import Mailbox
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The supervisor says when to stop."""
+        yield
+
+
+async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
+    name, settings, reception = assignment.name, assignment.settings, assignment.subject
+    assert isinstance(reception, Reception)
+    ledger = Ledger(reception.ledger_file, reception.seat, settings.frontend_workers)
+    board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
+    Connection.client_timeout = settings.client_timeout
+    config = uvicorn.Config(
+        create_app(board, settings),
+        http=Connection,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        # Longer than clients and load balancers keep an idle connection, so they close it first.
+        timeout_keep_alive=620,
+        timeout_graceful_shutdown=1,
+    )
+    server = _Server(config)
+
+    connections = cast(set[Connection], server.server_state.connections)
+    drained = False
+
+    def report() -> None:
+        nonlocal drained
+        drained |= board.status.draining and not any(each.busy for each in connections)
+        mailbox.send(SUPERVISOR, Progress(name, board.status.revision, board.busy_copies, drained))
+
+    def deliver() -> None:
+        revision = board.status.revision
+        board.handle_all(list(mailbox.receive()))
+        server.should_exit = board.shutdown is not None
+        if board.status.revision != revision:
+            report()
+
+    while not board.status_time:  # after a restart, the server is not "loading"
+        mailbox.wait(HEARTBEAT_SECONDS)
+        deliver()
+    asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver)
+    serving = asyncio.create_task(server.serve([socket.socket(fileno=reception.listener)]))
+    mailbox.send(SUPERVISOR, Ready(name))
+    while not serving.done():
+        mailbox.send(SUPERVISOR, Heartbeat(name, board.load()))
+        report()
+        await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
+    serving.result()
