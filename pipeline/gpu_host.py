@@ -21,7 +21,7 @@ def visible_gpus() -> list[Gpu]:
             QUERY, capture_output=True, text=True, check=True, timeout=60
         ).stdout
         rows = [line.split(", ") for line in listed.splitlines()]
-        gpus = {index: Gpu(uuid, int(mebibytes) << 20) for index, uuid, mebibytes in rows}
+        gpus = {index: Gpu(uuid, int(mib) << 20) for index, uuid, mib in rows if mib.isdigit()}
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise StartupError(f"--device cuda: nvidia-smi cannot list the GPUs: {error}") from None
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus))

@@ -12,8 +12,15 @@ class Drafter:
 
     def __init__(self) -> None:
         self._doubt = 0  # tokens that a repeat must have, beyond the ladder's
+        self._paused_until = 0
+
+    def pause(self, length: int) -> None:
+        """After a crash, which may have come in a draft, so that a second shows its position."""
+        self._paused_until = length + 2 * LONGEST
 
     def propose(self, tokens: "array[int]", most: int) -> list[int]:
+        if len(tokens) < self._paused_until:
+            return []
         raw, size, found = tokens.tobytes(), tokens.itemsize, (0, 0)
         for length, count in reversed(LADDER):
             tail, end = raw[-(length + self._doubt) * size :], len(raw) - size

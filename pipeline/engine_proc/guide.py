@@ -62,7 +62,8 @@ class Guide:
             if in_flight:
                 return False
             self._ahead = self._slow_lane.submit(self._compute, tokens)
-        return not self._ahead or self._ahead.done()
+        ahead = self._ahead  # the thread that draws may take it
+        return not ahead or ahead.done()
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
         """One bit for each token that may follow these, the lowest first."""

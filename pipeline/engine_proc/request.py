@@ -51,6 +51,7 @@ class Request:
         if submit.output:  # the prompt's scores went out with the first token
             request.tokens.extend(submit.output)
             request.unscored = range(0)
+            request.drafter.pause(len(request.tokens))
         return request
 
     @property
@@ -97,6 +98,11 @@ class Chunk:
     def outputs(self) -> list[int]:
         """The positions that need logits."""
         return [*self.scored, *range(self.end - self.samples - self.drafts, self.end)]
+
+    @property
+    def takes_drafts(self) -> bool:
+        guide = self.request.guide
+        return self.samples and len(self.tokens) == 1 and not (guide and guide.slow)
 
     def cut(self, start: int, end: int) -> "Chunk":
         """One with drafts can be cut only into single tokens."""

@@ -62,19 +62,18 @@ class Scheduler:
         gaps = [(request, request.gap) for request in self._running.values()]
         prefilling = [request for request, gap in gaps if gap > 1]
         decoding = [request for request, gap in gaps if gap == 1]
-        spare_rows = self._limits.draft_rows - len(decoding)
         for request in decoding:
             guide = request.guide
             if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
                 self._decode(request)
-        if spare_rows > 0:
-            self._add_drafts(spare_rows)
         if prefilling:
             oldest, *others = prefilling
             self._let_shorter_prompts_pass(oldest, others)
             self._advance(oldest)
         while (next_up := next(self._candidates(), None)) and self._admit(next_up):
             pass
+        if self._limits.draft_rows and self._chunks:
+            self._add_drafts()
         return self._chunks
 
     def commit(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
@@ -152,16 +151,14 @@ class Scheduler:
         self._computed_tokens += len(chunk.tokens)
         self._chunks.append(chunk)
 
-    def _add_drafts(self, rows: int) -> None:
-        """To the decoding chunks, with blocks that are free: a guess preempts no one."""
+    def _add_drafts(self) -> None:
+        """Last, so that guesses take only the rows and the blocks that nothing else wants."""
+        rows = self._limits.most_rows_with_drafts(max(chunk.end for chunk in self._chunks))
+        rows -= self._limits.max_num_batched_tokens - self._budget
         for chunk in self._chunks:
             request = chunk.request
             left = request.prompt_length + request.sampling.max_tokens - chunk.end - 1
-            if (
-                min(rows, left) < 1
-                or request.id not in self._running
-                or (request.guide and request.guide.slow)
-            ):
+            if min(rows, left) < 1 or request.id not in self._running or not chunk.takes_drafts:
                 continue
             drafts = request.drafter.propose(request.tokens, min(rows, left))
             if drafts and self._tables.grow(request, chunk.end + len(drafts)):
@@ -169,7 +166,6 @@ class Scheduler:
                 chunk.drafts = len(drafts)
                 request.scheduled = chunk.end = chunk.end + len(drafts)
                 rows -= len(drafts)
-                self._budget -= len(drafts)
                 self._drafts += len(drafts)
 
     def _make_room(self, request: Request, length: int) -> bool:

@@ -53,8 +53,16 @@ class Limits:
 
     def most_scored(self, position: int) -> int:
         """Prompt tokens to score in one step. In batch buckets they take a pass for every few."""
-        widths = [b.sequences for b in self.buckets if b.rows == 1 and b.context > position]
-        return 2 * max(widths) if widths else self.max_num_batched_tokens
+        return 2 * self._widest_batch(position) or self.max_num_batched_tokens
+
+    def most_rows_with_drafts(self, position: int) -> int:
+        """No more than one pass takes."""
+        last = min(position + self.draft_rows, self.max_model_len) - 1
+        return min(self.draft_rows, self._widest_batch(last) or self.draft_rows)
+
+    def _widest_batch(self, position: int) -> int:
+        widths = (b.sequences for b in self.buckets if b.rows == 1 and b.context > position)
+        return max(widths, default=0)
 
     def __str__(self) -> str:
         return (

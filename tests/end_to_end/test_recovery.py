@@ -268,3 +268,12 @@ def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tm
     ]
     assert "gave up after 6 failed starts" in last
     assert "tokenizer.json: No such file" in last
+
+
+def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
+    tokens, script = [100, 101, 102, 103] * 6, tmp_path / "script.json"
+    script.write_text(json.dumps({"version": 1, "replies": [{"say": tokens, "then": "crash"}]}))
+    flags = ["--device", "fake", "--fake-script", script, "--speculative", "ngram"]
+    server = launch(smollm, *flags).ready()
+    assert server.request("POST", COMPLETIONS, {"prompt": tokens, "max_tokens": 99})[0] == 422
+    assert server.restarts("engine") <= 6

@@ -6,6 +6,7 @@ import pytest
 
 from pipeline.engine_proc.backends.fake import FakeBackend
 from pipeline.messages import Abort
+from pipeline.sizing.buckets import Bucket
 from pipeline.sizing.limits import CacheGroup
 from tests.support.engine import Driver, make_limits, static_limits
 
@@ -97,6 +98,19 @@ def test_drafts_change_no_token_in_any_traffic():
     )
     assert 500 < right < made - 500
     assert sum(bool(x["preemptions"] and x["draft_tokens"]) for x in loads) > 5
+
+
+def test_drafts_keep_no_prompt_waiting_and_take_no_second_pass():
+    buckets = (Bucket(1, 1, 256), Bucket(1, 8, 256), Bucket(4, 1, 256), Bucket(12, 1, 64))
+    engine = driver(1, draft_rows=12, max_num_batched_tokens=12, buckets=buckets, max_model_len=256)
+    engine.submit("looping", [0] * 12, 200)
+    for _ in range(3):
+        engine.step()
+    engine.submit("new", [1, 2], 1)
+    engine.finish()
+    steps = engine.backend.steps
+    assert steps[2:4] == [{"looping": 12}, {"looping": 10, "new": 2}]
+    assert steps[-2] == {"looping": 4}
 
 
 def test_the_fake_device_shows_any_change_of_seed_or_of_an_earlier_token():

@@ -20,7 +20,6 @@ def plan(smollm):
         cache_bytes=memory * 2**30,
         sequences=64,
         batched_tokens=256,
-        steps_in_flight=1,
     )
 
 

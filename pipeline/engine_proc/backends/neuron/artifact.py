@@ -60,6 +60,7 @@ def _inputs(plan: Plan) -> dict[str, Any]:
     for source in sorted(path for pattern in GRAPH_SOURCES for path in engine.glob(pattern)):
         code.update(source.read_bytes())
     inputs: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plan))
+    del inputs["limits"]["draft_rows"], inputs["limits"]["max_steps_in_flight"]  # no graph's
     return inputs | {
         "sdk": neuron_host.installed_versions(),
         "compiler_flags": [COMPILER_FLAGS, os.environ.get("NEURON_CC_FLAGS", "")],
