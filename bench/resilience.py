@@ -42,7 +42,7 @@ async def pause(server: LocalServer) -> None:
             for role in ("tokenizer", "detokenizer", "engine"):
                 gaps, waits = [], []
                 for _ in range(3):
-                    tokens = 200 if streams == 1 else 80
+                    tokens = 200 if streams == 1 else 120
                     work = asyncio.gather(
                         *(completion(server, session, tokens) for _ in range(streams))
                     )
