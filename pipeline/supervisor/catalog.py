@@ -5,7 +5,6 @@ Those steps are generators. They yield while they wait, so that the supervisor's
 
 import itertools
 import logging
-import math
 import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
@@ -18,7 +17,7 @@ from pipeline.errors import NoRoomError, RequestError, StageDiedError, StartupEr
 from pipeline.messages import ModelStatus, Order
 from pipeline.supervisor.cores import Cores
 from pipeline.supervisor.crew import Crew
-from pipeline.supervisor.memory import InUse, fit
+from pipeline.supervisor.memory import InUse, combined, fit, least_use
 from pipeline.supervisor.model_copy import ModelCopy
 from pipeline.supervisor.placement import find_model, naming
 
@@ -135,11 +134,13 @@ class Catalog:
             found = {slot: _in_thread(slot.declared.settings) for slot in slots}
             while not all(each.done() for each in found.values()):
                 yield from _pause(slots)
-            least = {slot: self._least(slot, found[slot]) for slot in slots}
+            least = {slot: self._least(slot, found[slot]) for slot in slots[1:]}
             for slot in slots:
-                del least[slot]
+                least.pop(slot, None)
                 with naming(slot.declared.name, self._config):
-                    copies[slot] = self._place(slot, *found[slot].result(), sum(least.values()))
+                    copies[slot] = self._place(
+                        slot, *found[slot].result(), combined(least.values())
+                    )
                 on_failure.callback(self._remove, slot, copies[slot])
             while not all(copy.ready for copy in copies.values()):
                 yield from _pause(slots)
@@ -155,16 +156,16 @@ class Catalog:
                 logging.INFO if self.started else logging.DEBUG, "%s is loaded", slot.declared.name
             )
 
-    def _least(self, slot: _Slot, found: Future[tuple[Settings, Model]]) -> int:
+    def _least(self, slot: _Slot, found: Future[tuple[Settings, Model]]) -> InUse:
         """The memory that the models before it must leave. Placing it will report any fault."""
         with naming(slot.declared.name, self._config):
             settings, model = found.result()
             with suppress(NoRoomError):
-                return fit(self._config, settings, model.architecture, InUse(), math.inf)[1]
-        return 0
+                return least_use(self._config, settings, model.architecture)
+        return InUse()
 
-    def _place(self, slot: _Slot, settings: Settings, model: Model, reserved: int) -> ModelCopy:
-        used = InUse(*map(sum, zip(*(copy.in_use() for copy in self.copies), strict=True)))
+    def _place(self, slot: _Slot, settings: Settings, model: Model, reserved: InUse) -> ModelCopy:
+        used = combined(copy.in_use() for copy in self.copies)
         settings, memory = fit(self._config, settings, model.architecture, used, reserved)
         taken = [berth for x in self.copies if x not in slot.copies for berth in x.berths]
         berths = self._cores.assign(settings, taken, [b for x in slot.copies for b in x.berths])

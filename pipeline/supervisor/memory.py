@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,12 +33,24 @@ class InUse(NamedTuple):
     untouched: int = 0  # of that: the system still counts it as available
 
 
+NOTHING, EVERYTHING = InUse(), InUse(2**62, 2**62)
+
+
+def combined(uses: Iterable[InUse]) -> InUse:
+    return InUse(*map(sum, zip(*uses, strict=True)))
+
+
+def least_use(config: Config, settings: Settings, shape: Architecture) -> InUse:
+    needed = fit(config, settings, shape, NOTHING, EVERYTHING)[1]
+    return InUse(needed, needed if settings.device in ON_HOST else 0)
+
+
 def fit(
-    config: Config, settings: Settings, shape: Architecture, used: InUse, reserved: float = 0
+    config: Config, settings: Settings, shape: Architecture, used: InUse, reserved: InUse = NOTHING
 ) -> tuple[Settings, int]:
     """Settings with the KV cache's size, and the bytes that all the replicas will take.
 
-    A default cache leaves `reserved` bytes for the models that load with this one.
+    A default cache leaves what is `reserved` for the models that load with this one.
     """
     limit = (config.server.memory_limit_gb or math.inf) * GIB
     available = math.inf
@@ -56,16 +69,12 @@ def fit(
         if not cache:
             replicas = sum(each.settings.data_parallel_size for each in config.models)
             share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
-            cache = _default_cache(
-                settings, shape, min(share, most), (free - reserved - weights) / holders
-            )
+            room = min(limit - used.total - reserved.total, available - reserved.on_host) - weights
+            cache = _default_cache(settings, shape, min(share, most), room / holders)
             usual = _default_cache(settings, shape, min(share, most), math.inf)
             if cache < usual and used.total > 0 and weights + cache * holders <= free:
-                log.warning(
-                    "memory is short, so the KV cache is %.2f GiB, not %.2f",
-                    cache / GIB,
-                    usual / GIB,
-                )
+                sizes = cache / GIB, usual / GIB
+                log.warning("memory is short, so the KV cache is %.2f GiB, not %.2f", *sizes)
         settings = replace(settings, kv_cache_gb=cache / GIB)
 
     if (needed := weights + cache * holders) > free:

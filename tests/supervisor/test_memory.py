@@ -8,7 +8,7 @@ from pipeline.config import Config, Declared, Settings
 from pipeline.errors import NoRoomError
 from pipeline.machine import GIB
 from pipeline.sizing.limits import plan_limits
-from pipeline.supervisor.memory import InUse, fit
+from pipeline.supervisor.memory import InUse, fit, least_use
 
 WEIGHTS, CONTEXT = 0.2505, 0.3516  # GiB, for SmolLM2-135M and one request of 8,192 tokens
 
@@ -58,6 +58,16 @@ def test_the_default_cache(sized, case, cache):
 def test_what_does_not_fit(sized, case, numbers):
     with pytest.raises(NoRoomError, match=numbers):
         sized(**case)
+
+
+def test_only_models_on_the_host_reserve_its_memory(sized, monkeypatch):
+    alone, _, shape = sized()
+    monkeypatch.setattr(machine, "available_memory", lambda: 20 * GIB)
+    config = Config.of_one_model(first := Settings(device="cpu"))
+    for device, cache in (("fake", alone.kv_cache_gb), ("cpu", 5 - 2 * WEIGHTS)):
+        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), shape)
+        settings, _ = fit(config, first, shape, InUse(), reserved)
+        assert settings.kv_cache_gb == pytest.approx(cache, rel=0.01)
 
 
 def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
