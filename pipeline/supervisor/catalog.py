@@ -134,9 +134,9 @@ class Catalog:
             found = {slot: _in_thread(slot.declared.settings) for slot in slots}
             while not all(each.done() for each in found.values()):
                 yield from _pause(slots)
-            least = {slot: self._least(slot, found[slot]) for slot in slots[1:]}
+            least = {slot: self._least(slot, found[slot]) for slot in slots}
             for slot in slots:
-                least.pop(slot, None)
+                del least[slot]
                 with naming(slot.declared.name, self._config):
                     copies[slot] = self._place(
                         slot, *found[slot].result(), combined(least.values())

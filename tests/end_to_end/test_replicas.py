@@ -27,7 +27,9 @@ def spread(smollm):
     flags = ["--device", "fake", "--fake-step-ms", 5, "--freeze-timeout", 100]
     flags += ["--data-parallel-size", 3, "--frontend-workers", 2]
     with Launched(smollm, *flags) as server:
-        yield server.ready()
+        server.ready()
+        eventually(lambda: None not in gauges(server, "running"))  # the first heartbeats
+        yield server
 
 
 @pytest.fixture(scope="module")
