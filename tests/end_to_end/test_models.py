@@ -133,7 +133,7 @@ def test_only_the_admin_acts_and_only_on_declared_models(server, smollm):
 def test_unload_drains_and_load_brings_it_back_and_the_other_notices_nothing(server):
     create, before = server.client.completions.create, pids(server, CHANGING)
     with traffic(server, "steady"), ThreadPoolExecutor(1) as pool:
-        stream = create(model=CHANGING, prompt="Hi", max_tokens=300, stream=True)
+        stream = create(model=CHANGING, prompt="Hi", max_tokens=700, stream=True)
         unloading = pool.submit(order, server, CHANGING, "unload")
         eventually(lambda: outcome(server, CHANGING) == (503, "model_not_loaded"))
         assert state(server, CHANGING) == "unloading"

@@ -81,7 +81,7 @@ def test_a_chat_finds_its_prefix_through_either_frontend(spread):
 
 @pytest.mark.parametrize("role", ["engine", "detokenizer"])
 def test_a_dead_replicas_streams_go_on_elsewhere_without_waiting_for_it(spread, fake, role):
-    bodies = [{"prompt": f"{role} {n}", "max_tokens": 250} for n in range(6)]
+    bodies = [{"prompt": f"{role} {n}", "max_tokens": 600} for n in range(6)]
     streams = [stream(spread, **body) for body in bodies]
     eventually(lambda: all(gauges(spread, "running")))
     [victim] = spread.processes(role, replica=1)
