@@ -18,7 +18,7 @@ test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_mod
 
 # A head and a worker node, in a network namespace with no route out. So the download comes first.
 test-ray: .venv/installed-dev .venv/installed-ray
-	$(BIN)/python -c 'from tests.support.server import download; download()'
+	$(BIN)/python -c 'from tests.conftest import SMOLLM, locate_model; locate_model(SMOLLM)'
 	tests/ray/isolated $(BIN)/python -m pytest tests/ray $(ARGS)
 
 # The static graphs on torch-xla, and the engine again on torch 2.9, which Neuron needs.

@@ -3,7 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.server import SMOLLM, Launched, download
+from pipeline.supervisor.download import locate_model
+from tests.support.server import SMOLLM, Launched
 
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -21,7 +22,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def smollm():
-    return download()
+    return locate_model(SMOLLM)
 
 
 @pytest.fixture(scope="session")

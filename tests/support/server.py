@@ -17,16 +17,10 @@ from urllib.parse import urlsplit
 import openai
 import psutil
 
-from pipeline.supervisor.download import locate_model
-
 ROOT = Path(__file__).parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
-
-
-def download():
-    return locate_model(SMOLLM)
 
 
 def eventually(condition, seconds=30):
