@@ -1,7 +1,7 @@
 """A pass's logits as the host sees them: perhaps a summary at once, and whole rows on request."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ from pipeline.messages import Sampling, Score
 
 Floats = NDArray[np.float32]
 
-# From logits, a temperature, the filters and a uniform number to a token, or to -1.
-Draw = Callable[[Floats, float, Sampling, float], int]
+Wish = tuple[Floats, Sampling, float]  # with a uniform number
+# From each to a token, or to -1.
+Draw = Callable[[Sequence[Wish]], list[int]]
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's floor; JSON has no infinity
 

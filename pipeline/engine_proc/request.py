@@ -21,11 +21,8 @@ class Request:
     def __init__(self, id: str, prompt: list[int], sampling: Sampling) -> None:
         self.id = id
         self.sampling = sampling
-        self.wants_only_the_best = sampling.logprobs is None and not (
-            sampling.temperature
-            or sampling.adjusts_logits
-            or sampling.min_tokens
-            or sampling.named_ids
+        self.wants_only_a_token = sampling.logprobs is None and not (
+            sampling.adjusts_logits or sampling.min_tokens or sampling.named_ids
         )
         self.tenant = ""
         self.cache_salt = ""

@@ -22,12 +22,15 @@ def temperature_of(sampling: Sampling) -> float | None:
     return None if greedy else sampling.temperature
 
 
+def chance_of(request: Request) -> float:
+    return uniform(request.sampling.seed, len(request.tokens))
+
+
 def next_token(logits: Floats, request: Request, draw: Draw | None = None) -> int | None:
     """Overwrites `logits`. Returns None if they give no distribution, as with a NaN."""
     adjust(logits, request)
-    sampling = request.sampling
-    if (temperature := temperature_of(sampling)) and draw:
-        drawn = draw(logits, temperature, sampling, uniform(sampling.seed, len(request.tokens)))
+    if (temperature := temperature_of(request.sampling)) and draw:
+        [drawn] = draw([(logits, request.sampling, chance_of(request))])
         return drawn if drawn >= 0 else None
     best = int(logits.argmax())
     if not math.isfinite(logits[best]):
@@ -97,8 +100,7 @@ def _draw(weights: Floats, floor: float, mass: float, request: Request) -> int |
         mass = running[kept - 1]
     elif sampling.top_p < 1 or sampling.min_p:
         return None
-    chance = uniform(sampling.seed, len(request.tokens))
-    rank = int(running.searchsorted(chance * mass, side="right"))
+    rank = int(running.searchsorted(chance_of(request) * mass, side="right"))
     if rank == len(ranked):
         return None
     equals = np.flatnonzero(weights == ranked[rank])

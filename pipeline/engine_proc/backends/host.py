@@ -17,7 +17,7 @@ from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.passes import Pass, Passes
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
-from pipeline.engine_proc.sampler import next_token, next_token_among, temperature_of
+from pipeline.engine_proc.sampler import chance_of, next_token, next_token_among, temperature_of
 from pipeline.errors import StartupError
 from pipeline.messages import Run, Sampling, Score
 from pipeline.sizing.limits import Limits
@@ -73,8 +73,11 @@ class HostBackend(Backend):
         return results
 
     def draw_tokens(self, chunks: list[Chunk]) -> list[Result]:
-        draw = self._result_or_failure
-        results = [c.check_drafts(partial(draw, c)) if c.drafts else draw(c, 0) for c in chunks]
+        quick, draw = self._draw_in_kernels(chunks), self._result_or_failure
+        results = [
+            quick.get(c.request) or (c.check_drafts(partial(draw, c)) if c.drafts else draw(c, 0))
+            for c in chunks
+        ]
         if self._thread:
             self._latest = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
         return results
@@ -134,11 +137,22 @@ class HostBackend(Backend):
             check_batch(batch, self.limits, self._vocab_size)
         return self._device(batch)
 
+    def _draw_in_kernels(self, chunks: list[Chunk]) -> dict[Request, Result]:
+        """For the plain cases, all at once, so that the CPU's threads share them."""
+        tokens, wishes, draw = {}, {}, None
+        for chunk in chunks:
+            if (request := chunk.request).wants_only_a_token and chunk.samples and not chunk.drafts:
+                [(logits, row)] = self.rows[request]
+                if logits.best and not request.sampling.temperature:
+                    tokens[request] = logits.best[row]
+                elif logits.draw and temperature_of(request.sampling):
+                    draw = logits.draw
+                    wishes[request] = logits.whole(row), request.sampling, chance_of(request)
+        if draw:
+            tokens.update(zip(wishes, draw(list(wishes.values())), strict=True))
+        return {request: Result(token) for request, token in tokens.items() if token >= 0}
+
     def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
-        if chunk.samples and chunk.request.wants_only_the_best:
-            logits, row = self.rows[chunk.request][index]
-            if logits.best and logits.best[row] >= 0:
-                return Result(logits.best[row])
         try:
             return self._result(chunk, index)
         except GrammarError:

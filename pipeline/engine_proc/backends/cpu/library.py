@@ -35,6 +35,14 @@ class Bank(ctypes.Structure):
     _fields_ = _fields(c_void_p, "scales") + _fields(c_int64, "first count active normalize")
 
 
+class Draw(ctypes.Structure):
+    _fields_ = (
+        _fields(c_void_p, "logits")
+        + _fields(c_int64, "count top_k")
+        + _fields(c_double, "temperature top_p min_p chance")
+    )
+
+
 ACTIVATIONS = (None, "silu", "gelu")
 
 # Each takes the program first.
@@ -42,6 +50,7 @@ SIGNATURES: dict[str, list[type]] = {
     "program_delete": [],
     "program_size": [],
     "program_run": [ctypes.POINTER(Step), c_int64, c_int64],
+    "program_draw": [ctypes.POINTER(Draw), c_int64, ctypes.POINTER(c_int64)],
     "append_best_tokens": [Rows, c_void_p],
     "append_embed": [Matrix, c_int64, Rows],
     "append_linear": [Rows, Matrix, Rows, Rows],
@@ -73,6 +82,4 @@ def load_library(variant: Variant) -> ctypes.CDLL:
         function.argtypes, function.restype = [c_void_p, *arguments], None
     library.program_new.argtypes, library.program_new.restype = [c_int64], c_void_p
     library.program_size.restype = c_int64
-    library.draw_token.argtypes = [c_void_p, c_int64, c_float, c_int64, c_double, c_float, c_double]
-    library.draw_token.restype = c_int64
     return library

@@ -2,6 +2,8 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
+from ctypes import c_int64
 from typing import Any
 
 import torch
@@ -11,9 +13,8 @@ from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
-from pipeline.engine_proc.logits import Floats
+from pipeline.engine_proc.logits import Wish
 from pipeline.engine_proc.models.ops import Batch
-from pipeline.messages import Sampling
 
 
 class Program:
@@ -56,11 +57,13 @@ class Program:
             self._handle, step, begin, self._library.program_size(self._handle)
         )
 
-    def draw(self, logits: Floats, temperature: float, sampling: Sampling, chance: float) -> int:
-        filters = sampling.top_k, sampling.top_p, sampling.min_p
-        row = logits.ctypes.data, len(logits)
-        token: int = self._library.draw_token(*row, temperature, *filters, chance)
-        return token
+    def draw(self, wishes: Sequence[Wish]) -> list[int]:
+        draws, tokens = (library.Draw * len(wishes))(), (c_int64 * len(wishes))()
+        for index, (logits, sampling, chance) in enumerate(wishes):
+            filters = sampling.top_k, sampling.temperature, sampling.top_p, sampling.min_p
+            draws[index] = library.Draw(logits.ctypes.data, len(logits), *filters, chance)
+        self._library.program_draw(self._handle, draws, len(wishes), tokens)
+        return list(tokens)
 
     def buffer(self, width: int, per_output: bool = False, rows_each: int = 1) -> Tensor:
         """Its memory is used again as soon as the model drops it, so a step stays in the cache."""

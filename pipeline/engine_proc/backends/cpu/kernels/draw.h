@@ -42,9 +42,11 @@ class Ranking {
 
     void fill(const float* logits, Index count, float best, float temperature) {
         weights.resize(round_up(count, lanes));
-        std::fill(std::copy_n(logits, count, weights.begin()), weights.end(), -INFINITY);
-        for (float *at = weights.data(), *end = at + weights.size(); at < end; at += lanes)
-            store(at, exponential((load(at) - best) / temperature));
+        Index whole = count / lanes * lanes;
+        std::fill(std::copy(logits + whole, logits + count, weights.begin() + whole), weights.end(), -INFINITY);
+        float* out = weights.data();
+        for (Index at = 0; at < count; at += lanes)
+            store(out + at, exponential((load((at < whole ? logits : out) + at) - best) / temperature));
         // A bucket's weights differ only in their low bits, so one integer holds a count and a sum.
         uint64_t tallies[bucket_count] = {};
         for (float& weight : weights) {
@@ -98,17 +100,37 @@ class Ranking {
     static Index bucket_of(float weight) { return load<uint32_t>(&weight) >> shift; }
 };
 
-inline Index draw(const float* logits, Index count, float temperature, Index top_k, double top_p, float min_p,
-                  double chance) {
-    Index best = best_token(logits, count);
+// library.py mirrors the layout.
+struct Draw {
+    const float* logits;
+    Index count, top_k;
+    double temperature, top_p, min_p, chance;
+};
+
+inline Index draw(const Draw& wish) {
+    Index best = best_token(wish.logits, wish.count);
     if (best < 0) return best;
     static thread_local Ranking ranking;
-    ranking.fill(logits, count, logits[best], temperature);
-    double whole = top_k ? ranking.find([=](Index rank, double) { return rank >= top_k; }).mass : ranking.total;
+    ranking.fill(wish.logits, wish.count, wish.logits[best], wish.temperature);
+    double whole = ranking.total;
+    if (wish.top_k) whole = ranking.find([&](Index rank, double) { return rank >= wish.top_k; }).mass;
     double kept = whole;
-    if (top_p < 1 || min_p > 0) {
-        Index most = min_p > 0 ? ranking.count_from(min_p) : count;
-        kept = ranking.find([=](Index rank, double mass) { return rank >= most || mass >= top_p * whole; }).mass;
+    if (wish.top_p < 1 || wish.min_p > 0) {
+        Index most = wish.min_p > 0 ? ranking.count_from(wish.min_p) : wish.count;
+        kept = ranking.find([&](Index rank, double mass) { return rank >= most || mass >= wish.top_p * whole; }).mass;
     }
-    return ranking.find([=](Index, double mass) { return mass > chance * kept; }).token;
+    return ranking.find([&](Index, double mass) { return mass > wish.chance * kept; }).token;
 }
+
+// A task for each.
+class Draws : public Operation {
+  public:
+    Draws(const Draw* wishes, Index count, Index* tokens) : wishes(wishes), count(count), tokens(tokens) {}
+
+    Index plan(const Step&, Index) override { return count; }
+    void run(const Step&, Index task) const override { tokens[task] = draw(wishes[task]); }
+
+  private:
+    const Draw* wishes;
+    Index count, *tokens;
+};

@@ -18,9 +18,9 @@ EXPORT void program_run(Program* program, const Step* step, Index begin, Index e
     program->run(*step, begin, end);
 }
 
-EXPORT Index draw_token(const float* logits, Index count, float temperature, Index top_k, double top_p,
-                        float min_p, double chance) {
-    return draw(logits, count, temperature, top_k, top_p, min_p, chance);
+EXPORT void program_draw(Program* program, const Draw* wishes, Index count, Index* tokens) {
+    std::unique_ptr<Operation> draws(new Draws(wishes, count, tokens));
+    program->run(Step{}, &draws, 1);
 }
 
 EXPORT void append_best_tokens(Program* program, Rows logits, Index* out) {

@@ -32,13 +32,16 @@ class Program {
     Index size() const { return operations.size(); }
 
     // Runs the operations from `begin` to `end`. Ranks exchange their sums between two such runs.
-    void run(const Step& step, Index begin, Index end) {
-        first_operation = begin;
+    void run(const Step& step, Index begin, Index end) { run(step, operations.data() + begin, end - begin); }
+
+    // Lends the threads to operations that need not be its own.
+    void run(const Step& step, const std::unique_ptr<Operation>* first, Index count) {
+        running = first;
         first_tasks.assign(1, 0);
-        for (Index index = begin; index < end; index++)
-            first_tasks.push_back(first_tasks.back() + operations[index]->plan(step, helpers.size() + 1));
+        for (Index index = 0; index < count; index++)
+            first_tasks.push_back(first_tasks.back() + running[index]->plan(step, helpers.size() + 1));
         taken = done = 0;
-        announce([&] { current = &step, steps++; });
+        if (first_tasks.back() > 1) announce([&] { current = &step, steps++; });
         work(step);
         wait_until([&] { return done == first_tasks.back(); });
         {
@@ -50,7 +53,7 @@ class Program {
 
   private:
     std::vector<std::unique_ptr<Operation>> operations;
-    Index first_operation = 0;
+    const std::unique_ptr<Operation>* running = nullptr;
     std::vector<Index> first_tasks;
     std::vector<std::thread> helpers;
 
@@ -69,7 +72,7 @@ class Program {
         for (Index task; (task = taken++) < first_tasks.back(); done++) {
             while (task >= first_tasks[index + 1]) index++;
             wait_until([&] { return done >= first_tasks[index]; });
-            operations[first_operation + index]->run(step, task - first_tasks[index]);
+            running[index]->run(step, task - first_tasks[index]);
         }
     }
 
