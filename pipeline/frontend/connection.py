@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from http import HTTPStatus
 from typing import ClassVar
 
@@ -11,8 +12,20 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pipeline.errors import RequestError
 from pipeline.frontend.openai.replies import error_body
+from pipeline.frontend.stream import WriteNow
 
 MAX_HEADER_BYTES = 64 << 10
+
+_unflushed: defaultdict[asyncio.Transport, list[bytes]] = defaultdict(list)
+
+
+def flush_streams() -> None:
+    """Must come before any task runs again. However many pieces a client has, it is one write."""
+    for transport, pieces in _unflushed.items():
+        if not transport.is_closing():
+            chunk = b"".join(pieces)
+            transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+    _unflushed.clear()
 
 
 class Connection(HttpToolsProtocol):
@@ -86,7 +99,7 @@ class Connection(HttpToolsProtocol):
         self._header_bytes, self._in_body = 0, True
         if not (self._pipelined or self.parser.should_upgrade()):
             super().on_headers_complete()
-            self.scope["write_now"] = self._write_now  # type: ignore[typeddict-unknown-key]
+            self.scope["write_now"] = self._writer()  # type: ignore[typeddict-unknown-key]
             # Closing on a client that is still sending would cost it an early refusal.
             self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
 
@@ -102,12 +115,17 @@ class Connection(HttpToolsProtocol):
             if not self._keep_alive:
                 self.shutdown()
 
-    def _write_now(self, piece: bytes) -> bool:
-        """A chunk of the streamed reply that is under way, unless the client is behind."""
-        if self.flow.write_paused or self.transport.is_closing():
-            return False
-        self.transport.write(b"%x\r\n%b\r\n" % (len(piece), piece))
-        return True
+    def _writer(self) -> WriteNow:
+        """For the pieces of a streamed reply. A closure, since it is called for every token."""
+        flow, transport = self.flow, self.transport
+
+        def write_now(piece: bytes) -> bool:
+            if flow.write_paused:
+                return False
+            _unflushed[transport].append(piece)
+            return True
+
+        return write_now
 
     def _check_pace(self) -> None:
         now, timeout = time.monotonic(), self.client_timeout

@@ -57,7 +57,6 @@ class Dispatcher:
         self.model = model
         self.capacity = capacity
         self.settings = settings
-        self.caught_up = True  # whether the frontend keeps pace with the engines
         self._frontend, self._copy = frontend, copy
         self._admission = admission
         self._send = send
@@ -179,7 +178,7 @@ class Dispatcher:
             status = 400 if delta.finish == "grammar" else 500
             ticket.stream.fail(RequestError(FAILURES[delta.finish], status=status))
         else:
-            ticket.stream.put(entry.index, delta, self.caught_up)
+            ticket.stream.put(entry.index, delta)
 
     def _new_id(self) -> str:
         return request_id(self._frontend, self._copy, next(self._serials))

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from pipeline.errors import RequestError
 from pipeline.frontend.parsing import parse
+from pipeline.frontend.stream import WriteNow
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -26,7 +27,7 @@ class Channel(NamedTuple):
     """ASGI's `send`, and a way past it for the pieces of a stream: see `Connection`."""
 
     send: Send
-    write_now: Callable[[bytes], bool]
+    write_now: WriteNow
 
 
 def json_response(

@@ -95,10 +95,18 @@ class Journal:
                 self._deliver(entry, Delta("", None, [], 0, "length"))
         self._dispatch()
 
-    def record(self, delta: Delta) -> None:
-        entry = self._live.get(delta.id)
-        if entry is None:
-            return
+    def record(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if not (entry := self._live.get(delta.id)):
+                continue
+            if delta.token is None or delta.finish or entry.suspicion or not entry.output:
+                self._record(entry, delta)
+            else:  # in mid-stream, which is most of a frontend's work
+                entry.output.append(delta.token)
+                entry.ticket.tenant.tokens.spend(1)
+                entry.ticket.stream.put(entry.index, delta)
+
+    def _record(self, entry: Entry, delta: Delta) -> None:
         if entry.submit is CONTROL:
             accused, verdict = self._verdicts.pop(entry)
             accused.ticket.stream.fail(verdict)

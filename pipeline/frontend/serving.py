@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 from collections.abc import Iterator
 from typing import Any, cast
@@ -10,7 +11,7 @@ import uvicorn
 
 from pipeline.config import Config
 from pipeline.frontend.app import create_app
-from pipeline.frontend.connection import Connection
+from pipeline.frontend.connection import Connection, flush_streams
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.ledger import Ledger
 from pipeline.messages import Heartbeat, Progress, Ready
@@ -59,7 +60,10 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
 
     def deliver() -> None:
         revision = board.status.revision
-        board.handle_all(list(mailbox.receive()))
+        # Not while more arrive, or a frontend that is behind would never get to its sockets.
+        for message in list(mailbox.receive()):
+            board.handle(message)
+        flush_streams()
         server.should_exit = board.shutdown is not None
         if board.status.revision != revision:
             report()
@@ -69,6 +73,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver)
     serving = asyncio.create_task(server.serve([socket.socket(fileno=reception.listener)]))
+    gc.freeze()  # a full collection of all that is imported would pause the streams
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():
         mailbox.send(SUPERVISOR, Heartbeat(name, board.load()))

@@ -5,11 +5,15 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.json import encode
+
 from pipeline.errors import RequestError
 from pipeline.messages import Delta, FinishReason, Part, ScoredPiece, Tokenized, merge_parts
 
 # Unread pieces of text are joined at this many, since each costs far more than its characters.
 LOOSE_PIECES = 256
+
+WriteNow = Callable[[bytes], bool]  # false if the client is behind
 
 
 class Event(NamedTuple):
@@ -49,8 +53,9 @@ class Stream:
         self.prompt_tokens = self.output_tokens = self._reasoning_tokens = 0
         self.tokenized = Tokenized("")
         self.begun = False  # whether the engine has answered
-        # Writes a choice's text at once, if it can. Waking the reader costs several times that.
-        self.shortcut: Callable[[int, str], bool] | None = None
+        # For a choice, how to write its text at once, and what surrounds that as JSON. Waking the
+        # reader costs several times as much.
+        self.outlets: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
         self._idle = False  # whether the reader has sent all that it has read
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
@@ -63,15 +68,14 @@ class Stream:
         self.choices += count
         self.unfinished += count
 
-    def put(self, index: int, delta: Delta, at_once: bool = False) -> None:
-        """Unless `at_once`, more is about to come, and is better merged with this."""
+    def put(self, index: int, delta: Delta) -> None:
         if self._error:
             return
         self.output_tokens += delta.token is not None
-        if at_once and self._idle and self.shortcut and len(delta.parts) == 1:
-            [part] = delta.parts
-            plain = part.kind == "text" and not (delta.finish or delta.scores or self._unread)
-            if plain and self.shortcut(index, part.text):
+        if self._idle and (outlet := self.outlets.get(index)) and len(delta.parts) == 1:
+            [part], (write_now, frame) = delta.parts, outlet
+            plain = part.kind == "text" and not (delta.finish or delta.scores)
+            if plain and write_now(encode(part.text).join(frame)):
                 return
         choice = self._choices[index]
         if choice.cached_tokens is None:
@@ -90,7 +94,7 @@ class Stream:
         if delta.finish:
             choice.finish, choice.stop_string = delta.finish, delta.stop_string
             self.unfinished -= 1
-        self._unread[index] = None
+        self._unread[index], self._idle = None, False
         self._changed.set()
 
     def fail(self, error: RequestError) -> None:

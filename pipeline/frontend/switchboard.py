@@ -153,20 +153,11 @@ class Switchboard:
             raise reply.error()
         return reply
 
-    def handle_all(self, messages: list[ToFrontend]) -> None:
-        steps = sum(isinstance(message, Deltas) for message in messages)
-        replicas = sum(len(copy.replicas) for copy in self.status.copies.values())
-        for copy in self._copies.values():
-            copy.caught_up = steps <= 2 * replicas
-        for message in messages:
-            self.handle(message)
-
     def handle(self, message: ToFrontend) -> None:
         match message:
             case Deltas(deltas):  # from one detokenizer, and so of one copy
                 if copy := self._copies.get(copy_of(deltas[0].id)):
-                    for delta in deltas:
-                        copy.journal.record(delta)
+                    copy.journal.record(deltas)
             case Tokenized(id) | Refused(id) if copy := self._copies.get(copy_of(id)):
                 copy.tokenizers.answer(message)
             case Answer() | Refused():

@@ -1,7 +1,7 @@
 """Replies, whole and streamed, and errors."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import ClassVar
 
 from msgspec.json import encode
@@ -11,7 +11,7 @@ from pipeline.frontend.chat import Json
 from pipeline.frontend.http import event, new_id
 from pipeline.frontend.openai import logprobs
 from pipeline.frontend.openai.requests import StreamOptions
-from pipeline.frontend.stream import Event, Stream, Usage
+from pipeline.frontend.stream import Event, Stream, Usage, WriteNow
 from pipeline.messages import Part
 
 
@@ -39,32 +39,25 @@ class Reply:
         }
 
     async def events(
-        self, stream: Stream, options: StreamOptions | None, write_now: Callable[[bytes], bool]
+        self, stream: Stream, options: StreamOptions | None, write_now: WriteNow
     ) -> AsyncIterator[bytes]:
         """A failure ends the stream with an error and no [DONE], so it cannot pass for a reply."""
         options = options or StreamOptions()
         chunk = self._head | {"object": self.chunk_object}
         if options.include_usage:
             chunk["usage"] = None
-        frames: dict[int, tuple[bytes, bytes]] = {}  # around the text, once a choice has opened
-
-        def write_text(choice: int, text: str) -> bool:
-            frame = frames.get(choice)
-            return frame is not None and write_now(frame[0] + encode(text) + frame[1])
-
-        if not options.continuous_usage_stats:
-            stream.shortcut = write_text
         try:
             async for batch in stream:
                 if options.continuous_usage_stats:
                     chunk["usage"] = _usage(stream.usage())
                 choices = (choice for each in batch for choice in self.chunk_choices(each))
                 yield b"".join(event(chunk | {"choices": [choice]}) for choice in choices)
-                for index in {each.choice for each in batch} - frames.keys():
+                if options.continuous_usage_stats:
+                    continue
+                for index in {each.choice for each in batch} - stream.outlets.keys():
                     [blank] = self.chunk_choices(Event(index, [Part("text", "\0")], None))
-                    frames[index] = event(chunk | {"choices": [blank]}).rpartition(encode("\0"))[
-                        ::2
-                    ]
+                    before, _, after = event(chunk | {"choices": [blank]}).rpartition(encode("\0"))
+                    stream.outlets[index] = write_now, (before, after)
         except RequestError as error:
             yield event(error_body(error))
             return
