@@ -71,6 +71,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
     ends = [tokens[text] for text in (special.get("eos_token"), GEMMA_RESULT) if text in tokens]
     for name in ("config.json", "generation_config.json"):
         ends += read_json(folder / name, _EndTokens, optional=True).ids()
+    weights_digest = _digest(folder, "*.safetensors")
     return Model(
         folder=str(folder.resolve()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
@@ -81,16 +82,16 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         chat_template=template,
         markup=detect_markup(template, tokens),
         special_tokens=special,
-        fingerprint=_fingerprint(folder, template, settings),
-        weights_digest=_digest(folder, "*.safetensors"),
+        fingerprint=_fingerprint(folder, weights_digest, template, settings),
+        weights_digest=weights_digest,
         has_logits=settings.device != "fake",
     )
 
 
-def _fingerprint(folder: Path, template: str | None, settings: Settings) -> str:
+def _fingerprint(folder: Path, weights: str, template: str | None, settings: Settings) -> str:
     numerics = settings.device, settings.dtype, settings.tensor_parallel_size, settings.rope_scaling
     modes = settings.static_shapes, settings.quantization
-    files = _digest(folder, "*.safetensors"), _digest(folder, "*config.json")
+    files = weights, _digest(folder, "*config.json")
     digest = hashlib.sha256(repr((VERSION, template, numerics, modes, files)).encode())
     return f"fp_{digest.hexdigest()[:12]}"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline import machine, neuron_host
+from pipeline import machine
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.graph import graph_inputs, join_ranks
@@ -18,15 +18,12 @@ from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.errors import StartupError
 from pipeline.sizing.neuron import Plan, make_plan
 
 log = logging.getLogger(__name__)
 
 
 def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
-    if not neuron_host.visible_cores():
-        raise StartupError(f"--device neuron: {neuron_host.NO_CORES}")
     plan = make_plan(settings, model.architecture)
     plan.check_host(machine.available_memory())
     path = ensure_artifact(settings, model.folder, plan)
