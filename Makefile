@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-clients test-ray test-xla lint
+.PHONY: run test test-clients test-dashboards test-ray test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
@@ -15,6 +15,10 @@ test: .venv/installed-dev
 # Real clients, in an environment of their own, against the server from .venv.
 test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_modules/installed
 	.venv-clients/bin/python -m pytest tests/clients
+
+# The live page in Chromium, and the metrics in Prometheus. It needs chromium, prometheus and promtool.
+test-dashboards: .venv/installed-dev .venv/installed-browser
+	$(BIN)/python -m pytest tests/dashboards $(ARGS)
 
 # A head and a worker node, in a network namespace with no route out. So the download comes first.
 test-ray: .venv/installed-dev .venv/installed-ray

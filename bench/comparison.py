@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -79,18 +80,23 @@ def chosen_workloads(arguments: argparse.Namespace) -> list[Workload]:
     return [dataclasses.replace(NAMED[base], name=f"custom {base}", **changes) for base in bases]
 
 
-def compare(targets: Sequence[Target], arguments: argparse.Namespace) -> int:
+def compare(
+    targets: Sequence[Target],
+    arguments: argparse.Namespace,
+    around_runs: AbstractContextManager[None] | None = None,
+) -> int:
     """Prints the report, and returns the exit status: 1 if any request failed."""
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     workloads = chosen_workloads(arguments)
     for target in targets:
         target.run(WARM_UP, seed, lambda: None)
-    results: list[Figures] = [
-        result
-        for workload in workloads
-        for result in _alternate(targets, workload, range(seed, seed + arguments.runs))
-    ]
-    print(table(results), file=sys.stderr if arguments.json == "-" else sys.stdout)
+    with around_runs or nullcontext():
+        results: list[Figures] = [
+            result
+            for workload in workloads
+            for result in _alternate(targets, workload, range(seed, seed + arguments.runs))
+        ]
+        print(table(results), file=sys.stderr if arguments.json == "-" else sys.stdout)
     document = json.dumps({"version": 1, "seed": seed, "results": results}, indent=2)
     if arguments.json == "-":
         print(document)

@@ -5,8 +5,9 @@ import asyncio
 import re
 import subprocess
 import sys
+import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +61,10 @@ def local_server(
 ) -> Iterator[LocalServer]:
     model = model_dir or DEFAULT_MODEL
     command = [sys.executable, str(program), "--model-dir", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
+        relay = threading.Thread(target=_show_all_but_requests, args=[process.stderr])
+        relay.start()
         try:
             assert process.stdout
             announced = re.search(r" at (http://\S+)/v1$", process.stdout.readline())
@@ -69,3 +73,11 @@ def local_server(
             yield LocalServer(announced[1], process.pid)
         finally:
             process.terminate()
+            relay.join()
+
+
+def _show_all_but_requests(log: Iterable[str]) -> None:
+    """The server still writes those lines, so that it is measured as people run it."""
+    for line in log:
+        if not re.search(r': request id=|"message": "request"', line):
+            print(line, end="", file=sys.stderr)

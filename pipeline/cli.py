@@ -1,4 +1,4 @@
-"""The command line: serve, compile or doctor."""
+"""The command line: serve, profile, compile or doctor."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ from pipeline import logs
 from pipeline.commands.compile import compile_model
 from pipeline.commands.doctor import doctor
 from pipeline.commands.flags import PROGRAM, parse_command
+from pipeline.commands.profile import profile
 from pipeline.config import Config
 from pipeline.errors import StageDiedError, StartupError
 from pipeline.supervisor.banner import banner
@@ -30,9 +31,12 @@ def _run(arguments: Sequence[str]) -> int:
     # An exception would wait for a download's threads, and there is nothing to clean up yet.
     _on_stop_signals(lambda number, _: os._exit(128 + number))
     try:
+        if arguments and arguments[0] == "profile":
+            logs.set_title("profile")  # which hides the key
+            return profile(arguments[1:])
         command = parse_command(arguments, os.environ)
         config, role = command.config, command.name.replace("serve", "supervisor")
-        logs.configure(role, config.server.log_level)
+        logs.configure(role, config.server.log_level, config.server.log_format)
         logs.set_title(role)
         if command.name == "serve":
             return _serve(config)

@@ -155,6 +155,10 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], about("the least severe messages to log")
     ] = "info"
+    log_format: Annotated[Literal["text", "json"], about("how each line of the log is written")] = (
+        "text"
+    )
+    open_metrics: Annotated[bool, about("let /metrics be read without a key")] = False
 
 
 class Declared(Struct, frozen=True):

@@ -31,6 +31,7 @@ class RequestError(Exception):
         status: int = 400,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        cause: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -38,6 +39,7 @@ class RequestError(Exception):
         self.status = status
         self.code = code
         self.headers = headers
+        self.cause = cause  # for the log and the metrics, where the status and code do not tell
 
 
 def too_many_requests(message: str, code: str, wait_seconds: float) -> RequestError:

@@ -32,6 +32,10 @@ class Tallies:
     def total(self, index: int) -> float:
         return sum(self._cells[index * self._seats : (index + 1) * self._seats])
 
+    def totals(self) -> list[float]:
+        seats = (self._cells[seat :: self._seats].tolist() for seat in range(self._seats))
+        return list(map(sum, zip(*seats, strict=True)))
+
 
 class Ledger:
     """Hands out memory in turn, so every frontend must ask for the same things in one order."""

@@ -224,6 +224,7 @@ class Output(Record, gc=False):
     finish: FinishReason | None = None
     cached_tokens: int = 0
     scores: list[Score] | None = None  # of this token; the first Output has the prompt's before it
+    scheduled_at: float | None = None  # the first Output tells when the first step began
 
 
 class Step(Message):
@@ -274,6 +275,7 @@ class Delta(Record, gc=False):
     finish: FinishReason | None = None
     scores: list[ScoredPiece] | None = None
     stop_string: str | None = None  # the one that ended it
+    scheduled_at: float | None = None
 
 
 class Deltas(Message):
@@ -309,6 +311,14 @@ class Failed(Message):
 class Heartbeat(Message):
     process: str
     load: dict[str, int]
+    busy_seconds: float = 0.0
+
+
+class Spans(Message):
+    process: str
+    profile: str
+    batch: bytes  # as in telemetry/spans.py
+    last: bool
 
 
 # Frontend to supervisor
@@ -353,6 +363,16 @@ class Recall(Message):
     delete: bool = False
 
 
+class Profile(Message):
+    id: str
+    seconds: float
+    torch: bool
+
+
+class EndProfile(Message):
+    profile: str | None  # or whichever is running
+
+
 # Frontend to frontend
 
 
@@ -376,14 +396,23 @@ class Replaced(Message):
     from_outside: bool = False  # as far as can be told, it did not cause its own death
 
 
+class Watch(Message):
+    """Begin to record spans, or end."""
+
+    profile: str
+    on: bool
+    torch: bool = False
+
+
 # Supervisor to frontend
 
 
 class Answer(Message):
-    """To an Order, a Keep or a Recall, unless it is Refused."""
+    """To a Question, unless that is Refused."""
 
     id: str
     stored: Stored | None = None
+    trace: bytes = b""
 
 
 class Found(Message):
@@ -399,13 +428,23 @@ class Dismissed(Message):
     processes: list[str]
 
 
+class Post(Struct, array_like=True, frozen=True):
+    """A place in the server. It outlasts the processes that hold it, over restarts and reloads."""
+
+    role: Role | Literal["supervisor"]
+    model: str | None = None
+    index: int = 0  # among those of its role and model
+
+
 class Process(Struct):
-    role: Role
+    role: Role | Literal["supervisor"]
     pid: int | None  # None while a restart waits
     model: str | None
     replica: int | None
     restarts: int
     load: dict[str, int]
+    index: int = 0
+    memory_bytes: int = 0
 
 
 class Replica(Record):
@@ -437,6 +476,9 @@ class Status(Message, kw_only=True):
     models: dict[str, ModelStatus] = {}
     copies: dict[int, CopyStatus] = {}
     processes: list[Process] = []
+    supervisor: Process | None = None
+    totals: list[tuple[Post, dict[str, float]]] = []
+    born: float = 0.0  # on the monotonic clock
 
 
 class Shutdown(Message):
@@ -444,12 +486,12 @@ class Shutdown(Message):
     failed: bool
 
 
-ToTokenizer = Tokenize | Abort | Replaced
-ToEngine = Submit | Abort | Replaced
-ToRank = Load | Run | Replaced
-ToDetokenizer = Step | Replaced
-ToFrontend = (
-    Tokenized | Refused | Deltas | Evict | Answer | Found | Dismissed | Status | Replaced | Shutdown
-)
+Question = Order | Keep | Recall | Profile
+ToTokenizer = Tokenize | Abort | Replaced | Watch
+ToEngine = Submit | Abort | Replaced | Watch
+ToRank = Load | Run | Replaced | Watch
+ToDetokenizer = Step | Replaced | Watch
+FromSupervisor = Answer | Found | Dismissed | Status | Replaced | Watch | Shutdown
+ToFrontend = Tokenized | Refused | Deltas | Evict | FromSupervisor
 FromChild = Ready | Paired | Failed | Heartbeat | Progress
-ToSupervisor = FromChild | Broken | Order | Keep | Recall
+ToSupervisor = FromChild | Spans | Broken | Question | EndProfile

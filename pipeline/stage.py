@@ -17,8 +17,9 @@ from pipeline import logs
 from pipeline.checkpoint.model import Model
 from pipeline.config import Declared, Settings
 from pipeline.errors import StartupError
-from pipeline.messages import Failed, Heartbeat, Message, Role
+from pipeline.messages import Failed, Heartbeat, Message, Role, Watch
 from pipeline.notes import Notes
+from pipeline.telemetry.spans import recorder
 from pipeline.transport import Incoming, Mailbox
 
 log = logging.getLogger(__name__)
@@ -85,24 +86,40 @@ class Stage(Generic[Incoming]):
 
 def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None:
     """Heartbeats come from the loop itself, so they stop when it does."""
-    next_heartbeat = 0.0
+    next_heartbeat, began, waited = 0.0, time.monotonic(), 0.0
 
     def send(outgoing: Outgoing) -> None:
         nonlocal next_heartbeat
         for destination, message in outgoing:
             mailbox.send(destination, message)
         if (now := time.monotonic()) >= next_heartbeat:
-            mailbox.send(SUPERVISOR, Heartbeat(name, stage.load()))
+            send_heartbeat(mailbox, Heartbeat(name, stage.load(), now - began - waited))
             next_heartbeat = now + HEARTBEAT_SECONDS
 
     while True:
         if stage.busy:
-            send(stage.work())
+            with recorder.span("work"):
+                send(stage.work())
         else:
+            waited -= time.monotonic()
             mailbox.wait(HEARTBEAT_SECONDS)
+            waited += time.monotonic()
             send(())
         for message in mailbox.receive():
-            send(stage.handle(message))
+            with recorder.handling(message):
+                send(stage.handle(message))
+            if isinstance(message, Watch):
+                obey_watch(mailbox, message, name)
+
+
+def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
+    for message in (heartbeat, *recorder.take(heartbeat.process)):
+        mailbox.send(SUPERVISOR, message)
+
+
+def obey_watch(mailbox: Mailbox[Any], watch: Watch, name: str) -> None:
+    for spans in recorder.obey(watch, name):
+        mailbox.send(SUPERVISOR, spans)
 
 
 def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) -> None:
@@ -113,7 +130,7 @@ def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) ->
     folder = assignment.socket_folder
     lifeline = die_with_parent(leftovers=folder)
     logs.set_title(assignment.role)
-    logs.configure(assignment.name, assignment.settings.log_level)
+    logs.configure(assignment.name, assignment.settings.log_level, assignment.settings.log_format)
     mailbox: Mailbox[Any] = Mailbox(folder, assignment.name, accepts)
     try:
         main(assignment, mailbox)

@@ -12,6 +12,7 @@ import msgspec
 import zmq
 
 from pipeline.messages import Dismissed, Message, Replaced
+from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class Mailbox(Generic[Incoming]):
 
     def send(self, name: str, message: Message) -> None:
         if name not in self._dead:
-            self.connect(name).send(self._encoder.encode(message))
+            with recorder.sending(message):
+                self.connect(name).send(self._encoder.encode(message))
 
     def forget(self, *names: str) -> None:
         """Drops what is queued for dead processes, and whatever is sent to them later."""
@@ -65,7 +67,8 @@ class Mailbox(Generic[Incoming]):
         """The messages that have arrived. Never blocks."""
         while self._inbox.get(zmq.EVENTS):
             try:
-                message = self._decoder.decode(self._inbox.recv())
+                with recorder.span("receive"):
+                    message = self._decoder.decode(self._inbox.recv())
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 log.error("dropped a malformed frame: %r", error)
                 continue

@@ -52,6 +52,8 @@ EXAMPLES = {
     "tls_cert": ("cert.pem", "cert.pem"),
     "tls_key": ("key.pem", "key.pem"),
     "log_level": ("DEBUG", "debug"),
+    "log_format": ("json", "json"),
+    "open_metrics": ("true", True),
     "fake_step_ms": ("5", 5.0),
     "fake_script": ("script.json", "script.json"),
 }

@@ -8,15 +8,31 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import FieldInfo
 
+from pipeline import VERSION
 from pipeline.commands.config_file import Layers, read_file
 from pipeline.config import SECRETS, Config, Settings, flag_for
 from pipeline.errors import StartupError
 
 PROGRAM = "neuron-pipeline"
 COMMANDS = {
-    "serve": "Serve a model through an OpenAI-compatible API. Other commands: compile, doctor.",
-    "compile": "Compile a model for Neuron ahead of time. Give it the flags that you serve with.",
-    "doctor": "Check the Neuron SDK and cores, and with --model-dir say what fits on each core.",
+    "serve": "Serve a model through an OpenAI-compatible API (the default).",
+    "profile": "Record every process of a running server, and name the bottleneck.",
+    "compile": "Compile for Neuron ahead of time, with the flags that you serve with.",
+    "doctor": "Check the Neuron SDK and cores, and say what of a model fits on each.",
+}
+
+# For --help: each heading, and the setting with which it begins.
+GROUPS = {
+    "model_dir": "the model",
+    "max_model_len": "sizes and parallelism",
+    "static_shapes": "static shapes and Neuron",
+    "tokenizer_workers": "text",
+    "max_queue": "the model's queue and timeouts",
+    "fake_step_ms": "the fake device",
+    "host": "the server",
+    "client_timeout": "timeouts and stopping",
+    "api_key": "keys, limits and TLS",
+    "log_level": "logs and metrics",
 }
 
 
@@ -26,7 +42,7 @@ class Command(NamedTuple):
     self_test: bool
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message} (see --help)")
 
@@ -34,20 +50,24 @@ class _Parser(argparse.ArgumentParser):
 def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> Command:
     """A flag beats its environment variable, which beats the file, which beats the default."""
     name, *rest = arguments if arguments and arguments[0] in COMMANDS else ["serve", *arguments]
-    parser = _Parser(
+    parser = Parser(
         prog=PROGRAM if name == "serve" else f"{PROGRAM} {name}",
-        description=COMMANDS[name],
-        epilog="Each flag can also be set in the environment: --max-model-len as "
-        "PIPELINE_MAX_MODEL_LEN.",
+        usage=f"%(prog)s {'[COMMAND] ' * (name == 'serve')}--model-dir MODEL [flags]",
+        description=_commands() if name == "serve" else COMMANDS[name],
+        epilog="A flag can also be a variable: --max-model-len is PIPELINE_MAX_MODEL_LEN.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {VERSION}")
     if name == "doctor":
         about = "run a tiny model on --device, and compare it with the CPU"
         parser.add_argument("--self-test", action="store_true", help=about)
     parser.add_argument("--config", help="a TOML file of settings and models")
     fields = msgspec.structs.fields(Settings)
     for field in fields:
-        parser.add_argument(flag_for(field.name), **_argparse_options(field))
+        if field.name in GROUPS:
+            group = parser.add_argument_group(GROUPS[field.name])
+        group.add_argument(flag_for(field.name), **_argparse_options(field))
     parsed, unknown = parser.parse_known_args(rest)
     if unknown:  # the value after a mistyped flag could be a key
         names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
@@ -74,19 +94,25 @@ def from_environment(environment: Mapping[str, str], skip: Collection[str] = ())
     return values
 
 
+def _commands() -> str:
+    listed = "\n".join(f"  {name:<9}{about}" for name, about in COMMANDS.items())
+    return f"commands, each with its own --help:\n{listed}"
+
+
 def _argparse_options(field: FieldInfo) -> dict[str, Any]:
     described = inspect.type_info(field.type)
     assert isinstance(described, inspect.Metadata)
     assert described.extra_json_schema
     options: dict[str, Any] = {"help": described.extra_json_schema["description"]}
+    options["metavar"] = "VALUE"
     if field.default == ():
-        options |= {"nargs": "+", "action": "extend", "metavar": "VALUE"}
+        options |= {"nargs": "+", "action": "extend"}
     elif field.default is False:
-        options["action"] = argparse.BooleanOptionalAction
+        options = {"help": options["help"], "action": argparse.BooleanOptionalAction}
     elif field.default not in (None, ""):
         options["help"] += f" (default: {field.default})"
     if isinstance(described.type, inspect.LiteralType):
-        options |= {"choices": described.type.values, "type": str.lower}
+        options |= {"choices": described.type.values, "type": str.lower, "metavar": None}
     return options
 
 

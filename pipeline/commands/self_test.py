@@ -38,6 +38,7 @@ def self_test(settings: Settings) -> int:
             dtype=settings.dtype,
             quantization=settings.quantization,
             log_level=settings.log_level,
+            log_format=settings.log_format,
         )
         tested = replace(
             common,

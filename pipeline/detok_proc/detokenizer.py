@@ -101,7 +101,8 @@ class Detokenizer(Stage[ToDetokenizer]):
         if prompt:
             parts.insert(0, Part("text", prompt))
         matched = stream.stops.matched if stream.stops else None
-        return Delta(output.id, output.token, parts, output.cached_tokens, finish, pieces, matched)
+        ending = finish, pieces, matched, output.scheduled_at
+        return Delta(output.id, output.token, parts, output.cached_tokens, *ending)
 
 
 def _failure(request: str) -> Delta:

@@ -16,10 +16,12 @@ from pipeline.messages import (
     Step,
     Submit,
     ToEngine,
+    Watch,
     frontend_of,
 )
 from pipeline.notes import Notes
 from pipeline.stage import SUPERVISOR, Outgoing, Stage
+from pipeline.telemetry.spans import recorder
 
 
 class Engine(Stage[ToEngine]):
@@ -34,7 +36,7 @@ class Engine(Stage[ToEngine]):
         self._compiling: dict[str, tuple[Request, Future[Guide]]] = {}  # oldest first
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
-        self._steps = 0
+        self._steps = self._batched = self._batch_size = 0
         self._report = Step(name, [], [])  # what the detokenizer has not yet been told
         self._dead_frontends: set[str] = set()  # their last messages can come after the news
 
@@ -46,7 +48,9 @@ class Engine(Stage[ToEngine]):
         )
 
     def load(self) -> dict[str, int]:
-        return self._scheduler.load() | self._backend.load() | {"steps": self._steps}
+        own = {"steps": self._steps, "batched_requests": self._batched}
+        own["batch_size"] = self._batch_size if self.busy else 0
+        return self._scheduler.load() | self._backend.load() | own
 
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
@@ -68,19 +72,17 @@ class Engine(Stage[ToEngine]):
             case Replaced("detokenizer", self._detokenizer, successor):
                 self._detokenizer = successor
                 return [(SUPERVISOR, Paired(self._name, successor))]
+            case Watch(_, _, torch):
+                self._backend.profile_with_torch(torch)
         return ()
 
     def work(self) -> Outgoing:
         if self._compiling:
             self._admit_compiled()
-        if chunks := self._scheduler.schedule():
-            self._steps += 1
-            self._in_flight.append(chunks)
-            self._note_what_is_in_flight()
-            self._backend.forward(chunks)
-            if len(self._in_flight) > 1:
-                self._commit()  # a draw's penalties and mask depend on the token before it
-            self._backend.sample(chunks)
+        with recorder.span("schedule"):
+            chunks = self._scheduler.schedule()
+        if chunks:
+            self._run(chunks)
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
             self._commit()
@@ -112,9 +114,24 @@ class Engine(Stage[ToEngine]):
                 self._scheduler.add(request)
             patience = 0
 
+    def _run(self, chunks: list[Chunk]) -> None:
+        self._steps += 1
+        self._batched += len(chunks)
+        self._batch_size = len(chunks)
+        self._in_flight.append(chunks)
+        self._note_what_is_in_flight()
+        with recorder.span("forward", _sizes(chunks) if recorder.on else None):
+            self._backend.forward(chunks)
+        if len(self._in_flight) > 1:
+            self._commit()  # a draw's penalties and mask depend on the token before it
+        with recorder.span("sample"):
+            self._backend.sample(chunks)
+
     def _commit(self) -> None:
-        oldest = self._in_flight.popleft()
-        self._report.outputs += self._scheduler.commit(oldest, self._backend.wait())
+        with recorder.span("wait for the device"):
+            results = self._backend.wait()
+        with recorder.span("commit"):
+            self._report.outputs += self._scheduler.commit(self._in_flight.popleft(), results)
         if not self._in_flight:
             self._notes.write({})
 
@@ -124,3 +141,7 @@ class Engine(Stage[ToEngine]):
         self._notes.write(
             {c.request.id: c.end - c.drafts - c.request.prompt_length for c in chunks}
         )
+
+
+def _sizes(chunks: list[Chunk]) -> dict[str, int]:
+    return {"requests": len(chunks), "tokens": sum([len(chunk.tokens) for chunk in chunks])}

@@ -36,6 +36,7 @@ class Request:
         self.drafter = Drafter()
         self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
         self.block_hashes: list[bytes] = []
+        self.scheduled_at: float | None = None  # until it is reported
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         # The positions whose logits are still needed, to score the prompt token that follows.
         self.unscored = range(len(prompt) - 1 if sampling.score_prompt else 0)
@@ -69,7 +70,8 @@ class Request:
         scores = None
         if self.unsent_scores and finish in (None, "stop", "length"):
             scores, self.unsent_scores = self.unsent_scores, []
-        return Output(self.id, token, finish, self.cached_tokens or 0, scores)
+        scheduled_at, self.scheduled_at = self.scheduled_at, None
+        return Output(self.id, token, finish, self.cached_tokens or 0, scores, scheduled_at)
 
     def finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self.sampling.stop_token_ids:

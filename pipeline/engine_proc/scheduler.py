@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. It holds no tensors and knows no device."""
 
+import time
 from collections.abc import Iterator
 from itertools import islice
 
@@ -242,7 +243,7 @@ class Scheduler:
         self._tables.open(request, tables)
         request.scheduled = request.computed = cached
         if request.cached_tokens is None:
-            request.cached_tokens = cached
+            request.cached_tokens, request.scheduled_at = cached, time.monotonic()
         self._waiting.remove(request)
         self._running[request.id] = request
         self._advance(request)

@@ -45,6 +45,10 @@ class Admission:
         """`seats` is how many choices the engines can run. Negative if some are free."""
         return int(self._choices.total(UNSTARTED) - max(0, seats - self._choices.total(STARTED)))
 
+    @property
+    def open(self) -> int:
+        return int(self._choices.total(UNSTARTED) + self._choices.total(STARTED))
+
     def enter(self, name: str, stream: Stream, seats: int) -> Ticket:
         """If the queue is full, the tenant with the most in it loses its newest request."""
         tenant = self._tenants[name]

@@ -17,23 +17,31 @@ from pipeline.frontend.anthropic.routes import anthropic_routes
 from pipeline.frontend.description import describe, describe_status
 from pipeline.frontend.health import health_routes
 from pipeline.frontend.http import json_response
+from pipeline.frontend.metrics import Metrics
+from pipeline.frontend.observer import Observer
 from pipeline.frontend.openai.replies import error_body
 from pipeline.frontend.openai.routes import openai_routes
 from pipeline.frontend.plain import plain_routes
 from pipeline.frontend.responses.routes import responses_routes
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.frontend.systemone import systemone_routes
+from pipeline.frontend.visit import this_visit
+from pipeline.ledger import Ledger
 
 
-def create_app(board: Switchboard, settings: Settings) -> ASGIApp:
+def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[ASGIApp, Observer]:
     async def status(request: Request) -> Response:
         return json_response(describe_status(board))
 
     async def index(request: Request) -> Response:
         return json_response(describe(board, settings, routes))
 
+    async def metrics(request: Request) -> Response:
+        return Metrics(board, observer).response()
+
     open_routes = health_routes(board, settings.freeze_timeout)
-    access = Access(settings, {route.path for route in open_routes})
+    open_paths = {route.path for route in open_routes}
+    access = Access(settings, open_paths | {"/metrics"} if settings.open_metrics else open_paths)
     routes = [
         *openai_routes(board),
         *responses_routes(board),
@@ -43,8 +51,10 @@ def create_app(board: Switchboard, settings: Settings) -> ASGIApp:
         *admin_routes(board),
         *open_routes,
         Route("/status", status),
+        Route("/metrics", metrics),
         Route("/", index),
     ]
+    observer = Observer(routes, board.meters, ledger)
     app = Starlette(
         routes=routes,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _error_response),
@@ -62,13 +72,20 @@ def create_app(board: Switchboard, settings: Settings) -> ASGIApp:
         await handler(scope, receive, send)
 
     # With no origins this adds nothing to a reply, and tells a preflight that it is not allowed.
-    return CORSMiddleware(
+    with_cors = CORSMiddleware(
         guarded,
         allow_origins=settings.cors_origins,
         allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
-        expose_headers=("retry-after", "x-should-retry"),
+        expose_headers=(
+            "retry-after",
+            "x-should-retry",
+            "x-request-id",
+            "x-typesafe-request-id",
+            "server-timing",
+        ),
     )
+    return observer.around(with_cors), observer
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -77,6 +94,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = RequestError(message, status=error.status_code, headers=error.headers)
     elif not isinstance(error, RequestError):
         error = RequestError("The server failed unexpectedly. Its log has the cause.", status=500)
+    this_visit().error = error
     path, status = request.scope["path"], error.status
     body = anthropic_error(error) if path.startswith("/v1/messages") else error_body(error)
     if path == "/v1/systemone" and status == 400:  # as TypeSafe's API answers a bad value

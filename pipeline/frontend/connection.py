@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import httptools
 import msgspec
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pipeline.errors import RequestError
 from pipeline.frontend.openai.replies import error_body
 from pipeline.frontend.stream import WriteNow
+from pipeline.frontend.visit import Visit
 
 MAX_HEADER_BYTES = 64 << 10
 
@@ -30,6 +33,7 @@ def flush_streams() -> None:
 
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
+    note_refusal: ClassVar[Callable[[RequestError], None]]
 
     _sending_since: float | None = None  # when the client began a request that is not yet whole
     _header_bytes = 0  # in a row, so that trailers count too
@@ -45,6 +49,10 @@ class Connection(HttpToolsProtocol):
     @property
     def _replying(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _visit(self) -> Visit | None:
+        return cast(Scope, self.cycle.scope).get("visit") if self._replying else None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -134,6 +142,8 @@ class Connection(HttpToolsProtocol):
         if not unsent or unsent != self._unsent:
             self._unsent, self._read_at = unsent, now
         if now - self._read_at >= timeout:
+            if visit := self._visit:
+                visit.too_slow = True
             self.transport.abort()
         elif self._sending_since and now - self._sending_since >= timeout:
             self._refuse(408, f"The request did not arrive within the limit of {timeout:g} s.")
@@ -144,7 +154,12 @@ class Connection(HttpToolsProtocol):
         # An idle client would take a refusal for the reply to its next request.
         answered = self.cycle and self.cycle.response_started and (self._in_body or self._replying)
         if not answered and (regardless or self._in_body or self._header_bytes):
-            body = msgspec.json.encode(error_body(RequestError(message, status=status)))
+            error = RequestError(message, status=status)
+            if visit := self._visit:
+                visit.status, visit.error = status, error
+            else:
+                Connection.note_refusal(error)
+            body = msgspec.json.encode(error_body(error))
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

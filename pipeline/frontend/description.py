@@ -41,7 +41,8 @@ def describe_status(board: Switchboard) -> Json:
         if process.load:
             load[process.role].update(process.load)
     models = [describe_model(status, name) for name in status.models]
-    return {"status": board.state, "models": models, "processes": status.processes, "load": load}
+    processes = {"processes": status.processes, "supervisor": status.supervisor}
+    return {"status": board.state, "models": models, **processes, "load": load}
 
 
 def describe_model(status: Status, name: str) -> Json:

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
@@ -11,11 +13,13 @@ from pipeline.errors import RequestError
 from pipeline.frontend.admission import Admission, Ticket
 from pipeline.frontend.generation import Generation
 from pipeline.frontend.journal import Entry, Journal
+from pipeline.frontend.quota import PROBE
 from pipeline.frontend.replicas import Replicas
 from pipeline.frontend.router import Router
 from pipeline.frontend.stream import Stream
 from pipeline.frontend.submits import make_submits
 from pipeline.frontend.tokenizer_pool import TokenizerPool
+from pipeline.frontend.visit import Visit, this_visit
 from pipeline.messages import (
     Broken,
     Capacity,
@@ -31,6 +35,8 @@ from pipeline.messages import (
     request_id,
 )
 from pipeline.stage import SUPERVISOR
+from pipeline.telemetry.meters import Meters
+from pipeline.telemetry.readings import Demand
 
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
 FLUSH_SECONDS = 1.0
@@ -52,6 +58,7 @@ class Dispatcher:
         settings: Settings,
         admission: Admission,
         router: Router,
+        meters: Meters,
         send: Callable[[str, Message], None],
     ) -> None:
         self.model = model
@@ -64,13 +71,18 @@ class Dispatcher:
         self._streams: set[Stream] = set()
         self._replicas = Replicas(router, copy, capacity)
         self.tokenizers = TokenizerPool(send)
-        self.journal = Journal(self._replicas, send, self._new_id, self._deliver)
+        observe_gap = partial(meters.gaps.observe, model.names[0])
+        self.journal = Journal(self._replicas, send, self._new_id, self._deliver, observe_gap)
 
     @property
     def seats(self) -> int:
         """How many choices can run at once. None can while it is recovering."""
         replicas = len(self._replicas.flowing()) if self.tokenizers.workers else 0
         return replicas * self.capacity.max_num_seqs
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self._admission.open, max(0, self._admission.waiting(self.seats)))
 
     @property
     def busy(self) -> bool:
@@ -80,11 +92,13 @@ class Dispatcher:
     @asynccontextmanager
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
-        context = self.capacity.max_model_len
+        context, visit = self.capacity.max_model_len, Visit() if tenant == PROBE else this_visit()
+        visit.model, visit.has_output = self.model.names[0], not generation.asks_questions
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
         entries: list[Entry] = []
         with self._admitted(tenant, stream) as ticket, ExitStack() as cleanup:
+            visit.stream, visit.admitted = stream, time.monotonic()
             limits = generation.options.timeout, self.settings.request_timeout
             if timeout := min(filter(None, limits), default=None):
                 later = asyncio.get_running_loop().call_later
@@ -92,6 +106,7 @@ class Dispatcher:
                     cleanup.callback(later(seconds, self._expire, stream, entries, at_once).cancel)
 
             tokenized = stream.tokenized = await self._prepare(generation, context, ticket)
+            visit.tokenized = time.monotonic()
             salt = "" if self.settings.share_prefix_cache else tenant
             submits = make_submits(generation, tokenized, self.model, context, tenant, salt)
             self._admission.add_choices(ticket, len(submits) - stream.choices)
@@ -99,7 +114,7 @@ class Dispatcher:
             stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
             ticket.tenant.tokens.spend(stream.prompt_tokens)
             for index, submit in enumerate(submits):
-                entries.append(Entry(submit, ticket, index))
+                entries.append(Entry(submit, ticket, index, earlier_id=tokenized.id))
                 self.journal.add(entries[-1])
                 cleanup.callback(self.journal.remove, entries[-1])
             if len(self.settings.api_key) > 1 or self.settings.admin_key:
@@ -137,7 +152,9 @@ class Dispatcher:
         self.journal.close()
         for stream in self._streams:
             if stream.unfinished:
-                stream.fail(RequestError("The model's processes failed.", status=500))
+                stream.fail(
+                    RequestError("The model's processes failed.", status=500, cause="model_failed")
+                )
 
     @contextmanager
     def _admitted(self, tenant: str, stream: Stream) -> Iterator[Ticket]:
@@ -161,6 +178,7 @@ class Dispatcher:
         return tokenized
 
     def _expire(self, stream: Stream, entries: list[Entry], at_once: bool) -> None:
+        stream.timed_out |= stream.unfinished > 0
         self.journal.expire(entries, at_once)
         if not entries and stream.unfinished:  # it is still with a tokenizer
             for index in range(stream.choices):
@@ -176,7 +194,8 @@ class Dispatcher:
             self._admission.finish_choice(ticket)
         if delta.finish in FAILURES:
             status = 400 if delta.finish == "grammar" else 500
-            ticket.stream.fail(RequestError(FAILURES[delta.finish], status=status))
+            cause = None if delta.finish == "error" else delta.finish
+            ticket.stream.fail(RequestError(FAILURES[delta.finish], status=status, cause=cause))
         else:
             ticket.stream.put(entry.index, delta)
 

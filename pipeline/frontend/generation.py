@@ -68,6 +68,10 @@ class Generation(Struct, kw_only=True):
         return self.prompts if isinstance(self.prompts, Chat) else None
 
     @property
+    def asks_questions(self) -> bool:
+        return isinstance(self.prompts, Questions)
+
+    @property
     def stops(self) -> list[str]:
         stop = self.options.stop or []
         return [stop] if isinstance(stop, str) else stop

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from pipeline.errors import RequestError
 from pipeline.frontend.parsing import parse
 from pipeline.frontend.stream import WriteNow
+from pipeline.telemetry.spans import recorder
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -86,9 +87,12 @@ class Cancellable(Generic[Body]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = self._parse(await _read_body(Request(scope, receive)))
+            raw = await _read_body(Request(scope, receive))
         except ClientDisconnect:
             return
+        with recorder.span("parse a body"):
+            body = self._parse(raw)
+        del raw  # a stream can last long
         channel = Channel(send, scope["write_now"])
         work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come

@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+import time
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -23,6 +25,7 @@ from pipeline.messages import (
     Submit,
     TextOptions,
 )
+from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,8 @@ class Entry:
     id: str | None = None  # new for each attempt, so that an old attempt's output is unknown
     replica: int = 0  # of that attempt
     output: "array[int]" = field(default_factory=lambda: array("i"))
+    earlier_id: str = ""  # its request's, wherever that last was
+    heard_at: float = 0.0  # of its latest token
     ending: bool = False  # its time is up
     suspicion: Suspicion | None = None
     acquitted: bool = False
@@ -57,9 +62,11 @@ class Journal:
         send: Callable[[str, Message], None],
         new_id: Callable[[], str],
         deliver: Callable[[Entry, Delta], None],
+        observe_gap: Callable[[float, int], None],
     ) -> None:
         self._replicas = replicas
         self._deliver = deliver
+        self._observe_gap = observe_gap
         self._send = send
         self._new_id = new_id
         self._live: dict[str, Entry] = {}
@@ -96,15 +103,22 @@ class Journal:
         self._dispatch()
 
     def record(self, deltas: list[Delta]) -> None:
+        now, before = time.monotonic(), []
         for delta in deltas:
             if not (entry := self._live.get(delta.id)):
                 continue
+            if delta.token is not None:
+                before.append(entry.heard_at)
+                entry.heard_at = now
             if delta.token is None or delta.finish or entry.suspicion or not entry.output:
                 self._record(entry, delta)
             else:  # in mid-stream, which is most of a frontend's work
                 entry.output.append(delta.token)
                 entry.ticket.tenant.tokens.spend(1)
                 entry.ticket.stream.put(entry.index, delta)
+        for moment, count in Counter(before).items():  # a step's tokens nearly all have one gap
+            if moment:
+                self._observe_gap(now - moment, count)
 
     def _record(self, entry: Entry, delta: Delta) -> None:
         if entry.submit is CONTROL:
@@ -211,6 +225,8 @@ class Journal:
         del self._held[entry]
         entry.id, entry.replica = self._new_id(), replica
         self._live[entry.id] = entry
+        recorder.rename(entry.id, entry.earlier_id)
+        entry.earlier_id = entry.id
         self._replicas.count(replica, 1)
         output, engine = entry.output.tolist(), self._replicas.all[replica].engine
         self._send(engine, replace(entry.submit, id=entry.id, output=output))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import socket
+import time
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -14,8 +15,16 @@ from pipeline.frontend.app import create_app
 from pipeline.frontend.connection import Connection, flush_streams
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.ledger import Ledger
-from pipeline.messages import Heartbeat, Progress, Ready
-from pipeline.stage import HEARTBEAT_SECONDS, SUPERVISOR, Assignment, Reception
+from pipeline.messages import Heartbeat, Progress, Ready, Watch
+from pipeline.stage import (
+    HEARTBEAT_SECONDS,
+    SUPERVISOR,
+    Assignment,
+    Reception,
+    obey_watch,
+    send_heartbeat,
+)
+from pipeline.telemetry.spans import recorder
 from pipeline.transport import Mailbox
 
 
@@ -31,9 +40,11 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     assert isinstance(reception, Reception)
     ledger = Ledger(reception.ledger_file, reception.seat, settings.frontend_workers)
     board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
+    app, observer = create_app(board, settings, ledger)
     Connection.client_timeout = settings.client_timeout
+    Connection.note_refusal = observer.note_refusal
     config = uvicorn.Config(
-        create_app(board, settings),
+        app,
         http=Connection,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
@@ -62,8 +73,13 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
         revision = board.status.revision
         # Not while more arrive, or a frontend that is behind would never get to its sockets.
         for message in list(mailbox.receive()):
-            board.handle(message)
-        flush_streams()
+            with recorder.handling(message):
+                board.handle(message)
+            if isinstance(message, Watch):
+                observer.trace_open_requests()
+                obey_watch(mailbox, message, name)
+        with recorder.span("write to clients"):
+            flush_streams()
         server.should_exit = board.shutdown is not None
         if board.status.revision != revision:
             report()
@@ -76,7 +92,9 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     gc.freeze()  # a full collection of all that is imported would pause the streams
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():
-        mailbox.send(SUPERVISOR, Heartbeat(name, board.load()))
+        observer.catch_up()
+        load = board.load() | {"connections": len(connections)}
+        send_heartbeat(mailbox, Heartbeat(name, load, time.thread_time()))
         report()
         await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
     serving.result()

@@ -1,6 +1,7 @@
 """The one internal event stream that every API dialect's replies are made from."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,6 +54,9 @@ class Stream:
         self.prompt_tokens = self.output_tokens = self._reasoning_tokens = 0
         self.tokenized = Tokenized("")
         self.begun = False  # whether the engine has answered
+        self.error: RequestError | None = None
+        self.timed_out = self.reached_a_limit = False
+        self.scheduled_at = self.first_token_at = self.ended_at = 0.0  # 0 until then
         # For a choice, how to write its text at once, and what surrounds that as JSON. Waking the
         # reader costs several times as much.
         self.outlets: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
@@ -60,7 +64,6 @@ class Stream:
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
         self._unread: dict[int, None] = {}  # the choices that have news, in order
-        self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
     def add_choices(self, count: int) -> None:
@@ -69,7 +72,7 @@ class Stream:
         self.unfinished += count
 
     def put(self, index: int, delta: Delta) -> None:
-        if self._error:
+        if self.error:
             return
         self.output_tokens += delta.token is not None
         if self._idle and (outlet := self.outlets.get(index)) and len(delta.parts) == 1:
@@ -81,6 +84,8 @@ class Stream:
         if choice.cached_tokens is None:
             choice.cached_tokens = delta.cached_tokens
             self.begun = True
+            if delta.scheduled_at and delta.token is not None and not self.first_token_at:
+                self.scheduled_at, self.first_token_at = delta.scheduled_at, time.monotonic()
             self.wake()
         if not (delta.parts or delta.finish or delta.scores):
             return
@@ -94,16 +99,18 @@ class Stream:
         if delta.finish:
             choice.finish, choice.stop_string = delta.finish, delta.stop_string
             self.unfinished -= 1
+            self.reached_a_limit |= delta.finish == "length"
+            self.ended_at = 0.0 if self.unfinished else time.monotonic()
         self._unread[index], self._idle = None, False
         self._changed.set()
 
     def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self.wake()
 
     def check(self) -> None:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     def wake(self) -> None:
         self._changed.set()

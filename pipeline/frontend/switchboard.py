@@ -21,12 +21,12 @@ from pipeline.ledger import Ledger
 from pipeline.messages import (
     Answer,
     Deltas,
+    EndProfile,
     Evict,
     Found,
-    Keep,
     Message,
     Order,
-    Recall,
+    Question,
     Refused,
     Replaced,
     Shutdown,
@@ -37,6 +37,7 @@ from pipeline.messages import (
     request_id,
 )
 from pipeline.stage import SUPERVISOR
+from pipeline.telemetry.meters import Meters
 
 State = Literal["loading", "ok", "recovering", "draining"]
 
@@ -68,6 +69,7 @@ class Switchboard:
             n: each.name for each in config.models for n in each.settings.served_model_name
         }
         self._lines: dict[str, _Line] = {}
+        self.meters = Meters(ledger, [each.name for each in config.models])
         tenants = make_tenants(config.server, ledger)
         index = prefix_index.PrefixIndex(ledger.table(prefix_index.SLOTS))
         for each in config.models:
@@ -88,12 +90,16 @@ class Switchboard:
     @property
     def state(self) -> State:
         """One model that can answer is enough. So is none, if none is loaded."""
-        if self.shutdown or self.status.draining:
+        if self._draining:
             return "draining"
         if not self.status.started:
             return "loading"
         serving = self.serving.values()
         return "ok" if not serving or any(each.seats for each in serving) else "recovering"
+
+    @property
+    def _draining(self) -> bool:
+        return bool(self.shutdown or self.status.draining)
 
     @property
     def busy_copies(self) -> list[int]:
@@ -114,16 +120,16 @@ class Switchboard:
             "streams": sum(len(each.journal) for each in copies),
         }
 
-    def declared_name(self, requested: str | None) -> str:
-        if requested and requested not in self._names:
+    def declared_name(self, requested: str) -> str:
+        if requested not in self._names:
             message = f"The model {requested[:200]!r} does not exist. This server has: "
             message += f"{', '.join(self._names)}."
             raise RequestError(message, "model", status=404, code="model_not_found")
-        return self._names[requested] if requested else next(iter(self._lines))
+        return self._names[requested]
 
     def find(self, requested: str | None) -> tuple[Dispatcher, str]:
         """Also the name to reply with. Use it before any `await`, or it may be unloaded by then."""
-        name = self.declared_name(requested)
+        name = self.declared_name(requested) if requested else next(iter(self._lines))
         self.refuse_if_draining()
         self.refuse_if_starting()
         if not (copy := self.status.models[name].serving):
@@ -133,14 +139,14 @@ class Switchboard:
         return self._copies[copy], requested or name
 
     def refuse_if_draining(self) -> None:
-        if self.shutdown or self.status.draining:
+        if self._draining:
             raise self._stopping()
 
     def refuse_if_starting(self) -> None:
         if not self.status.started:
             raise RequestError("The server is still loading.", status=503, code="loading")
 
-    async def ask(self, question: Order | Keep | Recall) -> Answer:
+    async def ask(self, question: Question) -> Answer:
         """For what the supervisor owns. Gives the question its id."""
         question.id = id = request_id(self._name, NO_COPY, next(self._serials))
         self._questions[id] = question, asyncio.get_running_loop().create_future()
@@ -152,6 +158,9 @@ class Switchboard:
         if isinstance(reply, Refused):
             raise reply.error()
         return reply
+
+    def end_profile(self, profile: str | None = None) -> None:
+        self._send(SUPERVISOR, EndProfile(profile))
 
     def handle(self, message: ToFrontend) -> None:
         match message:
@@ -186,7 +195,7 @@ class Switchboard:
             if model := self._found.pop(number, None):
                 line = self._lines[model.names[0]]
                 self._copies[number] = Dispatcher(
-                    self._name, number, model, copy.capacity, *line, self._send
+                    self._name, number, model, copy.capacity, *line, self.meters, self._send
                 )
             self._copies[number].use(copy)
         if status.draining:  # a load can take hours, and would hold up the drain

@@ -28,7 +28,7 @@ class Pipeline:
     _server: Server | None = None
 
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        logs.configure("supervisor", config.server.log_level)
+        logs.configure("supervisor", config.server.log_level, config.server.log_format)
         granted = ray.get_runtime_context().get_assigned_resources()
         cpus = max(1, int(granted.get("CPU", 1)))
         if os.environ.get("OMP_NUM_THREADS") == str(cpus):  # Ray's, and it would go to every rank

@@ -20,6 +20,7 @@ class Announcer:
         self._crew = crew
         self._catalog = catalog
         self._latest = Status()
+        self._born = time.monotonic()
         self._due = 0.0
 
     def announce(self, draining: bool) -> None:
@@ -36,7 +37,13 @@ class Announcer:
         if status == latest and time.monotonic() < self._due:
             return
         self._latest, self._due = status, time.monotonic() + REPEAT_SECONDS
-        status = msgspec.structs.replace(status, processes=self._crew.processes())
+        status = msgspec.structs.replace(
+            status,
+            processes=self._crew.processes(),
+            supervisor=self._crew.supervisor(),
+            totals=list(self._crew.totals.items()),
+            born=self._born,
+        )
         for frontend in status.frontends:
             for copy in opened:
                 if frontend not in latest.frontends or copy.number not in latest.copies:

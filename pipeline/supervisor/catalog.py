@@ -5,7 +5,6 @@ Those steps are generators. They yield while they wait, so that the supervisor's
 
 import itertools
 import logging
-import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ from pipeline.checkpoint.model import Model
 from pipeline.config import Config, Declared, Settings
 from pipeline.errors import NoRoomError, RequestError, StageDiedError, StartupError
 from pipeline.messages import ModelStatus, Order
+from pipeline.supervisor.background import in_thread
 from pipeline.supervisor.cores import Cores
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.memory import InUse, combined, fit, least_use
@@ -131,12 +131,15 @@ class Catalog:
             for slot in slots:
                 slot.loading, slot.error = True, None
                 always.callback(_settle, slot)
-            found = {slot: _in_thread(slot.declared.settings) for slot in slots}
+            found = {slot: in_thread(find_model, slot.declared.settings) for slot in slots}
             while not all(each.done() for each in found.values()):
                 yield from _pause(slots)
-            least = {slot: self._least(slot, found[slot]) for slot in slots}
+            for slot in slots[:1]:  # its fault comes first, though nothing is kept for it
+                with naming(slot.declared.name, self._config):
+                    found[slot].result()
+            least = {slot: self._least(slot, found[slot]) for slot in slots[1:]}
             for slot in slots:
-                del least[slot]
+                least.pop(slot, None)
                 with naming(slot.declared.name, self._config):
                     copies[slot] = self._place(
                         slot, *found[slot].result(), combined(least.values())
@@ -210,17 +213,3 @@ def _pause(slots: list[_Slot]) -> Iterator[None]:
     yield
     if any(slot.cancelled for slot in slots):
         raise RequestError("The model was unloaded meanwhile.", status=409, code="model_unloaded")
-
-
-def _in_thread(settings: Settings) -> Future[tuple[Settings, Model]]:
-    """A download can take long. Not in a pool, whose threads would hold up the exit."""
-    found: Future[tuple[Settings, Model]] = Future()
-
-    def find() -> None:
-        try:
-            found.set_result(find_model(settings))
-        except Exception as error:
-            found.set_exception(error)
-
-    threading.Thread(target=find, daemon=True).start()
-    return found

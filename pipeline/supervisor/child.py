@@ -17,12 +17,14 @@ from pipeline.messages import (
     Heartbeat,
     InHand,
     Paired,
+    Post,
     Progress,
     Ready,
     Role,
 )
 from pipeline.stage import HEARTBEAT_SECONDS, Assignment, Reception, spawn
 from pipeline.supervisor.cores import Berth
+from pipeline.supervisor.totals import Account, Totals
 
 MODULES: dict[Role, str] = {
     "frontend": "pipeline.frontend",
@@ -43,8 +45,10 @@ class Death(NamedTuple):
 
 
 class Child:
-    def __init__(self, assignment: Assignment, berth: Berth, start_timeout: float) -> None:
-        self.name, self.role = assignment.name, assignment.role
+    def __init__(
+        self, assignment: Assignment, berth: Berth, start_timeout: float, post: Post, totals: Totals
+    ) -> None:
+        self.name, self.role, self.post = assignment.name, assignment.role, post
         self.ready = False
         self.failure: str | None = None  # its own report, after which it waits to be ended
         self.load: dict[str, int] = {}
@@ -66,6 +70,7 @@ class Child:
         environment = {**quiet, **os.environ, **berth.environment}
         self._process = spawn(MODULES[self.role], environment, pass_fds=files)
         self.pid = self._process.pid
+        self.account = Account(totals, post, self.pid)
         if berth.cpus:  # before it has threads, which inherit this, or has touched much memory
             with contextlib.suppress(OSError):  # the container's CPUs can have changed
                 os.sched_setaffinity(self.pid, berth.cpus)
@@ -86,8 +91,10 @@ class Child:
                 self.ready, self.capacity = True, capacity
             case Paired(_, partner):
                 self.partner = partner
-            case Heartbeat(_, load):
+            case Heartbeat(_, load, busy_seconds):
                 self.load = load
+                counters = load if self.role == "engine" else {}
+                self.account.report(busy_seconds=busy_seconds, **counters)
             case Progress():
                 self.progress = message
             case Failed(_, cause):
@@ -96,6 +103,7 @@ class Child:
     def check(self, elapsed: float) -> Death | None:
         self.age += elapsed
         self.silence += elapsed
+        self.account.sample()
         code = self._process.poll()
         in_hand, self.in_hand = self.in_hand, self._notes.read()
         if in_hand != self.in_hand:  # a long step has ended, and its heartbeat is yet to come

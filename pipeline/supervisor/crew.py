@@ -8,11 +8,11 @@ from collections import defaultdict
 from typing import get_args
 
 from pipeline import machine, notes
-from pipeline.checkpoint.model import Model
 from pipeline.messages import (
     Dismissed,
     FromChild,
     Message,
+    Post,
     Process,
     Progress,
     Replaced,
@@ -21,6 +21,7 @@ from pipeline.messages import (
 )
 from pipeline.stage import Assignment
 from pipeline.supervisor.child import Child, Death
+from pipeline.supervisor.totals import Account, Totals
 from pipeline.supervisor.unit import MAX_FAILED_STARTS, Seat, Unit
 from pipeline.transport import Mailbox
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 class Crew:
     def __init__(self, mailbox: Mailbox[ToSupervisor], folder: str) -> None:
         self.latest_cause = ""  # of a death
+        self.totals: Totals = defaultdict(dict)
+        self._own_account = Account(self.totals, Post("supervisor"), os.getpid())
         self._mailbox = mailbox
         self._folder = folder
         self._units: list[Unit] = []
@@ -43,8 +46,8 @@ class Crew:
     def children(self) -> list[Child]:
         return [child for unit in self._units for child in unit.children]
 
-    def seat(self, role: Role) -> Seat:
-        return Seat(role, next(self._numbers[role]))
+    def seat(self, role: Role, model: str | None, index: int) -> Seat:
+        return Seat(Post(role, model, index), role, next(self._numbers[role]))
 
     def hire(self, units: list[Unit]) -> None:
         self._units += units
@@ -74,6 +77,8 @@ class Crew:
                 child.hear(message)
 
     def tend(self, elapsed: float) -> None:
+        self._own_account.sample()
+        self._own_account.report(busy_seconds=time.thread_time())
         for unit in self._units:
             deaths = [child.check(elapsed) for child in unit.children]
             # A rank's death makes the engine fail too, so the last is the likelier cause.
@@ -87,11 +92,16 @@ class Crew:
     def processes(self) -> list[Process]:
         listed = []
         for unit in self._units:
-            model = unit.subject.names[0] if isinstance(unit.subject, Model) else None
             for seat, child in itertools.zip_longest(unit.seats, unit.children):
                 pid, load = (child.pid, child.load) if child else (None, {})
-                listed.append(Process(seat.role, pid, model, unit.replica, unit.restarts, load))
+                place = seat.role, pid, seat.post.model, unit.replica
+                memory = child.account.memory_bytes if child else 0
+                listed.append(Process(*place, unit.restarts, load, seat.post.index, memory))
         return listed
+
+    def supervisor(self) -> Process:
+        memory = self._own_account.memory_bytes
+        return Process("supervisor", os.getpid(), None, None, 0, {}, 0, memory)
 
     def kill(self) -> None:
         for unit in self._units:
@@ -104,13 +114,13 @@ class Crew:
         # A first start may compile for hours. A later one finds that work done.
         start_timeout = 2 * unit.first_start_seconds + unit.settings.step_timeout
         try:
-            for name, role in unit.names.items():
+            for name, (post, role, _) in zip(unit.names, unit.seats, strict=True):
                 file = machine.shared_memory(notes.SIZE)
                 task = Assignment(
                     role, name, peers, self._folder, unit.settings, unit.subject, file
                 )
                 try:
-                    unit.children.append(Child(task, unit.berth, start_timeout))
+                    unit.children.append(Child(task, unit.berth, start_timeout, post, self.totals))
                 finally:
                     os.close(file)
         except OSError as error:
@@ -122,6 +132,8 @@ class Crew:
         self.latest_cause = unit.cause = death.cause
         dead, in_hand = unit.names, unit.children[0].in_hand if unit.children else {}
         delay = unit.retire()
+        for totals in (self.totals[seat.post] for seat in unit.seats):
+            totals["restarts"] = totals.get("restarts", 0) + 1
         if not unit.failure:  # or else its model says what follows
             log.warning("%s; restarting it%s", death.cause, f" in {delay:g} s" if delay else "")
         elif unit.failed_starts > MAX_FAILED_STARTS:

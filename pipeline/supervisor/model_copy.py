@@ -36,18 +36,20 @@ class ModelCopy:
         self.broken = ""
         self._on_host = settings.device in ON_HOST
         self._replicas: list[tuple[Unit, Unit]] = []
+        name = model.names[0]
         # The engine is the first rank. On Neuron it drives the others too.
         ranks = settings.ranks - 1 if settings.device in ("cpu", "cuda") else 0
         for replica, berth in enumerate(berths):
-            seats = [crew.seat("engine"), *(crew.seat("rank") for _ in range(ranks))]
+            seats = [crew.seat("engine", name, replica)]
+            seats += [crew.seat("rank", name, replica * ranks + n) for n in range(ranks)]
             engine = Unit(seats, settings, model, replica, berth)
             engine.partner = Unit(
-                [crew.seat("detokenizer")], settings, model, replica, partner=engine
+                [crew.seat("detokenizer", name, replica)], settings, model, replica, partner=engine
             )
             self._replicas.append((engine, engine.partner))
         self._tokenizers = [
-            Unit([crew.seat("tokenizer")], settings, model)
-            for _ in range(_tokenizer_count(settings, model))
+            Unit([crew.seat("tokenizer", name, index)], settings, model)
+            for index in range(_tokenizer_count(settings, model))
         ]
         self.units = [*(unit for pair in self._replicas for unit in pair), *self._tokenizers]
 

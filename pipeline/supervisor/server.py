@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Generator
 from contextlib import closing
 from typing import Self
 
@@ -16,25 +17,30 @@ from pipeline.errors import RequestError, StageDiedError, StartupError
 from pipeline.messages import (
     Answer,
     Broken,
+    EndProfile,
     Keep,
     Order,
+    Profile,
     Recall,
     Refused,
     Shutdown,
+    Spans,
     ToSupervisor,
     frontend_of,
 )
 from pipeline.stage import SUPERVISOR, Reception
 from pipeline.supervisor.announcer import Announcer
-from pipeline.supervisor.catalog import Catalog, Steps
+from pipeline.supervisor.catalog import Catalog
 from pipeline.supervisor.cores import Cores
 from pipeline.supervisor.credentials import settle_access
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.listener import is_loopback, listen, url_of
 from pipeline.supervisor.placement import settle_models
+from pipeline.supervisor.profiler import Profiler
 from pipeline.supervisor.spot import SpotWatcher
 from pipeline.supervisor.store import Store
 from pipeline.supervisor.unit import Unit
+from pipeline.telemetry.spans import recorder
 from pipeline.transport import Mailbox
 
 log = logging.getLogger(__name__)
@@ -63,7 +69,7 @@ class Server:
         self.serving = False
         self._stop_asked = self._stopping = False
         self._deadline = math.inf  # of the drain
-        self._orders: dict[str, Steps] = {}
+        self._orders: dict[str, Generator[None, None, Answer | None]] = {}
         self._last_poll = time.monotonic()
 
     @property
@@ -78,6 +84,7 @@ class Server:
         self._crew = Crew(self._mailbox, self._folder)
         self._catalog = Catalog(self.config, self._crew, self._cores)
         self._announcer = Announcer(self._mailbox.send, self._crew, self._catalog)
+        self._profiler = Profiler(self._mailbox.send, self._crew)
         try:
             if self._spot:
                 self._spot.start()
@@ -121,7 +128,7 @@ class Server:
         settings, files = self.config.server, (self._listener.fileno(), self._ledger_file)
         for seat in range(settings.frontend_workers):
             reception = Reception(self.config.models, seat, *files)
-            self._crew.hire([Unit([self._crew.seat("frontend")], settings, reception)])
+            self._crew.hire([Unit([self._crew.seat("frontend", None, seat)], settings, reception)])
         self._crew.tend(0)
         with closing(self._catalog.start()) as steps:
             for _ in steps:
@@ -139,7 +146,8 @@ class Server:
         self._receive()
         now = time.monotonic()
         # If the whole machine was paused, no child is to blame for its silence.
-        self._crew.tend(min(now - self._last_poll, 0.5))
+        with recorder.span("check the processes"):
+            self._crew.tend(min(now - self._last_poll, 0.5))
         self._last_poll = now
         for unit in self._crew.frontends:
             if unit.failure:
@@ -156,6 +164,15 @@ class Server:
                     self._orders[id] = self._catalog.obey(message)
                 case Keep(id) | Recall(id):
                     self._mailbox.send(frontend_of(id), self._store.answer(message))
+                case Profile(id):
+                    try:
+                        self._orders[id] = self._profiler.begin(message)
+                    except RequestError as error:
+                        self._mailbox.send(frontend_of(id), Refused.because(id, error))
+                case EndProfile(profile):
+                    self._profiler.end(profile)
+                case Spans():
+                    self._profiler.hear(message)
                 case Broken(_, number):
                     for copy in self._catalog.copies:
                         if copy.number == number:
@@ -167,10 +184,11 @@ class Server:
 
     def _carry_out_orders(self) -> None:
         for id, steps in list(self._orders.items()):
-            reply: Answer | Refused = Answer(id)
             try:
-                if next(steps, True) is None:
-                    continue
+                next(steps)
+                continue
+            except StopIteration as end:
+                reply: Answer | Refused = end.value or Answer(id)
             except RequestError as error:
                 reply = Refused.because(id, error)
             del self._orders[id]
@@ -183,6 +201,8 @@ class Server:
             grace = 0.0 if self._stopping else self.config.server.grace_seconds
             self._deadline = min(self._deadline, now + grace)
             self._stop_asked, self._stopping = False, True
+        if self._deadline < math.inf:
+            self._profiler.end()
         if all(each.drained for each in self._crew.progress()):
             self._deadline = 0.0
 

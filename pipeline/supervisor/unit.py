@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
-from pipeline.messages import Role
+from pipeline.messages import Post, Role
 from pipeline.stage import Reception
 from pipeline.supervisor.child import Child
 from pipeline.supervisor.cores import Berth
@@ -22,8 +22,9 @@ LAST_RESORT_SECONDS = 30.0
 
 
 class Seat(NamedTuple):
+    post: Post
     role: Role
-    number: int
+    number: int  # in its name, and so never used again
 
 
 @dataclass(eq=False)
@@ -51,7 +52,7 @@ class Unit:
     def names(self) -> dict[str, Role]:
         """New for each restart, so that nothing meant for a dead process reaches its successor."""
         suffix = f".{self.restarts}" if self.restarts else ""
-        return {f"{role}-{number}{suffix}": role for role, number in self.seats}
+        return {f"{role}-{number}{suffix}": role for _, role, number in self.seats}
 
     @property
     def name(self) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from pipeline.errors import context_overflow
+from pipeline.telemetry.spans import recorder
 
 # Ordinary text has fewer characters than this in a token.
 CHARACTERS_PER_TOKEN = 8
@@ -108,9 +109,10 @@ class Encoder:
         """Tries a huge text's beginning first, so the work is bounded by the context's length."""
         size = CHARACTERS_PER_TOKEN * (limit + CUT_SLACK)
         while True:
-            ids: list[int] = self._tokenizer.encode(
-                text[:size], add_special_tokens=add_special_tokens
-            ).ids
+            with recorder.span("encode"):
+                ids: list[int] = self._tokenizer.encode(
+                    text[:size], add_special_tokens=add_special_tokens
+                ).ids
             whole = size >= len(text)
             if len(ids) >= limit + (0 if whole else CUT_SLACK):
                 count = len(ids) if whole else f"over {len(ids) - CUT_SLACK}"

@@ -9,6 +9,7 @@ import msgspec
 from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError
 from pipeline.messages import Chat, Reasoning
+from pipeline.telemetry.spans import recorder
 from pipeline.tokenizer_proc.conversation import for_template
 from pipeline.tokenizer_proc.encoder import Encoder
 from pipeline.tokenizer_proc.loading import load_tokenizer
@@ -27,7 +28,8 @@ class Prompts:
 
     def encode(self, chat: Chat, limit: int) -> tuple[list[int], Reasoning]:
         self.encoder.check_size(len(msgspec.msgpack.encode(chat)), limit)
-        rendered = self.render(chat)
+        with recorder.span("render the template"):
+            rendered = self.render(chat)
         return self.encoder.encode_chat(rendered, limit), self.reasoning_after(rendered, chat)
 
     def render(self, chat: Chat) -> str:

@@ -5,7 +5,16 @@ from collections import deque
 from collections.abc import Iterator
 
 from pipeline.errors import RequestError, StartupError
-from pipeline.messages import Abort, Message, Refused, Tokenize, Tokenized, ToTokenizer, frontend_of
+from pipeline.messages import (
+    Abort,
+    Message,
+    Refused,
+    Replaced,
+    Tokenize,
+    Tokenized,
+    ToTokenizer,
+    frontend_of,
+)
 from pipeline.notes import Notes
 from pipeline.stage import Outgoing, Stage
 from pipeline.tokenizer_proc.jobs import GRAMMAR_SECONDS, Jobs, Steps
@@ -39,8 +48,8 @@ class Tokenizer(Stage[ToTokenizer]):
                 self._lanes.setdefault((message.tenant, size_class), deque()).append(id)
             case Abort(id):
                 self._open.pop(id, None)
-            case _:
-                for id in [id for id in self._open if frontend_of(id) == message.dead]:
+            case Replaced(_, dead):
+                for id in [id for id in self._open if frontend_of(id) == dead]:
                     del self._open[id]
         return ()
 

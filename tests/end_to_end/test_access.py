@@ -75,7 +75,7 @@ def test_no_key_is_shown_anywhere(guarded):
     shown += [" ".join(each.cmdline()) for each in (supervisor, *supervisor.children())]
     assert "submitted" in guarded.log
     assert "Authorization: Bearer $API_KEY" in guarded.output
-    assert "sk-" not in "".join([*shown, guarded.log, guarded.output])
+    assert "sk-" not in "".join([*shown, guarded.whole_log, guarded.output])
 
 
 def test_anthropics_header_and_its_errors(guarded):

@@ -227,8 +227,13 @@ class Launched(Remote):
         return self._out.read_text()
 
     @property
-    def log(self):
+    def whole_log(self):
         return self._err.read_text()
+
+    @property
+    def log(self):
+        """Without each request's own line."""
+        return re.sub(r"(?m)^\S+ \S+ \w+ frontend\S+: request id=.*\n", "", self.whole_log)
 
     def ready(self, key=None):
         eventually(lambda: "curl" in self.output or self.process.poll() is not None, 180)

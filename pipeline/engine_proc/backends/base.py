@@ -10,6 +10,7 @@ import msgspec
 from pipeline.engine_proc.request import Chunk, Result
 from pipeline.messages import Load, Message
 from pipeline.sizing.limits import Limits
+from pipeline.telemetry.spans import DEVICE, recorder
 
 
 class Backend(Protocol):
@@ -29,6 +30,10 @@ class Backend(Protocol):
     def load(self) -> dict[str, int]:
         """Gauges for /status."""
 
+    def profile_with_torch(self, wanted: bool) -> None:
+        """Adds torch's view of the next steps to the profile that is running."""
+        return None
+
 
 class Team(NamedTuple):
     """The other ranks, where ranks are processes."""
@@ -46,26 +51,33 @@ class Team(NamedTuple):
 
 
 class DeviceClock:
-    """Divides the time from the first step to the latest into the device's work and its waiting."""
+    """Divides the time since the first step into the device's work and its waiting."""
 
     def __init__(self) -> None:
         self.busy_until = 0.0
         self._busy = self._idle = 0.0
+        self._working = False
         self._host = self._thread_time = 0.0  # the driving thread's CPU time between passes
 
     def record(self, start: float, end: float) -> None:
         self._idle += start - (self.busy_until or start)
         self._busy += end - start
         self.busy_until = end
+        recorder.add("pass", DEVICE, start, end)
 
     @contextmanager
     def working(self) -> Iterator[None]:
         start, now = time.monotonic(), time.thread_time()
         self._host += now - (self._thread_time or now)
+        self._working = True
         yield
         self.record(start, time.monotonic())
+        self._working = False
         self._thread_time = time.thread_time()
 
     def load(self) -> dict[str, int]:
-        seconds = {"device_busy": self._busy, "device_idle": self._idle, "host_cpu": self._host}
+        idle = self._idle
+        if self.busy_until and not self._working:
+            idle += max(0, time.monotonic() - self.busy_until)
+        seconds = {"device_busy": self._busy, "device_idle": idle, "host_cpu": self._host}
         return {f"{name}_us": int(value * 1e6) for name, value in seconds.items()}

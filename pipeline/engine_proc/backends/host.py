@@ -12,6 +12,7 @@ import numpy as np
 
 from pipeline.engine_proc.backends.base import Backend, DeviceClock, Team
 from pipeline.engine_proc.backends.batch import check_batch, make_batch
+from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.ops import Batch
@@ -53,13 +54,18 @@ class HostBackend(Backend):
         self._scores: dict[Request, list[Score | None]] = {}
         self._latest: dict[Request, int | None] = {}
         self._clock = DeviceClock()
+        self._torch_profile = TorchProfile()
         self._whole_rows = 0
 
     def load(self) -> dict[str, int]:
         fetches = {"draws_from_whole_rows": self._whole_rows} if self.limits.buckets else {}
         return self._passes.load() | self._clock.load() | fetches
 
+    def profile_with_torch(self, wanted: bool) -> None:
+        self._torch_profile.ask(wanted)
+
     def forward(self, chunks: list[Chunk]) -> None:
+        self._torch_profile.before_step()
         passes = self._passes.split(chunks)
         batches = [make_batch(each.chunks, self.limits, each.bucket) for each in passes]
         self._pending.append(self._enqueue(self._run_passes, passes, batches))

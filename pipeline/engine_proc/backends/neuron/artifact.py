@@ -50,7 +50,7 @@ def ensure_artifact(settings: Settings, model_folder: str, plan: Plan) -> Path:
         log.info("using the compiled model in %s", folder)
     else:
         _say_why_none_fits(root, inputs)
-        _build(Job(model_folder, plan, settings.log_level), inputs, folder)
+        _build(Job(model_folder, plan, settings.log_level, settings.log_format), inputs, folder)
     _verify(folder, inputs)
     return folder / MODEL_FILE
 

@@ -36,7 +36,7 @@ def compile_job(job: Job, scratch: Path) -> None:
 def main() -> None:
     die_with_parent()
     job = msgspec.json.decode(Path(JOB_FILE).read_bytes(), type=Job)
-    logs.configure("compiler", job.log_level)
+    logs.configure("compiler", job.log_level, job.log_format)
     logs.set_title("compiler")
     try:
         compile_job(job, Path.cwd())

@@ -1,0 +1,91 @@
+"""Takes a profile: has every process record its spans, and gathers them into one trace."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
+
+from pipeline.errors import RequestError
+from pipeline.messages import Answer, Message, Profile, Spans, Watch
+from pipeline.stage import SUPERVISOR
+from pipeline.supervisor.background import in_thread
+from pipeline.supervisor.crew import Crew
+from pipeline.telemetry.spans import recorder
+from pipeline.telemetry.trace import Watched, build_trace
+
+MOST_BYTES = 12 << 20  # of spans, which are about three times that as JSON
+PATIENCE_SECONDS = 15.0  # for a process that is in a long step when the profile ends
+
+
+class Profiler:
+    def __init__(self, send: Callable[[str, Message], None], crew: Crew) -> None:
+        self._send = send
+        self._crew = crew
+        self._profile = ""  # the id of the one that is running
+        self._deadline = math.inf
+        self._watched: dict[str, Watched] = {}
+        self._size = 0
+
+    def begin(self, asked: Profile) -> Generator[None, None, Answer]:
+        """Its steps yield while they wait. Raises RequestError."""
+        if self._profile:
+            message = "A profile is already running. `DELETE /admin/profile` ends it."
+            raise RequestError(message, status=409, code="profile_running")
+        self._profile, self._deadline, self._size = asked.id, time.monotonic() + asked.seconds, 0
+        return self._steps(asked)
+
+    def end(self, profile: str | None = None) -> None:
+        if profile in (None, self._profile):
+            self._deadline = 0.0
+
+    def hear(self, spans: Spans) -> None:
+        if spans.profile == self._profile and (process := self._watched.get(spans.process)):
+            process.batches.append(spans.batch)
+            process.complete = spans.last
+            self._size += len(spans.batch)
+
+    def _steps(self, asked: Profile) -> Generator[None, None, Answer]:
+        start, notes = time.monotonic(), []
+        try:
+            yield from self._record(Watch(asked.id, True, asked.torch))
+            end = time.monotonic()
+            if self._size > MOST_BYTES:
+                notes.append(f"The profile reached its size limit after {end - start:.1f} s.")
+            yield from self._gather(Watch(asked.id, False))
+            watched, self._watched = list(self._watched.values()), {}
+            late = [process.name for process in watched if not process.complete]
+            notes += [f"{name} ended or froze, so its last spans are missing." for name in late]
+            trace = in_thread(build_trace, watched, start, end, notes)
+            while not trace.done():
+                yield
+            return Answer(asked.id, trace=trace.result())
+        finally:
+            recorder.obey(Watch(asked.id, False), SUPERVISOR)
+            self._profile, self._watched = "", {}
+
+    def _record(self, watch: Watch) -> Iterator[None]:
+        self._watched[SUPERVISOR] = Watched(SUPERVISOR, SUPERVISOR, os.getpid())
+        recorder.obey(watch, SUPERVISOR)
+        while True:
+            for child in self._crew.children:  # again and again, since some start meanwhile
+                if child.ready and child.name not in self._watched:
+                    self._watched[child.name] = Watched(
+                        child.name, child.role, child.pid, child.post.model
+                    )
+                    self._send(child.name, watch)
+            yield
+            for spans in recorder.take(SUPERVISOR):
+                self.hear(spans)
+            if time.monotonic() >= self._deadline or self._size > MOST_BYTES:
+                return
+
+    def _gather(self, watch: Watch) -> Iterator[None]:
+        for spans in recorder.obey(watch, SUPERVISOR):
+            self.hear(spans)
+        waiting, deadline = self._watched.keys() - {SUPERVISOR}, time.monotonic() + PATIENCE_SECONDS
+        for name in waiting:
+            self._send(name, watch)
+        while waiting and time.monotonic() < deadline:
+            yield
+            alive = {child.name for child in self._crew.children}
+            waiting = {name for name in waiting & alive if not self._watched[name].complete}

@@ -1,0 +1,1 @@
+"""Seeing inside the server: metrics, spans and profiles."""

@@ -1,0 +1,144 @@
+"""What one process does while a profile runs. Times are monotonic, which all processes share."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import msgspec
+
+from pipeline.messages import (
+    Abort,
+    Delta,
+    Deltas,
+    Message,
+    Output,
+    Record,
+    Refused,
+    Spans,
+    Step,
+    Submit,
+    Tokenize,
+    Tokenized,
+    Watch,
+)
+
+# Tracks. Each request has one too, whose name begins with REQUEST.
+LOOP, DEVICE, REQUEST = "loop", "device", "request"
+TORCH = "torch's profiler"  # a span, of its starting and its exporting
+
+Details = Mapping[str, object] | None  # never a user's text
+
+
+class Span(Record, gc=False):
+    name: str
+    track: str
+    start: float
+    end: float
+    details: Details = None
+
+
+class Touch(Record, gc=False):
+    """A message about a request left this process, or reached it."""
+
+    time: float
+    request: str
+    message: str
+    sent: bool
+    token: int | None = None  # tells such messages apart, and stays out of the trace
+
+
+class Batch(msgspec.Struct):
+    since: float
+    until: float = 0.0
+    cpu_seconds: float = 0.0
+    loop_cpu_seconds: float = 0.0
+    spans: list[Span] = []
+    touches: list[Touch] = []
+    renamed: dict[str, str] = {}  # a request's new id, and the one before it
+
+
+_NOTHING = nullcontext()
+
+
+class _Timed:
+    __slots__ = ("_details", "_name", "_start")
+
+    def __init__(self, name: str, details: Details = None) -> None:
+        self._name, self._details, self._start = name, details, time.monotonic()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        recorder.add(self._name, LOOP, self._start, time.monotonic(), self._details)
+
+
+class Recorder:
+    """Its spans leave with each heartbeat, so a crash loses few, and the end is no pause."""
+
+    def __init__(self) -> None:
+        self.on = False
+        self._profile = ""
+        self._batch = Batch(0.0)
+        self._cpu = self._loop_cpu = 0.0
+
+    def obey(self, watch: Watch, process: str) -> list[Spans]:
+        """Returns the last spans, if it is told to stop."""
+        last = [] if watch.on else self.take(process, last=True)
+        self.on, self._profile = watch.on, watch.profile
+        self._next_batch()
+        return last
+
+    def take(self, process: str, last: bool = False) -> list[Spans]:
+        if not self.on:
+            return []
+        encoded = msgspec.msgpack.encode(self._next_batch())
+        return [Spans(process, self._profile, encoded, last)]
+
+    def span(self, name: str, details: Details = None) -> AbstractContextManager[None]:
+        return _Timed(name, details) if self.on else _NOTHING
+
+    def sending(self, message: Message) -> AbstractContextManager[None]:
+        return self._touch("send", message) if self.on else _NOTHING
+
+    def handling(self, message: Message) -> AbstractContextManager[None]:
+        return self._touch("handle", message) if self.on else _NOTHING
+
+    def add(self, name: str, track: str, start: float, end: float, details: Details = None) -> None:
+        if self.on:
+            self._batch.spans.append(Span(name, track, start, end, details))
+
+    def rename(self, request: str, earlier: str) -> None:
+        if self.on and earlier:
+            self._batch.renamed[request] = earlier
+
+    def _touch(self, verb: str, message: Message) -> _Timed:
+        kind, sent = type(message).__name__, verb == "send"
+        timed, now = _Timed(f"{verb} {kind}"), time.monotonic()
+        match message:
+            case Tokenize(id) | Tokenized(id) | Refused(id) | Submit(id) | Abort(id):
+                self._batch.touches.append(Touch(now, id, kind, sent))
+            case Step(_, _, tokens):
+                self._touch_some(now, tokens, kind, sent)
+            case Deltas(deltas):
+                self._touch_some(now, deltas, kind, sent)
+        return timed
+
+    def _touch_some(
+        self, now: float, tokens: Sequence[Output | Delta], kind: str, sent: bool
+    ) -> None:
+        """Each request's first and last, and one for the step. More arrows would hide all else."""
+        for each in tokens:
+            if each.finish or each.scheduled_at or each is tokens[0]:
+                self._batch.touches.append(Touch(now, each.id, kind, sent, each.token))
+
+    def _next_batch(self) -> Batch:
+        now, cpu, loop_cpu = time.monotonic(), time.process_time(), time.thread_time()
+        ended, self._batch = self._batch, Batch(now)
+        ended.until, ended.cpu_seconds = now, cpu - self._cpu
+        ended.loop_cpu_seconds = loop_cpu - self._loop_cpu
+        self._cpu, self._loop_cpu = cpu, loop_cpu
+        return ended
+
+
+recorder = Recorder()
