@@ -1,8 +1,11 @@
-"""Measure what prompts, the host, the frontend and sampling cost, and what drafts gain."""
+"""Measure what prompts, the host, the frontend, sampling and profiles cost, and what drafts gain."""
 
 import argparse
 import asyncio
+import itertools
+import json
 import random
+import secrets
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,6 +19,8 @@ import uvloop
 import local_server
 from http_target import HttpTarget
 from local_server import LocalServer
+from pipeline.commands.profile import Admin
+from pipeline.supervisor.background import in_thread
 from report import summarize_run
 from streaming import checked, open_session, read_stream
 from workloads import NAMED, TOKEN_IDS, Trace, Workload
@@ -142,7 +147,33 @@ def drafts(start: Start) -> None:
             )
 
 
-MEASURES = {"gaps": gaps, "host": host, "events": events, "sampling": sampling, "drafts": drafts}
+def profiles(start: Start) -> None:
+    """In pairs, and in either order. The fake device shows the cost where the host is the limit."""
+
+    def rate(server: LocalServer, workload: Workload, seed: int, profiled: bool) -> float:
+        admin = Admin(server.url, key)
+        trace = profiled and in_thread(admin.call, "POST", "/admin/profile?seconds=600")
+        traces = checked(HttpTarget(server.url).run(workload, seed, lambda: None))
+        if trace:
+            admin.call("DELETE", "/admin/profile")
+            if notes := json.loads(trace.result())["otherData"]["notes"]:
+                raise SystemExit(notes[0])
+        return float(summarize_run(traces)["output_tokens_per_s"])
+
+    key, seeds = secrets.token_hex(16), itertools.count()
+    for flags, workload in (
+        ([], replace(NAMED["single"], requests=1)),
+        ([], replace(NAMED["batch"], requests=16, output_tokens=32)),
+        (["--device", "fake"], Workload("64 streams in instant steps", 64, 64, 64, 512)),
+    ):
+        with start("--admin-key", key, *flags) as server:
+            orders = ((True, False)[:: 1 if turn % 2 else -1] for turn in range(16))
+            pairs = [{on: rate(server, workload, next(seeds), on) for on in x} for x in orders]
+        ratio = statistics.median(pair[True] / pair[False] for pair in pairs)
+        print(f"{workload.name}: {ratio:.2f}x while a profile runs")
+
+
+MEASURES = {each.__name__: each for each in (gaps, host, events, sampling, drafts, profiles)}
 
 
 def main() -> None:

@@ -1,7 +1,10 @@
+import re
+
 import msgspec
 import pytest
 
-from pipeline.commands.flags import parse_command
+from pipeline import VERSION
+from pipeline.commands.flags import GROUPS, parse_command
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from tests.support.server import ROOT
@@ -140,3 +143,19 @@ def test_no_error_shows_a_key(flags):
     with pytest.raises(StartupError) as caught:
         parse_settings(flags, {"PIPELINE_MODEL_DIR": "m"})
     assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize("command", [[], ["compile"], ["doctor"]])
+def test_the_version_and_a_help_with_every_flag_in_a_group(command, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            parse_command([*command, flag], {})
+        return capsys.readouterr().out
+
+    assert shown("--version") == f"neuron-pipeline {VERSION}\n"
+    _, *groups = re.split(
+        "|".join(f"\n{heading}:\n" for heading in GROUPS.values()), shown("--help")
+    )
+    assert len(groups) == len(GROUPS)
+    listed = re.findall(r"(?m)^  (--[\w-]+)", "".join(groups))
+    assert listed == list(map(flag, Settings.__struct_fields__))
