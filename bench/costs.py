@@ -1,4 +1,4 @@
-"""Measure what prompts, the host, the frontend, sampling and profiles cost, and what drafts gain."""
+"""Measure what prompts, the host, events, sampling and profiles cost, and what drafts gain."""
 
 import argparse
 import asyncio
@@ -19,7 +19,7 @@ import uvloop
 import local_server
 from http_target import HttpTarget
 from local_server import LocalServer
-from pipeline.commands.profile import Admin
+from pipeline.commands.admin_client import Admin
 from pipeline.supervisor.background import in_thread
 from report import summarize_run
 from streaming import checked, open_session, read_stream

@@ -20,7 +20,8 @@ from pathlib import Path
 import comparison
 import local_server
 from http_target import HttpTarget
-from pipeline.commands.profile import Admin, add_tool_arguments, profiling
+from pipeline.commands.admin_client import Admin
+from pipeline.commands.profile import add_tool_arguments, profiling
 from pipeline.errors import StartupError
 from pipeline.telemetry.trace import MOST_PROFILE_SECONDS
 

@@ -15,7 +15,7 @@ def banner(url: str, models: list[Model], config: Config) -> str:
     else:
         load = shlex.quote(f"{url}/admin/models/{quote(config.models[0].name)}/load")
         example = f'curl -X POST {load} -H "Authorization: Bearer $ADMIN_KEY"'
-    return f"Serving {names} at {url}/v1\n\n  {example}\n"
+    return f"Serving {names} at {url}/v1\nChat with it, and watch it, at {url}/ui\n\n  {example}\n"
 
 
 def _request(url: str, model: Model, needs_key: bool) -> str:

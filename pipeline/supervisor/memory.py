@@ -70,8 +70,8 @@ def fit(
             replicas = sum(each.settings.data_parallel_size for each in config.models)
             share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
             room = min(limit - used.total - reserved.total, available - reserved.on_host) - weights
-            cache = _default_cache(settings, shape, min(share, most), room / holders)
-            usual = _default_cache(settings, shape, min(share, most), math.inf)
+            least, usual = _default_cache(settings, shape, min(share, most))
+            cache = int(max(least, min(usual, room / holders)))
             if cache < usual and used.total > 0 and weights + cache * holders <= free:
                 sizes = cache / GIB, usual / GIB
                 log.warning("memory is short, so the KV cache is %.2f GiB, not %.2f", *sizes)
@@ -101,10 +101,10 @@ def _gpu_room(weights: int, cache: int) -> int:
     return usable - weights
 
 
-def _default_cache(settings: Settings, shape: Architecture, share: float, room: float) -> int:
-    """Its share, which is the same in any order of loading, or else what is left.
+def _default_cache(settings: Settings, shape: Architecture, share: float) -> tuple[int, int]:
+    """The least, below which its context would shrink, and what it takes if there is room.
 
-    It does not give way so far that the context would shrink.
+    Both are the same in any order of loading.
     """
     value_bytes = (
         dtype_bytes(compute_dtype(settings, shape)) if settings.device in ("cuda", "xla") else 4
@@ -118,7 +118,7 @@ def _default_cache(settings: Settings, shape: Architecture, share: float, room: 
         share = min(share, FAKE_CACHE_TOKENS * values * value_bytes)
     fewest = demand.request_bytes(settings.max_model_len or min(demand.length, FEWEST_TOKENS))
     least = max(fewest, min(share, demand.request_bytes(demand.length)))
-    return int(max(least, min(share, room, demand.useful_bytes)))
+    return int(least), int(max(least, min(share, demand.useful_bytes)))
 
 
 def _weight_bytes(settings: Settings, shape: Architecture) -> int:

@@ -173,14 +173,18 @@ def test_deaths_change_nothing_and_only_their_cause_fails(model, poison, replica
         assert not any(load.get(gauge) for load in loads for gauge in gauges), seed
 
 
+def undisturbed(model, max_tokens):
+    bodies = [{"prompt": [n], "max_tokens": max_tokens, "seed": n} for n in range(8)]
+    return bodies, asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
+
+
 def test_crashes_that_take_a_batch_make_it_smaller(model, monkeypatch):
     def forward(self, chunks, forward=FakeBackend.forward):
         if len(chunks) > 2:
             raise RuntimeError("out of memory")
         forward(self, chunks)
 
-    bodies = [{"prompt": [n], "max_tokens": 60, "seed": n} for n in range(8)]
-    expected = asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
+    bodies, expected = undisturbed(model, 60)
     monkeypatch.setattr(FakeBackend, "forward", forward)
     for seed in range(10):
         pipeline = Pipeline(model, random.Random(seed))
@@ -202,8 +206,7 @@ def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
             raise RuntimeError("a bad chip")
         forward(self, chunks)
 
-    bodies = [{"prompt": [n], "max_tokens": 20, "seed": n} for n in range(8)]
-    expected = asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
+    bodies, expected = undisturbed(model, 20)
     monkeypatch.setattr(FakeBackend, "forward", forward)
     for seed in range(20):
         pipeline = Pipeline(model, random.Random(seed), replicas=3)

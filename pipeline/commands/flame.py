@@ -1,0 +1,53 @@
+"""Flame graphs of a running server's processes, through py-spy."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from pipeline.commands.admin_client import Admin
+from pipeline.errors import StartupError
+from pipeline.logs import title_of
+
+
+def local_pids(admin: Admin, role: str) -> list[int]:
+    status = json.loads(admin.call("GET", "/status"))
+    listed = [*status["processes"], status["supervisor"]]
+    pids = [each["pid"] for each in listed if each["role"] == role and each["pid"]]
+    if not pids:
+        raise StartupError(f"--flame {role}: the server has no such process")
+    for pid in pids:  # on another machine, or in a container, it is some other process's pid
+        with suppress(psutil.Error):
+            if " ".join(psutil.Process(pid).cmdline()).strip() == title_of(role):
+                continue
+        raise StartupError(f"--flame {role}: run this on the server's machine, or in its container")
+    return pids
+
+
+@contextmanager
+def spying(pid: int, graph: Path) -> Iterator[None]:
+    folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if not (program := shutil.which("py-spy", path=folders)):
+        raise StartupError("--flame needs py-spy: pip install py-spy")
+    # It never pauses the process. An idle one has no samples unless waiting counts too.
+    options = ["--nonblocking", "--idle", "--threads", "--pid", str(pid), "--output", str(graph)]
+    command = [program, "record", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as spy:
+        try:
+            assert spy.stdout
+            said = next((line for line in spy.stdout if line.strip()), b"")
+            if b"Sampling process" in said:
+                yield
+        finally:
+            spy.send_signal(signal.SIGINT)
+            said += spy.communicate()[0]
+    if b"Wrote flamegraph" not in said:
+        raise StartupError(f"py-spy failed: {said.decode(errors='replace')[-500:]}")
+    print(f"The flame graph of process {pid} is in {graph}.")
