@@ -57,12 +57,15 @@ def test_served_it_scores_as_transformers_with_no_recompilation_or_fallback(laun
     assert server.load("engine", "xla_fallbacks") == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "int8"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
 @pytest.mark.parametrize("name", ["gemma4 moe", "llama", "mistral", "qwen3", "qwen3 moe"])
-def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dtype):
+def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dtype, int8):
     shape = read_architecture(write_family(tmp_path, name))
     limits = make_limits(20, shape.windows, **static_limits(contexts=(64,)))
-    graph = StepGraph(FunctionalOps(dtype), Weights(tmp_path), shape, limits).to(torch_xla.device())
+    ops = FunctionalOps(dtype, int8=int8)
+    graph = StepGraph(ops, Weights(tmp_path), shape, limits).to(torch_xla.device())
     for bucket in limits.buckets:
         hlo, faults = lower(graph, *graph_inputs(make_batch([], limits, bucket)))
         assert faults == []
@@ -84,7 +87,7 @@ def test_the_search_finds_planted_faults(planted, fault):
     assert fault in lower(lambda x: [planted(x)], torch.ones(3, 3))[1]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_self_test(dtype):
-    done = command("doctor", "--self-test", "--device", "xla", "--dtype", dtype)
+@pytest.mark.parametrize("flag", ["--dtype=float32", "--dtype=bfloat16", "--quantization=int8"])
+def test_the_self_test(flag):
+    done = command("doctor", "--self-test", "--device", "xla", flag)
     assert (done.returncode, done.stdout.split()[-1]) == (0, "PASSED"), done.stdout + done.stderr
