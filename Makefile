@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-clients test-dashboards test-ray test-xla lint
+.PHONY: run test test-clients test-dashboards test-install test-ray test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
@@ -19,6 +19,10 @@ test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_mod
 # The live page in Chromium, and the metrics in Prometheus. It needs chromium, prometheus and promtool.
 test-dashboards: .venv/installed-dev .venv/installed-browser
 	$(BIN)/python -m pytest tests/dashboards $(ARGS)
+
+# A wheel and a git URL, each in a new environment of over 1 GB, side by side.
+test-install: .venv/installed-dev .venv/installed-wheel
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup tests/install $(ARGS)
 
 # A head and a worker node, in a network namespace with no route out. So the download comes first.
 test-ray: .venv/installed-dev .venv/installed-ray
