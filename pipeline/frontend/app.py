@@ -25,6 +25,7 @@ from pipeline.frontend.plain import plain_routes
 from pipeline.frontend.responses.routes import responses_routes
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.frontend.systemone import systemone_routes
+from pipeline.frontend.ui.routes import ui_routes
 from pipeline.frontend.visit import this_visit
 from pipeline.ledger import Ledger
 
@@ -39,7 +40,7 @@ def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[
     async def metrics(request: Request) -> Response:
         return Metrics(board, observer).response()
 
-    open_routes = health_routes(board, settings.freeze_timeout)
+    open_routes = [*health_routes(board, settings.freeze_timeout), *ui_routes()]
     open_paths = {route.path for route in open_routes}
     access = Access(settings, open_paths | {"/metrics"} if settings.open_metrics else open_paths)
     routes = [

@@ -40,14 +40,14 @@ def cached_tokens(server, key, prompt):
 
 
 @pytest.mark.parametrize("key", [None, "sk-firs", "sk-first2", "SK-FIRST", "é"])
-def test_without_a_right_key_only_the_health_checks_answer(guarded, key):
+def test_without_a_right_key_only_the_health_checks_and_the_page_answer(guarded, key):
     closed = [CHAT, COMPLETIONS, "/v1/models", "/status", "/status/", "/", "/no/such/route"]
     for path in [*closed, "/health/../status", "//status", "/health%2f..%2fstatus", "/admin/x"]:
         for method in ("GET", "POST", "OPTIONS"):
             status, headers, raw = guarded.exchange(method, path, key=key)
             assert (status, headers["www-authenticate"]) == (401, "Bearer"), path
             assert strict_json(raw)["error"]["code"] == "invalid_api_key"
-    for path in ("/health", "/v1/health", "/ping", "/live", "/health_generate"):
+    for path in ("/health", "/v1/health", "/ping", "/live", "/health_generate", "/ui"):
         assert guarded.exchange("GET", path, key=key)[0] == 200
 
 

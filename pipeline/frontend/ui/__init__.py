@@ -1,0 +1,1 @@
+"""The live page: a chat, and a picture of the pipeline."""
