@@ -97,12 +97,16 @@ def compare(
             for result in _alternate(targets, workload, range(seed, seed + arguments.runs))
         ]
         print(table(results), file=sys.stderr if arguments.json == "-" else sys.stdout)
-    document = json.dumps({"version": 1, "seed": seed, "results": results}, indent=2)
-    if arguments.json == "-":
-        print(document)
-    elif arguments.json:
-        Path(arguments.json).write_text(document + "\n")
+        _write_json(arguments.json, seed, results)
     return int(any(result["failed"] for result in results))
+
+
+def _write_json(path: str | None, seed: int, results: list[Figures]) -> None:
+    document = json.dumps({"version": 1, "seed": seed, "results": results}, indent=2)
+    if path == "-":
+        print(document)
+    elif path:
+        Path(path).write_text(document + "\n")
 
 
 def _alternate(targets: Sequence[Target], workload: Workload, seeds: range) -> list[Figures]:

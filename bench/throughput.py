@@ -65,10 +65,13 @@ def _profiled(url: str, arguments: argparse.Namespace) -> Iterator[None]:
     tools = arguments.flame, arguments.torch
     try:
         with (
-            redirect_stdout(sys.stderr if arguments.json == "-" else sys.stdout),
+            ExitStack() as outer,
             profiling(admin, MOST_PROFILE_SECONDS, arguments.profile, *tools),
         ):
             yield
+            outer.enter_context(
+                redirect_stdout(sys.stderr if arguments.json == "-" else sys.stdout)
+            )
             print()
     except StartupError as error:
         raise SystemExit(str(error)) from None

@@ -33,6 +33,7 @@ def _run(arguments: Sequence[str]) -> int:
     try:
         if arguments and arguments[0] == "profile":
             logs.set_title("profile")  # which hides the key
+            _on_stop_signals(signal.default_int_handler)
             return profile(arguments[1:])
         command = parse_command(arguments, os.environ)
         config, role = command.config, command.name.replace("serve", "supervisor")

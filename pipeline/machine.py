@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,6 +58,12 @@ def oom_kills(root: Path = Path("/")) -> int | None:
     """How many processes the kernel has killed for their memory, if it tells."""
     counters = dict(line.split() for line in _read(root / "proc/vmstat").splitlines())
     return int(counters["oom_kill"]) if "oom_kill" in counters else None
+
+
+def runnable_seconds() -> float:
+    """This thread's time on a core, and waiting for one if the system tells that."""
+    waited = _read(Path("/proc/thread-self/schedstat")).split()[1:2]
+    return time.thread_time() + sum(map(int, waited)) / 1e9
 
 
 def shared_memory(size: int) -> int:

@@ -83,6 +83,9 @@ class Stage(Generic[Incoming]):
         """Gauges for /status."""
         return {}
 
+    def watch(self, watch: Watch) -> None:
+        """A profile has begun, or is about to end."""
+
 
 def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None:
     """Heartbeats come from the loop itself, so they stop when it does."""
@@ -106,10 +109,11 @@ def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None
             waited += time.monotonic()
             send(())
         for message in mailbox.receive():
-            with recorder.handling(message):
-                send(stage.handle(message))
             if isinstance(message, Watch):
-                obey_watch(mailbox, message, name)
+                obey_watch(mailbox, message, name, stage.watch)
+            else:
+                with recorder.handling(message):
+                    send(stage.handle(message))
 
 
 def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
@@ -117,8 +121,13 @@ def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
         mailbox.send(SUPERVISOR, message)
 
 
-def obey_watch(mailbox: Mailbox[Any], watch: Watch, name: str) -> None:
-    for spans in recorder.obey(watch, name):
+def obey_watch(
+    mailbox: Mailbox[Any], watch: Watch, name: str, while_recording: Callable[[Watch], None]
+) -> None:
+    if watch.on:
+        recorder.start(watch.profile)
+    while_recording(watch)
+    for spans in () if watch.on else recorder.stop(name):
         mailbox.send(SUPERVISOR, spans)
 
 

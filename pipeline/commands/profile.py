@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from pipeline.errors import StartupError
 from pipeline.supervisor.background import in_thread
 from pipeline.telemetry.summary import summarize
 from pipeline.telemetry.trace import ROLES
+
+REFUSAL_SECONDS = 0.1  # by then the server has begun to record, or has said why not
 
 
 def add_tool_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +51,8 @@ def profiling(
             spies.enter_context(spying(pid, output.with_name(f"{output.stem}-{flame}-{pid}.svg")))
         path = f"/admin/profile?seconds={seconds:g}&torch={torch}"
         trace = in_thread(admin.call, "POST", path, seconds if 0 < seconds < 1e6 else 0)
+        if wait([trace], REFUSAL_SECONDS).done:
+            trace.result()
         yield trace
         if not trace.done():
             admin.call("DELETE", "/admin/profile")

@@ -52,6 +52,9 @@ class Engine(Stage[ToEngine]):
         own["batch_size"] = self._batch_size if self.busy else 0
         return self._scheduler.load() | self._backend.load() | own
 
+    def watch(self, watch: Watch) -> None:
+        self._backend.watch(watch)
+
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
             case Submit(id) if frontend_of(id) not in self._dead_frontends:
@@ -72,8 +75,6 @@ class Engine(Stage[ToEngine]):
             case Replaced("detokenizer", self._detokenizer, successor):
                 self._detokenizer = successor
                 return [(SUPERVISOR, Paired(self._name, successor))]
-            case Watch(_, _, torch):
-                self._backend.profile_with_torch(torch)
         return ()
 
     def work(self) -> Outgoing:

@@ -82,7 +82,7 @@ class Dispatcher:
 
     @property
     def demand(self) -> Demand:
-        return Demand(self._admission.open, max(0, self._admission.waiting(self.seats)))
+        return Demand(self._admission.open, max(0, self._admission.waiting(self.seats)), self.seats)
 
     @property
     def busy(self) -> bool:
@@ -93,7 +93,7 @@ class Dispatcher:
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
         context, visit = self.capacity.max_model_len, Visit() if tenant == PROBE else this_visit()
-        visit.model, visit.has_output = self.model.names[0], not generation.asks_questions
+        visit.has_output = not generation.asks_questions
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
         entries: list[Entry] = []

@@ -12,6 +12,7 @@ from pipeline.errors import RequestError
 from pipeline.frontend.http import new_id
 from pipeline.frontend.visit import Visit, current
 from pipeline.ledger import Ledger
+from pipeline.messages import Watch
 from pipeline.telemetry.meters import STATUSES, Meters, http_counter
 from pipeline.telemetry.spans import REQUEST, recorder
 
@@ -68,8 +69,9 @@ class Observer:
             if visit.stream and visit.stream.begun:
                 self._count(visit)
 
-    def trace_open_requests(self) -> None:
-        for visit in self._open:
+    def watch(self, watch: Watch) -> None:
+        """A request is traced when it ends, or else when the profile does."""
+        for visit in () if watch.on else self._open:
             _trace(visit, time.monotonic())
 
     def _route(self, path: str) -> str:
@@ -77,7 +79,7 @@ class Observer:
         path = path.rstrip("/") or "/"
         return next((x.path_format for x in self._routes if x.path_regex.match(path)), NO_ROUTE)
 
-    def _count(self, visit: Visit) -> None:
+    def _count(self, visit: Visit, closed_at: float = 0.0) -> None:
         meters, model, stream = self._meters, visit.model, visit.stream
         assert stream
         tokens = visit.tokens()
@@ -89,7 +91,7 @@ class Observer:
         visit.counted = tokens
         if "first_token" in visit.observed and not stream.ended_at:
             return
-        seconds = visit.seconds()
+        seconds = visit.seconds(closed_at)
         for name, end in (("first_token", stream.first_token_at), ("generation", stream.ended_at)):
             if end:
                 seconds[name] = end - visit.arrived
@@ -106,7 +108,7 @@ class Observer:
         if ending := visit.ending():
             self._meters.requests.add(visit.model, *ending)
         if visit.stream:
-            self._count(visit)
+            self._count(visit, now)
             self._meters.phases["blocked"].observe(visit.model, visit.blocked)
         if recorder.on:
             _trace(visit, now)
@@ -134,7 +136,7 @@ def _log_fields(visit: Visit, tenant: str | None, now: float) -> dict[str, objec
     fields: dict[str, object] = {"id": visit.id, "method": visit.method, "route": visit.route}
     fields |= {"status": visit.status, "key": tenant, "model": visit.model}
     fields |= zip(("outcome", "cause"), visit.ending() or (), strict=False)
-    seconds = visit.seconds()
+    seconds = visit.seconds(now)
     if visit.stream:
         names = ("prompt_tokens", "cached_tokens", "output_tokens")
         fields |= zip(names, visit.tokens(), strict=True)
@@ -150,5 +152,5 @@ def _trace(visit: Visit, now: float) -> None:
         track, details = f"{REQUEST} {id(visit)} {visit.arrived}", {"id": visit.id}
         counts = {"prompt_tokens": prompt, "output_tokens": output}
         recorder.add(visit.route, track, visit.arrived, now, details | counts)
-        for name, (start, end) in visit.stages().items():
+        for name, (start, end) in visit.stages(now).items():
             recorder.add(name, track, start, end)

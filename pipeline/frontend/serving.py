@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import socket
-import time
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from pipeline.frontend.app import create_app
 from pipeline.frontend.connection import Connection, flush_streams
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.ledger import Ledger
+from pipeline.machine import runnable_seconds
 from pipeline.messages import Heartbeat, Progress, Ready, Watch
 from pipeline.stage import (
     HEARTBEAT_SECONDS,
@@ -73,11 +73,11 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
         revision = board.status.revision
         # Not while more arrive, or a frontend that is behind would never get to its sockets.
         for message in list(mailbox.receive()):
-            with recorder.handling(message):
-                board.handle(message)
             if isinstance(message, Watch):
-                observer.trace_open_requests()
-                obey_watch(mailbox, message, name)
+                obey_watch(mailbox, message, name, observer.watch)
+            else:
+                with recorder.handling(message):
+                    board.handle(message)
         with recorder.span("write to clients"):
             flush_streams()
         server.should_exit = board.shutdown is not None
@@ -94,7 +94,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     while not serving.done():
         observer.catch_up()
         load = board.load() | {"connections": len(connections)}
-        send_heartbeat(mailbox, Heartbeat(name, load, time.thread_time()))
+        send_heartbeat(mailbox, Heartbeat(name, load, runnable_seconds()))
         report()
         await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
     serving.result()

@@ -17,6 +17,7 @@ from pipeline.frontend.admission import Admission
 from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.quota import make_tenants
 from pipeline.frontend.router import Router
+from pipeline.frontend.visit import this_visit
 from pipeline.ledger import Ledger
 from pipeline.messages import (
     Answer,
@@ -130,6 +131,7 @@ class Switchboard:
     def find(self, requested: str | None) -> tuple[Dispatcher, str]:
         """Also the name to reply with. Use it before any `await`, or it may be unloaded by then."""
         name = self.declared_name(requested) if requested else next(iter(self._lines))
+        this_visit().model = name
         self.refuse_if_draining()
         self.refuse_if_starting()
         if not (copy := self.status.models[name].serving):

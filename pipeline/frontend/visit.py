@@ -56,20 +56,24 @@ class Visit:
         prompt, cached, output, _ = self.stream.usage()
         return prompt, min(cached, prompt), output * self.has_output
 
-    def stages(self) -> dict[str, tuple[float, float]]:
-        """When each began and ended, for those that have."""
+    def stages(self, until: float = 0.0) -> dict[str, tuple[float, float]]:
+        """When each began and ended. One that is under way counts only if it is cut at `until`."""
         if not (stream := self.stream):
             return {}
+        until = stream.ended_at or until
         stages = {
-            "tokenize": (self.admitted if stream.tokenized.id else 0.0, self.tokenized),
-            "queue": (self.tokenized, stream.scheduled_at),
+            "tokenize": (self.admitted, self.tokenized or until),
+            # Only the first token tells when the first step began.
+            "queue": (self.tokenized, stream.scheduled_at or until),
             "prefill": (stream.scheduled_at, stream.first_token_at),
-            "decode": (stream.first_token_at, stream.ended_at),
+            "decode": (stream.first_token_at, until),
         }
-        return {name: ends for name, ends in stages.items() if all(ends)}
+        if self.tokenized and not stream.tokenized.id:  # it came as ids
+            del stages["tokenize"]
+        return {name: ends for name, ends in stages.items() if 0 < ends[0] <= ends[1]}
 
-    def seconds(self) -> dict[str, float]:
-        return {name: end - start for name, (start, end) in self.stages().items()}
+    def seconds(self, until: float = 0.0) -> dict[str, float]:
+        return {name: end - start for name, (start, end) in self.stages(until).items()}
 
     def ending(self) -> Ending | None:
         """None for a request that generates nothing, and went well."""

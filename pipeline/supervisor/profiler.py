@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 
 from pipeline.errors import RequestError
-from pipeline.messages import Answer, Message, Profile, Spans, Watch
+from pipeline.messages import Answer, Message, Profile, Spans, Watch, frontend_of
 from pipeline.stage import SUPERVISOR
 from pipeline.supervisor.background import in_thread
 from pipeline.supervisor.crew import Crew
@@ -14,7 +14,7 @@ from pipeline.telemetry.spans import recorder
 from pipeline.telemetry.trace import Watched, build_trace
 
 MOST_BYTES = 12 << 20  # of spans, which are about three times that as JSON
-PATIENCE_SECONDS = 15.0  # for a process that is in a long step when the profile ends
+PATIENCE_SECONDS = 10.0  # for a process that is in a long step when the profile ends
 
 
 class Profiler:
@@ -30,6 +30,8 @@ class Profiler:
         """Its steps yield while they wait. Raises RequestError."""
         if self._profile:
             message = "A profile is already running. `DELETE /admin/profile` ends it."
+            if time.monotonic() >= self._deadline:
+                message = "The last profile is still being gathered. Try again in a moment."
             raise RequestError(message, status=409, code="profile_running")
         self._profile, self._deadline, self._size = asked.id, time.monotonic() + asked.seconds, 0
         return self._steps(asked)
@@ -53,19 +55,22 @@ class Profiler:
                 notes.append(f"The profile reached its size limit after {end - start:.1f} s.")
             yield from self._gather(Watch(asked.id, False))
             watched, self._watched = list(self._watched.values()), {}
-            late = [process.name for process in watched if not process.complete]
-            notes += [f"{name} ended or froze, so its last spans are missing." for name in late]
+            for process in (each for each in watched if not each.complete):
+                fate = "does not answer" if process.frozen else "ended"
+                notes.append(f"{process.name} {fate}, so its last spans are missing.")
             trace = in_thread(build_trace, watched, start, end, notes)
             while not trace.done():
                 yield
+            if error := trace.exception():
+                raise RequestError(f"The trace could not be built: {error!r}", status=500)
             return Answer(asked.id, trace=trace.result())
         finally:
-            recorder.obey(Watch(asked.id, False), SUPERVISOR)
+            recorder.stop(SUPERVISOR)
             self._profile, self._watched = "", {}
 
     def _record(self, watch: Watch) -> Iterator[None]:
         self._watched[SUPERVISOR] = Watched(SUPERVISOR, SUPERVISOR, os.getpid())
-        recorder.obey(watch, SUPERVISOR)
+        recorder.start(watch.profile)
         while True:
             for child in self._crew.children:  # again and again, since some start meanwhile
                 if child.ready and child.name not in self._watched:
@@ -76,11 +81,13 @@ class Profiler:
             yield
             for spans in recorder.take(SUPERVISOR):
                 self.hear(spans)
-            if time.monotonic() >= self._deadline or self._size > MOST_BYTES:
+            wanted = frontend_of(watch.profile) in (unit.name for unit in self._crew.frontends)
+            if time.monotonic() >= self._deadline or self._size > MOST_BYTES or not wanted:
+                self.end()
                 return
 
     def _gather(self, watch: Watch) -> Iterator[None]:
-        for spans in recorder.obey(watch, SUPERVISOR):
+        for spans in recorder.stop(SUPERVISOR):
             self.hear(spans)
         waiting, deadline = self._watched.keys() - {SUPERVISOR}, time.monotonic() + PATIENCE_SECONDS
         for name in waiting:
@@ -89,3 +96,5 @@ class Profiler:
             yield
             alive = {child.name for child in self._crew.children}
             waiting = {name for name in waiting & alive if not self._watched[name].complete}
+        for name in waiting:
+            self._watched[name].frozen = True

@@ -36,6 +36,12 @@ class Demand(NamedTuple):
 
     open: int
     unseated: int
+    seats: int
+
+    def waiting(self, engines: Counter[str]) -> int:
+        """Only the engines know of those that could have a seat, and wait for blocks."""
+        blocked = engines["waiting"] if engines["running"] < self.seats else 0
+        return min(self.open, max(self.unseated, blocked))
 
 
 def server_readings(status: Status, state: str) -> Iterator[Metric]:
@@ -85,11 +91,7 @@ def model_readings(
     """Also under vLLM's names, which Kubernetes gateways route on."""
     engines = _engine_loads(status, ("model",))
     loads: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in demands}
-    # Only an engine knows of those that have a seat and wait for blocks.
-    waiting = {
-        (name,): min(each.open, max(each.unseated, engines[name,]["waiting"]))
-        for name, each in demands.items()
-    }
+    waiting = {(name,): each.waiting(engines[name,]) for name, each in demands.items()}
     running = {(name,): each.open - waiting[name,] for name, each in demands.items()}
     for name, values in (("waiting", waiting), ("running", running)):
         about = f"Requests that are {name}. Each choice counts."

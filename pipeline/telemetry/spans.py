@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import msgspec
 
+from pipeline import machine
 from pipeline.messages import (
     Abort,
     Delta,
@@ -19,12 +20,12 @@ from pipeline.messages import (
     Submit,
     Tokenize,
     Tokenized,
-    Watch,
 )
 
 # Tracks. Each request has one too, whose name begins with REQUEST.
 LOOP, DEVICE, REQUEST = "loop", "device", "request"
 TORCH = "torch's profiler"  # a span, of its starting and its exporting
+SILENT = "no answer"  # a span, in which a process did not read its messages
 
 Details = Mapping[str, object] | None  # never a user's text
 
@@ -51,9 +52,10 @@ class Batch(msgspec.Struct):
     since: float
     until: float = 0.0
     cpu_seconds: float = 0.0
-    loop_cpu_seconds: float = 0.0
+    runnable_seconds: float = 0.0  # of its loop's thread
     spans: list[Span] = []
     touches: list[Touch] = []
+    notes: list[str] = []
     renamed: dict[str, str] = {}  # a request's new id, and the one before it
 
 
@@ -80,13 +82,14 @@ class Recorder:
         self.on = False
         self._profile = ""
         self._batch = Batch(0.0)
-        self._cpu = self._loop_cpu = 0.0
+        self._cpu = self._runnable = 0.0
 
-    def obey(self, watch: Watch, process: str) -> list[Spans]:
-        """Returns the last spans, if it is told to stop."""
-        last = [] if watch.on else self.take(process, last=True)
-        self.on, self._profile = watch.on, watch.profile
+    def start(self, profile: str) -> None:
+        self.on, self._profile = True, profile
         self._next_batch()
+
+    def stop(self, process: str) -> list[Spans]:
+        last, self.on = self.take(process, last=True), False
         return last
 
     def take(self, process: str, last: bool = False) -> list[Spans]:
@@ -107,6 +110,10 @@ class Recorder:
     def add(self, name: str, track: str, start: float, end: float, details: Details = None) -> None:
         if self.on:
             self._batch.spans.append(Span(name, track, start, end, details))
+
+    def note(self, text: str) -> None:
+        if self.on:
+            self._batch.notes.append(text)
 
     def rename(self, request: str, earlier: str) -> None:
         if self.on and earlier:
@@ -133,11 +140,11 @@ class Recorder:
                 self._batch.touches.append(Touch(now, each.id, kind, sent, each.token))
 
     def _next_batch(self) -> Batch:
-        now, cpu, loop_cpu = time.monotonic(), time.process_time(), time.thread_time()
+        now, cpu, runnable = time.monotonic(), time.process_time(), machine.runnable_seconds()
         ended, self._batch = self._batch, Batch(now)
         ended.until, ended.cpu_seconds = now, cpu - self._cpu
-        ended.loop_cpu_seconds = loop_cpu - self._loop_cpu
-        self._cpu, self._loop_cpu = cpu, loop_cpu
+        ended.runnable_seconds = runnable - self._runnable
+        self._cpu, self._runnable = cpu, runnable
         return ended
 
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from pipeline.telemetry.spans import DEVICE, LOOP, TORCH
+from pipeline.telemetry.spans import DEVICE, LOOP, SILENT, TORCH
 from pipeline.telemetry.trace import About, Use
 
 SATURATED = 0.8
 TOP_SPANS = 3
+SHORTEST_SECONDS = 0.01  # a share of less says nothing
 
 
 class _Event(Struct, gc=False):
@@ -60,12 +61,12 @@ def _loads(trace: _Trace) -> list[Load]:
         spans = _own_seconds(tracks[process.pid, LOOP])
         seconds = process.seconds - spans.pop(TORCH, 0) or 1.0  # the profiler is no bottleneck
         # An event loop also works where no span can be put, in uvicorn and between awaits.
-        unspanned = process.loop_cpu_seconds - sum(spans.values())
+        unspanned = process.runnable_seconds - sum(spans.values()) + spans.get(SILENT, 0)
         if process.role == "frontend" and unspanned > 0:
             spans["HTTP"] = unspanned
         shares = {x: spans[x] / seconds for x in sorted(spans, key=spans.__getitem__, reverse=True)}
         device = _own_seconds(tracks[process.pid, DEVICE])["pass"] / seconds
-        cpu = process.cpu_seconds / (process.seconds or 1.0)
+        cpu = process.cpu_seconds / max(process.answered_seconds, SHORTEST_SECONDS)
         loads.append(Load(process, cpu, sum(shares.values()), device, shares))
     return loads
 
@@ -92,9 +93,11 @@ def _verdict(loads: list[Load]) -> str:
 
 
 def _describe(load: Load) -> str:
-    name = load.process.name
+    name, silent = load.process.name, load.spans.get(SILENT, 0)
+    if silent > load.busy / 2:
+        return f"{name}, in a long step or frozen for {silent:.0%} of the time"
     if load.process.role != "engine":
         return f"{name}, {load.busy:.0%} busy"
-    if load.device >= SATURATED * load.busy:
+    if load.device >= SATURATED * (load.busy - silent):
         return f"the device of {name}, {load.device:.0%} busy"
     return f"the host work of {name}, {load.busy:.0%} busy with its device at {load.device:.0%}"

@@ -1,6 +1,7 @@
 """From every process's spans to one trace, in Chrome's JSON format."""
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, Batch, Span, Touch
+from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, Batch, Span, Touch
 
 FORMAT_VERSION = 1
 MOST_PROFILE_SECONDS = 3600
@@ -25,20 +26,23 @@ class Watched:
     role: str
     pid: int
     model: str | None = None
+    asked_at: float = field(default_factory=time.monotonic)
+    frozen: bool = False  # it lives, and did not answer when the profile ended
     batches: list[bytes] = field(default_factory=list)
     complete: bool = False
 
 
 class Use(Struct):
-    """What one process took, over the time for which it was recorded."""
+    """What one process took. Its CPU time is known only for when it answered."""
 
     name: str
     role: str
     pid: int
     model: str | None
     seconds: float
+    answered_seconds: float
     cpu_seconds: float
-    loop_cpu_seconds: float
+    runnable_seconds: float
 
 
 class About(Struct):
@@ -55,18 +59,22 @@ def build_trace(watched: list[Watched], start: float, end: float, notes: list[st
     touches, tids = [], itertools.count(FIRST_TRACK)
     for process in sorted(watched, key=lambda each: ROLES.index(each.role)):
         batches = [msgspec.msgpack.decode(each, type=Batch) for each in process.batches]
-        since, until = (batches[0].since, batches[-1].until) if batches else (start, start)
-        spans = [span for batch in batches for span in batch.spans]
+        first = process.asked_at
+        since, until = (batches[0].since, batches[-1].until) if batches else (first, first)
+        last = max(until, end) if process.frozen else until
+        spans = _within([span for batch in batches for span in batch.spans], since, until)
         if process.role == "engine":
             spans += _idle_gaps(spans, since, until)
+        spans += [Span(SILENT, LOOP, first, since), Span(SILENT, LOOP, until, last)]
         events += _process_events(process, len(about.processes))
-        events += _span_events(process.pid, _within(spans, since, until), start, tids)
-        cpu = sum(x.cpu_seconds for x in batches), sum(x.loop_cpu_seconds for x in batches)
+        events += _span_events(process.pid, _within(spans, first, last), start, tids)
+        cpu = sum(x.cpu_seconds for x in batches), sum(x.runnable_seconds for x in batches)
         identity = process.name, process.role, process.pid, process.model
-        about.processes.append(Use(*identity, until - since, *cpu))
+        about.processes.append(Use(*identity, last - first, until - since, *cpu))
         for batch in batches:
             touches += [(process.pid, touch) for touch in batch.touches]
             renamed |= batch.renamed
+            about.notes += [f"{process.name}: {note}" for note in batch.notes]
     events += _arrows(touches, renamed, start)
     return msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about})
 

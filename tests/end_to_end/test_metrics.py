@@ -190,6 +190,17 @@ def test_a_client_that_stops_reading_shows_as_time_blocked(server):
     server.assert_becomes_idle()
 
 
+def test_a_request_that_times_out_in_the_queue_counts_its_wait(server):
+    with server.open_socket(COMPLETIONS, **LONG, n=2):
+        eventually(lambda: server.load("engine", "running") == 2)
+        before = Scrape(server)("queue_seconds_sum")
+        server.post(COMPLETIONS, prompt=[5], timeout=0.3)
+        assert Scrape(server)("queue_seconds_sum") - before > 0.25
+        assert logged(server)[-1]["queue_ms"] > 250
+    server.assert_becomes_idle()
+    assert logged(server)[-1]["decode_ms"] > 250
+
+
 def test_timings_add_up_and_agree_in_the_header_the_log_and_the_histograms(server):
     before = Scrape(server)
     _, headers, _ = server.exchange("POST", CHAT, {"messages": HI, "max_tokens": 41}, "key")
@@ -272,8 +283,15 @@ def test_a_flag_opens_the_metrics_and_they_show_padding_drafts_and_a_drain(smoll
         assert Scrape(server)("up") == 0
 
 
-def test_every_metric_and_cause_is_documented(server):
-    manual, scrape = (ROOT / "docs/monitoring.md").read_text(), Scrape(server)
+def test_a_model_that_is_not_loaded_is_named_in_its_refusals(server):
+    assert server.exchange("POST", f"/admin/models/{quote(MODEL)}/unload", key="admin")[0] == 200
+    with ending_once_in(server, "refused", "unavailable"):
+        server.request("POST", COMPLETIONS, LONG)
+    assert (logged(server)[-1]["model"], Scrape(server)("model_loaded")) == (MODEL, 0)
+
+
+def test_every_metric_and_cause_is_documented(fake):
+    manual, scrape = (ROOT / "docs/monitoring.md").read_text(), Scrape(fake)
     names = {x.name + "_total" * (x.type == "counter") for x in scrape.families}
     names |= {each.labels["cause"] for each in scrape.samples if "cause" in each.labels}
     assert [x for x in sorted(names) if f"`{x.removeprefix('pipeline_')}`" not in manual] == []

@@ -8,8 +8,9 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import psutil
 import pytest
 
 from pipeline.telemetry.summary import summarize
@@ -153,9 +154,7 @@ def test_a_crash_is_on_the_timeline_with_both_engines(server):
         reply.result()
     engines = [pid for pid, role in roles(trace).items() if role == "engine"]
     assert [bool(events(trace, "X", pid=pid, name="pass")) for pid in engines] == [True, True]
-    assert trace["otherData"]["notes"] == [
-        "engine-0 ended or froze, so its last spans are missing."
-    ]
+    assert trace["otherData"]["notes"] == ["engine-0 ended, so its last spans are missing."]
 
 
 def test_it_names_the_stage_that_is_saturated(server):
@@ -248,6 +247,44 @@ def test_torchs_operators_lie_within_the_passes_of_an_engine_with_ranks(gemma, l
     assert [count > 0 for count in within] == [True] * 8 + [False] * 4
     assert_spans_nest(trace)
     assert server.log.count("Traceback") == 0
+
+
+def test_a_failure_of_torchs_profiler_is_a_note_and_harms_no_request(gemma, launch):
+    server = launch(gemma[0], "--admin-key", "admin").ready("admin")
+    psutil.Process(engine := server.pids()["engine"]).rlimit(psutil.RLIMIT_FSIZE, (8192, 8192))
+    with recording(server, "&torch=true") as trace:
+        server.text(prompt=[5, 6], max_tokens=12, ignore_eos=True)
+    [note] = trace["otherData"]["notes"]
+    assert note.startswith("engine-0: torch's profiler failed")
+    assert server.pids()["engine"] == engine
+
+
+def test_steps_that_outlast_the_profile_are_not_taken_for_idleness(smollm, launch):
+    server = launch(smollm, "--device", "fake", "--fake-step-ms", 1500, "--admin-key", "admin")
+    with server.ready("admin").open_socket(COMPLETIONS, prompt="Hi", max_tokens=99):
+        eventually(lambda: server.load("engine", "running"))
+        for seconds, verdict in ((0.2, "engine-0, in a long step"), (2.5, "the device of")):
+            raw = server.request("POST", f"{PROFILE}?seconds={seconds}")[1]
+            assert f"Bottleneck: {verdict}" in summarize(raw)
+            assert sum(x["dur"] for x in events(strict_json(raw), "X", name="idle")) < 300_000
+
+
+def test_open_requests_show_their_present_stage_and_a_dead_frontend_frees_the_profiler(
+    smollm, launch
+):
+    flags = ["--fake-step-ms", 10, "--max-num-seqs", 1, "--admin-key", "admin"]
+    server, body = launch(smollm, "--device", "fake", *flags).ready("admin"), {"max_tokens": 8000}
+    with ExitStack() as links:
+        for _ in range(3):
+            links.enter_context(server.open_socket(COMPLETIONS, prompt="Hi", **body))
+        eventually(lambda: server.load("engine", "waiting") == 2)
+        trace = strict_json(server.request("POST", f"{PROFILE}?seconds=0.2")[1])
+        stages = sorted(each["name"] for each in events(trace, "b"))
+        assert stages == [COMPLETIONS] * 3 + ["decode", "queue", "queue"]
+        links.enter_context(server.open_socket(f"{PROFILE}?seconds=1000"))
+        time.sleep(0.5)
+        server.kill("frontend")
+        eventually(lambda: server.request("POST", f"{PROFILE}?seconds=0.01")[0] == 200)
 
 
 def test_a_drain_ends_a_profile_with_what_it_has(server):

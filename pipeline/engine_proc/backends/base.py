@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from pipeline.engine_proc.request import Chunk, Result
-from pipeline.messages import Load, Message
+from pipeline.messages import Load, Message, Watch
 from pipeline.sizing.limits import Limits
 from pipeline.telemetry.spans import DEVICE, recorder
 
@@ -30,9 +30,8 @@ class Backend(Protocol):
     def load(self) -> dict[str, int]:
         """Gauges for /status."""
 
-    def profile_with_torch(self, wanted: bool) -> None:
-        """Adds torch's view of the next steps to the profile that is running."""
-        return None
+    def watch(self, watch: Watch) -> None:
+        """A profile has begun, or is about to end."""
 
 
 class Team(NamedTuple):
@@ -57,23 +56,30 @@ class DeviceClock:
         self.busy_until = 0.0
         self._busy = self._idle = 0.0
         self._working = False
+        self._latest_start = 0.0
         self._host = self._thread_time = 0.0  # the driving thread's CPU time between passes
 
     def record(self, start: float, end: float) -> None:
         self._idle += start - (self.busy_until or start)
         self._busy += end - start
-        self.busy_until = end
+        self._latest_start, self.busy_until = start, end
         recorder.add("pass", DEVICE, start, end)
 
     @contextmanager
     def working(self) -> Iterator[None]:
         start, now = time.monotonic(), time.thread_time()
         self._host += now - (self._thread_time or now)
-        self._working = True
+        self._latest_start, self._working = start, True
         yield
         self.record(start, time.monotonic())
         self._working = False
         self._thread_time = time.thread_time()
+
+    def watch(self, watch: Watch) -> None:
+        """Adds the pass in flight, if it is recorded too early or too late for the profile."""
+        if watch.on != self._working:
+            end = time.monotonic() if self._working else self.busy_until
+            recorder.add("pass", DEVICE, self._latest_start, end)
 
     def load(self) -> dict[str, int]:
         idle = self._idle

@@ -20,6 +20,7 @@ from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.noise import MASK, scramble
 from pipeline.engine_proc.passes import Passes
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Result
+from pipeline.messages import Watch
 from pipeline.sizing.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
 
 
@@ -44,6 +45,9 @@ class FakeBackend(Backend):
 
     def load(self) -> dict[str, int]:
         return self._passes.load() | self._clock.load()
+
+    def watch(self, watch: Watch) -> None:
+        self._clock.watch(watch)
 
     def forward(self, chunks: list[Chunk]) -> None:
         start = max(self._clock.busy_until, time.monotonic())

@@ -20,7 +20,7 @@ from pipeline.engine_proc.passes import Pass, Passes
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.engine_proc.sampler import chance_of, next_token, next_token_among, temperature_of
 from pipeline.errors import StartupError
-from pipeline.messages import Run, Sampling, Score
+from pipeline.messages import Run, Sampling, Score, Watch
 from pipeline.sizing.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,9 @@ class HostBackend(Backend):
         fetches = {"draws_from_whole_rows": self._whole_rows} if self.limits.buckets else {}
         return self._passes.load() | self._clock.load() | fetches
 
-    def profile_with_torch(self, wanted: bool) -> None:
-        self._torch_profile.ask(wanted)
+    def watch(self, watch: Watch) -> None:
+        self._clock.watch(watch)
+        self._torch_profile.ask(watch.torch)
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -24,33 +25,39 @@ class TorchProfile:
 
     def ask(self, wanted: bool) -> None:
         self._wanted = STEPS if wanted else 0
-        self._finish()
+        self._advance()
 
     def before_step(self) -> None:
-        if not (self._wanted or self._profile):
-            return
-        if not self._wanted:
-            self._finish()
-            return
-        self._wanted -= 1
-        if not self._profile:
-            # Where steps overlap, the passes run in another thread.
-            options = _ExperimentalConfig(profile_all_threads=True)
-            self._profile = profile(experimental_config=options)
-            with recorder.span(TORCH):
-                self._profile.start()
+        if self._wanted or self._profile:
+            self._advance()
+            self._wanted = max(0, self._wanted - 1)
 
-    def _finish(self) -> None:
-        if not (taken := self._profile):
-            return
-        self._profile = None
-        with recorder.span(TORCH), tempfile.NamedTemporaryFile() as file:
-            taken.stop()
-            taken.export_chrome_trace(file.name)
-            with open(file.name, "rb") as exported:
-                trace: dict[str, Any] = msgspec.json.decode(exported.read())
-        origin = trace.get("baseTimeNanoseconds", 0) / 1e9 - (time.time() - time.monotonic())
-        for event in trace["traceEvents"]:
-            if event.get("ph") == "X" and event.get("cat") != "Trace":
-                start, track = origin + event["ts"] / 1e6, f"torch {event['pid']}/{event['tid']}"
-                recorder.add(event["name"], track, start, start + event["dur"] / 1e6)
+    def _advance(self) -> None:
+        """A profile that fails, as on a full disk, must not take the engine with it."""
+        try:
+            if self._wanted and not self._profile:
+                # Where steps overlap, the passes run in another thread.
+                options = _ExperimentalConfig(profile_all_threads=True)
+                with recorder.span(TORCH):
+                    (started := profile(experimental_config=options)).start()
+                self._profile = started
+            elif not self._wanted and (taken := self._profile):
+                self._profile = None
+                with recorder.span(TORCH):
+                    _export(taken)
+        except Exception as error:
+            self._wanted = 0
+            log.warning("torch's profiler failed: %r", error)
+            recorder.note(f"torch's profiler failed: {error!r:.200}")
+
+
+def _export(taken: profile) -> None:
+    taken.stop()
+    with tempfile.TemporaryDirectory() as folder:
+        taken.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        trace: dict[str, Any] = msgspec.json.decode(path.read_bytes())
+    origin = trace.get("baseTimeNanoseconds", 0) / 1e9 - (time.time() - time.monotonic())
+    for event in trace["traceEvents"]:
+        if event.get("ph") == "X" and event.get("cat") != "Trace":
+            start, track = origin + event["ts"] / 1e6, f"torch {event['pid']}/{event['tid']}"
+            recorder.add(event["name"], track, start, start + event["dur"] / 1e6)
