@@ -1,5 +1,6 @@
 """Draw docs/speed.svg from the first table of docs/performance.md, so that the two agree."""
 
+import argparse
 from html import escape
 from pathlib import Path
 
@@ -41,4 +42,5 @@ def draw(rows: list[tuple[str, float, float]]) -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     (DOCS / "speed.svg").write_text(draw(ratios((DOCS / "performance.md").read_text())))

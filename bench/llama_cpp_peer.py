@@ -17,16 +17,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import llama_cpp as llama
 import numpy as np
 
 import comparison
 import local_server
-from gguf_export import export
 from http_target import HttpTarget
 from pipeline.machine import usable_cores
 from pipeline.supervisor.download import locate_model
 from workloads import Trace, Workload
+
+try:
+    import llama_cpp as llama
+
+    from gguf_export import export
+except ModuleNotFoundError as error:
+    raise SystemExit(f"{error}: pip install -e '.[llama-cpp]'") from None
 
 # Kept here because llama.cpp holds only a pointer to it.
 _SILENT = llama.llama_log_callback(lambda level, text, data: None)

@@ -1,3 +1,3 @@
-"""An OpenAI-compatible LLM server made of four processes. Start at docs/architecture.md."""
+"""An OpenAI-compatible LLM server with a process for each stage. Start at docs/architecture.md."""
 
 VERSION = "0.1.0.dev0"

@@ -4,7 +4,7 @@ import json
 import urllib.error
 import urllib.request
 from contextlib import suppress
-from http.client import HTTPException
+from http.client import HTTPException, RemoteDisconnected
 from typing import NamedTuple
 
 from pipeline.errors import StartupError
@@ -34,7 +34,10 @@ class Admin(NamedTuple):
                 cause = f"HTTP {error.code}"
                 with suppress(ValueError, LookupError, TypeError):
                     cause = json.load(error)["error"]["message"]
-            hint = " Set PIPELINE_ADMIN_KEY, for the server and here." * (error.code in (401, 403))
+            hint = " Give the server and this command the same PIPELINE_ADMIN_KEY."
+            hint *= error.code in (401, 403)
             raise StartupError(f"{base} refused: {cause}{hint}") from None
         except (OSError, ValueError, HTTPException) as error:
-            raise StartupError(f"cannot reach {base}: {getattr(error, 'reason', error)}") from None
+            hint = "; if it serves TLS, give https" * isinstance(error, RemoteDisconnected)
+            cause = getattr(error, "reason", str(error))
+            raise StartupError(f"cannot reach {base}: {cause}{hint}") from None

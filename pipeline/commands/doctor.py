@@ -38,7 +38,7 @@ def doctor(models: list[Settings]) -> int:
     ready = report_host()
     if not models[0].model_dir:
         if not ready:
-            print(f"\nThis host cannot serve on Neuron. For the SDK: {neuron_host.INSTALL}")
+            print(f"\nThis host cannot serve on Neuron. It needs the SDK. {neuron_host.INSTALL}")
         return int(not ready)
     fits = [_report_fit(for_neuron(settings)) for settings in models]
     return int(not all(fits))

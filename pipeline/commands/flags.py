@@ -71,7 +71,8 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
     parsed, unknown = parser.parse_known_args(rest)
     if unknown:  # the value after a mistyped flag could be a key
         names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        parser.error(f"unknown flag {names[0]}" if names else "a value has no flag before it")
+        stray = f"a value has no flag before it, or a command is not one of {', '.join(COMMANDS)}"
+        parser.error(f"unknown flag {names[0]}" if names else stray)
     flags = vars(parsed)
 
     given = from_environment(environment, skip={key for key in flags if flags[key] is not None})
@@ -127,5 +128,6 @@ def _convert(given: object, field: FieldInfo, source: str) -> Any:
         return msgspec.convert(given, field.type, strict=False)
     except msgspec.ValidationError as error:
         reason = f"choose from {', '.join(options['choices'])}" if "choices" in options else error
+        reason = str(reason).replace(" | null", "")
         shown = "that" if field.name in SECRETS else repr(given)
         raise StartupError(f"{source} cannot be {shown}: {reason}") from None

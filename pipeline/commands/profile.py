@@ -44,7 +44,7 @@ def profiling(
 ) -> Iterator[Future[bytes]]:
     """Records until the block ends, or for this long. Then writes the files and the summary."""
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise StartupError(f"cannot write to {output}")
+        raise StartupError(f"cannot write to {output}: it must be a file in a writable folder")
     admin.call("GET", "/admin/models")  # a wrong address or key shows at once
     with ExitStack() as spies:
         for pid in local_pids(admin, flame) if flame else ():

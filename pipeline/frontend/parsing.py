@@ -125,7 +125,8 @@ def _invalid(message: str) -> RequestError:
         problem, path = message, ""
     field = path.removesuffix("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-        field, problem = f"{field}.{missing[1]}", "it is required"
+        field = f"{field}.{missing[1]}".removeprefix(".")
+        return RequestError(f"`{field}` is required.", field)
     field = field.removeprefix(".")
     subject = f"`{field}`" if field else "The body"
     return RequestError(f"{subject} is not valid: {problem[:200]}.", field or None)

@@ -1,6 +1,7 @@
 """The HTTP socket. The supervisor opens it first, so that a busy port fails at once."""
 
 import contextlib
+import errno
 import ipaddress
 import os
 import resource
@@ -22,7 +23,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot resolve --host {host!r}: {error}") from None
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
-        raise StartupError(f"cannot listen on {host} port {port}: {reason}") from None
+        hint = "; stop the other server, or give --port" * (error.errno == errno.EADDRINUSE)
+        raise StartupError(f"cannot listen on {host} port {port}: {reason}{hint}") from None
 
 
 def is_loopback(listener: socket.socket) -> bool:

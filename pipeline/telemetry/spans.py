@@ -63,16 +63,16 @@ _NOTHING = nullcontext()
 
 
 class _Timed:
-    __slots__ = ("_details", "_name", "_start")
+    __slots__ = ("_details", "_name", "start")
 
     def __init__(self, name: str, details: Details = None) -> None:
-        self._name, self._details, self._start = name, details, time.monotonic()
+        self._name, self._details, self.start = name, details, time.monotonic()
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        recorder.add(self._name, LOOP, self._start, time.monotonic(), self._details)
+        recorder.add(self._name, LOOP, self.start, time.monotonic(), self._details)
 
 
 class Recorder:
@@ -121,7 +121,8 @@ class Recorder:
 
     def _touch(self, verb: str, message: Message) -> _Timed:
         kind, sent = type(message).__name__, verb == "send"
-        timed, now = _Timed(f"{verb} {kind}"), time.monotonic()
+        timed = _Timed(f"{verb} {kind}")
+        now = timed.start
         match message:
             case Tokenize(id) | Tokenized(id) | Refused(id) | Submit(id) | Abort(id):
                 self._batch.touches.append(Touch(now, id, kind, sent))

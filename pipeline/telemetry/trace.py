@@ -141,7 +141,8 @@ def _arrows(
             earlier = underway.pop(message, None)
             handled[request, pid] = pid, touch
         if earlier:
-            common = {"cat": "flow", "name": touch.message, "id": number, "bp": "e"}
+            # Chromium binds an arrow only to a span with its time and its category.
+            common = {"cat": LOOP, "name": touch.message, "id": number, "bp": "e"}
             for phase, (where, end) in (("s", earlier), ("f", (pid, touch))):
                 place = {"ph": phase, "pid": where, "tid": where, "ts": _micros(end.time, origin)}
                 yield common | place | {"args": {"request": request}}

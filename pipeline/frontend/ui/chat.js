@@ -149,7 +149,9 @@ function newChat() {
 function offerModels(names) {
   const picker = byId("model");
   const chosen = picker.value;
-  picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  // A narrow picker cuts the end off, so the owner or the folder goes there.
+  const label = (name) => name.replace(/^([\w./-]+)\/([\w.-]+)$/, "$2 ($1)");
+  picker.replaceChildren(...names.map((id) => new Option(label(id), id, false, id === chosen)));
   if (!names.length) picker.append(new Option("No model is loaded", ""));
   picker.disabled = byId("send").disabled = !names.length;
 }
