@@ -115,6 +115,7 @@ class Observer:
         level = logging.DEBUG if visit.route in POLLED and not visit.error else logging.INFO
         if log.isEnabledFor(level):
             log.log(level, "request", extra={"fields": _log_fields(visit, tenant, now)})
+        visit.stream = visit.error = None  # an idle connection keeps its last request's scope
 
 
 def _id_headers(scope: Scope) -> list[tuple[bytes, bytes]]:

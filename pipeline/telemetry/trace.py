@@ -119,7 +119,7 @@ def _span_events(
             yield event | {"ph": "b"}
             yield event | {"ph": "e", "ts": end, "args": {}}
         else:
-            own = {"cat": span.track, "tid": tids[span.track], "dur": round(end - start, 3)}
+            own = {"cat": span.track, "tid": tids[span.track], "dur": end - start}
             yield event | own | {"ph": "X"}
     for track, tid in tids.items():
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": track}}
@@ -148,5 +148,6 @@ def _arrows(
                 yield common | place | {"args": {"request": request}}
 
 
-def _micros(moment: float, origin: float) -> float:
-    return round((moment - origin) * 1e6, 3)
+def _micros(moment: float, origin: float) -> int:
+    """Whole, or a viewer's rounding makes neighbours overlap, and it drops one of them."""
+    return round((moment - origin) * 1e6)

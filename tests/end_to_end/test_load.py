@@ -1,11 +1,12 @@
 """Many clients, and clients that misbehave, on the fake device."""
 
 import asyncio
+import http.client
 import json
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import aiohttp
 import psutil
@@ -137,3 +138,20 @@ def test_huge_requests_are_refused_while_a_stream_and_health_go_on(fake):
     assert [refusal.result()[0] for refusal in refusals] == [400, 400]
     assert answered > 20  # short prompts took turns with the list's 256
     assert neighbour.result()[0] == fake.text(**body)
+
+
+def test_a_frontend_that_is_behind_still_sends_an_event_for_each_token(fake):
+    frontend, body = fake.pids()["frontend"], {"prompt": "Hi", "max_tokens": 600, "temperature": 0}
+    with (
+        fake.open_socket(COMPLETIONS, **body, stream=True) as link,
+        closing(http.client.HTTPResponse(link)) as reply,
+    ):
+        reply.begin()
+        raw = b"".join(reply.readline() for _ in range(6))
+        with paused(frontend):
+            time.sleep(0.4)
+        raw += reply.read()
+    texts = [json.loads(each[6:])["choices"][0]["text"] for each in raw.split(b"\n\n")[:-2]]
+    assert "".join(texts) == fake.text(**body)
+    # Those that come before the first has been written are merged.
+    assert len(texts) > 450

@@ -49,7 +49,16 @@ def test_status_lists_four_titled_processes_and_only_the_engine_has_torch(real):
     for each in processes:
         model = None if each["role"] == "frontend" else SMOLLM
         replica = 0 if each["role"] in ("engine", "detokenizer") else None
-        assert each.keys() == {"role", "pid", "model", "replica", "restarts", "load"}
+        assert list(each) == [
+            "role",
+            "pid",
+            "model",
+            "replica",
+            "restarts",
+            "load",
+            "index",
+            "memory_bytes",
+        ]
         assert (each["model"], each["replica"], each["restarts"]) == (model, replica, 0)
     for each in [*processes, {"role": "supervisor", "pid": real.process.pid}]:
         process = psutil.Process(each["pid"])

@@ -79,14 +79,14 @@ def roles(trace):
 
 
 def arrows(trace):
-    """Each as the roles that it joins, and its message. Both ends must lie in a span."""
+    """Each as the roles that it joins, and its message. Both ends must begin a span."""
     found, ends = [], {each["id"]: each for each in events(trace, "f")}
     for start in sorted(events(trace, "s"), key=lambda each: each["ts"]):
         end = ends.pop(start["id"])
         assert start["ts"] <= end["ts"]
         for each in (start, end):
             spans = events(trace, "X", pid=each["pid"], tid=each["tid"])
-            assert any(x["ts"] <= each["ts"] <= x["ts"] + x["dur"] for x in spans)
+            assert any((x["ts"], x["cat"]) == (each["ts"], each["cat"]) for x in spans)
         found.append((roles(trace)[start["pid"]], roles(trace)[end["pid"]], start["name"]))
     assert not ends
     return found
@@ -96,7 +96,7 @@ def assert_spans_nest(trace):
     """Perfetto drops a span that crosses another on its track."""
     open_until = defaultdict(list)
     for span in sorted(events(trace, "X"), key=lambda each: (each["ts"], -each["dur"])):
-        ends, end = open_until[span["pid"], span["tid"]], round(span["ts"] + span["dur"], 3)
+        ends, end = open_until[span["pid"], span["tid"]], span["ts"] + span["dur"]
         while ends and ends[-1] <= span["ts"]:
             ends.pop()
         assert not ends or end <= ends[-1], span
@@ -139,7 +139,7 @@ def test_a_request_is_followed_through_every_process_on_one_clock(server):
     ]
     passes, idle = (events(trace, "X", cat="device", name=name) for name in ("pass", "idle"))
     assert [each["dur"] for each in passes] == pytest.approx([10_000] * 5, abs=1)
-    assert idle[0]["ts"] + idle[0]["dur"] == pytest.approx(passes[0]["ts"], abs=1)
+    assert idle[0]["ts"] + idle[0]["dur"] == passes[0]["ts"]
     [begin], [end] = (events(trace, phase, name=CHAT) for phase in "be")
     assert begin["ts"] < passes[0]["ts"] < passes[-1]["ts"] + 10_000 < end["ts"]
     assert not any(word in json.dumps(trace) for word in ("xyzzy", text))
