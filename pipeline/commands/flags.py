@@ -105,15 +105,16 @@ def _argparse_options(field: FieldInfo) -> dict[str, Any]:
     assert isinstance(described, inspect.Metadata)
     assert described.extra_json_schema
     options: dict[str, Any] = {"help": described.extra_json_schema["description"]}
-    options["metavar"] = "VALUE"
     if field.default == ():
         options |= {"nargs": "+", "action": "extend"}
     elif field.default is False:
-        options = {"help": options["help"], "action": argparse.BooleanOptionalAction}
+        options["action"] = argparse.BooleanOptionalAction
     elif field.default not in (None, ""):
         options["help"] += f" (default: {field.default})"
     if isinstance(described.type, inspect.LiteralType):
-        options |= {"choices": described.type.values, "type": str.lower, "metavar": None}
+        options |= {"choices": described.type.values, "type": str.lower}
+    elif field.default is not False:
+        options["metavar"] = "VALUE"
     return options
 
 

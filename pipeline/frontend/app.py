@@ -18,7 +18,7 @@ from pipeline.frontend.description import describe, describe_status
 from pipeline.frontend.health import health_routes
 from pipeline.frontend.http import json_response
 from pipeline.frontend.metrics import Metrics
-from pipeline.frontend.observer import Observer
+from pipeline.frontend.observer import ADDED_HEADERS, Observer
 from pipeline.frontend.openai.replies import error_body
 from pipeline.frontend.openai.routes import openai_routes
 from pipeline.frontend.plain import plain_routes
@@ -78,13 +78,7 @@ def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[
         allow_origins=settings.cors_origins,
         allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
-        expose_headers=(
-            "retry-after",
-            "x-should-retry",
-            "x-request-id",
-            "x-typesafe-request-id",
-            "server-timing",
-        ),
+        expose_headers=("retry-after", "x-should-retry", *ADDED_HEADERS),
     )
     return observer.around(with_cors), observer
 

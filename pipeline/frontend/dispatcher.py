@@ -13,13 +13,12 @@ from pipeline.errors import RequestError
 from pipeline.frontend.admission import Admission, Ticket
 from pipeline.frontend.generation import Generation
 from pipeline.frontend.journal import Entry, Journal
-from pipeline.frontend.quota import PROBE
 from pipeline.frontend.replicas import Replicas
 from pipeline.frontend.router import Router
 from pipeline.frontend.stream import Stream
 from pipeline.frontend.submits import make_submits
 from pipeline.frontend.tokenizer_pool import TokenizerPool
-from pipeline.frontend.visit import Visit, this_visit
+from pipeline.frontend.visit import this_visit
 from pipeline.messages import (
     Broken,
     Capacity,
@@ -82,7 +81,8 @@ class Dispatcher:
 
     @property
     def demand(self) -> Demand:
-        return Demand(self._admission.open, max(0, self._admission.waiting(self.seats)), self.seats)
+        seats = self.seats
+        return Demand(self._admission.open, max(0, self._admission.waiting(seats)), seats)
 
     @property
     def busy(self) -> bool:
@@ -92,7 +92,7 @@ class Dispatcher:
     @asynccontextmanager
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
-        context, visit = self.capacity.max_model_len, Visit() if tenant == PROBE else this_visit()
+        context, visit = self.capacity.max_model_len, this_visit()
         visit.has_output = not generation.asks_questions
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextvars import Context
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -47,7 +48,8 @@ def health_routes(board: Switchboard, freeze_timeout: float) -> list[Route]:
         if board.state != "ok":
             return _verdict(board.state)
         if not probe or probe.done():
-            probe = asyncio.create_task(every_model())
+            # In no caller's context, so that its tokens are not counted as that request's.
+            probe = asyncio.create_task(every_model(), context=Context())
         own = probe
         while not own.done() and board.state == "ok":
             await asyncio.wait([own], timeout=0.1)

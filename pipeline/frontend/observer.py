@@ -19,6 +19,7 @@ from pipeline.telemetry.spans import REQUEST, recorder
 log = logging.getLogger(__name__)
 
 ID_HEADERS = (b"x-request-id", b"x-typesafe-request-id")
+ADDED_HEADERS = (*(name.decode() for name in ID_HEADERS), "server-timing")
 USABLE_ID = re.compile(rb"[!-~]{1,200}")
 NO_ROUTE = "other"
 # Machines call these all day, so unless one is refused it is logged only at the debug level.

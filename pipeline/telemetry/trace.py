@@ -5,17 +5,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
 
+from pipeline.messages import Role
 from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, Batch, Span, Touch
 
 FORMAT_VERSION = 1
 MOST_PROFILE_SECONDS = 3600
 FIRST_TRACK = 2**30  # past any real thread's id
-ROLES = ("frontend", "tokenizer", "engine", "rank", "detokenizer", "supervisor")
+ROLES = (*get_args(Role), "supervisor")
 
 Event = dict[str, Any]
 

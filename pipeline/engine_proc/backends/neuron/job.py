@@ -31,7 +31,7 @@ class Job(msgspec.Struct):
     model_folder: str
     plan: Plan
     log_level: str
-    log_format: str = "text"
+    log_format: str
 
 
 def run_compiler(job: Job, scratch: Path, keep_logs_in: Path) -> None:
