@@ -35,7 +35,7 @@ from pipeline.messages import (
 )
 from pipeline.stage import SUPERVISOR
 from pipeline.telemetry.meters import Meters
-from pipeline.telemetry.readings import Demand
+from pipeline.telemetry.readings import Occupancy
 
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
 FLUSH_SECONDS = 1.0
@@ -80,9 +80,9 @@ class Dispatcher:
         return replicas * self.capacity.max_num_seqs
 
     @property
-    def demand(self) -> Demand:
+    def occupancy(self) -> Occupancy:
         seats = self.seats
-        return Demand(self._admission.open, max(0, self._admission.waiting(seats)), seats)
+        return Occupancy(self._admission.open, max(0, self._admission.waiting(seats)), seats)
 
     @property
     def busy(self) -> bool:

@@ -20,11 +20,11 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         board, status = self._board, self._board.status
-        demands = {name: served.demand for name, served in board.serving.items()}
+        occupancies = {name: served.occupancy for name, served in board.serving.items()}
         yield from readings.server_readings(status, board.state)
         yield self._observer.http_requests.family(zeros=False)
         yield from board.meters.families()
-        yield from readings.model_readings(status, demands, BLOCK_SIZE)
+        yield from readings.model_readings(status, occupancies, BLOCK_SIZE)
         yield from readings.engine_readings(status)
         yield from readings.process_readings(status)
 

@@ -31,7 +31,7 @@ ENGINE_COUNTERS = {
 }
 
 
-class Demand(NamedTuple):
+class Occupancy(NamedTuple):
     """A model's choices, as the frontends count them at this moment."""
 
     open: int
@@ -86,18 +86,18 @@ def engine_readings(status: Status) -> Iterator[Metric]:
 
 
 def model_readings(
-    status: Status, demands: Mapping[str, Demand], block_size: int
+    status: Status, occupancies: Mapping[str, Occupancy], block_size: int
 ) -> Iterator[Metric]:
     """Also under vLLM's names, which Kubernetes gateways route on."""
     engines = _engine_loads(status, ("model",))
-    loads: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in demands}
-    waiting = {(name,): each.waiting(engines[name,]) for name, each in demands.items()}
-    running = {(name,): each.open - waiting[name,] for name, each in demands.items()}
+    loads: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in occupancies}
+    waiting = {(name,): each.waiting(engines[name,]) for name, each in occupancies.items()}
+    running = {(name,): each.open - waiting[name,] for name, each in occupancies.items()}
     for name, values in (("waiting", waiting), ("running", running)):
         about = f"Requests that are {name}. Each choice counts."
         yield _gauge(f"{PREFIX}requests_{name}", about, ("model",), values)
         yield _gauge(f"vllm:num_requests_{name}", about, ("model_name",), values)
-    loaded = {(name,): int(name in demands) for name in status.models}
+    loaded = {(name,): int(name in occupancies) for name in status.models}
     yield _gauge(f"{PREFIX}model_loaded", "1 if it takes requests.", ("model",), loaded)
     yield _gauge("vllm:kv_cache_usage_perc", "KV use, 0 to 1.", ("model_name",), _kv_use(loads))
     sizes = {(*key, str(block_size), str(x["kv_blocks"])): 1 for key, x in loads.items()}
