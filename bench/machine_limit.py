@@ -1,4 +1,4 @@
-"""Measure this x86 machine's bandwidth and arithmetic, and the most that a workload could get."""
+"""Measure an x86 CPU's or a GPU's bandwidth and arithmetic, and the most a workload could get."""
 
 import argparse
 import ctypes
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,13 @@ from workloads import NAMED, Workload
 FLOATS = 1 << 26  # for each core, far more than a cache holds
 
 
+class Rates(NamedTuple):
+    bytes_read: float
+    multiply_adds: float
+    int8_multiply_adds: float
+    kv_value_bytes: int
+
+
 def best_rate(work: Callable[[int], float]) -> float:
     """`work` runs on every core at once, and returns how much it did."""
     cores, rates = usable_cores(), []
@@ -33,8 +41,7 @@ def best_rate(work: Callable[[int], float]) -> float:
     return max(rates)
 
 
-def measure() -> tuple[float, float, float]:
-    """Bytes read each second, and multiply-adds of floats and of 16-bit integers."""
+def measure_cpu() -> Rates:
     variant, source = build.supported_variants()[0], Path(__file__).with_suffix(".cpp")
     flags = f"-O2 -shared -fPIC {variant.flags} -DLANES={variant.lanes} -I{build.SOURCES}".split()
     with tempfile.TemporaryDirectory() as scratch:
@@ -48,19 +55,40 @@ def measure() -> tuple[float, float, float]:
         return 4 * FLOATS
 
     turns = ctypes.c_int64(20_000_000)
-    return (
+    return Rates(
         best_rate(read),
         best_rate(lambda _: loops.multiply_floats(turns)),
         best_rate(lambda _: loops.multiply_shorts(turns)),
+        kv_value_bytes=4,
     )
 
 
+def measure_gpu() -> Rates:
+    """A sum over 2 GiB, and a large product in bfloat16, to which int8 weights are widened too."""
+
+    def least_time(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(5):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(10):
+                work()
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - began) / 10)
+        return min(times)
+
+    memory = torch.randn(1 << 29, device="cuda")
+    square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    products = len(square) ** 3 / least_time(lambda: square @ square)
+    return Rates(memory.nbytes / least_time(memory.sum), products, products, kv_value_bytes=2)
+
+
 def least_seconds(
-    workload: Workload, shape: Architecture, weight_bytes: int, rates: tuple[float, float, float]
+    workload: Workload, shape: Architecture, weight_bytes: int, rates: Rates
 ) -> float:
     """With every batch full. A step takes its reading or its arithmetic, whichever is longer."""
-    bandwidth, floats, _ = rates
-    linear = rates[2] if weight_bytes == 1 else floats
+    bandwidth, floats, integers, kv_value_bytes = rates
+    linear = integers if weight_bytes == 1 else floats
     head = shape.vocab_size * shape.hidden_size
     body = shape.parameters() - head * (1 if shape.tied_head else 2)
     attention = sum(2 * shape.heads * layer.head_size for layer in shape.layers)
@@ -68,11 +96,12 @@ def least_seconds(
     def arithmetic(start: int, end: int) -> float:
         return (end - start) * (body / linear + attention * (start + end) / 2 / floats)
 
+    token_bytes = kv_value_bytes * shape.kv_values_per_token(None)
     shared, width = workload.shared_tokens, workload.concurrency
     prompt = shared + workload.prompt_tokens
     seconds = arithmetic(0, shared) + workload.requests * arithmetic(shared, prompt)
     for length in range(prompt, prompt + workload.output_tokens - 1):
-        cache = 4 * shape.kv_values_per_token(None) * (shared + width * (length - shared))
+        cache = token_bytes * (shared + width * (length - shared))
         reading = ((body + head) * weight_bytes + cache) / bandwidth
         step = max(reading, width * (arithmetic(length, length + 1) + head / linear))
         seconds += workload.requests / width * step
@@ -82,9 +111,14 @@ def least_seconds(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-dir", default=DEFAULT_MODEL)
-    shape = read_architecture(locate_model(parser.parse_args().model_dir, "config"))
-    bandwidth, floats, shorts = rates = measure()
-    print(f"{bandwidth / 1e9:.1f} GB/s, {floats / 5e8:.0f} GFLOP/s, {shorts / 5e8:.0f} int16 GOP/s")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    arguments = parser.parse_args()
+    shape = read_architecture(locate_model(arguments.model_dir, "config"))
+    rates = measure_gpu() if arguments.device == "cuda" else measure_cpu()
+    print(
+        f"{rates.bytes_read / 1e9:.1f} GB/s, {rates.multiply_adds / 5e8:.0f} GFLOP/s, "
+        f"{rates.int8_multiply_adds / 5e8:.0f} GOP/s with int8 weights"
+    )
     print("workload  weights  out tok/s  in tok/s")
     for name in ("single", "batch", "prefill", "prefix"):
         for weights, size in (("16-bit", 2), ("int8", 1)):

@@ -1,0 +1,69 @@
+"""Compare this server on a GPU, over HTTP, with transformers' `generate` in this process.
+
+Both hold the model at once, so give the server a --kv-cache-gb that leaves room.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import comparison
+import local_server
+from http_target import HttpTarget
+from pipeline.supervisor.download import locate_model
+from workloads import Trace, Workload
+
+
+class Transformers:
+    name = "transformers"
+
+    def __init__(self, folder: Path, device: str) -> None:
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+        self._model = loaded.to(device)
+        self._model.generation_config.eos_token_id = None
+
+    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
+        """Sends the requests in waves, each as wide as the concurrency. Nothing is streamed."""
+        if workload.constrained or workload.rate:
+            raise SystemExit("this peer takes no schema and no --rate")
+        options: dict[str, Any] = {"do_sample": bool(workload.temperature)}
+        if workload.temperature:
+            options |= {"temperature": workload.temperature, "top_p": workload.top_p, "top_k": 0}
+        traces, prompts = [], torch.tensor(workload.prompts(seed), device=self._model.device)
+        for wave in torch.split(prompts, workload.concurrency):
+            trace = Trace(time.perf_counter(), prompt_tokens=wave.shape[1])
+            whole = self._model.generate(
+                wave,
+                attention_mask=torch.ones_like(wave),
+                max_new_tokens=workload.output_tokens,
+                **options,
+            ).cpu()
+            trace.ended, trace.output_tokens = time.perf_counter(), whole.shape[1] - wave.shape[1]
+            for _ in wave:
+                traces.append(trace)
+                done()
+        return traces
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="for both")
+    local_server.add_arguments(parser)
+    comparison.add_arguments(parser)
+    arguments = parser.parse_args()
+    model_dir = arguments.model_dir or local_server.DEFAULT_MODEL
+    flags = ["--device", arguments.device, *arguments.flags]
+    with local_server.local_server(model_dir, flags) as server:
+        peer = Transformers(locate_model(model_dir), arguments.device)
+        return comparison.compare([HttpTarget(server.url), peer], arguments)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
