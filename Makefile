@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-clients test-dashboards test-install test-ray test-xla lint
+.PHONY: run test test-clients test-cuda test-dashboards test-install test-ray test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
@@ -15,6 +15,10 @@ test: .venv/installed-dev
 # Real clients, in an environment of their own, against the server from .venv.
 test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_modules/installed
 	.venv-clients/bin/python -m pytest tests/clients
+
+# The GPU's kernels and back end. With no GPU they run in Triton's interpreter, and are only compiled.
+test-cuda: .venv/installed-dev .venv/installed-cuda
+	$(BIN)/python -m pytest --numprocesses 2 tests/cuda $(ARGS)
 
 # The live page in Chromium, and the metrics in Prometheus. It needs chromium, prometheus and promtool.
 test-dashboards: .venv/installed-dev .venv/installed-browser

@@ -62,9 +62,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     data_parallel_size: Annotated[
         int, Meta(ge=1, le=256), about("the replicas: engines that each hold the whole model")
     ] = 1
-    static_shapes: Annotated[
-        bool, about("pad every pass to a bucket, as Neuron, XLA and CUDA do")
-    ] = False
+    static_shapes: Annotated[bool, about("pad every pass to a bucket, as Neuron and XLA do")] = (
+        False
+    )
     prefill_buckets: Annotated[tuple[Count, ...], about("the tokens in a pass over a prompt")] = ()
     batch_buckets: Annotated[tuple[Count, ...], about("the requests in a decoding pass")] = ()
     context_buckets: Annotated[tuple[Count, ...], about("the positions that a pass reads")] = ()
@@ -107,7 +107,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def bucketed(self) -> bool:
-        return self.static_shapes or self.device in ("cuda", "neuron", "xla")
+        return self.static_shapes or self.device in ("neuron", "xla")
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):

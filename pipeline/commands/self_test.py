@@ -45,10 +45,11 @@ def self_test(settings: Settings) -> int:
             device=settings.device,
             tensor_parallel_size=ranks,
             artifact_dir=folder if settings.device == "neuron" else None,
-            static_shapes=True,
-            prefill_buckets=(32,),
-            batch_buckets=(1, 4),
         )
+        if settings.device != "cuda":
+            tested = replace(
+                tested, static_shapes=True, prefill_buckets=(32,), batch_buckets=(1, 4)
+            )
         try:
             differences = _compare(tested, replace(common, device="cpu"))
         except (StartupError, StageDiedError, OSError) as error:

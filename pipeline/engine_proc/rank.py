@@ -1,5 +1,7 @@
 """A tensor-parallel rank other than the first. It runs each pass that the engine sends it."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -7,8 +9,7 @@ import msgspec
 from pipeline.engine_proc.backends.batch import batch_from_lists
 from pipeline.engine_proc.backends.collectives import Gloo
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
-from pipeline.engine_proc.backends.cuda import CudaDevice
-from pipeline.engine_proc.backends.host import Device
+from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages import Load, Ready, Run, ToRank
 from pipeline.sizing.limits import Limits
@@ -17,7 +18,7 @@ from pipeline.transport import Mailbox
 
 
 class Rank(Stage[ToRank]):
-    _device: Device
+    _device: Callable[[Batch], object]
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
@@ -31,13 +32,16 @@ class Rank(Stage[ToRank]):
                 self._device(batch_from_lists(inputs))
         return ()
 
-    def _load(self, plan: msgspec.Raw) -> Device:
+    def _load(self, plan: msgspec.Raw) -> Callable[[Batch], object]:
         assignment = self._assignment
         settings, model = assignment.settings, assignment.model
         rank = 1 + assignment.peers["rank"].index(assignment.name)
         if settings.device == "cuda":
+            from pipeline.engine_proc.backends.cuda import start
+
             limits = msgspec.msgpack.decode(plan, type=Limits)
-            return CudaDevice(settings, model, limits, assignment.meeting_file, rank)
+            gpu = start.load_device(settings, model, limits, assignment.meeting_file, rank)
+            return lambda batch: deque(gpu.run(batch), maxlen=0)  # the first rank keeps the logits
         ranks = Gloo(assignment.meeting_file, rank, settings.ranks)
         weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
         return load_device(

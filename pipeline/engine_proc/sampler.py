@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from pipeline.engine_proc.adjustments import adjust, too_short
 from pipeline.engine_proc.logits import Candidates, Draw, Floats
 from pipeline.engine_proc.noise import uniform
 from pipeline.engine_proc.request import Request
@@ -12,8 +13,6 @@ from pipeline.messages import Sampling
 GREEDY_BELOW = 1e-5
 # Most draws need only the likely tokens, so those are sorted first. Relative to the likeliest.
 LIKELY = 1e-4
-# What to add to eight logits, for each byte of a grammar's mask.
-_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def temperature_of(sampling: Sampling) -> float | None:
@@ -22,8 +21,8 @@ def temperature_of(sampling: Sampling) -> float | None:
     return None if greedy else sampling.temperature
 
 
-def chance_of(request: Request) -> float:
-    return uniform(request.sampling.seed, len(request.tokens))
+def chance_of(request: Request, drafts: int = 0) -> float:
+    return uniform(request.sampling.seed, len(request.tokens) + drafts)
 
 
 def next_token(logits: Floats, request: Request, draw: Draw | None = None) -> int | None:
@@ -46,36 +45,13 @@ def next_token(logits: Floats, request: Request, draw: Draw | None = None) -> in
 def next_token_among(candidates: Candidates, request: Request) -> int | None:
     """The token that `next_token` would give, or None if that takes the whole row."""
     sampling, logits = request.sampling, candidates.logits
-    if sampling.adjusts_logits or _too_short(request):
+    if sampling.adjusts_logits or too_short(request):
         return None
     if not (temperature := temperature_of(sampling)):
         return int(candidates.ids[logits.argmax()])
     weights = np.exp((np.append(logits, candidates.floor) - logits.max()) / temperature)
     index = _draw(weights[:-1], float(weights[-1]), candidates.tempered_mass, request)
     return None if index is None else int(candidates.ids[index])
-
-
-def adjust(logits: Floats, request: Request) -> None:
-    """Applies the bias, the penalties, min_tokens and the grammar."""
-    sampling = request.sampling
-    if bias := sampling.logit_bias:
-        logits[np.fromiter(bias, np.intp)] += np.fromiter(bias.values(), np.float32)
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(request.tokens)
-        scores = logits[seen]
-        logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        output, counts = np.unique(request.tokens[request.prompt_length :], return_counts=True)
-        logits[output] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if _too_short(request):
-        logits[list(sampling.stop_token_ids)] = -np.inf
-    if request.guide:
-        bits = np.frombuffer(request.guide.allowed(request.tokens), np.uint8)
-        logits += _BANS.take(bits, axis=0).ravel()[: len(logits)]
-
-
-def _too_short(request: Request) -> bool:
-    return len(request.tokens) - request.prompt_length < request.sampling.min_tokens
 
 
 def _draw(weights: Floats, floor: float, mass: float, request: Request) -> int | None:

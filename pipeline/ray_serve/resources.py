@@ -10,7 +10,7 @@ from pipeline.commands.flags import from_environment
 from pipeline.config import Config, Settings
 from pipeline.errors import StartupError
 from pipeline.neuron_host import CORES_PER_CHIP
-from pipeline.sizing.limits import CPU_SEQUENCES, STATIC_SEQUENCES
+from pipeline.sizing.limits import default_sequences
 
 RESOURCES = {"neuron": "neuron_cores", "cuda": "GPU"}
 # Ray's proxy has the port, and Ray drains a node.
@@ -86,5 +86,4 @@ def _definite(settings: Settings) -> Settings:
 
 
 def _seats(settings: Settings) -> int:
-    default = STATIC_SEQUENCES if settings.bucketed else CPU_SEQUENCES
-    return (settings.max_num_seqs or default) * settings.data_parallel_size
+    return (settings.max_num_seqs or default_sequences(settings)) * settings.data_parallel_size

@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 BLOCK_SIZE = 16
 # With static shapes, every further length, request or token costs compile time and scratch memory.
 STATIC_LENGTH, STATIC_SEQUENCES, STATIC_TOKENS = 8192, 32, 512
-# Past about this many rows, one more costs the CPU as much as a token that is certain.
-DRAFT_ROWS = 12
-CPU_SEQUENCES, FAKE_SEQUENCES, MOST_BATCHED_TOKENS = 64, 256, 2048
+# Past about this many rows, one more costs the device as much as a token that is certain.
+CPU_DRAFT_ROWS, GPU_DRAFT_ROWS = 12, 64
+CPU_SEQUENCES, GPU_SEQUENCES, FAKE_SEQUENCES, MOST_BATCHED_TOKENS = 64, 256, 256, 2048
 
 
 class CacheGroup(NamedTuple):
@@ -124,6 +124,7 @@ def plan_limits(
     cache_bytes: int = 0,
     sequences: int = STATIC_SEQUENCES,
     batched_tokens: int = STATIC_TOKENS,
+    draft_rows: int = CPU_DRAFT_ROWS,
     overlaps: bool = False,
 ) -> Limits:
     """`cache_bytes` is for a device whose memory the supervisor does not divide."""
@@ -150,7 +151,7 @@ def plan_limits(
         widest = max(layer.kv_values_per_token(settings.ranks) for layer in shape.layers)
         sizes = (sequences, batched_tokens, length, BLOCK_SIZE, widest * kv_value_bytes)
         buckets = plan_buckets(settings, *sizes)
-    rows = max((each.sequences for each in buckets), default=DRAFT_ROWS)
+    rows = max((each.sequences for each in buckets), default=draft_rows)
     return Limits(
         block_size=BLOCK_SIZE,
         # Each pool has room for the same number of the longest requests.
@@ -165,6 +166,12 @@ def plan_limits(
         draft_rows=min(rows, batched_tokens) if drafts else 0,
         buckets=buckets,
     )
+
+
+def default_sequences(settings: Settings) -> int:
+    if settings.bucketed:
+        return STATIC_SEQUENCES
+    return {"cuda": GPU_SEQUENCES, "fake": FAKE_SEQUENCES}.get(settings.device, CPU_SEQUENCES)
 
 
 def compute_dtype(settings: Settings, shape: Architecture) -> str:

@@ -109,7 +109,7 @@ def _default_cache(settings: Settings, shape: Architecture, share: float) -> tup
     value_bytes = (
         dtype_bytes(compute_dtype(settings, shape)) if settings.device in ("cuda", "xla") else 4
     )
-    sequences = limits.FAKE_SEQUENCES if settings.device == "fake" else limits.CPU_SEQUENCES
+    sequences = limits.default_sequences(settings)
     demand = Demand(settings, shape, value_bytes, sequences, limits.MOST_BATCHED_TOKENS, 2)
     if settings.device == "xla":  # it is allocated whole, and twice while it moves to the device
         share = min(share / 4, GIB)

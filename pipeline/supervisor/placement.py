@@ -63,16 +63,22 @@ def choose_device(settings: Settings) -> Settings:
     """Needs no model, so it comes before any download."""
     if settings.device == "auto":
         settings = replace(settings, device="neuron" if neuron_host.chips() else "cpu")
+    buckets = "prefill_buckets batch_buckets context_buckets"
+    if settings.device == "cuda":
+        for name in ("static_shapes", *buckets.split()):
+            if getattr(settings, name):
+                raise StartupError(
+                    f"{flag_for(name)} is not for --device cuda, which sizes its own"
+                )
+        gpu_host.visible_gpus()
     for names, apply, needed in (
         ("fake_step_ms fake_script", settings.device == "fake", "--device fake"),
         ("instance_type artifact_dir", settings.device == "neuron", "--device neuron"),
-        ("prefill_buckets batch_buckets context_buckets", settings.bucketed, "--static-shapes"),
+        (buckets, settings.bucketed, "--static-shapes"),
     ):
         for name in names.split():
             if getattr(settings, name) and not apply:
                 raise StartupError(f"{flag_for(name)} needs {needed}")
-    if settings.device == "cuda":
-        gpu_host.visible_gpus()
     if settings.device != "neuron":
         return settings
     instance_type = settings.instance_type or neuron_host.this_instance_type()

@@ -88,6 +88,8 @@ def test_a_port_in_use(launch, folder):
         (["--spot-address", "127.0.0.1:9"], "--spot-address needs --spot-drain"),
         (["--tls-key", "key.pem"], "--tls-key needs --tls-cert"),
         (["--batch-buckets", 5], "--batch-buckets needs --static-shapes"),
+        (["--device", "cuda", "--batch-buckets", 5], "--batch-buckets is not for --device cuda"),
+        (["--device", "cuda", "--static-shapes"], "--static-shapes is not for --device cuda"),
         (["--tensor-parallel-size", 4], "sizes that work: 1, 2, 6"),
         (["--rope-scaling", "yarn"], "--rope-scaling yarn"),
         (["--device", "neuron"], "pip install '.[neuron]' --extra-index-url"),

@@ -5,12 +5,13 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.engine_proc.adjustments import adjust
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from pipeline.engine_proc.backends.cpu.program import Program
 from pipeline.engine_proc.noise import uniform
 from pipeline.engine_proc.request import Request
-from pipeline.engine_proc.sampler import adjust, next_token
+from pipeline.engine_proc.sampler import next_token
 from pipeline.messages import Sampling
 
 

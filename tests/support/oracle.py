@@ -14,7 +14,7 @@ def load_oracle(folder):
 def oracle_logprobs(model, prompt, output):
     """A row for each output token: the distribution that it was drawn from."""
     logits = model(torch.tensor([[*prompt, *output[:-1]]]), logits_to_keep=len(output)).logits
-    return logits[0].log_softmax(-1)
+    return logits[0].float().log_softmax(-1)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
 
         return create_neuron_backend(settings, model)
     if settings.device == "cuda":
-        from pipeline.engine_proc.backends.cuda import create_cuda_backend
+        from pipeline.engine_proc.backends.cuda.start import create_cuda_backend
 
         return create_cuda_backend(settings, model, team)
     if settings.device == "xla":

@@ -12,6 +12,8 @@ from pipeline.messages import Load, Message, Watch
 from pipeline.sizing.limits import Limits
 from pipeline.telemetry.spans import DEVICE, recorder
 
+NOT_FINITE = "the model's logits are not finite: check its weights and --dtype"
+
 
 class Backend(Protocol):
     """Steps run in order. The first two calls may only enqueue their work, or may block."""
@@ -67,12 +69,18 @@ class DeviceClock:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        start, now = time.monotonic(), time.thread_time()
+        """For a device that runs its pass while this thread waits."""
+        with self.host_waiting():
+            self._latest_start, self._working = time.monotonic(), True
+            yield
+            self.record(self._latest_start, time.monotonic())
+            self._working = False
+
+    @contextmanager
+    def host_waiting(self) -> Iterator[None]:
+        now = time.thread_time()
         self._host += now - (self._thread_time or now)
-        self._latest_start, self._working = start, True
         yield
-        self.record(start, time.monotonic())
-        self._working = False
         self._thread_time = time.thread_time()
 
     def watch(self, watch: Watch) -> None:
@@ -81,9 +89,10 @@ class DeviceClock:
             end = time.monotonic() if self._working else self.busy_until
             recorder.add("pass", DEVICE, self._latest_start, end)
 
-    def load(self) -> dict[str, int]:
+    def load(self, enqueued: bool = False) -> dict[str, int]:
+        """`enqueued` says that there is a pass which is not yet recorded."""
         idle = self._idle
-        if self.busy_until and not self._working:
+        if self.busy_until and not (self._working or enqueued):
             idle += max(0, time.monotonic() - self.busy_until)
         seconds = {"device_busy": self._busy, "device_idle": idle, "host_cpu": self._host}
         return {f"{name}_us": int(value * 1e6) for name, value in seconds.items()}

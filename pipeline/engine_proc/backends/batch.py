@@ -65,6 +65,10 @@ def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None
     return batch_from_lists([*fields, row_starts])
 
 
+def batch_to_lists(batch: Batch) -> list[list[Any]]:
+    return [field.tolist() for field in batch if field is not None]
+
+
 def batch_from_lists(fields: Sequence[Any]) -> Batch:
     types = (np.float32 if name == "temperatures" else np.int32 for name in Batch._fields)
     return Batch(*map(torch.from_numpy, map(np.asarray, fields, types)))

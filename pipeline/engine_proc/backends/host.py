@@ -1,4 +1,4 @@
-"""The back end around every real device: it divides a step into passes, and samples on the host."""
+"""The back end around the CPU, XLA and Neuron: it divides a step into passes, and samples here."""
 
 import logging
 from array import array
@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.engine_proc.backends.base import Backend, DeviceClock, Team
-from pipeline.engine_proc.backends.batch import check_batch, make_batch
+from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, Team
+from pipeline.engine_proc.backends.batch import batch_to_lists, check_batch, make_batch
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.logits import Logits
@@ -31,7 +31,7 @@ Device = Callable[[Batch], Logits]
 
 def on_every_rank(team: Team, own: Device) -> Device:
     def run(batch: Batch) -> Logits:
-        team.tell(Run([field.tolist() for field in batch if field is not None]))
+        team.tell(Run(batch_to_lists(batch)))
         return own(batch)
 
     return run if team.names else own
@@ -100,9 +100,7 @@ class HostBackend(Backend):
             batch = make_batch([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
             logits = self._enqueue(self._run, batch)()
             if not np.isfinite(logits.whole(0)).all():
-                raise StartupError(
-                    "the model's logits are not finite: check its weights and --dtype"
-                )
+                raise StartupError(NOT_FINITE)
 
     def _enqueue(self, work: Callable[..., T], *arguments: object) -> Callable[[], T]:
         if self._thread:

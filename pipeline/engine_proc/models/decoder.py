@@ -56,10 +56,11 @@ class Decoder(nn.Module):
         """Returns this rank's logits for the output rows, and the caches with the tokens added."""
         updated = list(caches)
         x = self.ops.output_rows(self.hidden_states(batch, updated), batch)
+        return self.logits(x), updated
+
+    def logits(self, x: Tensor) -> Tensor:
         logits = self.ops.linear(x, self.embedding.table if self.head is None else self.head)
-        if cap := self.shape.logit_cap:
-            logits = self.ops.soft_cap(logits, cap)
-        return logits, updated
+        return self.ops.soft_cap(logits, cap) if (cap := self.shape.logit_cap) else logits
 
     def make_layer(self, parts: Parts, index: int) -> nn.Module:
         raise NotImplementedError

@@ -1,6 +1,5 @@
 """Compiles the kernels for this CPU, once, into the user's cache folder."""
 
-import atexit
 import hashlib
 import logging
 import os
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.machine import cache_folder, cpu_flags
+from pipeline.machine import cache_folder, cpu_flags, writable
 from pipeline.sizing.limits import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ def build(variant: Variant, afresh: bool = False) -> Path:
         return library
 
     command = [*_compiler(), *flags, str(SOURCES / "library.cpp")]
-    library = _writable(library.parent) / name
+    library = writable(library.parent) / name
     log.info("compiling the %s kernels into %s", variant.name, library.parent)
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         output = Path(scratch, name)
@@ -84,17 +83,3 @@ def _compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     raise BuildError(f"no C++ compiler was found (tried {', '.join(c[0] for c in candidates)})")
-
-
-def _writable(folder: Path) -> Path:
-    """Containers often have a read-only home. Then the build lasts for this run only."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        log.warning(
-            "cannot keep the kernels in %s (%s); set XDG_CACHE_HOME", folder, error.strerror
-        )
-        folder = Path(tempfile.mkdtemp())
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder

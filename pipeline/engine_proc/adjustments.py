@@ -1,0 +1,60 @@
+"""What a request's options do to its logits before a draw, as data that any device can apply."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.engine_proc.logits import Floats
+from pipeline.engine_proc.request import Request
+
+# What to add to eight logits, for each byte of a grammar's mask.
+_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+
+
+class Stage(IntEnum):
+    """In transformers' order. Each adds its values, except that REPETITION's are factors."""
+
+    BIAS, REPETITION, FREQUENCY, MIN_TOKENS = range(4)
+
+
+class Edit(NamedTuple):
+    stage: Stage
+    ids: NDArray[np.intp]
+    values: Floats
+
+
+def edits_of(request: Request) -> Iterator[Edit]:
+    sampling, tokens = request.sampling, request.tokens
+    if bias := sampling.logit_bias:
+        yield Edit(Stage.BIAS, np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32))
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = np.array(tokens, np.intp)
+        yield Edit(Stage.REPETITION, seen, np.full(len(seen), penalty, np.float32))
+    has_output = len(tokens) > request.prompt_length
+    if has_output and (sampling.presence_penalty or sampling.frequency_penalty):
+        ids, counts = np.unique(tokens[request.prompt_length :], return_counts=True)
+        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+        yield Edit(Stage.FREQUENCY, ids.astype(np.intp), -penalties.astype(np.float32))
+    if too_short(request) and sampling.stop_token_ids:
+        stops = np.fromiter(sampling.stop_token_ids, np.intp)
+        yield Edit(Stage.MIN_TOKENS, stops, np.full(len(stops), -np.inf, np.float32))
+
+
+def adjust(logits: Floats, request: Request) -> None:
+    """Applies the edits and then the grammar, on the host."""
+    for stage, ids, values in edits_of(request):
+        old = logits[ids]
+        if stage == Stage.REPETITION:
+            logits[ids] = np.where(old < 0, old * values, old / values)
+        else:
+            logits[ids] = old + values
+    if request.guide:
+        bits = np.frombuffer(request.guide.allowed(request.tokens), np.uint8)
+        logits += _BANS.take(bits, axis=0).ravel()[: len(logits)]
+
+
+def too_short(request: Request) -> bool:
+    return len(request.tokens) - request.prompt_length < request.sampling.min_tokens

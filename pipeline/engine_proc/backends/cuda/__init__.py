@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Triton kernels, replayed as CUDA graphs."""

@@ -1,0 +1,70 @@
+"""One rank's part of the model on its GPU. The layers are a CUDA graph for each number of rows."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.engine_proc.backends.cuda import stream
+from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from pipeline.engine_proc.backends.cuda.ops import CudaOps
+from pipeline.engine_proc.models import load_network
+from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.models.weights import Weights
+from pipeline.sizing.limits import Limits
+
+
+def graph_sizes(most: int) -> list[int]:
+    """Past 32 rows, padding is under a fifth. Below that, reading the weights takes the time."""
+    sizes = [1]
+    while (size := sizes[-1]) < most:
+        step = size if size < 8 else max(8, 2 ** size.bit_length() // 8)
+        sizes.append(min(size + step, most))
+    return sizes
+
+
+class CudaDevice:
+    def __init__(self, ops: CudaOps, weights: Weights, shape: Architecture, limits: Limits) -> None:
+        self.sizes = graph_sizes(limits.max_num_batched_tokens)
+        # The tokens that were last drawn. A token id of -1 - n stands for the nth.
+        most_draws = max(limits.max_num_seqs, limits.draft_rows)
+        self.drawn = torch.zeros(most_draws, dtype=torch.int32, device=ops.device)
+        self._ranks, self._inputs = ops.ranks, Inputs(limits, ops.device)
+        self._network = load_network(ops, weights, shape, limits.max_model_len).to(ops.device)
+        torch.cuda.empty_cache()  # of the weights in the type that they came in
+        layouts = self._network.cache_layouts
+        self._caches = [ops.cache(each, limits.groups[each.group].blocks + 1) for each in layouts]
+        self._graphs = {}
+        for rows in reversed(self.sizes):  # the smaller ones fit in the largest's memory
+            self._inputs.fill(None, rows)
+            self._graphs[rows] = stream.capture(partial(self._layers, self._inputs.batch(rows)))
+        self._output_rows = self._inputs.batch(0).output_rows
+        for rows in graph_sizes(most_draws):  # so that the head's kernels are loaded too
+            self._logits(self._graphs[1](), self._output_rows[:rows])
+
+    def size_for(self, rows: int) -> int:
+        return self.sizes[bisect_left(self.sizes, rows)]
+
+    def run(self, batch: Batch) -> Iterator[Tensor]:
+        """Yields the outputs' logits in parts, since a long prompt's would not fit at once."""
+        rows, outputs = self.size_for(len(batch.token_ids)), len(batch.output_rows)
+        self._inputs.fill(batch, rows)
+        hidden, most = self._graphs[rows](), len(self.drawn)
+        for first in range(0, outputs, most):
+            yield self._logits(hidden, self._output_rows[first : min(first + most, outputs)])
+
+    def _layers(self, batch: Batch) -> Tensor:
+        ids = batch.token_ids
+        ids = torch.where(ids < 0, self.drawn[(~ids).clamp_min(0)], ids)
+        first_ranks = self._ranks.gather(ids)[0]  # only that one draws
+        return self._network.hidden_states(batch._replace(token_ids=first_ranks), self._caches)
+
+    def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        logits = self._network.logits(hidden.index_select(0, rows))
+        if self._ranks.size > 1:
+            whole = torch.cat(self._ranks.gather(logits).unbind(), dim=1)
+            logits = whole[:, : self._network.shape.vocab_size].contiguous()
+        return logits.float()

@@ -1,0 +1,177 @@
+"""Attention straight from the paged cache, for any mix of prompts and decoding.
+
+The grid depends only on the number of rows, so one CUDA graph fits every step of that size. A
+program takes one KV head for a tile of one sequence's rows, with all the query heads that share it.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pipeline.engine_proc.models.ops import Batch, CacheLayout
+from pipeline.sizing.limits import BLOCK_SIZE
+
+MOST_SPLITS = 32
+
+
+class Tiling(NamedTuple):
+    queries: int  # rows times the heads of a group
+    keys: int
+    splits: int  # programs that share a context
+    warps: int
+    stages: int
+
+
+def choose_tiling(rows: int, heads: int, head_bytes: int, decoding: bool, cores: int) -> Tiling:
+    """Few rows would leave most of the GPU idle, so their contexts are split among programs."""
+    keys, stages = min(max(16384 // head_bytes, 16), 64), 2 if head_bytes <= 1024 else 1
+    if not decoding:
+        return Tiling(keys, keys, 1, 4, stages)
+    splits = triton.next_power_of_2(triton.cdiv(2 * cores, rows * heads))
+    return Tiling(16, keys, min(splits, MOST_SPLITS), 4, stages)
+
+
+def attention(
+    queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch, cores: int
+) -> Tensor:
+    rows, size, tables = len(queries), layout.head_size, batch.block_tables[layout.group]
+    heads, sequences, padded = queries.shape[1] // size, len(tables), _padded(size)
+    group = heads // layout.heads
+    tiling = choose_tiling(rows, layout.heads, padded * cache.itemsize, rows < sequences, cores)
+    tile, splits = max(tiling.queries, _padded(group)), tiling.splits
+    out = parts = queries.new_empty(queries.shape)
+    masses = None
+    if splits > 1:
+        parts = queries.new_empty(rows, heads, splits, size, dtype=torch.float32)
+        masses = parts.new_empty(rows, heads, splits)
+    most_tiles = min(rows, rows // (tile // group) + sequences)
+    _attend[most_tiles * layout.heads, splits](
+        queries, cache, parts, masses,
+        batch.row_starts, batch.positions, tables, batch.table_starts[layout.group],
+        queries.stride(0), tables.stride(0), sequences, triton.next_power_of_2(sequences),
+        layout.heads, group, size, padded, layout.window or 0, scale * math.log2(math.e),
+        tile, tiling.keys, BLOCK_SIZE, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(rows * heads,)](parts, masses, out, splits, size, padded)
+    return out
+
+
+def _padded(size: int) -> int:
+    return int(max(triton.next_power_of_2(size), 16))
+
+
+@triton.jit
+def _find_tile(
+    row_starts: tl.tensor,
+    index: tl.tensor,
+    tile_rows: tl.constexpr,
+    sequences: tl.constexpr,
+    block: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its sequence and its range of rows, which is empty past the last tile."""
+    each = tl.arange(0, block)
+    starts = tl.load(row_starts + each, each < sequences, 0)
+    ends = tl.load(row_starts + each + 1, each < sequences, 0)
+    tiles = tl.cdiv(ends - starts, tile_rows)
+    from_end = tl.cumsum(tiles, 0) - 1 - index  # a prompt's last tiles are its longest: start them
+    first, mine = starts + from_end * tile_rows, (from_end >= 0) & (from_end < tiles)
+    found = tl.sum(tl.where(mine, (each.to(tl.int64) << 32) + first, 0))
+    end = tl.sum(tl.where(mine, tl.minimum(first + tile_rows, ends), 0))
+    return found >> 32, found.to(tl.int32), end
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    row_starts: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    table_starts: tl.tensor,
+    query_stride: tl.constexpr,
+    table_stride: tl.constexpr,
+    sequences: tl.constexpr,
+    sequence_block: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    size: tl.constexpr,
+    padded: tl.constexpr,
+    window: tl.constexpr,
+    scale: tl.constexpr,
+    tile: tl.constexpr,
+    key_tile: tl.constexpr,
+    block_size: tl.constexpr,
+) -> None:
+    index, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    sequence, first, end = _find_tile(row_starts, index, tile // group, sequences, sequence_block)
+    if first == end:
+        return
+    row = first + tl.arange(0, tile) // group
+    real, head = row < end, kv_head * group + tl.arange(0, tile) % group
+    row, feature = tl.minimum(row, end - 1).to(tl.int64), tl.arange(0, padded)[None, :]
+    at = (row * query_stride + head * size)[:, None] + feature
+    query = tl.load(queries + at, feature < size, 0.0)
+
+    # Positions count from the table's start. No slot outside [low, high) is read.
+    origin, table = tl.load(table_starts + sequence), tables + sequence * table_stride
+    position = (tl.load(positions + row) - origin)[:, None]
+    low, high = 0, tl.load(positions + end - 1) - origin + 1
+    if window:
+        low = tl.maximum(tl.load(positions + first) - origin + 1 - window, 0)
+    share = tl.cdiv(high - low, splits * key_tile) * key_tile
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    best, mass = tl.full([tile], -1e30, tl.float32), tl.zeros([tile], tl.float32)
+    mixed = tl.zeros([tile, padded], tl.float32)
+    for start in range(low, high, key_tile):
+        key_at = start + tl.arange(0, key_tile)
+        block = tl.load(table + key_at // block_size, key_at < high, 0).to(tl.int64)
+        slot = block * block_size + key_at % block_size
+        entry = cache + ((slot * 2 * kv_heads + kv_head) * size)[:, None] + feature
+        stored = (key_at < high)[:, None] & (feature < size)
+        keys, values = tl.load(entry, stored, 0.0), tl.load(entry + kv_heads * size, stored, 0.0)
+        visible = key_at[None, :] <= position
+        if window:
+            visible &= key_at[None, :] > position - window
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where(visible, scores, -float("inf"))
+        higher = tl.maximum(best, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+        best, mass = higher, mass * kept + tl.sum(weights, 1)
+        mixed = tl.dot(
+            weights.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee"
+        )
+
+    part, mass = (row * kv_heads * group + head) * splits + split, tl.where(mass == 0, 1.0, mass)
+    inside = real[:, None] & (feature < size)
+    tl.store(parts + part[:, None] * size + feature, mixed / mass[:, None], inside)
+    if masses is not None:
+        tl.store(masses + part, best + tl.log2(mass), real)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    splits: tl.constexpr,
+    size: tl.constexpr,
+    padded: tl.constexpr,
+) -> None:
+    """One head of one row, from each split's result and the logarithm of its mass."""
+    head, feature = tl.program_id(0), tl.arange(0, padded)
+    part = head * splits + tl.arange(0, splits)
+    each = tl.load(parts + part[:, None] * size + feature[None, :], feature[None, :] < size)
+    logarithms = tl.load(masses + part)
+    weights = tl.exp2(logarithms - tl.max(logarithms))
+    merged = tl.sum(each * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + head * size + feature, merged, feature < size)

@@ -1,0 +1,108 @@
+"""The matrix products that cuBLAS lacks: with int8 weights, and each row with its own expert."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pipeline.engine_proc.backends.cuda.kernels.rowwise import activate
+from pipeline.engine_proc.models.ops import Matrix
+
+
+class Routes(NamedTuple):
+    """Each token has `active` rows in a result, one for each expert that it chose."""
+
+    rows: Tensor  # [experts, tokens]: the rows that each expert takes, in any order
+    counts: Tensor  # [experts]
+    active: int
+
+
+class Tiling(NamedTuple):
+    rows: int
+    features: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose_tiling(rows: int, matrix: Matrix, value_bytes: int) -> Tiling:
+    """`rows` is how many share a matrix. For few of them, all that counts is reading it."""
+    halves = 2 if matrix.gate else 1
+    if rows <= 16 or value_bytes == 4:
+        return Tiling(16, 32, 512 // value_bytes // halves, 4, 3)
+    if rows <= 128:
+        return Tiling(64, 64, 128 // halves, 4, 3)
+    return Tiling(128, 128 // halves, 64, 4, 3)
+
+
+def product(x: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor:
+    """With `routes` the matrix is a stack, and x has a row for each token or each routed row."""
+    experts, tokens = routes.rows.shape if routes else (1, len(x))
+    rows, lists, counts = (tokens * routes.active, *routes[:2]) if routes else (tokens, None, None)
+    usual = triton.cdiv(rows, experts)
+    tiling, out = choose_tiling(usual, matrix, x.itemsize), x.new_empty(rows, matrix.width)
+    _product[triton.cdiv(usual, tiling.rows), triton.cdiv(matrix.width, tiling.features), experts](
+        x, matrix.weight, matrix.scales, matrix.bias, out, lists, counts, tokens,
+        rows // len(x), x.shape[1], matrix.width, matrix.gate, *tiling[:3],
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _finish(sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, features: tl.tensor) -> tl.tensor:
+    if scales is not None:
+        sums *= tl.load(scales + features)[:, None]
+    if bias is not None:
+        sums += tl.load(bias + features)[:, None]
+    return sums
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    rows_per_input: tl.constexpr,
+    depth: tl.constexpr,
+    width: tl.constexpr,
+    gate: tl.constexpr,
+    row_tile: tl.constexpr,
+    feature_tile: tl.constexpr,
+    depth_tile: tl.constexpr,
+) -> None:
+    """Weights are the left operand: the matrix units take that from registers, once widened."""
+    expert = tl.program_id(2).to(tl.int64)
+    count = tokens if counts is None else tl.load(counts + expert)
+    column = tl.program_id(1) * feature_tile + tl.arange(0, feature_tile)
+    features = expert * (width if gate is None else 2 * width) + tl.minimum(column, width - 1)
+    for first in range(tl.program_id(0) * row_tile, count, tl.num_programs(0) * row_tile):
+        row = first + tl.arange(0, row_tile)
+        real = row < count
+        if lists is not None:
+            row = tl.load(lists + expert * tokens + row, real, 0)
+        row = row.to(tl.int64)
+        sums = tl.zeros([feature_tile, row_tile], tl.float32)
+        ups = tl.zeros([feature_tile, row_tile], tl.float32)
+        for start in range(0, depth, depth_tile):
+            k = start + tl.arange(0, depth_tile)
+            inside = (k < depth) | (depth % depth_tile == 0)
+            at = x + (row // rows_per_input * depth)[None, :] + k[:, None]
+            inputs = tl.load(at, real[None, :] & inside[:, None], 0.0)
+            weights = weight + features[:, None] * depth + k[None, :]
+            tile = tl.load(weights, inside[None, :], 0).to(inputs.dtype)
+            sums = tl.dot(tile, inputs, sums, input_precision="ieee")
+            if gate is not None:
+                tile = tl.load(weights + width * depth, inside[None, :], 0).to(inputs.dtype)
+                ups = tl.dot(tile, inputs, ups, input_precision="ieee")
+        sums = _finish(sums, scales, bias, features)
+        if gate is not None:
+            sums = activate(sums, gate) * _finish(ups, scales, bias, features + width)
+        wanted = real[None, :] & (column < width)[:, None]
+        tl.store(out + row[None, :] * width + column[:, None], sums, wanted)

@@ -1,0 +1,117 @@
+"""Norms, RoPE and gates: each is one kernel, where torch would launch up to ten."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pipeline.checkpoint.architecture import Activation
+
+
+def norm(
+    x: Tensor, residual: Tensor | None, weights: Tensor, epsilon: float, out: Tensor
+) -> Tensor:
+    """Norms a head for each row of `weights` into `out`, and returns x + residual."""
+    heads, size = weights.shape
+    total, block = x if residual is None else x.new_empty(x.shape), triton.next_power_of_2(size)
+    warps = min(max(block // 256, 1), 16)
+    _norm[len(x), heads](
+        x, residual, weights, out, total, epsilon, x.shape[1], size, block, num_warps=warps
+    )
+    return total
+
+
+def rope(
+    x: Tensor, angles: Tensor, positions: Tensor, cache: Tensor | None, slots: Tensor | None
+) -> None:
+    """Rotates queries in place. With a cache, the last heads are keys and values, and go there."""
+    half = angles.shape[1] // 2
+    heads, kv_heads = x.shape[1] // (2 * half), 0 if cache is None else cache.shape[2]
+    _rope[len(x), triton.cdiv(heads, 8)](
+        x, angles, positions, cache, slots, heads, kv_heads, half, 8, triton.next_power_of_2(half)
+    )
+
+
+def gate(x: Tensor, y: Tensor, activation: Activation) -> Tensor:
+    out, (rows, width) = x.new_empty(x.shape), x.shape
+    _gate[rows, triton.cdiv(width, 1024)](
+        x, y, out, x.stride(0), y.stride(0), width, activation, 1024
+    )
+    return out
+
+
+@triton.jit
+def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "silu":
+        return x * tl.sigmoid(x)
+    else:  # GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    epsilon: tl.constexpr,
+    width: tl.constexpr,
+    size: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, block) < size
+    columns = tl.program_id(1) * size + tl.arange(0, block)
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    values, weight = tl.load(x + at, inside, 0.0), tl.load(weights + columns, inside, 0.0)
+    if residual is not None:
+        values += tl.load(residual + at, inside, 0.0)
+        tl.store(total + at, values, inside)
+    wide = values.to(tl.float32)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / size + epsilon) * weight, inside)
+
+
+@triton.jit
+def _rope(
+    x: tl.tensor,
+    angles: tl.tensor,
+    positions: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    half: tl.constexpr,
+    head_block: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    row, pair = tl.program_id(0).to(tl.int64), tl.arange(0, block)[None, :]
+    head = tl.program_id(1) * head_block + tl.arange(0, head_block)[:, None]
+    inside, at = (head < heads) & (pair < half), x + (row * heads + head) * 2 * half + pair
+    first, second = tl.load(at, inside).to(tl.float32), tl.load(at + half, inside).to(tl.float32)
+    angle = angles + tl.load(positions + row).to(tl.int64) * 2 * half + pair
+    cos, sin = tl.load(angle, pair < half), tl.load(angle + half, pair < half)
+    is_value, query_heads = head >= heads - kv_heads, heads - 2 * kv_heads
+    left = tl.where(is_value, first, first * cos - second * sin)
+    right = tl.where(is_value, second, second * cos + first * sin)
+    tl.store(at, left, inside & (head < query_heads))
+    tl.store(at + half, right, inside & (head < query_heads))
+    if cache is not None:
+        entry = tl.load(slots + row).to(tl.int64) * 2 * kv_heads + head - query_heads
+        tl.store(cache + entry * 2 * half + pair, left, inside & (head >= query_heads))
+        tl.store(cache + entry * 2 * half + half + pair, right, inside & (head >= query_heads))
+
+
+@triton.jit
+def _gate(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.constexpr,
+    y_stride: tl.constexpr,
+    width: tl.constexpr,
+    activation: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    gates = tl.load(x + row * x_stride + columns, columns < width).to(tl.float32)
+    ups = tl.load(y + row * y_stride + columns, columns < width).to(tl.float32)
+    tl.store(out + row * width + columns, activate(gates, activation) * ups, columns < width)

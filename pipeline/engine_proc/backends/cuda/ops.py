@@ -1,0 +1,68 @@
+"""The operations on a GPU. What has no kernel here is one or two of torch's."""
+
+import torch
+from torch import Tensor
+
+from pipeline.checkpoint.architecture import Activation
+from pipeline.engine_proc.backends.collectives import Collectives
+from pipeline.engine_proc.backends.cuda.kernels import attention, experts, product, rowwise
+from pipeline.engine_proc.backends.torch_ops import TorchOps
+from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix
+
+
+class CudaOps(TorchOps):
+    """RoPE and the heads' norms work in place: nothing else reads a projection's result."""
+
+    def __init__(
+        self, device: torch.device, cores: int, dtype: torch.dtype, ranks: Collectives, int8: bool
+    ) -> None:
+        super().__init__(dtype, ranks, int8)
+        self.device = device
+        self._cores = cores
+
+    def matrix(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Activation | None = None,
+        exact: bool = False,
+    ) -> Matrix:
+        """It goes to the device at once, so that the host never holds them all."""
+        return super().matrix(weight.to(self.device), bias, gate, exact).to(self.device)
+
+    def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
+        with self.device:
+            return super().cache(layout, blocks)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return super().linear(x, matrix) if matrix.scales is None else product.product(x, matrix)
+
+    def norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        normed = torch.empty_like(x)
+        return normed, rowwise.norm(x, residual, weight[None], epsilon, normed)
+
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        return rowwise.norm(x, None, weights, epsilon, x)
+
+    def rope(self, queries: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        rowwise.rope(queries, angles, batch.positions, None, None)
+        return queries
+
+    def rope_and_store(
+        self, qkv: Tensor, angles: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        rowwise.rope(qkv, angles, batch.positions, cache, batch.slots[layout.group])
+        return qkv[:, : -2 * layout.heads * layout.head_size], cache
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch
+    ) -> Tensor:
+        return attention.attention(queries, cache, layout, scale, batch, self._cores)
+
+    def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
+        return experts.experts(x, scores, bank)
+
+    def gate(self, x: Tensor, y: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gate(x, y, activation)

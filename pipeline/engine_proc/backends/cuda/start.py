@@ -1,0 +1,97 @@
+"""Loads a model onto the GPUs, in this process and in any other ranks."""
+
+import logging
+import os
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from pipeline.checkpoint.model import Model
+from pipeline.config import Settings
+from pipeline.engine_proc.backends.base import NOT_FINITE, Team
+from pipeline.engine_proc.backends.batch import batch_to_lists
+from pipeline.engine_proc.backends.collectives import Collectives, Nccl
+from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.request import Chunk, Request
+from pipeline.errors import StartupError
+from pipeline.machine import cache_folder, writable
+from pipeline.messages import Run, Sampling
+from pipeline.sizing import limits as sizing
+from pipeline.sizing.limits import Limits, compute_dtype, plan_limits
+
+if not torch.cuda.is_available():
+    raise StartupError(f"--device cuda: torch {torch.__version__} cannot use a GPU")
+try:
+    from pipeline.engine_proc.backends.cuda.backend import CudaBackend
+    from pipeline.engine_proc.backends.cuda.device import CudaDevice
+    from pipeline.engine_proc.backends.cuda.ops import CudaOps
+except ModuleNotFoundError as error:
+    raise StartupError(f"--device cuda needs Triton: pip install '.[cuda]' ({error})") from None
+
+log = logging.getLogger(__name__)
+
+
+def create_cuda_backend(settings: Settings, model: Model, team: Team) -> CudaBackend:
+    dtype = compute_dtype(settings, model.architecture)
+    limits = plan_limits(
+        settings,
+        model.architecture,
+        kv_value_bytes=sizing.dtype_bytes(dtype),
+        sequences=sizing.GPU_SEQUENCES,
+        batched_tokens=sizing.MOST_BATCHED_TOKENS,
+        draft_rows=sizing.GPU_DRAFT_ROWS,
+        overlaps=True,
+    )
+    team.load(limits)
+
+    def share(batch: Batch) -> None:
+        team.tell(Run(batch_to_lists(batch)))
+
+    device = load_device(settings, model, limits, team.meeting_file, 0)
+    with _naming_memory():
+        _warm_up(CudaBackend(limits, device, share if team.names else None))
+    log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
+    return CudaBackend(limits, device, share if team.names else None)
+
+
+def load_device(
+    settings: Settings, model: Model, limits: Limits, meeting_file: str, rank: int
+) -> CudaDevice:
+    torch.cuda.set_device(gpu := torch.device("cuda", rank))
+    properties = torch.cuda.get_device_properties(gpu)
+    if properties.major < 8:
+        raise StartupError(f"--device cuda needs an Ampere GPU or later, not {properties.name}")
+    if "TRITON_CACHE_DIR" not in os.environ:
+        os.environ["TRITON_CACHE_DIR"] = str(writable(cache_folder() / "triton"))
+    ranks = Nccl(meeting_file, rank, settings.ranks) if settings.ranks > 1 else Collectives()
+    dtype = getattr(torch, compute_dtype(settings, model.architecture))
+    ops = CudaOps(gpu, properties.multi_processor_count, dtype, ranks, settings.int8)
+    weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
+    with _naming_memory():
+        return CudaDevice(ops, weights, model.architecture, limits)
+
+
+def _warm_up(backend: CudaBackend) -> None:
+    """The widest step, with most options, so that no request is the first to load a kernel."""
+    sampling = Sampling(max_tokens=1, temperature=1, logprobs=1, repetition_penalty=1.1)
+    requests = [Request("warm-up", [0], sampling) for _ in range(backend.limits.max_num_seqs)]
+    for request in requests:
+        request.block_tables = [array("i", [0]) for _ in backend.limits.groups]
+    chunks = [Chunk(request, 0, 1, [0], samples=True) for request in requests]
+    backend.forward(chunks)
+    backend.sample(chunks)
+    if any(result.failure for result in backend.wait()):
+        raise StartupError(NOT_FINITE)
+
+
+@contextmanager
+def _naming_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the GPU is out of memory: lower --kv-cache-gb or --max-num-seqs ({error})"
+        ) from None

@@ -1,0 +1,64 @@
+"""Compiles, with no GPU, the kernels that a large model launches. Prints their shared memory."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pipeline.checkpoint.architecture import Experts
+from pipeline.engine_proc.backends.collectives import Collectives
+from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from pipeline.engine_proc.backends.cuda.kernels.draw import draw
+from pipeline.engine_proc.backends.cuda.ops import CudaOps
+from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
+from tests.support.engine import make_limits
+
+CPU, shared = torch.device("cpu"), {}
+
+
+def only_compile(kernel, grid):
+    def launch(*arguments, **options):
+        metadata = kernel.warmup(*arguments, grid=grid, **options).metadata
+        shared[metadata.name] = max(metadata.shared, shared.get(metadata.name, 0))
+
+    return launch
+
+
+def launch_all(dtype):
+    ops, inputs = CudaOps(CPU, 128, dtype, Collectives(), False), Inputs(make_limits(), CPU)
+    int8 = CudaOps(CPU, 128, dtype, Collectives(), True)
+    gate_up, down = torch.ones(2, 1408, 1024), torch.ones(2, 1024, 704)
+    shape = Experts(count=2, active=2, size=704, normalize=True)
+    bank = ExpertBank(
+        shape, range(2), ops.matrix(gate_up, gate="gelu"), ops.matrix(down), down[:, 0, 0]
+    )
+    for rows in (1, 64, 512):
+        x, batch = torch.empty(rows, 1024, dtype=dtype), inputs.batch(rows)
+        ops.norm(x, x, down[0, :, 0].contiguous(), 1e-6)
+        ops.linear(x, ops.matrix(gate_up[0], gate="silu"))
+        int8.linear(x, int8.matrix(gate_up[0], gate="silu"))
+        int8.linear(x, int8.matrix(gate_up[0]))
+        ops.experts(x, x[:, :2].contiguous(), bank)
+        for size in (64, 128, 256, 512):
+            layout, qkv = CacheLayout(1, size, 0, 1024), x.new_empty(rows, 10 * size)
+            cache, angles = ops.cache(layout, 1), torch.empty(1, size)
+            queries, _ = ops.rope_and_store(qkv, angles, cache, layout, batch)
+            ops.attention(queries, cache, layout, 1.0, batch)
+    draw(torch.empty(1, 262144), torch.empty(1, 6).double(), torch.empty(1).int())
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    triton.JITFunction.__getitem__ = only_compile
+    launch_all(getattr(torch, sys.argv[2]))
+    print(json.dumps(shared))

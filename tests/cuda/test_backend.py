@@ -1,0 +1,167 @@
+"""The engine on the CUDA back end, against transformers and against the CPU."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from pipeline.engine_proc.backends.batch import batch_from_lists, batch_to_lists
+from pipeline.engine_proc.backends.collectives import Collectives
+from pipeline.engine_proc.backends.cuda.device import graph_sizes
+from tests.support.cuda import ON_GPU, cuda_device, cuda_driver, cuda_ops, needs_gpus
+from tests.support.engine import cpu_driver
+from tests.support.families import FAMILIES, WINDOW, prompt_of, snap_to_int8, write_family
+from tests.support.oracle import load_oracle, oracle_logprobs
+
+INTERPRETED = ("llama", "qwen3 moe", "gemma4 moe")  # between them, every kernel
+STEPS = 12 if ON_GPU else 3
+
+
+def errors(driver, oracle, prompts):
+    """How far each token's logprob is from transformers'. Prompts after the first are scored."""
+    for index, prompt in enumerate(prompts):
+        options = {"temperature": 1, "seed": index, "logprobs": 0, "score_prompt": index > 0}
+        driver.submit(str(index), prompt, STEPS, **options)
+    driver.finish()
+    differences = []
+    for index, prompt in enumerate(prompts):
+        whole, scores = prompt + driver.tokens(str(index)), driver.scores(str(index))
+        assert len(scores) == (len(prompt) - 1 if index else 0) + STEPS
+        expected = oracle_logprobs(oracle, whole[:1], whole[1:])[range(len(whole) - 1), whole[1:]]
+        differences.append(expected[-len(scores) :] - torch.tensor([s.logprob for s in scores]))
+    return torch.cat(differences).abs()
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in INTERPRETED else pytest.param(n, marks=needs_gpus(1)) for n in FAMILIES]
+)
+def test_every_family_equals_transformers(tmp_path, name):
+    folder, prompts = write_family(tmp_path, name), [prompt_of(2 * WINDOW + 3), prompt_of(7, 9)]
+    assert errors(cuda_driver(folder), load_oracle(folder), [*prompts, prompt_of(3)]).max() < 1e-3
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma4, untied"])
+def test_bfloat16_is_as_near_to_fp32_as_transformers_own(tmp_path, name):
+    folder, prompt = write_family(tmp_path, name, torch.bfloat16), prompt_of(200)
+    oracle = load_oracle(folder)
+    ours = errors(cuda_driver(folder, cuda_ops(torch.bfloat16)), oracle, [[1], prompt])
+    exact, rounded = (
+        oracle_logprobs(each, prompt[:1], prompt[1:])[range(199), prompt[1:]]
+        for each in (oracle, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+    )
+    assert ours.mean() < 1.5 * (exact - rounded).abs().mean()
+
+
+def test_int8_equals_transformers_on_weights_that_it_can_hold(tmp_path):
+    snap_to_int8(folder := write_family(tmp_path, "qwen3 moe"))
+    driver = cuda_driver(folder, cuda_ops(int8=True))
+    assert errors(driver, load_oracle(folder), [prompt_of(9), prompt_of(6)]).max() < 1e-3
+
+
+class TakingTurns(Collectives):
+    """Two ranks as threads. The interpreter has global state, so one runs at a time."""
+
+    size = 2
+
+    def __init__(self, rank, inboxes, turn):
+        self.rank, self.inboxes, self.turn = rank, inboxes, turn
+
+    def gather(self, x):
+        self.inboxes[1 - self.rank].put(x.clone())
+        other = self.wait_for(self.inboxes[self.rank])
+        return torch.stack([other, x] if self.rank else [x, other])
+
+    def wait_for(self, queue):
+        self.turn.release()
+        try:
+            return queue.get(timeout=60)
+        finally:
+            self.turn.acquire()
+
+
+@pytest.mark.skipif(ON_GPU, reason="a graph cannot wait for a thread")
+def test_two_ranks_equal_transformers(tmp_path):
+    folder, passes = write_family(tmp_path, "qwen3 moe", num_hidden_layers=1), SimpleQueue()
+    inboxes, turn = [SimpleQueue(), SimpleQueue()], threading.Lock()
+    first, second = (cuda_ops(ranks=TakingTurns(rank, inboxes, turn)) for rank in (0, 1))
+
+    def follow():
+        with turn:
+            _, device = cuda_device(folder, second, 1, max_num_batched_tokens=16)
+            while fields := second.ranks.wait_for(passes):
+                list(device.run(batch_from_lists(fields)))
+
+    def share(batch):
+        passes.put(batch_to_lists(batch))
+
+    with ThreadPoolExecutor(1) as pool, turn:
+        follower = pool.submit(follow)
+        driver = cuda_driver(folder, first, share, max_num_batched_tokens=16)
+        differences = errors(driver, load_oracle(folder), [prompt_of(5, 600), prompt_of(9)])
+        passes.put(None)
+    follower.result()
+    assert differences.max() < 1e-3
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_family(tmp_path_factory.mktemp("small"), "mistral", **sizes)
+
+
+@pytest.mark.parametrize(
+    ("limits", "gauge"),
+    [
+        ({"blocks": 4}, "preemptions"),
+        ({"draft_rows": 8, "max_steps_in_flight": 1}, "accepted_draft_tokens"),
+    ],
+)
+def test_a_crowd_draws_what_each_would_alone_on_the_cpu(small, limits, gauge):
+    """The bias leaves few tokens, so they repeat, and drafts are tried."""
+    few = {"logit_bias": {5: 40, 6: 40}, "frequency_penalty": 0.3, "logprobs": 2}
+    jobs = {
+        "penalized": ([5, 6, 6] * 4, {"temperature": 1, "seed": 3} | few),
+        "sampled": (prompt_of(11), {"temperature": 0.9, "top_p": 0.9, "seed": 1}),
+        "greedy": (prompt_of(10, 5), {}),
+    }
+    gpu, cpu = cuda_driver(small, **limits), cpu_driver(small)
+    for name, (prompt, options) in jobs.items():
+        gpu.submit(name, prompt, 20, **options)
+        gpu.step()
+    gpu.finish()
+    for name, (prompt, options) in jobs.items():
+        assert gpu.tokens(name) == cpu.run(name, prompt, 20, **options)
+    logprobs = [[score.logprob for score in each.scores("penalized")] for each in (gpu, cpu)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
+    load = gpu.engine.load()
+    assert load[gauge]
+    assert (
+        load["token_rows"] - load["padding_rows"] == load["computed_tokens"] + load["draft_tokens"]
+    )
+
+
+def test_drafts_that_are_drawn_together_keep_their_seeds(small):
+    """The drafter is told the next three tokens, and then guesses wrong."""
+    options, cpu = {"temperature": 0.6, "seed": 2}, cpu_driver(small)
+    gpu = cuda_driver(small, draft_rows=8, max_steps_in_flight=1)
+    expected = cpu.run("a", prompt_of(9), 12, **options)
+    gpu.submit("a", prompt_of(9), 12, **options)
+    gpu.step()
+    [request] = gpu.engine._scheduler._running.values()
+    request.drafter.propose = lambda tokens, most: [*expected[len(tokens) - 9 :][:3], 0][:most]
+    gpu.finish()
+    assert gpu.tokens("a") == expected
+    assert gpu.engine.load()["accepted_draft_tokens"] >= 6
+
+
+@pytest.mark.parametrize("most", [1, 7, 50, 2048, 8200])
+def test_every_number_of_rows_has_a_graph_with_little_padding(most):
+    sizes = graph_sizes(most)
+    assert (sizes[0], sizes[-1]) == (1, most)
+    assert len(sizes) < 45
+    for rows in range(33, most + 1):
+        assert rows > 0.8 * min(size for size in sizes if size >= rows)
