@@ -28,7 +28,7 @@ def _stream(monkeypatch):
         from pipeline.engine_proc.backends.cuda import stream
 
         monkeypatch.setattr(stream, "upload", torch.tensor)
-        monkeypatch.setattr(stream, "capture", lambda work: work)
+        monkeypatch.setattr(stream, "capture", lambda works: [*works])
         monkeypatch.setattr(stream, "Mark", Reached)
 
 

@@ -39,7 +39,7 @@ def errors(driver, oracle, prompts):
     "name", [n if n in INTERPRETED else pytest.param(n, marks=needs_gpus(1)) for n in FAMILIES]
 )
 def test_every_family_equals_transformers(tmp_path, name):
-    folder, prompts = write_family(tmp_path, name), [prompt_of(2 * WINDOW + 3), prompt_of(7, 9)]
+    folder, prompts = write_family(tmp_path, name), [prompt_of(2 * WINDOW + 3), prompt_of(45, 9)]
     assert errors(cuda_driver(folder), load_oracle(folder), [*prompts, prompt_of(3)]).max() < 1e-3
 
 

@@ -116,7 +116,7 @@ def test_rope_and_attention_in_any_chunks(dtype, heads, kv_heads, size, window):
         random.Random(0).sample(range(30), 30),
     )
     sequences = [(noise(dtype, n, width), blocks[i::3]) for i, n in enumerate((150, 33, 4))]
-    limits, ops = make_limits(30, (window,), max_num_seqs=8), cuda_ops(dtype, cores=16)
+    limits, ops = make_limits(30, (window,), max_num_seqs=3), cuda_ops(dtype, cores=16)
 
     def attend(ops, qkv, cache, batch):
         queries, _ = ops.rope_and_store(qkv, angles.to(qkv.device), cache, layout, batch)
@@ -130,7 +130,7 @@ def test_rope_and_attention_in_any_chunks(dtype, heads, kv_heads, size, window):
     # A slot that was never written must not count. The steps: prompts, a mix, and decoding.
     cache, inputs = ops.cache(layout, 31).fill_(torch.nan), Inputs(limits, DEVICE)
     done = [0, 0, 0]
-    for counts, rows in (((100, 29, 0), 136), ((47, 1, 2), 56), ((2, 2, 1), 8), ((1, 1, 1), 4)):
+    for counts, rows in (((100, 29, 0), 260), ((47, 1, 2), 56), ((2, 2, 1), 8), ((1, 1, 1), 4)):
         spans = [(i, done[i], done[i] + count) for i, count in enumerate(counts) if count]
         done = [before + count for before, count in zip(done, counts, strict=True)]
         inputs.fill(make_batch([chunk(a, b, sequences[i][1]) for i, a, b in spans], limits), rows)

@@ -26,7 +26,7 @@ from pipeline.sizing.limits import Limits
 @dataclass
 class _Step:
     chunks: list[Chunk]
-    marks: list[stream.Mark]  # before the pass, after it, and after the draws
+    marks: list[stream.Mark]  # before and after the pass, and before and after the draws
     rows: dict[Request, int] = field(default_factory=dict)  # each one's first in `logits`
     logits: Tensor = field(default_factory=Tensor)
     prompt_scores: list[Scores] = field(default_factory=list)
@@ -73,6 +73,7 @@ class CudaBackend(Backend):
 
     def sample(self, chunks: list[Chunk]) -> None:
         step, wishes = self._steps[-1], []
+        step.marks.append(stream.Mark())
         for chunk in chunks:
             if chunk.samples:
                 wishes.append(Wish(request := chunk.request, row := step.rows[request]))
@@ -84,11 +85,12 @@ class CudaBackend(Backend):
 
     def wait(self) -> list[Result]:
         step = self._steps.popleft()
-        before, after, drawn = step.marks
+        before, after, drawing, drawn = step.marks
         with self._clock.host_waiting():
             drawn.wait()
         start = max(before.set_at, self._clock.busy_until)
-        self._clock.record(start, min(start + before.seconds_to(after), time.monotonic()))
+        busy = before.seconds_to(after) + drawing.seconds_to(drawn)
+        self._clock.record(start, min(start + busy, time.monotonic()))
         known = step.draws.read() if step.draws else {}
         scores = (score for part in step.prompt_scores for score in part.read())
         results = []

@@ -16,6 +16,8 @@ from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.sizing.limits import Limits
 
+FEWEST_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
+
 
 def graph_sizes(most: int) -> list[int]:
     """Past 32 rows, padding is under a fifth. Below that, reading the weights takes the time."""
@@ -30,19 +32,19 @@ class CudaDevice:
     def __init__(self, ops: CudaOps, weights: Weights, shape: Architecture, limits: Limits) -> None:
         self.sizes = graph_sizes(limits.max_num_batched_tokens)
         # The tokens that were last drawn. A token id of -1 - n stands for the nth.
-        most_draws = max(limits.max_num_seqs, limits.draft_rows)
+        most_draws = max(limits.max_num_seqs, limits.draft_rows, FEWEST_HEAD_ROWS)
         self.drawn = torch.zeros(most_draws, dtype=torch.int32, device=ops.device)
         self._ranks, self._inputs = ops.ranks, Inputs(limits, ops.device)
         self._network = load_network(ops, weights, shape, limits.max_model_len).to(ops.device)
         torch.cuda.empty_cache()  # of the weights in the type that they came in
         layouts = self._network.cache_layouts
         self._caches = [ops.cache(each, limits.groups[each.group].blocks + 1) for each in layouts]
-        self._graphs = {}
-        for rows in reversed(self.sizes):  # the smaller ones fit in the largest's memory
-            self._inputs.fill(None, rows)
-            self._graphs[rows] = stream.capture(partial(self._layers, self._inputs.batch(rows)))
+        falling = self.sizes[::-1]  # the smaller ones fit in the largest's memory
+        self._graphs = dict(zip(falling, stream.capture(map(self._padding, falling)), strict=True))
         self._output_rows = self._inputs.batch(0).output_rows
-        for rows in graph_sizes(most_draws):  # so that the head's kernels are loaded too
+        for rows in graph_sizes(
+            min(most_draws, self.sizes[-1])
+        ):  # so that the head's kernels are loaded too
             self._logits(self._graphs[1](), self._output_rows[:rows])
 
     def size_for(self, rows: int) -> int:
@@ -55,6 +57,10 @@ class CudaDevice:
         hidden, most = self._graphs[rows](), len(self.drawn)
         for first in range(0, outputs, most):
             yield self._logits(hidden, self._output_rows[first : min(first + most, outputs)])
+
+    def _padding(self, rows: int) -> stream.Work:
+        self._inputs.fill(None, rows)
+        return partial(self._layers, self._inputs.batch(rows))
 
     def _layers(self, batch: Batch) -> Tensor:
         ids = batch.token_ids

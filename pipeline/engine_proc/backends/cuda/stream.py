@@ -1,13 +1,15 @@
 """Work on the GPU's stream that the host does not wait for: copies, graphs and timers."""
 
 import time
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+Work = Callable[[], Tensor]
 
 
 def upload(values: NDArray[Any]) -> Tensor:
@@ -35,25 +37,24 @@ class Mark:
         return float(self._event.elapsed_time(later._event)) / 1000
 
 
-def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Graphs share their memory, so a replay's result lasts only until the next of any."""
-    (stream, pool), graph = _for_capturing(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        work()  # kernels compile and libraries set themselves up, which cannot be captured
-        stream.synchronize()
-        # NCCL has a thread that makes calls of its own meanwhile.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        result = work()
-        graph.capture_end()
+def capture(works: Iterable[Work]) -> list[Work]:
+    """The graphs share their memory, so a replay's result lasts only until the next of any."""
+    side, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+    replays: list[Work] = []
+    for work in works:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            work()  # kernels compile and libraries set themselves up, which cannot be captured
+            side.synchronize()
+            # NCCL has a thread that makes calls of its own meanwhile.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            replays.append(partial(_replay, graph, work()))
+            graph.capture_end()
+    torch.cuda.empty_cache()  # no other stream could use what that one has freed
+    return replays
 
-    def replay() -> Tensor:
-        graph.replay()
-        return result
 
-    return replay
-
-
-@cache
-def _for_capturing() -> tuple[Any, Any]:
-    return torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+def _replay(graph: torch.cuda.CUDAGraph, result: Tensor) -> Tensor:
+    graph.replay()
+    return result

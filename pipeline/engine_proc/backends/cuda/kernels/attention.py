@@ -16,6 +16,7 @@ from pipeline.engine_proc.models.ops import Batch, CacheLayout
 from pipeline.sizing.limits import BLOCK_SIZE
 
 MOST_SPLITS = 32
+DECODING_ROWS = 256  # up to this many are likely to be one for each sequence
 
 
 class Tiling(NamedTuple):
@@ -26,10 +27,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(rows: int, heads: int, head_bytes: int, decoding: bool, cores: int) -> Tiling:
+def choose_tiling(rows: int, heads: int, head_bytes: int, cores: int) -> Tiling:
     """Few rows would leave most of the GPU idle, so their contexts are split among programs."""
     keys, stages = min(max(16384 // head_bytes, 16), 64), 2 if head_bytes <= 1024 else 1
-    if not decoding:
+    if rows > DECODING_ROWS:
         return Tiling(keys, keys, 1, 4, stages)
     splits = triton.next_power_of_2(triton.cdiv(2 * cores, rows * heads))
     return Tiling(16, keys, min(splits, MOST_SPLITS), 4, stages)
@@ -41,7 +42,7 @@ def attention(
     rows, size, tables = len(queries), layout.head_size, batch.block_tables[layout.group]
     heads, sequences, padded = queries.shape[1] // size, len(tables), _padded(size)
     group = heads // layout.heads
-    tiling = choose_tiling(rows, layout.heads, padded * cache.itemsize, rows < sequences, cores)
+    tiling = choose_tiling(rows, layout.heads, padded * cache.itemsize, cores)
     tile, splits = max(tiling.queries, _padded(group)), tiling.splits
     out = parts = queries.new_empty(queries.shape)
     masses = None
