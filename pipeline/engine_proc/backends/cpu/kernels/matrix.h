@@ -135,14 +135,13 @@ struct Int8 {
     static void narrow(const float* x, Index depth, float* out) {
         for (Index first = 0; first < depth; first += group, out += 1 + group / 2) {
             Index count = std::min(group, depth - first);
-            Floats largest = splat(1e-30f), poison{};
-            for (Index k = 0; k < count; k += lanes) {
-                Floats values = load_before(x + first + k, count - k);
-                largest = larger((Floats)((Words)values & 0x7fffffff), largest);
-                poison += values * 0.0f;
-            }
-            float scale = largest_lane(largest) / 32767, inverse = 1 / scale;
-            out[0] = scale + sum_of_lanes(poison);
+            // As integers, magnitudes keep their order, and a NaN is the largest of all.
+            Ints largest = (Ints)splat(1e-30f);
+            for (Index k = 0; k < count; k += lanes)
+                largest = larger((Ints)load_before(x + first + k, count - k) & 0x7fffffff, largest);
+            int32_t bits = largest_lane(largest);
+            out[0] = load<float>(&bits) / 32767;
+            float inverse = 1 / out[0];
             for (Index k = 0; k < count; k += lanes) {
                 // Adding this leaves the nearest integer in the low bits.
                 Floats shifted = load_before(x + first + k, count - k) * inverse + 0x1.8p23f;

@@ -3,7 +3,6 @@
 
 #include "simd.h"
 
-using Ints = int32_t __attribute__((vector_size(LANES * 4)));
 using Shorts = int16_t __attribute__((vector_size(LANES * 4)));
 using Bytes = int8_t __attribute__((vector_size(LANES * 2)));
 

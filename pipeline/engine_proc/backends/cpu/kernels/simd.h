@@ -20,6 +20,7 @@
 using Index = int64_t;
 using Floats = float __attribute__((vector_size(LANES * 4)));
 using Words = uint32_t __attribute__((vector_size(LANES * 4)));
+using Ints = int32_t __attribute__((vector_size(LANES * 4)));
 using Halves = uint16_t __attribute__((vector_size(LANES * 2)));
 
 constexpr Index lanes = LANES;
@@ -69,7 +70,10 @@ INLINE Floats choose(Words mask, Floats yes, Floats no) {
     return (Floats)((mask & (Words)yes) | (~mask & (Words)no));
 }
 
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+template <class Vector>
+INLINE Vector larger(Vector a, Vector b) {
+    return a > b ? a : b;
+}
 
 INLINE bool any_lane(Words mask) {
 #if defined(USE_AVX512)
@@ -85,9 +89,9 @@ INLINE bool any_lane(Words mask) {
 
 // Zeros from the lane `count` on, where a padded row may hold anything.
 INLINE Floats load_before(const float* from, Index count) {
-    Floats vector = load(from);
-    for (Index lane = count; lane < lanes; lane++) vector[lane] = 0;
-    return vector;
+    Ints lane;
+    UNROLLED for (int each = 0; each < lanes; each++) lane[each] = each;
+    return (Floats)(load<Ints>(from) & (lane < int32_t(count)));
 }
 
 INLINE float sum_of_lanes(Floats vector) {
@@ -96,8 +100,9 @@ INLINE float sum_of_lanes(Floats vector) {
     return sum;
 }
 
-INLINE float largest_lane(Floats vector) {
-    float largest = vector[0];
+template <class Vector>
+INLINE auto largest_lane(Vector vector) {
+    auto largest = vector[0];
     for (int lane = 1; lane < lanes; lane++) largest = vector[lane] > largest ? vector[lane] : largest;
     return largest;
 }
