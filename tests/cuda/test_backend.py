@@ -1,17 +1,11 @@
 """The engine on the CUDA back end, against transformers and against the CPU."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pipeline.engine_proc.backends.batch import batch_from_lists, batch_to_lists
-from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda.device import graph_sizes
-from tests.support.cuda import ON_GPU, cuda_device, cuda_driver, cuda_ops, needs_gpus
+from tests.support.cuda import ON_GPU, cuda_driver, cuda_ops, needs_gpus
 from tests.support.engine import cpu_driver
 from tests.support.families import FAMILIES, WINDOW, prompt_of, snap_to_int8, write_family
 from tests.support.oracle import load_oracle, oracle_logprobs
@@ -60,51 +54,6 @@ def test_int8_equals_transformers_on_weights_that_it_can_hold(tmp_path):
     snap_to_int8(folder := write_family(tmp_path, "qwen3 moe"))
     driver = cuda_driver(folder, cuda_ops(int8=True))
     assert errors(driver, load_oracle(folder), [prompt_of(9), prompt_of(6)]).max() < 1e-3
-
-
-class TakingTurns(Collectives):
-    """Two ranks as threads. The interpreter has global state, so one runs at a time."""
-
-    size = 2
-
-    def __init__(self, rank, inboxes, turn):
-        self.rank, self.inboxes, self.turn = rank, inboxes, turn
-
-    def gather(self, x):
-        self.inboxes[1 - self.rank].put(x.clone())
-        other = self.wait_for(self.inboxes[self.rank])
-        return torch.stack([other, x] if self.rank else [x, other])
-
-    def wait_for(self, queue):
-        self.turn.release()
-        try:
-            return queue.get(timeout=60)
-        finally:
-            self.turn.acquire()
-
-
-@pytest.mark.skipif(ON_GPU, reason="a graph cannot wait for a thread")
-def test_two_ranks_equal_transformers(tmp_path):
-    folder, passes = write_family(tmp_path, "qwen3 moe", num_hidden_layers=1), SimpleQueue()
-    inboxes, turn = [SimpleQueue(), SimpleQueue()], threading.Lock()
-    first, second = (cuda_ops(ranks=TakingTurns(rank, inboxes, turn)) for rank in (0, 1))
-
-    def follow():
-        with turn:
-            _, device = cuda_device(folder, second, 1, max_num_batched_tokens=16)
-            while fields := second.ranks.wait_for(passes):
-                list(device.run(batch_from_lists(fields)))
-
-    def share(batch):
-        passes.put(batch_to_lists(batch))
-
-    with ThreadPoolExecutor(1) as pool, turn:
-        follower = pool.submit(follow)
-        driver = cuda_driver(folder, first, share, max_num_batched_tokens=16)
-        differences = errors(driver, load_oracle(folder), [prompt_of(5, 600), prompt_of(9)])
-        passes.put(None)
-    follower.result()
-    assert differences.max() < 1e-3
 
 
 @pytest.fixture(scope="module")

@@ -1,32 +1,48 @@
-"""The whole server on a GPU."""
+"""The whole server, on a GPU or its stand-in."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.support.checkpoints import write_tiny_llama
-from tests.support.cuda import needs_gpus
-from tests.support.scoring import assert_scores_as_transformers
+from tests.support.cuda import ON_GPU, needs_gpus
+from tests.support.families import prompt_of, write_family
+from tests.support.oracle import load_oracle
+from tests.support.scoring import assert_scores_as_transformers, complete
 from tests.support.server import COMPLETIONS, HI, ROOT, SMOLLM
 
-pytestmark = needs_gpus(1)
 CUDA = ("--device", "cuda", "--kv-cache-gb", 0.5)  # tests share the GPU
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_gpus(2))])
+@pytest.mark.skipif(ON_GPU, reason="the next test does this on the GPU")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_server_on_the_stand_in_scores_as_transformers(launch, tmp_path, four_gpus, ranks):
+    folder = write_family(tmp_path / "model", "qwen3 moe", num_hidden_layers=1)
+    limits = "--max-num-seqs", 2, "--max-num-batched-tokens", 8, "--tensor-parallel-size", ranks
+    path = os.pathsep.join(map(str, [Path(__file__).with_name("stand_in"), ROOT]))
+    server = launch(folder, *CUDA, *limits, env={"PYTHONPATH": path}).ready()
+    complete(server, load_oracle(folder), prompt_of(11, 600), echo=True)
+    assert f"float32 on {ranks} x stand-in" in server.log
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=needs_gpus(n)) for n in (1, 2)])
 def test_a_tiny_gemma_scores_as_transformers(launch, gemma, ranks):
     server = launch(gemma[0], *CUDA, "--tensor-parallel-size", ranks)
     assert assert_scores_as_transformers(server.ready(), gemma[1])
 
 
+@needs_gpus(1)
 def test_real_weights_give_the_cpus_text(launch, real):
     server = launch(SMOLLM, *CUDA, "--dtype", "float32").ready()
     assert server.text(messages=HI, max_tokens=24) == real.text(messages=HI, max_tokens=24)
 
 
+@needs_gpus(1)
 def test_a_schema_holds_and_a_stream_survives_the_engine(launch, sentencepiece, tmp_path):
     folder = write_tiny_llama(tmp_path, sentencepiece, max_position_embeddings=8192)
     server = launch(folder, *CUDA, "--max-num-batched-tokens", 256).ready()
@@ -46,6 +62,7 @@ def test_a_schema_holds_and_a_stream_survives_the_engine(launch, sentencepiece, 
         assert open_request.result()["usage"]["completion_tokens"] == 8000
 
 
+@needs_gpus(1)
 @pytest.mark.parametrize("flags", [[], ["--dtype", "bfloat16", "--quantization", "int8"]])
 def test_the_self_test_passes(flags):
     command = [sys.executable, ROOT / "launch.py", "doctor", "--self-test", "--device", "cuda"]

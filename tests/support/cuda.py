@@ -29,13 +29,10 @@ def cuda_ops(dtype=torch.float32, int8=False, cores=None, ranks=None):
     return CudaOps(DEVICE, cores, dtype, ranks or Collectives(), int8)
 
 
-def cuda_device(folder, ops=None, rank=0, **limits):
-    """Returns its limits, and it."""
-    shape, ops = read_architecture(folder), ops or cuda_ops()
+def cuda_driver(folder, ops=None, **limits):
+    shape = read_architecture(folder)
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_steps_in_flight": 2} | limits
     limits = make_limits(windows=shape.windows, **limits)
-    return limits, CudaDevice(ops, Weights(folder, "auto", rank, ops.ranks.size), shape, limits)
-
-
-def cuda_driver(folder, ops=None, share=None, **limits):
-    return Driver(CudaBackend(*cuda_device(folder, ops, **limits), share))
+    return Driver(
+        CudaBackend(limits, CudaDevice(ops or cuda_ops(), Weights(folder), shape, limits))
+    )
