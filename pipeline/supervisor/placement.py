@@ -67,9 +67,7 @@ def choose_device(settings: Settings) -> Settings:
     if settings.device == "cuda":
         for name in ("static_shapes", *buckets.split()):
             if getattr(settings, name):
-                raise StartupError(
-                    f"{flag_for(name)} is not for --device cuda, which sizes its own"
-                )
+                raise StartupError(f"{flag_for(name)} is not for --device cuda: it pads by itself")
         gpu_host.visible_gpus()
     for names, apply, needed in (
         ("fake_step_ms fake_script", settings.device == "fake", "--device fake"),
@@ -130,7 +128,8 @@ def place(settings: Settings, shape: Architecture, *, here: bool = True) -> Sett
             f"--max-model-len {settings.max_model_len} is more than the model's "
             f"{shape.max_positions} positions; --rope-scaling can extend them"
         )
-    if settings.int8 and settings.device != "cpu" and compute_dtype(settings, shape) == "float16":
+    sums_in_fp32 = settings.device in ("cpu", "cuda")
+    if settings.int8 and not sums_in_fp32 and compute_dtype(settings, shape) == "float16":
         raise StartupError("--quantization int8 would overflow float16: add --dtype bfloat16")
     sizes = workable_sizes(settings, shape, here=here)
     knows_cores = settings.device == "neuron" and (

@@ -89,6 +89,7 @@ def test_a_port_in_use(launch, folder):
         (["--tls-key", "key.pem"], "--tls-key needs --tls-cert"),
         (["--batch-buckets", 5], "--batch-buckets needs --static-shapes"),
         (["--device", "cuda", "--batch-buckets", 5], "--batch-buckets is not for --device cuda"),
+        (["--device", "xla", "--dtype", "float16", "--quantization", "int8"], "would overflow"),
         (["--device", "cuda", "--static-shapes"], "--static-shapes is not for --device cuda"),
         (["--tensor-parallel-size", 4], "sizes that work: 1, 2, 6"),
         (["--rope-scaling", "yarn"], "--rope-scaling yarn"),

@@ -42,9 +42,7 @@ class CudaDevice:
         falling = self.sizes[::-1]  # the smaller ones fit in the largest's memory
         self._graphs = dict(zip(falling, stream.capture(map(self._padding, falling)), strict=True))
         self._output_rows = self._inputs.batch(0).output_rows
-        for rows in graph_sizes(
-            min(most_draws, self.sizes[-1])
-        ):  # so that the head's kernels are loaded too
+        for rows in graph_sizes(min(most_draws, falling[0])):  # loads the head's kernels
             self._logits(self._graphs[1](), self._output_rows[:rows])
 
     def size_for(self, rows: int) -> int:
