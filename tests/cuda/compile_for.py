@@ -28,14 +28,17 @@ def only_compile(kernel, grid):
 
 
 def launch_all(dtype):
-    ops, inputs = CudaOps(CPU, 128, dtype, Collectives(), False), Inputs(make_limits(), CPU)
+    ops, inputs = (
+        CudaOps(CPU, 128, dtype, Collectives(), False),
+        Inputs(make_limits(max_num_batched_tokens=1024), CPU),
+    )
     int8 = CudaOps(CPU, 128, dtype, Collectives(), True)
     gate_up, down = torch.ones(2, 1408, 1024), torch.ones(2, 1024, 704)
     shape = Experts(count=2, active=2, size=704, normalize=True)
     bank = ExpertBank(
         shape, range(2), ops.matrix(gate_up, gate="gelu"), ops.matrix(down), down[:, 0, 0]
     )
-    for rows in (1, 64, 512):
+    for rows in (1, 24, 64, 512, 1024):
         x, batch = torch.empty(rows, 1024, dtype=dtype), inputs.batch(rows)
         ops.norm(x, x, down[0, :, 0].contiguous(), 1e-6)
         ops.linear(x, ops.matrix(gate_up[0], gate="silu"))

@@ -65,7 +65,7 @@ def test_int8_matrices(dtype, gate, depth, width):
     rows = width * (2 if gate else 1)
     weight, bias = torch.randn(rows, depth) / depth**0.5, noise(dtype, rows) if depth % 2 else None
     matrix, ops = TorchOps(int8=True).matrix(weight, bias, gate), cuda_ops(dtype, int8=True)
-    for count in (1, 17, 131):
+    for count in (1, 17, 131, 515):
         x = noise(dtype, count, depth)
         expected = TORCH.linear(x, matrix.cpu())
         assert_near(ops.linear(x.to(DEVICE, dtype), matrix.to(DEVICE)), expected, dtype)
@@ -86,7 +86,7 @@ def test_experts(dtype, count, active, mine, normalize, int8):
     store, ops = TorchOps(dtype, int8=int8), cuda_ops(dtype)
     matrices = store.matrix(gate_up, gate="gelu"), store.matrix(down)
     bank = ExpertBank(shape, mine, *matrices, torch.rand(len(mine)))
-    for rows in (1, 70):
+    for rows in (1, 12, 70):
         x, scores = noise(dtype, rows, 45), torch.rand(rows, count).argsort().float() / 4
         scores[: rows // 2] = scores[0]  # so that some experts get more than a tile
         expected = TORCH.experts(x, scores, bank.cpu())

@@ -25,7 +25,8 @@ CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 WHEEL, GIT = pytest.mark.xdist_group("wheel"), pytest.mark.xdist_group("git")
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, pipeline
-needs_an_extra = ("pipeline.ray_serve.", "pipeline.engine_proc.backends.neuron.sdk")
+backends = "pipeline.engine_proc.backends"
+needs_an_extra = ("pipeline.ray_serve.", f"{backends}.cuda.", f"{backends}.neuron.sdk")
 for module in pkgutil.walk_packages(pipeline.__path__, "pipeline."):
     if not module.name.startswith(needs_an_extra):
         print(importlib.import_module(module.name).__name__)

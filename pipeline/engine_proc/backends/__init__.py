@@ -16,6 +16,9 @@ def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
 
         return create_neuron_backend(settings, model)
     if settings.device == "cuda":
+        from pipeline.engine_proc.backends.cuda import require_cuda
+
+        require_cuda()
         from pipeline.engine_proc.backends.cuda.start import create_cuda_backend
 
         return create_cuda_backend(settings, model, team)

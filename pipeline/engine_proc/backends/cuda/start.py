@@ -13,6 +13,9 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import NOT_FINITE, Team
 from pipeline.engine_proc.backends.batch import batch_to_lists
 from pipeline.engine_proc.backends.collectives import Collectives, Nccl
+from pipeline.engine_proc.backends.cuda.backend import CudaBackend
+from pipeline.engine_proc.backends.cuda.device import CudaDevice
+from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.request import Chunk, Request
@@ -21,15 +24,6 @@ from pipeline.machine import cache_folder, writable
 from pipeline.messages import Run, Sampling
 from pipeline.sizing import limits as sizing
 from pipeline.sizing.limits import Limits, compute_dtype, plan_limits
-
-if not torch.cuda.is_available():
-    raise StartupError(f"--device cuda: torch {torch.__version__} cannot use a GPU")
-try:
-    from pipeline.engine_proc.backends.cuda.backend import CudaBackend
-    from pipeline.engine_proc.backends.cuda.device import CudaDevice
-    from pipeline.engine_proc.backends.cuda.ops import CudaOps
-except ModuleNotFoundError as error:
-    raise StartupError(f"--device cuda needs Triton: pip install '.[cuda]' ({error})") from None
 
 log = logging.getLogger(__name__)
 

@@ -27,13 +27,22 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(rows: int, heads: int, head_bytes: int, cores: int) -> Tiling:
+# By head size. The fastest on an H100, of those that fit in the smallest GPUs' shared memory.
+PROMPT_TILINGS = {
+    64: Tiling(64, 128, 1, 4, 2),
+    128: Tiling(128, 64, 1, 4, 2),
+    256: Tiling(64, 32, 1, 4, 2),
+    512: Tiling(32, 32, 1, 4, 2),
+}
+
+
+def choose_tiling(rows: int, heads: int, size: int, value_bytes: int, cores: int) -> Tiling:
     """Few rows would leave most of the GPU idle, so their contexts are split among programs."""
-    keys, stages = min(max(16384 // head_bytes, 16), 64), 2 if head_bytes <= 1024 else 1
-    if rows > DECODING_ROWS:
-        return Tiling(keys, keys, 1, 4, stages)
-    splits = triton.next_power_of_2(triton.cdiv(2 * cores, rows * heads))
-    return Tiling(16, keys, min(splits, MOST_SPLITS), 4, stages)
+    if rows > DECODING_ROWS and value_bytes == 2 and size <= 512:
+        return PROMPT_TILINGS[max(size, 64)]
+    splits = triton.next_power_of_2(triton.cdiv(3 * cores, 2 * rows * heads))
+    keys = min(max(16384 // (size * value_bytes), 64 // value_bytes), 64)
+    return Tiling(16, keys, min(splits, MOST_SPLITS), 4, 2 if size * value_bytes <= 1024 else 1)
 
 
 def attention(
@@ -42,7 +51,7 @@ def attention(
     rows, size, tables = len(queries), layout.head_size, batch.block_tables[layout.group]
     heads, sequences, padded = queries.shape[1] // size, len(tables), _padded(size)
     group = heads // layout.heads
-    tiling = choose_tiling(rows, layout.heads, padded * cache.itemsize, cores)
+    tiling = choose_tiling(rows, layout.heads, padded, cache.itemsize, cores)
     tile, splits = max(tiling.queries, _padded(group)), tiling.splits
     out = parts = queries.new_empty(queries.shape)
     masses = None

@@ -27,13 +27,21 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(rows: int, matrix: Matrix, value_bytes: int) -> Tiling:
-    """`rows` is how many share a matrix. For few of them, all that counts is reading it."""
-    halves = 2 if matrix.gate else 1
-    if rows <= 16 or value_bytes == 4:
-        return Tiling(16, 32, 512 // value_bytes // halves, 4, 3)
+    """`rows` is how many share a matrix, on average. From timings on an H100."""
+    gated, stacked = bool(matrix.gate), matrix.weight.dim() == 3
+    if value_bytes == 4:
+        return Tiling(16, 32, 64, 4, 3)
+    if stacked and rows <= 32:  # some experts get twice the average
+        return Tiling(16 if rows <= 8 else 32, 64, 128, 4, 3 if gated else 4)
+    if stacked:
+        return Tiling(64, 64, 64, 4, 4)
+    if rows <= 16:
+        return Tiling(16, 32, 256, 2, 3) if gated else Tiling(16, 32, 256, 4, 4)
     if rows <= 128:
-        return Tiling(64, 64, 128 // halves, 4, 3)
-    return Tiling(128, 128 // halves, 64, 4, 3)
+        return Tiling(64, 64, 64, 4, 3) if gated else Tiling(32, 32, 256, 4, 3)
+    if gated:
+        return Tiling(128, 64, 64, 4, 3)
+    return Tiling(128, 64, 128, 4, 3) if rows <= 512 else Tiling(256, 128, 64, 8, 3)
 
 
 def product(x: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor:
