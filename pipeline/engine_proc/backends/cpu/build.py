@@ -47,7 +47,8 @@ class BuildError(Exception):
 
 def supported_variants() -> list[Variant]:
     """Fastest first. torch has already asked the CPU, and ATEN_CPU_CAPABILITY can lower that."""
-    wide = {"AVX512": [AVX512_BF16, AVX512_VNNI, AVX512, AVX2], "AVX2": [AVX2_VNNI, AVX2]}
+    narrow = [AVX2_VNNI, AVX2]
+    wide = {"AVX512": [AVX512_BF16, AVX512_VNNI, AVX512, *narrow], "AVX2": narrow}
     offered, present = wide.get(torch.backends.cpu.get_cpu_capability(), []), cpu_flags()
     return [*(each for each in offered if each not in NEEDS or NEEDS[each] in present), PORTABLE]
 
