@@ -1,9 +1,9 @@
 // A list of operations, and the threads that run it.
 //
-// A step's tasks are numbered through all its operations. A thread takes the next number, waits
-// until every task of the earlier operations is done, and runs it. Nothing waits for a thread that
-// holds no task, so one that wakes late costs little. Between steps the threads sleep, and leave
-// the cores to the other processes.
+// A step's tasks are numbered through all its operations. A thread waits until every task of the
+// earlier operations is done, and only then takes the next number. Nothing waits for a thread that
+// holds no task, so one that wakes late or loses its core while it waits costs little. Between steps
+// the threads sleep, and leave the cores to the other processes.
 #pragma once
 
 #include <atomic>
@@ -69,10 +69,12 @@ class Program {
 
     void work(const Step& step) {
         size_t index = 0;
-        for (Index task; (task = taken++) < first_tasks.back(); done++) {
+        for (Index task; (task = taken) < first_tasks.back();) {
             while (task >= first_tasks[index + 1]) index++;
             wait_until([&] { return done >= first_tasks[index]; });
+            if (!taken.compare_exchange_strong(task, task + 1)) continue;
             running[index]->run(step, task - first_tasks[index]);
+            done++;
         }
     }
 
