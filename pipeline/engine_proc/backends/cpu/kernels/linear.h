@@ -11,17 +11,15 @@ class Product {
     // Into how many strips of panels to divide the work on this many rows.
     Index strips(Index rows, Index threads) const {
         Index work = matrix.panel_count * panel_bytes() * ceil_div(rows, tile_rows);
-        return std::min(groups(), threads * ceil_div(work, threads * task_bytes));
+        return std::min(ceil_div(matrix.panel_count, streams), threads * ceil_div(work, threads * task_bytes));
     }
 
     void multiply(Index first_row, Index count, Index strip, Index strips) const {
-        Index panel = groups() * strip / strips * group_panels;
-        Index end = std::min(groups() * (strip + 1) / strips * group_panels, matrix.panel_count);
-        with_constant_rows<tile_rows / 2>(count, [&](auto constant) {
-            for (; panel + group_panels <= end; panel += group_panels)
-                tile<constant(), group_panels>(first_row, panel, at(panel) + lookahead, Format::bytes);
-        });
-        for (; panel < end; panel++) band(first_row, count, panel);
+        Index begin = matrix.panel_count * strip / strips, end = matrix.panel_count * (strip + 1) / strips;
+        if (count <= tile_rows / 2)
+            with_constant_rows<tile_rows / 2>(count, [&](auto constant) { stream<constant()>(first_row, begin, end); });
+        else
+            for (Index panel = begin; panel < end; panel++) band(first_row, count, panel, panel + 1 < end);
     }
 
     // The same product with a later matrix of a stack.
@@ -33,37 +31,46 @@ class Product {
 
   private:
     static constexpr Index task_bytes = 2048 << 10;  // weights multiplied by one task, at most
-    static constexpr Index lookahead = 1024;
-    // Few rows take several panels at once: two accumulators alone would wait on each other.
-    static constexpr int group_panels = 2;
+    static constexpr Index lookahead = 2048;
+    static constexpr int streams = 2;
 
     Rows x, out;
     Matrix matrix;
 
-    Index groups() const { return ceil_div(matrix.panel_count, group_panels); }
     Index panel_bytes() const { return Format::panel_bytes(matrix.depth); }
     const char* at(Index panel) const { return matrix.panels + panel * panel_bytes(); }
 
+    // Few rows take several panels at once: two accumulators alone would wait on each other. Each
+    // comes from its own part of the strip, so that every read continues an unbroken stream.
+    template <int Height>
+    void stream(Index row, Index begin, Index end) const {
+        Index share = (end - begin) / streams;
+        for (Index panel = begin; panel < begin + share; panel++)
+            tile<Height, streams>(row, panel, share, at(panel) + lookahead, Format::bytes);
+        for (Index panel = begin + share * streams; panel < end; panel++)
+            tile<Height, 1>(row, panel, 0, at(panel) + lookahead, Format::bytes);
+    }
+
     // Each tile prefetches its share of the next panel, so memory works while the cores multiply.
-    void band(Index first_row, Index count, Index panel) const {
-        Index tiles = ceil_div(count, tile_rows), pace = ceil_div(Format::bytes, tiles);
+    void band(Index first_row, Index count, Index panel, bool has_next) const {
+        Index tiles = ceil_div(count, tile_rows), pace = has_next ? ceil_div(Format::bytes, tiles) : 0;
         for (Index index = 0; index < tiles; index++) {
             Index begin = count * index / tiles, end = count * (index + 1) / tiles;
-            const char* ahead = at(panel + 1) + std::min(index * pace * panel_bytes() / Format::bytes, panel_bytes());
+            const char* ahead = at(panel + has_next) + std::min(index * pace * panel_bytes() / Format::bytes, panel_bytes());
             with_constant_rows(end - begin, [&](auto constant) {
-                tile<constant(), 1>(first_row + begin, panel, ahead, pace);
+                tile<constant(), 1>(first_row + begin, panel, 0, ahead, pace);
             });
         }
     }
 
     template <int Height, int Panels>
-    __attribute__((noinline)) void tile(Index row, Index panel, const char* ahead, Index pace) const {
+    __attribute__((noinline)) void tile(Index row, Index panel, Index apart, const char* ahead, Index pace) const {
         Floats sums[Height][Panels][2];
         EACH_SUM sums[r][p][v] = Floats{};
-        Format::multiply({x[row], x.stride, matrix.depth, at(panel), panel_bytes(), ahead, pace}, sums);
+        Format::multiply({x[row], x.stride, matrix.depth, at(panel), apart * panel_bytes(), ahead, pace}, sums);
         UNROLLED for (int r = 0; r < Height; r++)
             UNROLLED for (int p = 0; p < Panels; p++)
-                finish(out[row + r], panel + p, sums[r][p][0], sums[r][p][1]);
+                finish(out[row + r], panel + p * apart, sums[r][p][0], sums[r][p][1]);
     }
 
     INLINE void finish(float* row, Index panel, Floats first, Floats second) const {
