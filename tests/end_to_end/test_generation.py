@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.engine import BEST
 from tests.support.oracle import oracle_greedy
 from tests.support.server import CHAT, COMPLETIONS, HI, SMOLLM, eventually
 
@@ -164,3 +165,12 @@ def test_int8_answers_as_the_model_does_under_a_fingerprint_of_its_own(launch, s
     assert ours["choices"][0]["message"] == theirs["choices"][0]["message"]
     assert ours["choices"][0]["logprobs"] != theirs["choices"][0]["logprobs"]
     assert ours["system_fingerprint"] != theirs["system_fingerprint"]
+
+
+@pytest.mark.skipif(not BEST.multiplies_bf16, reason="this CPU lacks the instructions")
+def test_bfloat16_answers_as_the_model_does_with_twice_the_cache(launch, smollm, real):
+    server = launch(smollm, "--dtype", "bfloat16", "--kv-cache-gb", 0.5).ready()
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    assert server.text(**body, max_tokens=7) == real.text(**body, max_tokens=7)
+    token_bytes = 30 * 3 * 64 * 2 * 2  # layers, heads, their size, keys and values, bytes
+    assert f"and {2**29 // token_bytes // 16 * 16} cached" in server.log

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from tests.support.engine import cpu_driver
@@ -92,6 +93,21 @@ def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
     for name, prompt in prompts.items():
         quantized.run(name, prompt, STEPS, **SAMPLING.get(name, {}))
         assert torch.equal(crowded.logits(name), quantized.logits(name)), name
+
+
+def test_bfloat16_is_nearer_than_transformers_own_and_keeps_its_bits(smollm, prompts, hf_model):
+    types = {"format": "paired bfloat16", "cache_dtype": "bfloat16"}
+    driver, crowded = cpu_driver(smollm, **types), cpu_driver(smollm, threads=3, blocks=22, **types)
+    together(crowded, prompts)
+    for name, prompt in prompts.items():
+        driver.run(name, prompt, STEPS, tenant=name, **SAMPLING.get(name, {}))
+        assert torch.equal(crowded.logits(name), driver.logits(name)), name
+    exact, theirs = (
+        oracle_logprobs(model, prompts["same start"], driver.tokens("same start"))
+        for model in (hf_model, AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.bfloat16))
+    )
+    ours = driver.logits("same start").log_softmax(-1)
+    assert 1e-3 < (ours - exact).abs().mean() < (theirs - exact).abs().mean()
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 32])

@@ -59,11 +59,18 @@ class RecordingBackend(HostBackend):
 
 
 def cpu_driver(
-    folder, variant=BEST, dtype="auto", threads=2, rope_scaling=None, format=None, **limits
+    folder,
+    variant=BEST,
+    dtype="auto",
+    threads=2,
+    rope_scaling=None,
+    format=None,
+    cache_dtype="float32",
+    **limits,
 ):
     shape = read_architecture(folder, rope_scaling)
     limits = make_limits(windows=shape.windows, **limits)
-    plan = Plan(limits, variant, threads, format)
+    plan = Plan(limits, variant, threads, format, cache_dtype)
     device = load_device(shape, Weights(folder, dtype), plan, Collectives())
     return Driver(RecordingBackend(limits, shape.vocab_size, device, variant is None))
 

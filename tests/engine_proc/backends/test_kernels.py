@@ -29,7 +29,7 @@ def native(request):
     if request.param not in [*build.supported_variants(), WIDE]:
         pytest.skip("this CPU lacks the instructions")
     torch.manual_seed(0)
-    return lambda threads=2, format=None: NativeOps(request.param, threads, 200, format=format)
+    return lambda threads=2, **types: NativeOps(request.param, threads, 200, **types)
 
 
 def as_stored(weight, format):
@@ -88,7 +88,7 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
     weight, bias = (torch.randn(rows, depth) / depth**0.5).bfloat16(), torch.randn(rows)
     x = torch.randn(200, depth)
     x[0], x[1], weight[0] = 0, 1, 1 / depth  # nothing to scale, and the largest sum of integers
-    ops = native(3, format)
+    ops = native(3, format=format)
     inputs = ops.program.buffer(depth)
     inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(
         torch.nan
@@ -170,11 +170,12 @@ def test_output_rows(native):
     assert torch.equal(out[:2], x[[2, 8]])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("window", [None, 1, 21])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"), [(1, 1, 2), (9, 3, 64), (2, 2, 18), (14, 2, 80), (11, 1, 136)]
 )
-def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window):
+def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window, dtype):
     layout, width = CacheLayout(kv_heads, size, 0, window), (heads + 2 * kv_heads) * size
     angles, chance = torch.rand(150, size) * 2 - 1, random.Random(size)
     blocks = chance.sample(range(30), 30)
@@ -182,11 +183,15 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window)
 
     def attend(ops, qkv, step):
         cache = ops.cache(layout, 30).fill_(torch.nan)
+        if ops is not TORCH:
+            ops.first_touch([cache], [layout])
         queries, cache = ops.rope_and_store(qkv, angles, cache, layout, step)
+        if ops is TORCH:
+            queries, cache = queries.to(dtype).float(), cache.to(dtype).float()
         return ops.attention(queries, cache, layout, size**-0.5, step)
 
     def natively(threads, chunk_sizes):
-        ops = native(threads)
+        ops = native(threads, cache_dtype=dtype)
         out = attend(ops, inputs := ops.program.buffer(width), None)
         results = [torch.empty(0, heads * size) for _ in sequences]
         while todo := [i for i, (qkv, _) in enumerate(sequences) if len(results[i]) < len(qkv)]:
@@ -202,7 +207,9 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window)
 
     whole = natively(2, [150])
     expected = [attend(TORCH, x, batch(chunk(0, [0] * len(x), table))) for x, table in sequences]
-    torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
+    # In bfloat16 the weights are rounded too, each by up to 1 part in 256.
+    error = 2e-5 if dtype == torch.float32 else 1e-2
+    torch.testing.assert_close(whole, expected, atol=error, rtol=0)
     for threads, chunk_sizes in ((1, [1]), (3, [1, 2, 3, 5, 17, 40])):
         torch.testing.assert_close(natively(threads, chunk_sizes), whole, atol=0, rtol=0)
 

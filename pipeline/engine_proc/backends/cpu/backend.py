@@ -24,7 +24,13 @@ from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
+from pipeline.sizing.limits import (
+    CPU_SEQUENCES,
+    MOST_BATCHED_TOKENS,
+    Limits,
+    dtype_bytes,
+    plan_limits,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,7 @@ class Plan(NamedTuple):
     variant: Variant | None  # None for plain torch
     threads: int
     format: str | None = None  # of the matrices, unless it is their own type
+    cache_dtype: str = "float32"
 
 
 def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBackend:
@@ -48,11 +55,12 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     variant = None if settings.bucketed else _buildable_variant()
     threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
     element_size = 1 if settings.int8 else weights.element_size() if variant else 4
-    limits = _limits(settings, shape, element_size, threads * (variant.lanes if variant else 8))
-    format = "int8" if settings.int8 else None
-    if not format and settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
-        format = "paired bfloat16"
-    plan = Plan(limits, variant, threads, format)
+    format, cache_dtype = None, "float32"
+    if settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
+        format, cache_dtype = "paired bfloat16", "bfloat16"
+    lanes = threads * (variant.lanes if variant else 8)
+    limits = _limits(settings, shape, element_size, dtype_bytes(cache_dtype), lanes)
+    plan = Plan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)
 
     team.load(plan)
     ranks = Gloo(team.meeting_file, 0, settings.ranks) if team.names else Collectives()
@@ -65,19 +73,21 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
 
 
 def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collectives) -> Device:
-    limits, variant, threads, format = plan
+    limits, variant, threads, format, cache_dtype = plan
     torch.set_num_threads(threads)
     if variant is None:
         return EagerDevice(
             StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, shape, limits)
         )
 
-    ops = NativeOps(variant, threads, limits.max_num_batched_tokens, ranks, format)
+    max_rows = limits.max_num_batched_tokens
+    ops = NativeOps(variant, threads, max_rows, ranks, format, getattr(torch, cache_dtype))
     network = load_network(ops, weights, shape, limits.max_model_len)
     caches = [ops.cache(each, limits.groups[each.group].blocks) for each in network.cache_layouts]
+    ops.first_touch(caches, network.cache_layouts)
     # The recording does not read its batch: each replay brings one.
     logits, _ = network(Batch(*(torch.empty(0) for _ in Batch._fields)), caches)
-    program, best = ops.program, torch.zeros(limits.max_num_batched_tokens, dtype=torch.int64)
+    program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
         program.append("best_tokens", logits, program.pin(best))
         own, best_tokens = logits.numpy(), best.numpy()
@@ -106,7 +116,9 @@ def _buildable_variant() -> Variant | None:
     return None
 
 
-def _limits(settings: Settings, shape: Architecture, element_size: int, lanes: int) -> Limits:
+def _limits(
+    settings: Settings, shape: Architecture, element_size: int, kv_value_bytes: int, lanes: int
+) -> Limits:
     ranks, available = settings.ranks, machine.available_memory()
     # The supervisor went by the config's type. The files, or a missing compiler, can double it.
     if (weight_bytes := shape.parameters(ranks) * ranks * element_size) > available:
@@ -118,7 +130,7 @@ def _limits(settings: Settings, shape: Architecture, element_size: int, lanes: i
     return plan_limits(
         settings,
         shape,
-        kv_value_bytes=4,
+        kv_value_bytes=kv_value_bytes,
         sequences=CPU_SEQUENCES,
         batched_tokens=min(max(affordable, 96), MOST_BATCHED_TOKENS),
     )

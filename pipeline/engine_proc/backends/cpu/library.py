@@ -27,7 +27,7 @@ class Matrix(ctypes.Structure):
 
 class Cache(ctypes.Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(
-        c_int64, "heads head_size padded_size group window"
+        c_int64, "heads head_size padded_size packing group window"
     )
 
 
@@ -60,6 +60,7 @@ SIGNATURES: dict[str, list[type]] = {
     "append_rope": [Rows, c_void_p, c_int64, Rows],
     "append_rope_and_store": [Rows, c_void_p, Cache, Rows],
     "append_attention": [Rows, Cache, c_float, Rows],
+    "append_first_touch": [ctypes.POINTER(Cache), c_int64],
     "append_experts": [Rows, Rows, Bank, Matrix, Matrix, Rows, Rows, Rows, Rows, Rows],
     "append_add": [Rows, Rows, Rows],
     "append_scale": [Rows, c_float, Rows],

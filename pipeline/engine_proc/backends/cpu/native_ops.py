@@ -6,6 +6,7 @@ the kernel will fill. The number of rows is an input of each replay, so one reco
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from pipeline.checkpoint.architecture import Activation
@@ -31,11 +32,12 @@ class NativeOps(Ops):
         max_rows: int,
         ranks: Collectives | None = None,
         format: str | None = None,
+        cache_dtype: torch.dtype = torch.float32,
     ) -> None:
         """`format` is for the large matrices. With none, each keeps its own type."""
         self.program = Program(variant, threads, max_rows, ranks or Collectives())
         self._lanes = variant.lanes
-        self._format = format
+        self._format, self._cache_dtype = format, cache_dtype
 
     def matrix(
         self,
@@ -53,7 +55,13 @@ class NativeOps(Ops):
 
     def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
         padded_size = -(-layout.head_size // self._lanes) * self._lanes
-        return self.program.arena.zeros(blocks, layout.heads, 2, BLOCK_SIZE, padded_size)
+        shape = (blocks, layout.heads, 2, BLOCK_SIZE, padded_size)
+        return self.program.arena.zeros(*shape, dtype=self._cache_dtype)
+
+    def first_touch(self, caches: Sequence[Tensor], layouts: Sequence[CacheLayout]) -> None:
+        """Maps the memory that the step's keys and values will go to."""
+        described = (library.Cache * len(caches))(*map(self._cache, caches, layouts))
+        self.program.append("first_touch", described, len(caches))
 
     def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
         out = self.program.buffer(self._matrix(table).depth)
@@ -138,7 +146,7 @@ class NativeOps(Ops):
         return library.Matrix(pin(weight), bias, weight.shape[1], matrix.depth, *kinds)
 
     def _cache(self, cache: Tensor, layout: CacheLayout) -> library.Cache:
-        sizes = (layout.heads, layout.head_size, cache.shape[-1])
+        sizes = (layout.heads, layout.head_size, cache.shape[-1], 4 // cache.element_size())
         return library.Cache(self.program.pin(cache), *sizes, layout.group, layout.window or 0)
 
 

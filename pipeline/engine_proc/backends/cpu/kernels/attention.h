@@ -9,25 +9,8 @@
 
 #include "cache.h"
 
-// The shorter side is loaded first and stays in registers, or else the sums would not fit there.
-template <int Height, int Width, class Scalar, class Vector>
-INLINE void add_outer_product(Floats (&sums)[Height][Width], Scalar scalar, Vector vector) {
-    Floats rows[Height], columns[Width];
-    if constexpr (Width <= Height) {
-        UNROLLED for (int v = 0; v < Width; v++) columns[v] = load(vector(v));
-        UNROLLED for (int r = 0; r < Height; r++) {
-            rows[r] = splat(scalar(r));
-            UNROLLED for (int v = 0; v < Width; v++) sums[r][v] = multiply_add(rows[r], columns[v], sums[r][v]);
-        }
-    } else {
-        UNROLLED for (int r = 0; r < Height; r++) rows[r] = splat(scalar(r));
-        UNROLLED for (int v = 0; v < Width; v++) {
-            columns[v] = load(vector(v));
-            UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = multiply_add(rows[r], columns[v], sums[r][v]);
-        }
-    }
-}
-
+// `Packing` is the cache's. With pairs, the queries and the weights are rounded to bfloat16 too.
+template <int Packing>
 class Attention : public Operation {
   public:
     Attention(Rows queries, Cache cache, float scale, Rows out)
@@ -90,22 +73,49 @@ class Attention : public Operation {
     Index sharing;
     std::vector<Span> spans;
 
+    static INLINE Floats accumulate(Words a, Words b, Floats sums) {
+        return Packing == 2 ? add_products(sums, a, b) : multiply_add((Floats)a, (Floats)b, sums);
+    }
+
+    // The shorter side is loaded first and stays in registers, or else the sums would not fit there.
+    template <int Height, int Width, class Column>
+    static INLINE void add_outer_product(Floats (&sums)[Height][Width], const float* words, Index stride, Column column) {
+        Words rows[Height], columns[Width];
+        if constexpr (Width <= Height) {
+            UNROLLED for (int v = 0; v < Width; v++) columns[v] = column(v);
+            UNROLLED for (int r = 0; r < Height; r++) {
+                rows[r] = load<uint32_t>(words + r * stride) + Words{};
+                UNROLLED for (int v = 0; v < Width; v++) sums[r][v] = accumulate(rows[r], columns[v], sums[r][v]);
+            }
+        } else {
+            UNROLLED for (int r = 0; r < Height; r++) rows[r] = load<uint32_t>(words + r * stride) + Words{};
+            UNROLLED for (int v = 0; v < Width; v++) {
+                columns[v] = column(v);
+                UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = accumulate(rows[r], columns[v], sums[r][v]);
+            }
+        }
+    }
+
     template <int Height>
     void attend(const Tile& tile) const {
         constexpr int width = Height <= tile_rows / 2 ? 4 : 2;  // vectors of accumulators per row
-        static thread_local std::vector<float> scratch;
-        Index stride = round_up(tile.end, lanes) + width * lanes;
-        if (Index(scratch.size()) < Height * stride) scratch.resize(2 * Height * stride);
-        float *scores = scratch.data(), totals[Height];
-        score<Height, width>(tile, scores, stride);
+        // Each row has its scores by position, and then its query. An odd number of vectors keeps
+        // the rows out of each other's cache sets.
+        Index positions = round_up(tile.end, lanes) + width * lanes, stride = (positions + cache.padded_size) | lanes;
+        float *scores = scratch(Height * stride), *vectors = scores + positions, totals[Height];
+        for (int r = 0; r < Height; r++) {
+            if (Packing == 1) std::copy_n(tile.rows[r].vector, cache.head_size, vectors + r * stride);
+            if (Packing == 2) round_to_bfloat16(tile.rows[r].vector, cache.head_size, vectors + r * stride);
+        }
+        score<Height, width>(tile, vectors, scores, stride);
         for (int r = 0; r < Height; r++) totals[r] = exponentiate(tile, tile.rows[r], scores + r * stride);
         mix<Height, width>(tile, scores, stride, totals);
     }
 
     template <int Height, int Width>
-    __attribute__((noinline)) void score(const Tile& tile, float* scores, Index stride) const {
-        const Index last = (tile.end - 1) / lanes * lanes, size = cache.head_size;
-        const Index keys_to_values = block_size * cache.padded_size;
+    __attribute__((noinline)) void score(const Tile& tile, const float* vectors, float* scores, Index stride) const {
+        const Index last = (tile.end - 1) / lanes * lanes, words = cache.head_size / Packing;
+        const Index keys_to_values = cache.keys_to_values();
         for (Index position = tile.begin / lanes * lanes; position <= last; position += Width * lanes) {
             const float* keys[Width];
             Floats sums[Height][Width];
@@ -115,15 +125,14 @@ class Attention : public Operation {
                 UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = Floats{};
             }
             const float* next = cache.keys(tile.table[std::min(position + Width * lanes, last) / block_size], tile.head);
-            for (Index d = 0; d < size; d++) {
+            for (Index d = 0; d < words; d++) {
                 // Few rows wait for memory, where the values are too. Many rows find it all cached.
                 if constexpr (Height < tile_rows)
                     UNROLLED for (int v = 0; v < Width; v += block_size / lanes)
                         __builtin_prefetch(keys[v] + keys_to_values + d * block_size);
                 else
                     __builtin_prefetch(next + d * block_size);
-                add_outer_product(
-                    sums, [&](int r) { return tile.rows[r].vector[d]; }, [&](int v) { return keys[v] + d * block_size; });
+                add_outer_product(sums, vectors + d, stride, [&](int v) { return load<Words>(keys[v] + d * block_size); });
             }
             UNROLLED for (int r = 0; r < Height; r++)
                 UNROLLED for (int v = 0; v < Width; v++)
@@ -141,7 +150,8 @@ class Attention : public Operation {
         largest = splat(largest_lane(largest));
         for (Index at = begin; at < end; at += lanes) {
             Floats weights = exponential((load(scores + at) - largest) * scale);
-            store(scores + at, weights);
+            if (Packing == 1) store(scores + at, weights);
+            if (Packing == 2) store_bfloat16(scores + at / 2, weights);
             total += weights;
         }
         return sum_of_lanes(total);
@@ -157,13 +167,19 @@ class Attention : public Operation {
                 columns[v] = std::min(d + v * lanes, padded - lanes);
                 UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = Floats{};
             }
-            for (Index position = tile.begin; position < tile.end;) {
-                Index block = position / block_size, end = std::min(tile.end, (block + 1) * block_size);
-                const float* values = cache.values(tile.table[block], tile.head) + position % block_size * padded;
-                for (; position < end; position++, values += padded)
-                    add_outer_product(
-                        sums, [&](int r) { return weights[r * stride + position]; }, [&](int v) { return values + columns[v]; });
+            constexpr Index block_words = block_size / Packing;
+            const auto values_at = [&](Index word) {
+                return cache.values(tile.table[word / block_words], tile.head) + word % block_words * padded;
+            };
+            const Index whole_words = tile.end / Packing;
+            for (Index word = tile.begin / Packing; word < whole_words;) {
+                Index end = std::min(whole_words, (word / block_words + 1) * block_words);
+                for (const float* values = values_at(word); word < end; word++, values += padded)
+                    add_outer_product(sums, weights + word, stride, [&](int v) { return load<Words>(values + columns[v]); });
             }
+            if (tile.end % Packing)  // the other half is not written yet, and a NaN would survive a weight of 0
+                add_outer_product(sums, weights + whole_words, stride,
+                                  [&](int v) { return load<Words>(values_at(whole_words) + columns[v]) & 0xffff; });
             UNROLLED for (int r = 0; r < Height; r++) {
                 float mixed[Width * lanes];
                 UNROLLED for (int v = 0; v < Width; v++) store(mixed + v * lanes, sums[r][v] / totals[r]);

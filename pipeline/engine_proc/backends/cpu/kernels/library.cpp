@@ -90,12 +90,17 @@ EXPORT void append_rope_and_store(Program* program, Rows qkv, const float* angle
     program->append(new Rowwise(queries, [=](const Step& step, Index row) {
         const float* its_angles = angles + step.positions[row] * cache.head_size;
         rotate_heads(qkv[row], its_angles, cache.head_size, queries.width, queries[row]);
-        store_in_cache(qkv[row] + queries.width, its_angles, cache, step.slots[cache.group * step.tokens + row]);
+        store_in_cache(qkv[row] + queries.width, its_angles, cache, cache.slot(step, row));
     }));
 }
 
 EXPORT void append_attention(Program* program, Rows queries, Cache cache, float scale, Rows out) {
-    program->append(new Attention(queries, cache, scale, out));
+    if (cache.packing == 1) program->append(new Attention<1>(queries, cache, scale, out));
+    if (cache.packing == 2) program->append(new Attention<2>(queries, cache, scale, out));
+}
+
+EXPORT void append_first_touch(Program* program, const Cache* caches, Index count) {
+    program->append(new FirstTouch(caches, count));
 }
 
 EXPORT void append_output_rows(Program* program, Rows x, Rows out) {

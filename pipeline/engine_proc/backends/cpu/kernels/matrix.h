@@ -2,8 +2,6 @@
 // contiguous and ordered by input feature. A format knows how to multiply a tile of rows by them.
 #pragma once
 
-#include <cmath>
-
 #include "activation.h"
 #include "operation.h"
 #include "pairs.h"
@@ -21,7 +19,7 @@ struct Operands {
     const float* inputs;
     Index stride, depth;
     const char* weights;
-    Index apart;        // bytes from one panel to the next
+    Index apart;        // bytes between the panels of a tile
     const char* ahead;  // what to prefetch, and how far to move that at each turn of the loop
     Index pace;
 };
@@ -94,15 +92,7 @@ struct PairedBFloat16 {
         return load<float>(&bits);
     }
 
-    static void narrow(const float* x, Index depth, float* out) {
-        for (Index k = 0; k < depth; k += lanes) {
-            Words bits = (Words)load_before(x + k, depth - k);
-            Words nearest = bits + 0x7fff + (bits >> 16 & 1);
-            nearest = (Words)choose((Words)((Floats)bits == (Floats)bits), (Floats)nearest, splat(NAN));
-            Halves rounded = __builtin_convertvector(nearest >> 16, Halves);
-            std::memcpy(out + k / 2, &rounded, sizeof rounded);
-        }
-    }
+    static void narrow(const float* x, Index depth, float* out) { round_to_bfloat16(x, depth, out); }
 
     template <int Height, int Panels>
     static INLINE void multiply(Operands o, Floats (&sums)[Height][Panels][2]) {

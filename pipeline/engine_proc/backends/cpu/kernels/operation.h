@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <vector>
 
 #include "simd.h"
 
@@ -32,6 +33,13 @@ struct Operation {
     virtual Index plan(const Step& step, Index threads) = 0;
     virtual void run(const Step& step, Index task) const = 0;
 };
+
+// This thread's own memory, aligned for vectors. It lasts until the next call.
+inline float* scratch(Index floats) {
+    static thread_local std::vector<Floats> memory;
+    if (Index(memory.size()) * lanes < floats) memory.resize(2 * ceil_div(floats, lanes));
+    return (float*)memory.data();
+}
 
 // Calls `body` with `rows` as a compile-time constant, so that its accumulators are registers.
 template <int Most = tile_rows, class Body>

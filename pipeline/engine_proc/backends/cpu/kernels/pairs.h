@@ -1,6 +1,8 @@
 // Multiplying two 16-bit numbers at once in each lane, which does twice the work of fp32's FMA.
 #pragma once
 
+#include <cmath>
+
 #include "simd.h"
 
 using Shorts = int16_t __attribute__((vector_size(LANES * 4)));
@@ -14,6 +16,22 @@ INLINE Shorts load_bytes(const void* from) {
 #else
     return __builtin_convertvector(load<Bytes>(from), Shorts);
 #endif
+}
+
+INLINE void store_bfloat16(float* to, Floats exact) {
+#if defined(USE_AVX512) && defined(__AVX512BF16__)
+    auto rounded = _mm512_cvtneps_pbh(exact);
+#else
+    Words nearest = (Words)exact + 0x7fff + ((Words)exact >> 16 & 1);
+    nearest = exact == exact ? nearest : (Words)splat(NAN);
+    Halves rounded = __builtin_convertvector(nearest >> 16, Halves);
+#endif
+    std::memcpy(to, &rounded, sizeof rounded);
+}
+
+// Writes whole vectors, so `out` needs room for the padding. It may be `x`.
+inline void round_to_bfloat16(const float* x, Index count, float* out) {
+    for (Index k = 0; k < count; k += lanes) store_bfloat16(out + k / 2, load_before(x + k, count - k));
 }
 
 // Exact, so VNNI changes the speed and not the result.

@@ -11,7 +11,11 @@ class Rowwise : public Operation {
   public:
     Rowwise(Rows out, Body body) : out(out), body(body) {}
 
-    Index plan(const Step& step, Index) override { return ceil_div(out.count(step), task_rows); }
+    // Long runs of rows, since neighbours share the cache lines of their keys.
+    Index plan(const Step& step, Index threads) override {
+        task_rows = std::max<Index>(4, ceil_div(out.count(step), 2 * threads));
+        return ceil_div(out.count(step), task_rows);
+    }
 
     void run(const Step& step, Index task) const override {
         Index end = std::min((task + 1) * task_rows, out.count(step));
@@ -19,9 +23,9 @@ class Rowwise : public Operation {
     }
 
   private:
-    static constexpr Index task_rows = 4;
     Rows out;
     Body body;
+    Index task_rows = 0;
 };
 
 // Applies `body` to the same vector of two matrices.
@@ -58,23 +62,21 @@ inline void rms_norm(const float* x, const float* weight, Index width, float eps
 }
 
 // `angles` holds the cosines, then the sines. A pair spans the two halves of the head.
-inline void rotate(const float* head, const float* angles, Index size, float* out, Index stride) {
+inline void rotate(const float* head, const float* angles, Index size, float* __restrict out) {
     Index half = size / 2;
-    for (Index i = 0; i < half; i++) {
-        out[i * stride] = head[i] * angles[i] - head[half + i] * angles[half + i];
-        out[(half + i) * stride] = head[half + i] * angles[i] + head[i] * angles[half + i];
-    }
+    for (Index i = 0; i < half; i++) out[i] = head[i] * angles[i] - head[half + i] * angles[half + i];
+    for (Index i = 0; i < half; i++) out[half + i] = head[half + i] * angles[i] + head[i] * angles[half + i];
 }
 
 inline void rotate_heads(const float* heads, const float* angles, Index size, Index width, float* out) {
-    for (Index at = 0; at < width; at += size) rotate(heads + at, angles, size, out + at, 1);
+    for (Index at = 0; at < width; at += size) rotate(heads + at, angles, size, out + at);
 }
 
 inline void store_in_cache(const float* keys, const float* angles, const Cache& cache, Index slot) {
-    Index size = cache.head_size, block = slot / block_size, offset = slot % block_size;
-    const float* values = keys + cache.heads * size;
+    Index size = cache.head_size;
+    float* rotated = scratch(cache.padded_size);
     for (Index head = 0; head < cache.heads; head++) {
-        rotate(keys + head * size, angles, size, cache.keys(block, head) + offset, block_size);
-        std::copy_n(values + head * size, size, cache.values(block, head) + offset * cache.padded_size);
+        rotate(keys + head * size, angles, size, rotated);
+        cache.put(slot, head, rotated, keys + (cache.heads + head) * size);
     }
 }

@@ -66,10 +66,6 @@ INLINE Floats load_float16(const void* from) {
 #endif
 }
 
-INLINE Floats choose(Words mask, Floats yes, Floats no) {
-    return (Floats)((mask & (Words)yes) | (~mask & (Words)no));
-}
-
 template <class Vector>
 INLINE Vector larger(Vector a, Vector b) {
     return a > b ? a : b;
@@ -94,23 +90,30 @@ INLINE Floats load_before(const float* from, Index count) {
     return (Floats)(load<Ints>(from) & (lane < int32_t(count)));
 }
 
+// Combines the lanes as a tree, which has a far shorter chain than a loop over them.
+template <int Apart = LANES / 2, class Vector, class Combine>
+INLINE auto fold(Vector vector, Combine combine) {
+    Vector other;
+    UNROLLED for (int lane = 0; lane < lanes; lane++) other[lane] = vector[lane ^ Apart];
+    if constexpr (Apart > 1)
+        return fold<Apart / 2>(combine(vector, other), combine);
+    else
+        return combine(vector, other)[0];
+}
+
 INLINE float sum_of_lanes(Floats vector) {
-    float sum = 0;
-    for (int lane = 0; lane < lanes; lane++) sum += vector[lane];
-    return sum;
+    return fold(vector, [](Floats a, Floats b) { return a + b; });
 }
 
 template <class Vector>
 INLINE auto largest_lane(Vector vector) {
-    auto largest = vector[0];
-    for (int lane = 1; lane < lanes; lane++) largest = vector[lane] > largest ? vector[lane] : largest;
-    return largest;
+    return fold(vector, [](Vector a, Vector b) { return larger(a, b); });
 }
 
 // e^x as 2^n * e^r. Results under 1e-30 become 0, which keeps slow subnormals out of later sums.
 INLINE Floats exponential(Floats x) {
     const Floats rounder = splat(0x1.8p23f);  // adding it leaves an integer in the low bits
-    x = choose((Words)(x > 88.0f), splat(88.0f), x);
+    x = 88.0f < x ? splat(88.0f) : x;
     Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
     Floats n = shifted - rounder;
     Floats r = multiply_add(n, splat(-0.693359375f), x);  // ln 2 in two parts, the first one exact
@@ -119,5 +122,5 @@ INLINE Floats exponential(Floats x) {
     Floats series = splat(1 / 5040.f);
     UNROLLED for (float term : taylor) series = multiply_add(series, r, splat(term));
     Floats power_of_two = (Floats)(((Words)shifted + 127) << 23);
-    return choose((Words)(x < -69.0f), Floats{}, series * power_of_two);
+    return x < -69.0f ? Floats{} : series * power_of_two;
 }
