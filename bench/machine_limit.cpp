@@ -1,6 +1,19 @@
 // Bare loops on one thread, for machine_limit.py.
 #include "pairs.h"
 
+// Enough separate sums that none waits for its last result. Returns the number of steps.
+template <class Sum, class Step>
+Index repeat(Index turns, Step step) {
+    Sum sums[LANES == 16 ? 16 : 12] = {};
+    Words x = {};
+    for (Index turn = 0; turn < turns; turn++)
+        UNROLLED for (auto& sum : sums) {
+            asm volatile("" : "+v"(x), "+v"(sum));
+            sum = step(sum, x);
+        }
+    return turns * (sizeof sums / sizeof *sums);
+}
+
 extern "C" {
 
 float read_all(const float* memory, Index count) {
@@ -12,23 +25,14 @@ float read_all(const float* memory, Index count) {
 
 // Each returns the number of multiply-adds that it did.
 Index multiply_floats(Index turns) {
-    Floats sums[12] = {}, x = splat(turns);
-    for (Index turn = 0; turn < turns; turn++)
-        UNROLLED for (auto& sum : sums) {
-            sum = multiply_add(x, x, sum);
-            asm volatile("" : "+x"(sum));
-        }
-    return turns * 12 * lanes;
+    return lanes * repeat<Floats>(turns, [](Floats sum, Words x) { return multiply_add((Floats)x, (Floats)x, sum); });
+}
+
+Index multiply_bfloat16(Index turns) {
+    return 2 * lanes * repeat<Floats>(turns, [](Floats sum, Words x) { return add_products(sum, x, x); });
 }
 
 Index multiply_shorts(Index turns) {
-    Ints sums[12] = {};
-    Words x = {};
-    for (Index turn = 0; turn < turns; turn++)
-        UNROLLED for (auto& sum : sums) {
-            asm volatile("" : "+x"(x), "+x"(sum));
-            sum = add_products(sum, x, (Shorts)x);
-        }
-    return turns * 12 * lanes * 2;
+    return 2 * lanes * repeat<Ints>(turns, [](Ints sum, Words x) { return add_products(sum, x, (Shorts)x); });
 }
 }

@@ -41,13 +41,16 @@ def best_rate(work: Callable[[int], float]) -> float:
     return max(rates)
 
 
-def measure_cpu() -> Rates:
+def measure_cpu(bfloat16: bool) -> Rates:
     variant, source = build.supported_variants()[0], Path(__file__).with_suffix(".cpp")
+    if bfloat16 and not variant.multiplies_bf16:
+        raise SystemExit("this CPU has no bf16 instructions")
     flags = f"-O2 -shared -fPIC {variant.flags} -DLANES={variant.lanes} -I{build.SOURCES}".split()
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run(["c++", *flags, source, "-o", f"{scratch}/loops.so"], check=True)
         loops = ctypes.CDLL(f"{scratch}/loops.so")
-    loops.multiply_floats.restype = loops.multiply_shorts.restype = ctypes.c_int64
+    multiply = loops.multiply_bfloat16 if bfloat16 else loops.multiply_floats
+    multiply.restype = loops.multiply_shorts.restype = ctypes.c_int64
     memory: torch.Tensor = Arena().zeros(usable_cores(), FLOATS).fill_(1)
 
     def read(core: int) -> float:
@@ -57,9 +60,9 @@ def measure_cpu() -> Rates:
     turns = ctypes.c_int64(20_000_000)
     return Rates(
         best_rate(read),
-        best_rate(lambda _: loops.multiply_floats(turns)),
+        best_rate(lambda _: multiply(turns)),
         best_rate(lambda _: loops.multiply_shorts(turns)),
-        kv_value_bytes=4,
+        kv_value_bytes=2 if bfloat16 else 4,
     )
 
 
@@ -112,9 +115,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-dir", default=DEFAULT_MODEL)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--bfloat16", action="store_true", help="a CPU with --dtype bfloat16")
     arguments = parser.parse_args()
     shape = read_architecture(locate_model(arguments.model_dir, "config"))
-    rates = measure_gpu() if arguments.device == "cuda" else measure_cpu()
+    rates = measure_gpu() if arguments.device == "cuda" else measure_cpu(arguments.bfloat16)
     print(
         f"{rates.bytes_read / 1e9:.1f} GB/s, {rates.multiply_adds / 5e8:.0f} GFLOP/s, "
         f"{rates.int8_multiply_adds / 5e8:.0f} GOP/s with int8 weights"
