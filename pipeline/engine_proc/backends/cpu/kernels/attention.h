@@ -35,8 +35,8 @@ class Attention : public Operation {
         Index table = cache.group * step.sequences + span.sequence;
         tile.table = step.block_tables + table * step.table_width - step.table_starts[table] / block_size;
         Index total = span.tokens * sharing;
-        for (Index first = 0; first < total; first += tile_rows) {
-            Index height = std::min<Index>(tile_rows, total - first);
+        for (Index first = 0; first < total; first += most_rows) {
+            Index height = std::min<Index>(most_rows, total - first);
             for (Index r = 0; r < height; r++) {
                 Index row = span.row + (first + r) / sharing;
                 Index column = (tile.head * sharing + (first + r) % sharing) * cache.head_size;
@@ -46,12 +46,13 @@ class Attention : public Operation {
             }
             tile.begin = tile.rows[0].begin;
             tile.end = tile.rows[height - 1].end;
-            with_constant_rows(height, [&](auto constant) { attend<constant()>(tile); });
+            with_constant_rows<most_rows>(height, [&](auto constant) { attend<constant()>(tile); });
         }
     }
 
   private:
-    static constexpr Index span_tokens = 2 * tile_rows;
+    static constexpr int most_rows = 6, most_sums = lanes == 16 ? 24 : 12;  // of a tile, in registers
+    static constexpr Index span_tokens = 2 * most_rows;
 
     struct Span {
         Index sequence, row, tokens;
@@ -62,7 +63,7 @@ class Attention : public Operation {
         Index begin, end;  // the positions that it sees
     };
     struct Tile {
-        Query rows[tile_rows];
+        Query rows[most_rows];
         const int32_t* table;
         Index head, begin, end;
     };
@@ -98,7 +99,7 @@ class Attention : public Operation {
 
     template <int Height>
     void attend(const Tile& tile) const {
-        constexpr int width = Height <= tile_rows / 2 ? 4 : 2;  // vectors of accumulators per row
+        constexpr int width = Height * 4 <= most_sums ? 4 : 2;  // vectors of accumulators per row
         // Each row has its scores by position, and then its query. An odd number of vectors keeps
         // the rows out of each other's cache sets.
         Index positions = round_up(tile.end, lanes) + width * lanes, stride = (positions + cache.padded_size) | lanes;
@@ -117,21 +118,18 @@ class Attention : public Operation {
         const Index last = (tile.end - 1) / lanes * lanes, words = cache.head_size / Packing;
         const Index keys_to_values = cache.keys_to_values();
         for (Index position = tile.begin / lanes * lanes; position <= last; position += Width * lanes) {
-            const float* keys[Width];
+            const float *keys[Width], *ahead[Width];
             Floats sums[Height][Width];
             UNROLLED for (int v = 0; v < Width; v++) {
                 Index at = std::min(position + v * lanes, last);  // past the end: repeat, then ignore
                 keys[v] = cache.keys(tile.table[at / block_size], tile.head) + at % block_size;
+                // Few rows wait for memory, where the values are too. Many rows find those cached.
+                Index next = std::min(at + Width * lanes, last) / block_size;
+                ahead[v] = Height < most_rows ? keys[v] + keys_to_values : cache.keys(tile.table[next], tile.head);
                 UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = Floats{};
             }
-            const float* next = cache.keys(tile.table[std::min(position + Width * lanes, last) / block_size], tile.head);
             for (Index d = 0; d < words; d++) {
-                // Few rows wait for memory, where the values are too. Many rows find it all cached.
-                if constexpr (Height < tile_rows)
-                    UNROLLED for (int v = 0; v < Width; v += block_size / lanes)
-                        __builtin_prefetch(keys[v] + keys_to_values + d * block_size);
-                else
-                    __builtin_prefetch(next + d * block_size);
+                UNROLLED for (int v = 0; v < Width; v += block_size / lanes) __builtin_prefetch(ahead[v] + d * block_size);
                 add_outer_product(sums, vectors + d, stride, [&](int v) { return load<Words>(keys[v] + d * block_size); });
             }
             UNROLLED for (int r = 0; r < Height; r++)
@@ -174,8 +172,11 @@ class Attention : public Operation {
             const Index whole_words = tile.end / Packing;
             for (Index word = tile.begin / Packing; word < whole_words;) {
                 Index end = std::min(whole_words, (word / block_words + 1) * block_words);
-                for (const float* values = values_at(word); word < end; word++, values += padded)
+                const float *values = values_at(word), *ahead = values_at(std::min(end, whole_words - 1));
+                for (; word < end; word++, values += padded, ahead += padded) {
+                    UNROLLED for (int v = 0; v < Width; v += block_size / lanes) __builtin_prefetch(ahead + columns[v]);
                     add_outer_product(sums, weights + word, stride, [&](int v) { return load<Words>(values + columns[v]); });
+                }
             }
             if (tile.end % Packing)  // the other half is not written yet, and a NaN would survive a weight of 0
                 add_outer_product(sums, weights + whole_words, stride,

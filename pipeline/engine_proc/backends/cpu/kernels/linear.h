@@ -30,7 +30,7 @@ class Product {
     }
 
   private:
-    static constexpr Index task_bytes = 2048 << 10;  // weights multiplied by one task, at most
+    static constexpr Index task_bytes = 8 << 20;  // weights multiplied by one task, at most
     static constexpr Index lookahead = 2048;
     static constexpr int streams = 2;
 
