@@ -214,6 +214,24 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
         torch.testing.assert_close(natively(threads, chunk_sizes), whole, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("wanted", [0, 7])
+def test_rows_after_the_last_output_fill_the_cache_and_go_no_further(native, wanted):
+    layout, angles, x = CacheLayout(1, 8, 0, None), torch.rand(20, 8), torch.randn(20, 24)
+    outs, caches = [], []
+    for samples in (True, False):
+        ops = native()
+        qkv = fill(ops.program.buffer(24), x)
+        queries, cache = ops.rope_and_store(qkv, angles, ops.cache(layout, 30), layout, None)
+        outs.append(fill(ops.attention(queries, cache, layout, 1.0, None), torch.zeros(20, 8)))
+        caches.append(cache)
+        finished = [chunk(0, [0] * wanted, [2])] if wanted else []
+        ops.program.run(batch(*finished, chunk(0, [0] * (20 - wanted), samples=samples)))
+    assert torch.equal(*caches)
+    assert outs[0][:20].all()
+    assert torch.equal(outs[1][:wanted], outs[0][:wanted])
+    assert not outs[1][wanted:20].any()
+
+
 @pytest.mark.parametrize("outside", [lambda x: x * 2, lambda x: x[:, :4], lambda x: x.mul_(2)])
 def test_arithmetic_outside_the_ops_cannot_be_recorded(outside):
     ops = NativeOps(build.PORTABLE, 1, 4)

@@ -92,7 +92,9 @@ class NativeOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         operands = (self.program.pin(angles), self._cache(cache, layout))
         width = qkv.shape[1] - 2 * layout.heads * layout.head_size
-        return self._apply("rope_and_store", qkv, *operands, width=width), cache
+        queries = self._apply("rope_and_store", qkv, *operands, width=width)
+        self.program.mark_store()
+        return queries, cache
 
     def attention(
         self, queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch

@@ -29,6 +29,7 @@ class Program:
         self._live: dict[int, library.Rows] = {}  # by the id of the tensor that the model holds
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
         self._exchanges: list[tuple[int, list[Tensor]]] = []  # after how many kernels, and what
+        self._last_store = 0  # after how many kernels
 
     def append(self, kernel: str, *operands: Any) -> None:
         """A tensor among the operands must be a buffer. Others go through `pin`."""
@@ -38,7 +39,11 @@ class Program:
     def append_exchange(self, buffers: tuple[Tensor, ...]) -> None:
         """Each buffer becomes its sum over the ranks."""
         views = [torch.from_numpy(buffer.numpy()[:]) for buffer in buffers]
-        self._exchanges.append((self._library.program_size(self._handle), views))
+        self._exchanges.append((self._size(), views))
+
+    def mark_store(self) -> None:
+        """The latest kernel writes to the cache, so it must run for every row."""
+        self._last_store = self._size()
 
     def run(self, batch: Batch) -> None:
         tokens, outputs = len(batch.token_ids), len(batch.output_rows)
@@ -46,16 +51,27 @@ class Program:
             raise ValueError(f"a step of {tokens} tokens was not planned")
         _, sequences, table_width = batch.block_tables.shape
         pointers = map(Tensor.data_ptr, (*batch[:-1], batch.row_starts))
-        step, begin = library.Step(tokens, sequences, outputs, table_width, *pointers), 0
-        for end, buffers in self._exchanges:
-            self._library.program_run(self._handle, step, begin, end)
-            totals = self.ranks.sum(torch.stack([buffer[:tokens] for buffer in buffers]))
-            for buffer, total in zip(buffers, totals, strict=True):
-                buffer[:tokens] = total
-            begin = end
-        self._library.program_run(
-            self._handle, step, begin, self._library.program_size(self._handle)
-        )
+        step = library.Step(tokens, sequences, outputs, table_width, *pointers)
+        begin = self._last_store if outputs < tokens else 0
+        if begin:
+            self._run_between(step, 0, begin)
+            # Once the cache is filled, the rows after the last output have no further effect.
+            step.tokens = max(batch.output_rows.tolist(), default=-1) + 1
+        if step.tokens:
+            self._run_between(step, begin, self._size())
+
+    def _run_between(self, step: library.Step, begin: int, end: int) -> None:
+        for stop, buffers in self._exchanges:
+            if begin < stop <= end:
+                self._library.program_run(self._handle, step, begin, stop)
+                parts = [buffer[: step.tokens] for buffer in buffers]
+                for part, total in zip(parts, self.ranks.sum(torch.stack(parts)), strict=True):
+                    part[:] = total
+                begin = stop
+        self._library.program_run(self._handle, step, begin, end)
+
+    def _size(self) -> int:
+        return int(self._library.program_size(self._handle))
 
     def draw(self, wishes: Sequence[Wish]) -> list[int]:
         draws, tokens = (library.Draw * len(wishes))(), (c_int64 * len(wishes))()

@@ -20,7 +20,7 @@ class Attention : public Operation {
     Index plan(const Step& step, Index) override {
         spans.clear();
         for (Index sequence = 0; sequence < step.sequences; sequence++) {
-            Index end = step.row_starts[sequence + 1];
+            Index end = std::min<Index>(step.row_starts[sequence + 1], step.tokens);
             for (Index row = step.row_starts[sequence]; row < end; row += span_tokens)
                 spans.push_back({sequence, row, std::min(span_tokens, end - row)});
         }
