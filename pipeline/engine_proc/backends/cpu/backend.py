@@ -15,6 +15,7 @@ from pipeline.engine_proc.backends.collectives import Collectives, Gloo
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
 from pipeline.engine_proc.backends.cpu.library import load_library
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
+from pipeline.engine_proc.backends.cpu.speed import multiplies_per_second, tokens_per_step
 from pipeline.engine_proc.backends.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend, on_every_rank
 from pipeline.engine_proc.backends.torch_ops import TorchOps
@@ -24,19 +25,9 @@ from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.sizing.limits import (
-    CPU_SEQUENCES,
-    MOST_BATCHED_TOKENS,
-    Limits,
-    dtype_bytes,
-    plan_limits,
-)
+from pipeline.sizing.limits import CPU_SEQUENCES, Limits, dtype_bytes, plan_limits
 
 log = logging.getLogger(__name__)
-
-# Tokens times parameters that one lane of a core gets through in about a fifth of a second. A
-# longer step would be a visible pause in the running streams.
-WORK_PER_LANE = 0.85e9
 
 
 class Plan(NamedTuple):
@@ -58,8 +49,8 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     format, cache_dtype = None, "float32"
     if settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
         format, cache_dtype = "paired bfloat16", "bfloat16"
-    lanes = threads * (variant.lanes if variant else 8)
-    limits = _limits(settings, shape, element_size, dtype_bytes(cache_dtype), lanes)
+    rate = threads * multiplies_per_second(variant)
+    limits = _limits(settings, shape, element_size, dtype_bytes(cache_dtype), rate)
     plan = Plan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)
 
     team.load(plan)
@@ -117,7 +108,7 @@ def _buildable_variant() -> Variant | None:
 
 
 def _limits(
-    settings: Settings, shape: Architecture, element_size: int, kv_value_bytes: int, lanes: int
+    settings: Settings, shape: Architecture, element_size: int, kv_value_bytes: int, rate: float
 ) -> Limits:
     ranks, available = settings.ranks, machine.available_memory()
     # The supervisor went by the config's type. The files, or a missing compiler, can double it.
@@ -126,11 +117,10 @@ def _limits(
             f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
             f"{available / GIB:.1f} GiB of memory that is available"
         )
-    affordable = int(lanes * WORK_PER_LANE / shape.parameters(ranks)) // 16 * 16
     return plan_limits(
         settings,
         shape,
         kv_value_bytes=kv_value_bytes,
         sequences=CPU_SEQUENCES,
-        batched_tokens=min(max(affordable, 96), MOST_BATCHED_TOKENS),
+        batched_tokens=tokens_per_step(rate, shape.parameters(ranks)),
     )

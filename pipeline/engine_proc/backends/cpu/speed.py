@@ -1,0 +1,34 @@
+"""How fast this CPU multiplies, which decides how many tokens a step may take.
+
+The width of its vectors does not tell: some CPUs run a 512-bit instruction as two halves.
+"""
+
+import timeit
+
+import torch
+
+from pipeline.engine_proc.backends.cpu.build import Variant
+from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
+from pipeline.engine_proc.models.ops import Batch
+from pipeline.sizing.limits import MOST_BATCHED_TOKENS
+
+# Of multiplying, in one step. A longer step would be a visible pause in the running streams.
+STEP_SECONDS = 0.18
+FEWEST_TOKENS = 96  # with fewer, a step waits for the weights to be read
+PLAIN_TORCH_RATE = 40e9
+ROWS, SIZE = 96, 512  # half a millisecond of work, within the cache
+
+
+def multiplies_per_second(variant: Variant | None) -> float:
+    """Of one core. The best of many short tries, since other processes are starting too."""
+    if variant is None:
+        return PLAIN_TORCH_RATE
+    ops = NativeOps(variant, 1, ROWS)
+    ops.linear(ops.program.buffer(SIZE), ops.matrix(torch.ones(SIZE, SIZE, dtype=torch.bfloat16)))
+    batch = Batch(*(torch.zeros(ROWS, 1, 1, dtype=torch.int32) for _ in Batch._fields))
+    return ROWS * SIZE**2 / min(timeit.repeat(lambda: ops.program.run(batch), number=1, repeat=20))
+
+
+def tokens_per_step(rate: float, parameters: int) -> int:
+    affordable = round(rate * STEP_SECONDS / parameters / 32) * 32
+    return min(max(affordable, FEWEST_TOKENS), MOST_BATCHED_TOKENS)
