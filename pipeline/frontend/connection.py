@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from typing import ClassVar, cast
 
@@ -16,23 +16,14 @@ from pipeline.errors import RequestError
 from pipeline.frontend.openai.replies import error_body
 from pipeline.frontend.stream import WriteNow
 from pipeline.frontend.visit import Visit
+from pipeline.frontend.writes import Writes
 
 MAX_HEADER_BYTES = 64 << 10
-
-_unflushed: defaultdict[asyncio.Transport, list[bytes]] = defaultdict(list)
-
-
-def flush_streams() -> None:
-    """Must come before any task runs again. However many pieces a client has, it is one write."""
-    for transport, pieces in _unflushed.items():
-        if not transport.is_closing():
-            chunk = b"".join(pieces)
-            transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
-    _unflushed.clear()
 
 
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
+    writes: ClassVar[Writes]
     note_refusal: ClassVar[Callable[[RequestError], None]]
 
     _sending_since: float | None = None  # when the client began a request that is not yet whole
@@ -107,7 +98,8 @@ class Connection(HttpToolsProtocol):
         self._header_bytes, self._in_body = 0, True
         if not (self._pipelined or self.parser.should_upgrade()):
             super().on_headers_complete()
-            self.scope["write_now"] = self._writer()  # type: ignore[typeddict-unknown-key]
+            flush = partial(self.writes.flush, self.transport)
+            cast(Scope, self.scope)["shortcut"] = self._writer(), flush
             # Closing on a client that is still sending would cost it an early refusal.
             self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
 
@@ -125,12 +117,12 @@ class Connection(HttpToolsProtocol):
 
     def _writer(self) -> WriteNow:
         """For the pieces of a streamed reply. A closure, since it is called for every token."""
-        flow, transport = self.flow, self.transport
+        flow, transport, pieces = self.flow, self.transport, self.writes.pieces
 
         def write_now(piece: bytes) -> bool:
             if flow.write_paused:
                 return False
-            _unflushed[transport].append(piece)
+            pieces[transport].append(piece)
             return True
 
         return write_now

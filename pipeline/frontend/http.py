@@ -29,6 +29,7 @@ class Channel(NamedTuple):
 
     send: Send
     write_now: WriteNow
+    flush: Callable[[], None]  # writes what went that way and is still waiting
 
 
 def json_response(
@@ -66,8 +67,12 @@ async def send_events(channel: Channel, events: AsyncIterator[bytes]) -> None:
         (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    async for body in events:
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+    try:
+        async for body in events:
+            channel.flush()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+    finally:
+        channel.flush()
     await send({"type": "http.response.body"})
 
 
@@ -93,7 +98,7 @@ class Cancellable(Generic[Body]):
         with recorder.span("parse a body"):
             body = self._parse(raw)
         del raw  # a stream can last long
-        channel = Channel(send, scope["write_now"])
+        channel = Channel(send, *scope["shortcut"])
         work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:

@@ -11,8 +11,9 @@ import uvicorn
 
 from pipeline.config import Config
 from pipeline.frontend.app import create_app
-from pipeline.frontend.connection import Connection, flush_streams
+from pipeline.frontend.connection import Connection
 from pipeline.frontend.switchboard import Switchboard
+from pipeline.frontend.writes import Writes
 from pipeline.ledger import Ledger
 from pipeline.machine import runnable_seconds
 from pipeline.messages import Heartbeat, Progress, Ready, Watch
@@ -42,6 +43,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
     app, observer = create_app(board, settings, ledger)
     Connection.client_timeout = settings.client_timeout
+    Connection.writes = Writes()
     Connection.note_refusal = observer.note_refusal
     config = uvicorn.Config(
         app,
@@ -78,8 +80,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
             else:
                 with recorder.handling(message):
                     board.handle(message)
-        with recorder.span("write to clients"):
-            flush_streams()
+        Connection.writes.flush_soon()
         server.should_exit = board.shutdown is not None
         if board.status.revision != revision:
             report()

@@ -106,6 +106,11 @@ def test_2000_streams_lose_nothing_to_a_paused_detokenizer_or_a_client_that_neve
     fake.assert_becomes_idle()
 
 
+def test_events_that_wait_to_share_a_write_are_not_overtaken_by_the_last_one(fake):
+    bodies = [{"prompt": f"stream {n}", "max_tokens": 100 + n} for n in range(10)]
+    assert asyncio.run(stream_all(fake, bodies * 20)) == [fake.text(**x) for x in bodies] * 20
+
+
 def test_a_reader_that_falls_behind_gets_the_same_text_in_fewer_chunks(fake):
     body = {"prompt": "Hi", "max_tokens": 3000, "n": 32, "seed": 1, "temperature": 0}
     expected = [choice["text"] for choice in fake.post(COMPLETIONS, **body)["choices"]]

@@ -1,0 +1,50 @@
+"""Pieces of streamed replies, gathered into one write for each client."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+from pipeline.telemetry.spans import recorder
+
+# A write costs as much as all the rest of an event. Past this rate, steps share their writes.
+WRITES_PER_SECOND = 25_000
+LONGEST_PAUSE = 0.01
+
+
+class Writes:
+    def __init__(self) -> None:
+        self.pieces: defaultdict[asyncio.Transport, list[bytes]] = defaultdict(list)
+        self._flushed_at = self._pause = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def flush_soon(self) -> None:
+        """Called after each step. What comes too early goes with a later step, if there is one."""
+        if not self.pieces:
+            return
+        waited = time.monotonic() - self._flushed_at
+        if waited >= self._pause:
+            self._flush_all()
+        elif not self._timer:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(2 * self._pause - waited, self._flush_all)
+
+    def flush(self, transport: asyncio.Transport) -> None:
+        """Must come before anything else is written to that client."""
+        if pieces := self.pieces.pop(transport, None):
+            _write_chunk(transport, pieces)
+
+    def _flush_all(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._flushed_at = None, time.monotonic()
+        self._pause = min(len(self.pieces) / WRITES_PER_SECOND, LONGEST_PAUSE)
+        with recorder.span("write to clients"):
+            for transport, pieces in self.pieces.items():
+                _write_chunk(transport, pieces)
+        self.pieces.clear()
+
+
+def _write_chunk(transport: asyncio.Transport, pieces: list[bytes]) -> None:
+    if not transport.is_closing():
+        chunk = b"".join(pieces)
+        transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
