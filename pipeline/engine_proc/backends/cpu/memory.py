@@ -1,6 +1,7 @@
 """Tensors on huge pages, which spare the kernels a TLB miss for every 4 KiB that they stream."""
 
 import contextlib
+import itertools
 import math
 import mmap
 
@@ -10,6 +11,9 @@ from torch import Tensor
 HUGE_PAGE = 2 << 20
 REGION = 256 << 20
 CACHE_LINE = 64
+# Regions begin at different places in a page. Or else every layer's cache would reach a new page in
+# the same step, and the streams would wait while the system clears them all.
+STAGGERS = 8
 
 
 class Arena:
@@ -17,11 +21,13 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._offsets = itertools.cycle(range(0, HUGE_PAGE, HUGE_PAGE // STAGGERS))
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
-            self._rest = _map(max(size, REGION))
+            offset = next(self._offsets)
+            self._rest = _map(offset + max(size, REGION))[offset:]
         tensor = self._rest[:size].view(dtype).view(shape)
         self._rest = self._rest[size + -size % CACHE_LINE :]
         return tensor
