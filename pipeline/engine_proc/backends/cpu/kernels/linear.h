@@ -33,6 +33,7 @@ class Product {
     static constexpr Index task_bytes = 8 << 20;  // weights multiplied by one task, at most
     static constexpr Index lookahead = 2048;
     static constexpr int streams = 2;
+    static inline const bool one_stream = prefers_one_stream();
 
     Rows x, out;
     Matrix matrix;
@@ -44,7 +45,7 @@ class Product {
     // comes from its own part of the strip, so that every read continues an unbroken stream.
     template <int Height>
     void stream(Index row, Index begin, Index end) const {
-        Index share = (end - begin) / streams;
+        Index share = one_stream ? 0 : (end - begin) / streams;
         for (Index panel = begin; panel < begin + share; panel++)
             tile<Height, streams>(row, panel, share, at(panel) + lookahead, Format::bytes);
         for (Index panel = begin + share * streams; panel < end; panel++)

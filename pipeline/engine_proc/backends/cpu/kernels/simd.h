@@ -11,6 +11,7 @@
 #define USE_AVX2
 #endif
 #if defined(USE_AVX512) || defined(USE_AVX2)
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -29,6 +30,16 @@ constexpr int tile_rows = LANES == 16 ? 8 : 6;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Whether a core reads memory faster as one stream than as two. Zen 4 does, by 4 to 10%.
+inline bool prefers_one_stream() {
+#if defined(USE_AVX512)
+    unsigned signature, unused;
+    return __get_cpuid(1, &signature, &unused, &unused, &unused) && (signature >> 20 & 0xff) == 0x19 - 0xf;
+#else
+    return false;
+#endif
+}
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
