@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By head size. The fastest on an H100, of those that fit in the smallest GPUs' shared memory.
+# By head size. Guided by timings on an H100, and within the smallest GPUs' shared memory.
 PROMPT_TILINGS = {
     64: Tiling(64, 128, 1, 4, 2),
     128: Tiling(128, 64, 1, 4, 2),
