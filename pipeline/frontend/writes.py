@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from pipeline.telemetry.spans import recorder
 
-# A write costs as much as all the rest of an event. Past this rate, steps share their writes.
+# A write costs as much as all the rest of an event. Steps that would pass this rate share writes.
 WRITES_PER_SECOND = 25_000
 LONGEST_PAUSE = 0.01
 

@@ -1,9 +1,11 @@
 import asyncio
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from pipeline.frontend import writes as module
+from pipeline.frontend.http import Channel, send_events
 
 
 class Client:
@@ -66,3 +68,18 @@ def test_one_client_is_flushed_without_the_others(run_steps):
         assert all(client.chunks == [b"a", b"b"] for client in clients)
 
     asyncio.run(scenario())
+
+
+def test_what_a_request_sends_itself_comes_after_what_was_waiting():
+    writes, client = module.Writes(), Client()
+
+    async def send(message):
+        client.chunks.append(message.get("body", b"framing"))
+
+    async def events():
+        writes.pieces[client].append(b"a")
+        yield b"b"
+        writes.pieces[client].append(b"c")
+
+    asyncio.run(send_events(Channel(send, None, partial(writes.flush, client)), events()))
+    assert client.chunks == [b"framing", b"a", b"b", b"c", b"framing"]

@@ -1,8 +1,11 @@
 import timeit
 
 import pytest
+from msgspec.structs import replace
 
-from pipeline.engine_proc.backends.cpu import build, speed
+from pipeline.checkpoint.families import read_architecture
+from pipeline.config import Settings
+from pipeline.engine_proc.backends.cpu import backend, build, speed
 
 
 @pytest.mark.parametrize(
@@ -11,6 +14,18 @@ from pipeline.engine_proc.backends.cpu import build, speed
 )
 def test_a_step_grows_with_the_speed_and_shrinks_with_the_model(rate, parameters, tokens):
     assert speed.tokens_per_step(rate, parameters) == tokens
+
+
+@pytest.mark.parametrize(
+    ("window", "cache_gb", "steps"), [(None, 0.01, 3), (512, 1, 3), (512, 0.04, 2), (512, 0.01, 1)]
+)
+def test_the_context_does_not_depend_on_the_measured_speed(smollm, window, cache_gb, steps):
+    shape = read_architecture(smollm)
+    shape = replace(shape, layers=tuple(replace(each, window=window) for each in shape.layers))
+    settings = Settings(model_dir="m", kv_cache_gb=cache_gb)
+    plans = [backend._limits(settings, shape, 2, 4, rate) for rate in (1e9, 2e11, 1e12)]
+    assert len({plan.max_model_len for plan in plans}) == 1
+    assert len({plan.max_num_batched_tokens for plan in plans}) == steps
 
 
 def test_tries_that_lost_their_core_do_not_lower_the_rate(monkeypatch):

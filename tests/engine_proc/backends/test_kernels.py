@@ -214,6 +214,15 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
         torch.testing.assert_close(natively(threads, chunk_sizes), whole, atol=0, rtol=0)
 
 
+def test_first_touch_reaches_the_end_of_each_block_that_the_step_opens_and_no_other(native):
+    ops, layout = native(), CacheLayout(2, 8, 0, None)
+    cache = ops.cache(layout, 30).fill_(1)
+    ops.first_touch([cache], [layout])
+    ops.program.run(batch(chunk(5, [0] * 30, [3, 29, 7])))
+    blocks, words = (cache.flatten(1) == 0).nonzero().T.tolist()
+    assert (blocks, words) == ([7, 29], [cache[0].numel() - 1] * 2)
+
+
 @pytest.mark.parametrize("wanted", [0, 7])
 def test_rows_after_the_last_output_fill_the_cache_and_go_no_further(native, wanted):
     layout, angles, x = CacheLayout(1, 8, 0, None), torch.rand(20, 8), torch.randn(20, 24)

@@ -12,10 +12,10 @@ from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.backends.collectives import Collectives, Gloo
+from pipeline.engine_proc.backends.cpu import speed
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
 from pipeline.engine_proc.backends.cpu.library import load_library
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.backends.cpu.speed import multiplies_per_second, tokens_per_step
 from pipeline.engine_proc.backends.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend, on_every_rank
 from pipeline.engine_proc.backends.torch_ops import TorchOps
@@ -49,7 +49,7 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     format, cache_dtype = None, "float32"
     if settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
         format, cache_dtype = "paired bfloat16", "bfloat16"
-    rate = threads * multiplies_per_second(variant)
+    rate = threads * speed.multiplies_per_second(variant)
     limits = _limits(settings, shape, element_size, dtype_bytes(cache_dtype), rate)
     plan = Plan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)
 
@@ -117,10 +117,11 @@ def _limits(
             f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
             f"{available / GIB:.1f} GiB of memory that is available"
         )
+    tokens = speed.tokens_per_step(rate, shape.parameters(ranks))
     return plan_limits(
         settings,
         shape,
         kv_value_bytes=kv_value_bytes,
         sequences=CPU_SEQUENCES,
-        batched_tokens=tokens_per_step(rate, shape.parameters(ranks)),
+        batched_tokens=speed.within_the_cache(tokens, settings, shape, kv_value_bytes),
     )

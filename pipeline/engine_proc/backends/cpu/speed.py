@@ -7,10 +7,13 @@ import timeit
 
 import torch
 
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.config import Settings
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.models.ops import Batch
-from pipeline.sizing.limits import MOST_BATCHED_TOKENS
+from pipeline.machine import GIB
+from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Demand
 
 # Of multiplying, in one step. A longer step would be a visible pause in the running streams.
 STEP_SECONDS = 0.18
@@ -32,3 +35,16 @@ def multiplies_per_second(variant: Variant | None) -> float:
 def tokens_per_step(rate: float, parameters: int) -> int:
     affordable = round(rate * STEP_SECONDS / parameters / 32) * 32
     return min(max(affordable, FEWEST_TOKENS), MOST_BATCHED_TOKENS)
+
+
+def within_the_cache(tokens: int, settings: Settings, shape: Architecture, value_bytes: int) -> int:
+    """With sliding windows, a longer step takes more of the cache.
+
+    The context must not depend on a timing, or a restarted engine could not take the same requests.
+    """
+    demands = (
+        Demand(settings, shape, value_bytes, CPU_SEQUENCES, each)
+        for each in (FEWEST_TOKENS, tokens)
+    )
+    least, needed = (demand.request_bytes(demand.length) for demand in demands)
+    return tokens if needed <= max(least, (settings.kv_cache_gb or 0) * GIB) else FEWEST_TOKENS

@@ -54,7 +54,8 @@ class FirstTouch : public Operation {
     void run(const Step& step, Index task) const override {
         const Cache& cache = caches[task];
         for (Index row = 0; row < step.tokens; row++)
-            if (Index slot = cache.slot(step, row); slot % block_size == 0) *cache.keys(slot / block_size, 0) = 0;
+            if (Index slot = cache.slot(step, row); slot % block_size == 0)
+                cache.keys(slot / block_size + 1, 0)[-1] = 0;  // its end, since a page can begin inside it
     }
 
   private:
