@@ -34,7 +34,7 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Whether a core reads memory faster as one stream than as two. Zen 4 does, by 4 to 10%.
 inline bool prefers_one_stream() {
 #if defined(USE_AVX512)
-    unsigned signature, unused;
+    unsigned signature, unused;  // its bits 20 to 27 hold the family less 0xf
     return __get_cpuid(1, &signature, &unused, &unused, &unused) && (signature >> 20 & 0xff) == 0x19 - 0xf;
 #else
     return false;
