@@ -162,6 +162,22 @@ def test_the_best_token_is_the_first_of_the_largest_and_a_nan_gives_none(native,
     assert best.tolist() == [-1, -1, -1, *x[3:].numpy().argmax(1)]
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5, 16])
+def test_each_task_runs_once_and_after_the_kernels_before_it(native, threads):
+    """Even with more threads than cores or than tasks. Each kernel here adds in place."""
+    ops, chance = native(threads), random.Random(threads)
+    first, ones = ops.program.buffer(48), fill(ops.program.buffer(48), torch.ones(200, 48))
+    last, flip = first, ops.matrix(torch.eye(48).flip(0))
+    for _ in range(10):
+        ops.program.append("add", last, ones, last)
+        last = ops.linear(last, flip)
+    for _ in range(40):
+        x = torch.randint(1000, (chance.randint(1, 200), 48)).float()
+        fill(first, x)
+        ops.program.run(batch(chunk(0, [0] * len(x))))
+        assert torch.equal(last[: len(x)], x + 10)
+
+
 def test_output_rows(native):
     x, ops = torch.randn(9, 5), native()
     step = batch(chunk(0, [0] * 3), chunk(0, [0] * 2, samples=False), chunk(0, [0] * 4))

@@ -1,7 +1,7 @@
 // Activation functions.
 #pragma once
 
-#include "simd.h"
+#include "exponential.h"
 
 // The numbers are the positions in ACTIVATIONS of library.py.
 enum class Activation : Index { none, silu, gelu };

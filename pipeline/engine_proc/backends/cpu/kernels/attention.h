@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "exponential.h"
 
 // `Packing` is the cache's. With pairs, the queries and the weights are rounded to bfloat16 too.
 template <int Packing>
@@ -144,10 +145,12 @@ class Attention : public Operation {
         std::fill(scores + begin, scores + query.begin, -INFINITY);
         std::fill(scores + query.end, scores + end, -INFINITY);
         Floats largest = splat(-INFINITY), total{};
-        for (Index at = begin; at < end; at += lanes) largest = larger(load(scores + at), largest);
+        for (Index low = begin, high = end - lanes; low <= high; low += lanes, high -= lanes)
+            largest = larger(larger(load(scores + low), load(scores + high)), largest);
         largest = splat(largest_lane(largest));
+        const float factor = scale * log2_of_e;
         for (Index at = begin; at < end; at += lanes) {
-            Floats weights = exponential((load(scores + at) - largest) * scale);
+            Floats weights = two_to_the((load(scores + at) - largest) * factor);
             if (Packing == 1) store(scores + at, weights);
             if (Packing == 2) store_bfloat16(scores + at / 2, weights);
             total += weights;

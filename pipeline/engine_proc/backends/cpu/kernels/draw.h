@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "exponential.h"
 #include "operation.h"
 
 // The first of the largest, or -1 if there is a NaN or the largest is not finite.

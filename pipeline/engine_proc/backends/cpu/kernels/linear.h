@@ -11,15 +11,16 @@ class Product {
     // Into how many strips of panels to divide the work on this many rows.
     Index strips(Index rows, Index threads) const {
         Index work = matrix.panel_count * panel_bytes() * ceil_div(rows, tile_rows);
-        return std::min(ceil_div(matrix.panel_count, streams), threads * ceil_div(work, threads * task_bytes));
+        Index most = rows > few_rows ? matrix.panel_count : ceil_div(matrix.panel_count, streams);
+        return std::min(most, threads * ceil_div(work, threads * (rows > few_rows ? band_task_bytes : stream_task_bytes)));
     }
 
     void multiply(Index first_row, Index count, Index strip, Index strips) const {
         Index begin = matrix.panel_count * strip / strips, end = matrix.panel_count * (strip + 1) / strips;
-        if (count <= tile_rows / 2)
-            with_constant_rows<tile_rows / 2>(count, [&](auto constant) { stream<constant()>(first_row, begin, end); });
+        if (count <= few_rows)
+            with_constant_rows<few_rows>(count, [&](auto constant) { stream<constant()>(first_row, begin, end); });
         else
-            for (Index panel = begin; panel < end; panel++) band(first_row, count, panel, panel + 1 < end);
+            for (Index panel = begin; panel < end; panel++) band(first_row, count, panel);
     }
 
     // The same product with a later matrix of a stack.
@@ -30,7 +31,9 @@ class Product {
     }
 
   private:
-    static constexpr Index task_bytes = 8 << 20;  // weights multiplied by one task, at most
+    static constexpr int few_rows = tile_rows / 2;
+    // Weights multiplied by one task. Short tasks let the threads end together, but would break streams.
+    static constexpr Index band_task_bytes = 256 << 10, stream_task_bytes = 8 << 20;
     static constexpr Index lookahead = 2048;
     static constexpr int streams = 2;
     static inline const bool one_stream = prefers_one_stream();
@@ -53,7 +56,8 @@ class Product {
     }
 
     // Each tile prefetches its share of the next panel, so memory works while the cores multiply.
-    void band(Index first_row, Index count, Index panel, bool has_next) const {
+    void band(Index first_row, Index count, Index panel) const {
+        bool has_next = panel + 1 < matrix.panel_count;
         Index tiles = ceil_div(count, tile_rows), pace = has_next ? ceil_div(Format::bytes, tiles) : 0;
         for (Index index = 0; index < tiles; index++) {
             Index begin = count * index / tiles, end = count * (index + 1) / tiles;
@@ -66,6 +70,13 @@ class Product {
 
     template <int Height, int Panels>
     __attribute__((noinline)) void tile(Index row, Index panel, Index apart, const char* ahead, Index pace) const {
+        // The results' lines are far away, often in another core, and the stores would wait for them.
+        const Index width = matrix.gate != Activation::none ? lanes : panel_width;
+        if constexpr (Height > few_rows)
+            UNROLLED for (int r = 0; r < Height; r++) {
+                __builtin_prefetch(out[row + r] + panel * width, 1);
+                __builtin_prefetch(out[row + r] + (panel + 1) * width - 1, 1);
+            }
         Floats sums[Height][Panels][2];
         EACH_SUM sums[r][p][v] = Floats{};
         Format::multiply({x[row], x.stride, matrix.depth, at(panel), apart * panel_bytes(), ahead, pace}, sums);

@@ -1,9 +1,10 @@
 // A list of operations, and the threads that run it.
 //
-// A step's tasks are numbered through all its operations. A thread waits until every task of the
-// earlier operations is done, and only then takes the next number. Nothing waits for a thread that
-// holds no task, so one that wakes late or loses its core while it waits costs little. Between steps
-// the threads sleep, and leave the cores to the other processes.
+// Operations run one after another, and each thread has an equal share of an operation's tasks. So
+// it meets the same rows again in the next one, in its own cache, and reads weights in order. With
+// its share done, it takes from the others'. Nothing waits for a thread that holds no task, so one
+// that wakes late or loses its core while it waits costs little. Between steps the threads sleep,
+// and leave the cores to the other processes.
 #pragma once
 
 #include <atomic>
@@ -18,8 +19,8 @@
 
 class Program {
   public:
-    explicit Program(Index threads) {
-        for (Index i = 1; i < threads; i++) helpers.emplace_back([this] { help(); });
+    explicit Program(Index threads) : threads(threads), shares(threads) {
+        for (Index self = 1; self < threads; self++) helpers.emplace_back([this, self] { help(self); });
     }
 
     ~Program() {
@@ -39,10 +40,11 @@ class Program {
         running = first;
         first_tasks.assign(1, 0);
         for (Index index = 0; index < count; index++)
-            first_tasks.push_back(first_tasks.back() + running[index]->plan(step, helpers.size() + 1));
-        taken = done = 0;
+            first_tasks.push_back(first_tasks.back() + running[index]->plan(step, threads));
+        for (Share& share : shares) share.next = 0;
+        done = 0;
         if (first_tasks.back() > 1) announce([&] { current = &step, steps++; });
-        work(step);
+        work(step, 0);
         wait_until([&] { return done == first_tasks.back(); });
         {
             std::lock_guard<std::mutex> lock(mutex);
@@ -52,6 +54,12 @@ class Program {
     }
 
   private:
+    struct Share {
+        alignas(64) std::atomic<Index> next{0};  // tasks are numbered through all the operations
+    };
+
+    const Index threads;
+    std::vector<Share> shares;
     std::vector<std::unique_ptr<Operation>> operations;
     const std::unique_ptr<Operation>* running = nullptr;
     std::vector<Index> first_tasks;
@@ -63,22 +71,28 @@ class Program {
     Index steps = 0;
     bool closing = false;
 
-    alignas(64) std::atomic<Index> taken{0};
     alignas(64) std::atomic<Index> done{0};
     alignas(64) std::atomic<Index> helping{0};
 
-    void work(const Step& step) {
-        size_t index = 0;
-        for (Index task; (task = taken) < first_tasks.back();) {
-            while (task >= first_tasks[index + 1]) index++;
-            wait_until([&] { return done >= first_tasks[index]; });
-            if (!taken.compare_exchange_strong(task, task + 1)) continue;
-            running[index]->run(step, task - first_tasks[index]);
-            done++;
+    void work(const Step& step, Index self) {
+        for (size_t index = 0; index + 1 < first_tasks.size(); index++) {
+            Index first = first_tasks[index], count = first_tasks[index + 1] - first, finished = 0;
+            wait_until([&] { return done >= first; });
+            for (Index turn = 0; turn < threads && done + finished < first + count; turn++) {
+                Index owner = (self + turn) % threads;
+                Index begin = first + ceil_div(count * owner, threads), end = first + ceil_div(count * (owner + 1), threads);
+                std::atomic<Index>& next = shares[owner].next;
+                for (Index seen, task; (task = std::max(begin, seen = next)) < end;) {
+                    if (!next.compare_exchange_strong(seen, task + 1)) continue;
+                    running[index]->run(step, task - first);
+                    finished++;
+                }
+            }
+            if (finished) done += finished;
         }
     }
 
-    void help() {
+    void help(Index self) {
         for (Index seen = 0;;) {
             std::unique_lock<std::mutex> lock(mutex);
             changed.wait(lock, [&] { return closing || (current && steps != seen); });
@@ -87,7 +101,7 @@ class Program {
             seen = steps;
             helping++;
             lock.unlock();
-            work(step);
+            work(step, self);
             helping--;
         }
     }

@@ -120,18 +120,3 @@ template <class Vector>
 INLINE auto largest_lane(Vector vector) {
     return fold(vector, [](Vector a, Vector b) { return larger(a, b); });
 }
-
-// e^x as 2^n * e^r. Results under 1e-30 become 0, which keeps slow subnormals out of later sums.
-INLINE Floats exponential(Floats x) {
-    const Floats rounder = splat(0x1.8p23f);  // adding it leaves an integer in the low bits
-    x = 88.0f < x ? splat(88.0f) : x;
-    Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
-    Floats n = shifted - rounder;
-    Floats r = multiply_add(n, splat(-0.693359375f), x);  // ln 2 in two parts, the first one exact
-    r = multiply_add(n, splat(2.12194440e-4f), r);
-    constexpr float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-    Floats series = splat(1 / 5040.f);
-    UNROLLED for (float term : taylor) series = multiply_add(series, r, splat(term));
-    Floats power_of_two = (Floats)(((Words)shifted + 127) << 23);
-    return x < -69.0f ? Floats{} : series * power_of_two;
-}
