@@ -4,7 +4,7 @@ High-water marks are off: at the default one, a stalled reader would block the e
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -59,9 +59,13 @@ class Mailbox(Generic[Incoming]):
         for name in names:
             Path(self._folder, name).unlink(missing_ok=True)
 
-    def wait(self, seconds: float) -> None:
-        """Returns when there is something to receive, or after this long."""
-        self._inbox.poll(round(seconds * 1000))
+    def wait(self, seconds: float, pipes: Iterable[int] = ()) -> bool:
+        """Until there is something to receive, or for this long. True if a pipe has no reader."""
+        poller = zmq.Poller()
+        poller.register(self._inbox, zmq.POLLIN)
+        for pipe in pipes:
+            poller.register(pipe, zmq.POLLERR)
+        return any(source is not self._inbox for source, _ in poller.poll(round(seconds * 1000)))
 
     def receive(self) -> Iterator[Incoming]:
         """The messages that have arrived. Never blocks."""

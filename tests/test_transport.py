@@ -1,3 +1,4 @@
+import os
 import pickle
 import re
 import tempfile
@@ -55,6 +56,18 @@ def test_nothing_is_kept_for_a_process_that_is_dead(pair):
     sender.wait(0.2)
     assert outbox.closed
     assert list(sender.receive()) == []
+
+
+def test_a_wait_tells_a_pipe_without_a_reader_from_a_message(pair):
+    sender, reader = pair
+    read_end, write_end = os.pipe()
+    assert not reader.wait(0.01, [write_end])
+    sender.send("reader", Abort("x"))
+    assert not reader.wait(600, [write_end])
+    assert list(reader.receive()) == [Abort("x")]
+    os.close(read_end)
+    assert reader.wait(600, [write_end])
+    os.close(write_end)
 
 
 def test_nothing_is_pickled():

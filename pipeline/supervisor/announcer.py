@@ -9,9 +9,9 @@ from pipeline.messages import Found, Message, Status
 from pipeline.supervisor.catalog import Catalog
 from pipeline.supervisor.crew import Crew
 
-# What decides where requests go is sent at once. The gauges are sent this often, which also shows
-# a frontend that it has a supervisor.
-REPEAT_SECONDS = 0.1
+# What decides where requests go is sent at once. The gauges are sent at the first poll after this
+# long, which also shows a frontend that it has a supervisor.
+REPEAT_SECONDS = 0.09
 
 
 class Announcer:

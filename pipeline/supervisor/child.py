@@ -84,6 +84,11 @@ class Child:
     def has_worked(self) -> bool:
         return self._notes.written
 
+    @property
+    def lifeline(self) -> int:
+        """A pipe that loses its reader when the child dies."""
+        return self._lifeline.fileno()
+
     def hear(self, message: FromChild) -> None:
         self.silence = 0.0
         match message:

@@ -46,6 +46,10 @@ class Crew:
     def children(self) -> list[Child]:
         return [child for unit in self._units for child in unit.children]
 
+    @property
+    def ready(self) -> bool:
+        return all(unit.ready for unit in self._units)
+
     def seat(self, role: Role, model: str | None, index: int) -> Seat:
         return Seat(Post(role, model, index), role, next(self._numbers[role]))
 

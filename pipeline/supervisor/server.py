@@ -18,9 +18,11 @@ from pipeline.messages import (
     Answer,
     Broken,
     EndProfile,
+    Heartbeat,
     Keep,
     Order,
     Profile,
+    Progress,
     Recall,
     Refused,
     Shutdown,
@@ -46,6 +48,8 @@ from pipeline.transport import Mailbox
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.025
+# While nothing changes. On a small machine, each poll takes a core from the kernels.
+CALM_POLL_SECONDS = 0.1
 # How long the frontends get to tell their clients that the server is ending.
 FAREWELL_SECONDS = 3.0
 
@@ -67,7 +71,7 @@ class Server:
         if not settings.api_key and not is_loopback(self._listener):
             log.warning("no --api-key is set, so anyone who can reach --host can use this server")
         self.serving = False
-        self._stop_asked = self._stopping = False
+        self._stop_asked = self._stopping = self._calm = False
         self._deadline = math.inf  # of the drain
         self._orders: dict[str, Generator[None, None, Answer | None]] = {}
         self._last_poll = time.monotonic()
@@ -140,8 +144,10 @@ class Server:
             unit.restartable = True
 
     def _poll(self) -> None:
-        while (remaining := self._last_poll + POLL_SECONDS - time.monotonic()) > 0.001:
-            self._mailbox.wait(remaining)
+        while (remaining := self._next_poll - time.monotonic()) > 0.001:
+            lifelines = [child.lifeline for child in self._crew.children if self._calm]
+            if self._mailbox.wait(remaining, lifelines):
+                self._calm = False
             self._receive()
         self._receive()
         now = time.monotonic()
@@ -155,10 +161,17 @@ class Server:
         self._catalog.tend()
         self._heed_stops(now)
         self._carry_out_orders()
-        self._announcer.announce(draining=self._deadline < math.inf)
+        draining = self._deadline < math.inf
+        self._announcer.announce(draining)
+        self._calm = self.serving and self._crew.ready and not (draining or self._orders)
+
+    @property
+    def _next_poll(self) -> float:
+        return self._last_poll + (CALM_POLL_SECONDS if self._calm else POLL_SECONDS)
 
     def _receive(self) -> None:
         for message in self._mailbox.receive():
+            self._calm &= isinstance(message, Heartbeat | Progress)
             match message:
                 case Order(id):
                     self._orders[id] = self._catalog.obey(message)
