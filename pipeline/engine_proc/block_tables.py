@@ -78,9 +78,9 @@ class BlockTables:
 
     def commit(self, request: Request, start: int, end: int) -> None:
         """Publishes the blocks that these positions filled, and frees what left a window."""
-        filled = range(start // self._block_size, end // self._block_size)
-        if not (filled or self._slides):
+        if end % self._block_size >= end - start and not self._slides:
             return
+        filled = range(start // self._block_size, end // self._block_size)
         for group, pool in enumerate(self.pools):
             table = request.block_tables[group]
             for index in filled:

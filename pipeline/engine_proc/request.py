@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import Self, TypeAlias
+
+from msgspec import Struct, structs
 
 from pipeline.engine_proc.drafts import Drafter
 from pipeline.engine_proc.guide import Guide
@@ -81,8 +82,9 @@ class Request:
         return None
 
 
-@dataclass(slots=True)
-class Chunk:
+# A step makes one of each for every request. Structs are the quickest to make, and the collector
+# need not know of them.
+class Chunk(Struct, gc=False):
     """Consecutive tokens of one request, computed in one step."""
 
     request: Request
@@ -121,10 +123,10 @@ class Chunk:
             tokens.append(guess)  # for the seed's position, the penalties and the grammar
             later.append(latest := draw(index))
         del tokens[committed:]
-        return first._replace(then=later)
+        return structs.replace(first, then=later)
 
 
-class Result(NamedTuple):
+class Result(Struct, frozen=True, gc=False):
     """What a step gave for one chunk."""
 
     token: int | None = None

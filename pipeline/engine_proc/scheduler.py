@@ -60,9 +60,11 @@ class Scheduler:
         self._chunks, self._out_of_blocks = [], False
         self._budget = self._limits.max_num_batched_tokens
         self._even_out_tenants()
-        gaps = [(request, request.gap) for request in self._running.values()]
-        prefilling = [request for request, gap in gaps if gap > 1]
-        decoding = [request for request, gap in gaps if gap == 1]
+        decoding: list[Request] = []
+        prefilling: list[Request] = []
+        for request in self._running.values():
+            if gap := request.gap:
+                (decoding if gap == 1 else prefilling).append(request)
         for request in decoding:
             guide = request.guide
             if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
@@ -122,7 +124,8 @@ class Scheduler:
     def _decode(self, request: Request) -> None:
         """`_advance` for one token, which is most of what the host does in a step."""
         start = request.scheduled
-        if self._budget and self._make_room(request, start + 1):
+        has_room = start % self._limits.block_size and request.id in self._running
+        if self._budget and (has_room or self._make_room(request, start + 1)):
             token = IN_FLIGHT if request.tokens_in_flight else request.tokens[start]
             self._take(Chunk(request, start, start + 1, [token], True))
 

@@ -43,26 +43,37 @@ def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None
         row_starts.append(len(token_ids))
     temperatures += [1.0] * (len(output_rows) - len(temperatures))
 
-    # Lists of Python numbers are slow to convert, so tables are copied as bytes.
-    sequences, tables, table_starts, slots = len(row_starts) - 1, array("i"), [], []
+    sequences = len(row_starts) - 1
+    slots, tables, table_starts = array("i"), array("i"), array("i")
     for index, group in enumerate(limits.groups):
-        spare, its_slots = array("i", [group.blocks]), [group.blocks * size] * len(token_ids)
-        its_starts = [0] * sequences
+        its_slots = [group.blocks * size] * len(token_ids)
+        its_tables, its_starts = array("i", [group.blocks]) * (sequences * width), [0] * sequences
         for sequence, chunk in enumerate(chunks):
             table, row = chunk.request.block_tables[index], row_starts[sequence]
             first = group.first_block(chunk.start, size) if group.window else 0
             visible = table[first : (chunk.end - 1) // size + 1]
-            tables.extend(visible)
-            tables += spare * (width - len(visible))
+            its_tables[sequence * width : sequence * width + len(visible)] = visible
             its_starts[sequence] = first * size
-            for at, position in enumerate(range(chunk.start, chunk.end), row):
-                its_slots[at] = table[position // size] * size + position % size
-        tables += spare * (width * (sequences - len(chunks)))
-        table_starts.append(its_starts)
-        slots.append(its_slots)
-    stacked = np.frombuffer(tables, np.int32).reshape(-1, sequences, width)
-    fields = (token_ids, positions, output_rows, temperatures, slots, stacked, table_starts)
-    return batch_from_lists([*fields, row_starts])
+            for position in range(chunk.start, chunk.end):
+                its_slots[row] = table[position // size] * size + position % size
+                row += 1
+        slots.fromlist(its_slots)
+        tables += its_tables
+        table_starts.fromlist(its_starts)
+    groups = len(limits.groups)
+    return Batch(
+        *(_tensor(array("i", each), len(each)) for each in (token_ids, positions, output_rows)),
+        _tensor(array("f", temperatures), len(temperatures)),
+        _tensor(slots, groups, len(token_ids)),
+        _tensor(tables, groups, sequences, width),
+        _tensor(table_starts, groups, sequences),
+        _tensor(array("i", row_starts), len(row_starts)),
+    )
+
+
+def _tensor(values: "array[Any]", *shape: int) -> torch.Tensor:
+    """By way of an array, since numpy and torch are slow to convert a list."""
+    return torch.from_numpy(np.ndarray(shape, values.typecode, values))
 
 
 def batch_to_lists(batch: Batch) -> list[list[Any]]:

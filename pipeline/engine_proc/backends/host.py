@@ -117,10 +117,9 @@ class HostBackend(Backend):
                 logits, row = self._run(batch), 0
             for chunk in each.chunks:
                 request, first = chunk.request, row
-                for position in chunk.scored:
-                    token, alternatives = request.tokens[position + 1], request.sampling.logprobs
-                    self._scores[request].append(logits.score(row, token, alternatives or 0))
-                    row += 1
+                if chunk.scored:
+                    self._score_prompt(chunk, logits, row)
+                    row += len(chunk.scored)
                 if chunk.samples:
                     self.rows[request].append((logits, row))
                     row += 1
@@ -129,6 +128,12 @@ class HostBackend(Backend):
                     row += chunk.drafts
                 if each.bucket:
                     row = first + 1
+
+    def _score_prompt(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
+        request = chunk.request
+        for row, position in enumerate(chunk.scored, first_row):
+            token, alternatives = request.tokens[position + 1], request.sampling.logprobs
+            self._scores[request].append(logits.score(row, token, alternatives or 0))
 
     def _fill_in_flight(self, each: Pass, batch: Batch) -> None:
         token_ids, row = batch.token_ids.numpy(), 0
@@ -144,18 +149,20 @@ class HostBackend(Backend):
 
     def _draw_in_kernels(self, chunks: list[Chunk]) -> dict[Request, Result]:
         """For the plain cases, all at once, so that the CPU's threads share them."""
-        tokens, wishes, draw = {}, {}, None
+        results, wishes, draw = {}, {}, None
         for chunk in chunks:
             if (request := chunk.request).wants_only_a_token and chunk.samples and not chunk.drafts:
                 [(logits, row)] = self.rows[request]
                 if logits.best and not request.sampling.temperature:
-                    tokens[request] = logits.best[row]
+                    if (token := logits.best[row]) >= 0:
+                        results[request] = Result(token)
                 elif logits.draw and temperature_of(request.sampling):
                     draw = logits.draw
                     wishes[request] = logits.whole(row), request.sampling, chance_of(request)
         if draw:
-            tokens.update(zip(wishes, draw(list(wishes.values())), strict=True))
-        return {request: Result(token) for request, token in tokens.items() if token >= 0}
+            drawn = zip(wishes, draw(list(wishes.values())), strict=True)
+            results |= {request: Result(token) for request, token in drawn if token >= 0}
+        return results
 
     def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
         try:

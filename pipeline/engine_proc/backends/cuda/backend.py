@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.base import Backend, DeviceClock
@@ -135,4 +136,4 @@ def _with_scores(result: Result, chunk: Chunk, scores: Iterator[Score | None]) -
     finite = [score for score in own if score]
     if len(finite) < len(own):
         return Result(failure="not_finite")
-    return result._replace(scores=[*finite, *result.scores])
+    return replace(result, scores=[*finite, *result.scores])

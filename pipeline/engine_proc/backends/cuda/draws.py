@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc import adjustments
@@ -59,7 +60,7 @@ class Draws:
         }
         if self._scored:
             for row, score in zip(self._scored, self._scores.read(), strict=True):
-                results[row] = results[row]._replace(scores=[score]) if score else not_finite
+                results[row] = replace(results[row], scores=[score]) if score else not_finite
         return results | self._failures
 
     def _prepare(self, request: Request, row: int, vocab_size: int) -> bool:
