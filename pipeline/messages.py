@@ -240,8 +240,18 @@ class Load(Message):
     plan: Raw  # the back end's own description of what to allocate
 
 
-class Run(Message):
-    inputs: list[list[Any]]  # the tensors of one pass
+class Inputs(Message):
+    """A pass to run. The fields are those of `Batch` in engine_proc/models/ops.py, flattened."""
+
+    token_ids: list[int]
+    positions: list[int]
+    output_rows: list[int]
+    temperatures: list[float]
+    slots: list[int]
+    block_tables: bytes  # int32, since so long a list would be slow to convert
+    table_starts: list[int]
+    row_starts: list[int]
+    table_width: int
 
 
 # Detokenizer to frontend
@@ -489,7 +499,7 @@ class Shutdown(Message):
 Question = Order | Keep | Recall | Profile
 ToTokenizer = Tokenize | Abort | Replaced | Watch
 ToEngine = Submit | Abort | Replaced | Watch
-ToRank = Load | Run | Replaced | Watch
+ToRank = Load | Inputs | Replaced | Watch
 ToDetokenizer = Step | Replaced | Watch
 FromSupervisor = Answer | Found | Dismissed | Status | Replaced | Watch | Shutdown
 ToFrontend = Tokenized | Refused | Deltas | Evict | FromSupervisor

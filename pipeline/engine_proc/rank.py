@@ -6,19 +6,18 @@ from typing import Any
 
 import msgspec
 
-from pipeline.engine_proc.backends.batch import batch_from_lists
+from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.collectives import Gloo
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.messages import Load, Ready, Run, ToRank
+from pipeline.messages import Inputs, Load, Ready, ToRank
 from pipeline.sizing.limits import Limits
 from pipeline.stage import SUPERVISOR, Assignment, Outgoing, Stage, run_child, serve
 from pipeline.transport import Mailbox
 
 
 class Rank(Stage[ToRank]):
-    _device: Callable[[Batch], object]
+    _device: Callable[[Inputs], object]
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
@@ -28,11 +27,11 @@ class Rank(Stage[ToRank]):
             case Load(plan):
                 self._device = self._load(plan)
                 return [(SUPERVISOR, Ready(self._assignment.name))]
-            case Run(inputs):
-                self._device(batch_from_lists(inputs))
+            case Inputs():
+                self._device(message)
         return ()
 
-    def _load(self, plan: msgspec.Raw) -> Callable[[Batch], object]:
+    def _load(self, plan: msgspec.Raw) -> Callable[[Inputs], object]:
         assignment = self._assignment
         settings, model = assignment.settings, assignment.model
         rank = 1 + assignment.peers["rank"].index(assignment.name)
@@ -41,7 +40,8 @@ class Rank(Stage[ToRank]):
 
             limits = msgspec.msgpack.decode(plan, type=Limits)
             gpu = start.load_device(settings, model, limits, assignment.meeting_file, rank)
-            return lambda batch: deque(gpu.run(batch), maxlen=0)  # the first rank keeps the logits
+            # The first rank keeps the logits.
+            return lambda inputs: deque(gpu.run(as_tensors(inputs)), maxlen=0)
         ranks = Gloo(assignment.meeting_file, rank, settings.ranks)
         weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
         return load_device(

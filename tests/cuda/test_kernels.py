@@ -1,6 +1,7 @@
 """Each kernel against the torch operations in fp32, on sizes that fit no tile."""
 
 import random
+from array import array
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ def test_experts(dtype, count, active, mine, normalize, int8):
 
 def chunk(start, end, table):
     request = Request("a", [0], Sampling(max_tokens=1))
-    request.block_tables = [table]
+    request.block_tables = [array("i", table)]
     return Chunk(request, start, end, [0] * (end - start), True)
 
 

@@ -250,7 +250,7 @@ def test_torchs_operators_lie_within_the_passes_of_an_engine_with_ranks(gemma, l
 
 
 def test_a_failure_of_torchs_profiler_is_a_note_and_harms_no_request(gemma, launch):
-    server = launch(gemma[0], "--admin-key", "admin").ready("admin")
+    server = launch(gemma[0], "--static-shapes", "--admin-key", "admin").ready("admin")
     psutil.Process(engine := server.pids()["engine"]).rlimit(psutil.RLIMIT_FSIZE, (8192, 8192))
     with recording(server, "&torch=true") as trace:
         server.text(prompt=[5, 6], max_tokens=12, ignore_eos=True)

@@ -1,8 +1,6 @@
-"""A pass as the tensors that a model takes."""
+"""A pass's inputs, as plain numbers and as the tensors that a model takes."""
 
 from array import array
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +8,16 @@ import torch
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.request import Chunk
 from pipeline.engine_proc.sampler import temperature_of
+from pipeline.messages import Inputs
 from pipeline.sizing.buckets import Bucket
 from pipeline.sizing.limits import Limits
 
 
 def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Batch:
+    return as_tensors(make_inputs(chunks, limits, bucket))
+
+
+def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Inputs:
     """In a bucket each sequence has one output row. Padding uses a spare block after the pool's."""
     size = limits.block_size
     width = -(-(bucket.context if bucket else max(chunk.end for chunk in chunks)) // size)
@@ -44,7 +47,7 @@ def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None
     temperatures += [1.0] * (len(output_rows) - len(temperatures))
 
     sequences = len(row_starts) - 1
-    slots, tables, table_starts = array("i"), array("i"), array("i")
+    slots, tables, table_starts = [], b"", []
     for index, group in enumerate(limits.groups):
         its_slots = [group.blocks * size] * len(token_ids)
         its_tables, its_starts = array("i", [group.blocks]) * (sequences * width), [0] * sequences
@@ -57,48 +60,46 @@ def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None
             for position in range(chunk.start, chunk.end):
                 its_slots[row] = table[position // size] * size + position % size
                 row += 1
-        slots.fromlist(its_slots)
+        slots += its_slots
         tables += its_tables
-        table_starts.fromlist(its_starts)
-    groups = len(limits.groups)
+        table_starts += its_starts
+    by_row = (token_ids, positions, output_rows, temperatures, slots)
+    return Inputs(*by_row, tables, table_starts, row_starts, width)
+
+
+def as_tensors(inputs: Inputs) -> Batch:
+    sequences = len(inputs.row_starts) - 1
+    groups, tables = len(inputs.table_starts) // sequences, np.frombuffer(inputs.block_tables, "i")
+
+    def tensor(values: list[int] | list[float], *shape: int, kind: str = "i") -> torch.Tensor:
+        return torch.from_numpy(np.array(values, kind).reshape(*shape, -1))
+
     return Batch(
-        *(_tensor(array("i", each), len(each)) for each in (token_ids, positions, output_rows)),
-        _tensor(array("f", temperatures), len(temperatures)),
-        _tensor(slots, groups, len(token_ids)),
-        _tensor(tables, groups, sequences, width),
-        _tensor(table_starts, groups, sequences),
-        _tensor(array("i", row_starts), len(row_starts)),
+        tensor(inputs.token_ids),
+        tensor(inputs.positions),
+        tensor(inputs.output_rows),
+        tensor(inputs.temperatures, kind="f"),
+        tensor(inputs.slots, groups),
+        torch.from_numpy(tables.reshape(groups, sequences, -1).copy()),
+        tensor(inputs.table_starts, groups),
+        tensor(inputs.row_starts),
     )
 
 
-def _tensor(values: "array[Any]", *shape: int) -> torch.Tensor:
-    """By way of an array, since numpy and torch are slow to convert a list."""
-    return torch.from_numpy(np.ndarray(shape, values.typecode, values))
-
-
-def batch_to_lists(batch: Batch) -> list[list[Any]]:
-    return [field.tolist() for field in batch if field is not None]
-
-
-def batch_from_lists(fields: Sequence[Any]) -> Batch:
-    types = (np.float32 if name == "temperatures" else np.int32 for name in Batch._fields)
-    return Batch(*map(torch.from_numpy, map(np.asarray, fields, types)))
-
-
-def check_batch(batch: Batch, limits: Limits, vocab_size: int) -> None:
+def check_inputs(inputs: Inputs, limits: Limits, vocab_size: int) -> None:
     """On the host, since a bad index or shape makes Neuron's runtime fail, and XLA carry on."""
-    _, sequences, width = batch.block_tables.shape
-    shape = Bucket(sequences, len(batch.token_ids) // sequences, width * limits.block_size)
+    sequences, tokens = len(inputs.row_starts) - 1, len(inputs.token_ids)
+    shape = Bucket(sequences, tokens // sequences, inputs.table_width * limits.block_size)
     if shape not in limits.buckets:
         raise ValueError(f"the shape {shape} was not planned")
     blocks = np.array([[group.blocks + 1] for group in limits.groups])
-    for name, ends in (
-        ("token_ids", vocab_size),
-        ("positions", limits.max_model_len),
-        ("output_rows", len(batch.token_ids)),
-        ("slots", blocks * limits.block_size),
-        ("block_tables", blocks[:, None]),
+    for name, values, ends in (
+        ("token_ids", inputs.token_ids, [vocab_size]),
+        ("positions", inputs.positions, [limits.max_model_len]),
+        ("output_rows", inputs.output_rows, [tokens]),
+        ("slots", inputs.slots, blocks * limits.block_size),
+        ("block_tables", np.frombuffer(inputs.block_tables, "i"), blocks),
     ):
-        indices = getattr(batch, name).numpy()
+        indices = np.reshape(values, (len(ends), -1))
         if ((indices < 0) | (indices >= ends)).any():
             raise IndexError(f"{name} is out of range in a pass of shape {shape}")

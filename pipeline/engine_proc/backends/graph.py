@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
+from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.torch_ops import TorchOps, count_up, masked
 from pipeline.engine_proc.logits import Floats, Logits
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch, parameter
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.messages import Inputs
 from pipeline.sizing.limits import Limits
 
 CANDIDATES = 256  # from each rank
@@ -90,8 +92,8 @@ class EagerDevice:
     def __init__(self, graph: StepGraph) -> None:
         self._graph = graph
 
-    def __call__(self, batch: Batch) -> Logits:
-        summary, logits, *_ = self._graph(*graph_inputs(batch))
+    def __call__(self, inputs: Inputs) -> Logits:
+        summary, logits, *_ = self._graph(*graph_inputs(as_tensors(inputs)))
         shards = self._graph.ops.ranks.gather(logits).unbind()
         vocab_size = self._graph.network.shape.vocab_size
         return Logits(lambda: join_ranks(shards, vocab_size), summary.numpy())

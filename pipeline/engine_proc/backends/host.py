@@ -11,28 +11,27 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, Team
-from pipeline.engine_proc.backends.batch import batch_to_lists, check_batch, make_batch
+from pipeline.engine_proc.backends.batch import check_inputs, make_inputs
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.guide import GrammarError
 from pipeline.engine_proc.logits import Logits
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.passes import Pass, Passes
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.engine_proc.sampler import chance_of, next_token, next_token_among, temperature_of
 from pipeline.errors import StartupError
-from pipeline.messages import Run, Sampling, Score, Watch
+from pipeline.messages import Inputs, Sampling, Score, Watch
 from pipeline.sizing.limits import Limits
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Device = Callable[[Batch], Logits]
+Device = Callable[[Inputs], Logits]
 
 
 def on_every_rank(team: Team, own: Device) -> Device:
-    def run(batch: Batch) -> Logits:
-        team.tell(Run(batch_to_lists(batch)))
-        return own(batch)
+    def run(inputs: Inputs) -> Logits:
+        team.tell(inputs)
+        return own(inputs)
 
     return run if team.names else own
 
@@ -68,8 +67,8 @@ class HostBackend(Backend):
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()
         passes = self._passes.split(chunks)
-        batches = [make_batch(each.chunks, self.limits, each.bucket) for each in passes]
-        self._pending.append(self._enqueue(self._run_passes, passes, batches))
+        inputs = [make_inputs(each.chunks, self.limits, each.bucket) for each in passes]
+        self._pending.append(self._enqueue(self._run_passes, passes, inputs))
 
     def sample(self, chunks: list[Chunk]) -> None:
         self._pending.append(self._enqueue(self.draw_tokens, chunks))
@@ -97,8 +96,8 @@ class HostBackend(Backend):
         if buckets:
             log.info("warming up %d buckets: %s", len(buckets), " ".join(map(str, buckets)))
         for bucket in buckets or [None]:
-            batch = make_batch([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
-            logits = self._enqueue(self._run, batch)()
+            inputs = make_inputs([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
+            logits = self._enqueue(self._run, inputs)()
             if not np.isfinite(logits.whole(0)).all():
                 raise StartupError(NOT_FINITE)
 
@@ -108,13 +107,13 @@ class HostBackend(Backend):
         result = work(*arguments)
         return lambda: result
 
-    def _run_passes(self, passes: list[Pass], batches: list[Batch]) -> None:
+    def _run_passes(self, passes: list[Pass], their_inputs: list[Inputs]) -> None:
         self.rows, self._scores = defaultdict(list), defaultdict(list)
-        for each, batch in zip(passes, batches, strict=True):
+        for each, inputs in zip(passes, their_inputs, strict=True):
             if self._thread:
-                self._fill_in_flight(each, batch)
+                self._fill_in_flight(each, inputs)
             with self._clock.working():
-                logits, row = self._run(batch), 0
+                logits, row = self._run(inputs), 0
             for chunk in each.chunks:
                 request, first = chunk.request, row
                 if chunk.scored:
@@ -135,17 +134,17 @@ class HostBackend(Backend):
             token, alternatives = request.tokens[position + 1], request.sampling.logprobs
             self._scores[request].append(logits.score(row, token, alternatives or 0))
 
-    def _fill_in_flight(self, each: Pass, batch: Batch) -> None:
-        token_ids, row = batch.token_ids.numpy(), 0
+    def _fill_in_flight(self, each: Pass, inputs: Inputs) -> None:
+        token_ids, row = inputs.token_ids, 0
         for chunk in each.chunks:
             if chunk.tokens[-1] == IN_FLIGHT:  # a request that has failed has none, and is over
                 token_ids[row + len(chunk.tokens) - 1] = self._latest[chunk.request] or 0
             row += each.bucket.rows if each.bucket else len(chunk.tokens)
 
-    def _run(self, batch: Batch) -> Logits:
+    def _run(self, inputs: Inputs) -> Logits:
         if self.limits.buckets:
-            check_batch(batch, self.limits, self._vocab_size)
-        return self._device(batch)
+            check_inputs(inputs, self.limits, self._vocab_size)
+        return self._device(inputs)
 
     def _draw_in_kernels(self, chunks: list[Chunk]) -> dict[Request, Result]:
         """For the plain cases, all at once, so that the CPU's threads share them."""

@@ -8,13 +8,14 @@ import torch
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.engine_proc.logits import Logits
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
+from pipeline.messages import Inputs
 from pipeline.sizing.limits import compute_dtype, plan_limits
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,9 @@ class XlaBackend(HostBackend):
             "xla_fallbacks": sum(map(metrics.counter_value, fallbacks)),
         }
 
-    def _run_graph(self, batch: Batch) -> Logits:
-        inputs = [tensor.to(self._xla.device()) for tensor in graph_inputs(batch)]
-        summary, logits, *caches = self.graph(*inputs)
+    def _run_graph(self, inputs: Inputs) -> Logits:
+        tensors = [each.to(self._xla.device()) for each in graph_inputs(as_tensors(inputs))]
+        summary, logits, *caches = self.graph(*tensors)
         for cache, updated in zip(self.graph.caches, caches, strict=True):
             cache.copy_(updated)  # so that XLA reuses the memory
         del caches, updated

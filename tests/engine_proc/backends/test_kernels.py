@@ -1,12 +1,13 @@
 """Every kernel variant against the torch operations, on sizes that fit no vector or tile."""
 
 import random
+from array import array
 
 import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
-from pipeline.engine_proc.backends.batch import make_batch
+from pipeline.engine_proc.backends.batch import as_tensors, make_inputs
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
@@ -42,12 +43,12 @@ def as_stored(weight, format):
 
 def chunk(start, tokens, table=None, samples=True):
     request = Request("a", [0], Sampling(max_tokens=1))
-    request.block_tables = [table or list(range(20))]
+    request.block_tables = [array("i", table or range(20))]
     return Chunk(request, start, start + len(tokens), list(tokens), samples)
 
 
 def batch(*chunks, window=None):
-    return make_batch(list(chunks), make_limits(blocks=29, windows=(window,)))
+    return make_inputs(list(chunks), make_limits(blocks=29, windows=(window,)))
 
 
 STEP = batch(chunk(7, [0] * 9))
@@ -135,9 +136,9 @@ def test_embedding_widens_every_value_exactly(native, dtype):
     table = (torch.randn(197 * 333) if dtype == torch.float32 else bits.view(dtype)).view(197, 333)
     step, ops = batch(chunk(0, [*range(198, 0, -1), 199, 999])), native()
     first_id = torch.tensor([2], dtype=torch.int32)
-    out = ops.embed(ops.matrix(table), first_id, step)
+    out = ops.embed(ops.matrix(table), first_id, as_tensors(step))
     ops.program.run(step)
-    expected = TORCH.embed(TORCH.matrix(table), first_id, step)
+    expected = TORCH.embed(TORCH.matrix(table), first_id, as_tensors(step))
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
 
 
@@ -222,7 +223,9 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
         return results
 
     whole = natively(2, [150])
-    expected = [attend(TORCH, x, batch(chunk(0, [0] * len(x), table))) for x, table in sequences]
+    expected = [
+        attend(TORCH, x, as_tensors(batch(chunk(0, [0] * len(x), table)))) for x, table in sequences
+    ]
     # In bfloat16 the weights are rounded too, each by up to 1 part in 256.
     error = 2e-5 if dtype == torch.float32 else 1e-2
     torch.testing.assert_close(whole, expected, atol=error, rtol=0)
@@ -274,7 +277,7 @@ def test_arithmetic_outside_the_ops_cannot_be_recorded(outside):
         lambda ops, x, y: ops.soft_cap(x, 3.0),
         lambda ops, x, y: ops.norm_heads(x, torch.linspace(-1, 2, 36).view(2, 18), 0.1),
         lambda ops, x, y: ops.norm_heads(x, torch.linspace(-1, 2, 54).view(3, 18), 0.1),
-        lambda ops, x, y: ops.rope(x, torch.arange(360.0).cos().view(20, 18), STEP),
+        lambda ops, x, y: ops.rope(x, torch.arange(360.0).cos().view(20, 18), as_tensors(STEP)),
     ],
 )
 def test_the_light_operations(native, operation):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pipeline.checkpoint.families import read_architecture
-from pipeline.engine_proc.backends.batch import make_batch
+from pipeline.engine_proc.backends.batch import make_batch, make_inputs
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.backends.neuron import backend
 from pipeline.engine_proc.models.weights import Weights
@@ -130,8 +130,8 @@ def test_a_cache_written_in_place_is_caught(sdk, on_cores, gemma):
 def test_an_unknown_shape_and_an_index_out_of_range_are_caught(on_cores, gemma):
     driver, device = on_cores(gemma[0], 1)
     with pytest.raises(ValueError, match="not found in input_shape_map"):
-        device(make_batch([], driver.backend.limits, Bucket(3, 1, 96)))
-    batch = make_batch([], driver.backend.limits, Bucket(2, 1, 96))
-    batch.slots[0, 0] = -1
+        device(make_inputs([], driver.backend.limits, Bucket(3, 1, 96)))
+    inputs = make_inputs([], driver.backend.limits, Bucket(2, 1, 96))
+    inputs.slots[0] = -1
     with pytest.raises(RuntimeError, match="out-of-bound"):
-        device(batch)
+        device(inputs)

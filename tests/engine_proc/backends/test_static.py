@@ -1,12 +1,15 @@
 """Buckets, padding, the host's checks, and sampling from candidates."""
 
+from array import array
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from pipeline.engine_proc.backends.batch import check_batch, make_batch
+from pipeline.engine_proc.backends.batch import check_inputs, make_batch, make_inputs
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.passes import Passes
 from pipeline.engine_proc.request import Chunk, Request
@@ -21,7 +24,7 @@ LIMITS = make_limits(blocks=20, **static_limits())
 
 def chunk_of(start, count, scored=False):
     request = Request("a", list(range(start + count)), Sampling(max_tokens=1))
-    request.block_tables = [list(range(20))]
+    request.block_tables = [array("i", range(20))]
     scores = range(start, start + count - 1) if scored else range(0)
     return Chunk(request, start, start + count, list(range(start, start + count)), True, scores)
 
@@ -31,7 +34,7 @@ def test_any_step_becomes_planned_passes_with_every_token_once_and_in_order(spec
     chunks, passes = [chunk_of(*spec) for spec in specs], Passes(LIMITS.buckets)
     split = passes.split(chunks)
     for pieces, bucket in split:
-        check_batch(make_batch(pieces, LIMITS, bucket), LIMITS, 256)
+        check_inputs(make_inputs(pieces, LIMITS, bucket), LIMITS, 256)
         assert all(len(piece.outputs) <= 1 and piece.end <= bucket.context for piece in pieces)
     for chunk in chunks:
         own = [piece for each in split for piece in each.chunks if piece.request is chunk.request]
@@ -59,19 +62,22 @@ def test_padding_writes_only_to_the_spare_block():
     ],
 )
 def test_an_index_out_of_range_never_reaches_the_device(field, value):
-    batch = make_batch([chunk_of(0, 3)], LIMITS, Bucket(1, 8, 32))
-    indices = getattr(batch, field).view(-1)
-    indices[0] = value - 1
-    check_batch(batch, LIMITS, 256)
+    inputs = make_inputs([chunk_of(0, 3)], LIMITS, Bucket(1, 8, 32))
+
+    def starting_with(index):
+        indices = array("i", getattr(inputs, field))
+        indices[0] = index
+        return replace(inputs, **{field: type(getattr(inputs, field))(indices)})
+
+    check_inputs(starting_with(value - 1), LIMITS, 256)
     for wrong in (value, -1):
-        indices[0] = wrong
         with pytest.raises(IndexError, match=field):
-            check_batch(batch, LIMITS, 256)
+            check_inputs(starting_with(wrong), LIMITS, 256)
 
 
 def test_an_unplanned_shape_never_reaches_the_device():
     with pytest.raises(ValueError, match="1x9@32 was not planned"):
-        check_batch(make_batch([chunk_of(0, 3)], LIMITS, Bucket(1, 9, 32)), LIMITS, 256)
+        check_inputs(make_inputs([chunk_of(0, 3)], LIMITS, Bucket(1, 9, 32)), LIMITS, 256)
 
 
 def summarized(logits, temperature, ranks, k=16):

@@ -25,6 +25,7 @@ from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
+from pipeline.messages import Inputs
 from pipeline.sizing.limits import CPU_SEQUENCES, Limits, dtype_bytes, plan_limits
 
 log = logging.getLogger(__name__)
@@ -76,16 +77,16 @@ def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collec
     network = load_network(ops, weights, shape, limits.max_model_len)
     caches = [ops.cache(each, limits.groups[each.group].blocks) for each in network.cache_layouts]
     ops.first_touch(caches, network.cache_layouts)
-    # The recording does not read its batch: each replay brings one.
+    # The recording does not read its batch: each replay brings its own inputs.
     logits, _ = network(Batch(*(torch.empty(0) for _ in Batch._fields)), caches)
     program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
         program.append("best_tokens", logits, program.pin(best))
         own, best_tokens = logits.numpy(), best.numpy()
 
-    def replay(batch: Batch) -> Logits:
-        program.run(batch)
-        rows = len(batch.output_rows)
+    def replay(inputs: Inputs) -> Logits:
+        program.run(inputs)
+        rows = len(inputs.output_rows)
         if ranks.size == 1:
             return Logits(lambda: own, best=best_tokens[:rows].tolist(), draw=program.draw)
         shards = ranks.gather(logits[:rows]).unbind()

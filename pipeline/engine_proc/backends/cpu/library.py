@@ -4,7 +4,16 @@ import ctypes
 from ctypes import c_double, c_float, c_int64, c_void_p
 
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, build
-from pipeline.engine_proc.models.ops import Batch
+
+STEP_ARRAYS = (
+    "token_ids",
+    "positions",
+    "output_rows",
+    "slots",
+    "block_tables",
+    "table_starts",
+    "row_starts",
+)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -13,7 +22,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Step(ctypes.Structure):
     _fields_ = _fields(c_int64, "tokens sequences outputs table_width") + _fields(
-        c_void_p, " ".join(Batch._fields)
+        c_void_p, " ".join(STEP_ARRAYS)
     )
 
 

@@ -1,6 +1,7 @@
 """A recorded list of kernels, with the memory that they work on."""
 
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import c_int64
@@ -14,7 +15,7 @@ from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.engine_proc.logits import Wish
-from pipeline.engine_proc.models.ops import Batch
+from pipeline.messages import Inputs
 
 
 class Program:
@@ -45,18 +46,19 @@ class Program:
         """The latest kernel writes to the cache, so it must run for every row."""
         self._last_store = self._size()
 
-    def run(self, batch: Batch) -> None:
-        tokens, outputs = len(batch.token_ids), len(batch.output_rows)
-        if tokens > self._max_rows or batch.row_starts is None:
+    def run(self, inputs: Inputs) -> None:
+        """It makes no tensors, which would be a fifth of the host's work in a step."""
+        tokens, outputs = len(inputs.token_ids), len(inputs.output_rows)
+        if tokens > self._max_rows:
             raise ValueError(f"a step of {tokens} tokens was not planned")
-        _, sequences, table_width = batch.block_tables.shape
-        pointers = map(Tensor.data_ptr, (*batch[:-1], batch.row_starts))
-        step = library.Step(tokens, sequences, outputs, table_width, *pointers)
+        arrays = [array("i", getattr(inputs, name)) for name in library.STEP_ARRAYS]
+        sizes = (tokens, len(inputs.row_starts) - 1, outputs, inputs.table_width)
+        step = library.Step(*sizes, *[each.buffer_info()[0] for each in arrays])
         begin = self._last_store if outputs < tokens else 0
         if begin:
             self._run_between(step, 0, begin)
             # Once the cache is filled, the rows after the last output have no further effect.
-            step.tokens = max(batch.output_rows.tolist(), default=-1) + 1
+            step.tokens = max(inputs.output_rows, default=-1) + 1
         if step.tokens:
             self._run_between(step, begin, self._size())
 

@@ -11,8 +11,8 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.machine import GIB
+from pipeline.messages import Inputs
 from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Demand
 
 # Of multiplying, in one step. A longer step would be a visible pause in the running streams.
@@ -28,8 +28,8 @@ def multiplies_per_second(variant: Variant | None) -> float:
         return PLAIN_TORCH_RATE
     ops = NativeOps(variant, 1, ROWS)
     ops.linear(ops.program.buffer(SIZE), ops.matrix(torch.ones(SIZE, SIZE, dtype=torch.bfloat16)))
-    batch = Batch(*(torch.zeros(ROWS, 1, 1, dtype=torch.int32) for _ in Batch._fields))
-    return ROWS * SIZE**2 / min(timeit.repeat(lambda: ops.program.run(batch), number=1, repeat=20))
+    rows = Inputs([0] * ROWS, [], [], [], [], b"", [], [0, ROWS], 0)  # a product reads no more
+    return ROWS * SIZE**2 / min(timeit.repeat(lambda: ops.program.run(rows), number=1, repeat=20))
 
 
 def tokens_per_step(rate: float, parameters: int) -> int:

@@ -7,20 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.base import Backend, DeviceClock
-from pipeline.engine_proc.backends.batch import make_batch
+from pipeline.engine_proc.backends.batch import as_tensors, make_inputs
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
 from pipeline.engine_proc.backends.cuda.scores import Scores
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
-from pipeline.messages import Score, Watch
+from pipeline.messages import Inputs, Score, Watch
 from pipeline.sizing.limits import Limits
 
 
@@ -36,7 +34,7 @@ class _Step:
 
 class CudaBackend(Backend):
     def __init__(
-        self, limits: Limits, device: CudaDevice, share: Callable[[Batch], None] | None = None
+        self, limits: Limits, device: CudaDevice, share: Callable[[Inputs], None] | None = None
     ) -> None:
         """`share` gives a pass to the other ranks."""
         self.limits = limits
@@ -54,12 +52,12 @@ class CudaBackend(Backend):
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()
-        batch, rows, draws = self._batch(chunks)
+        inputs, rows, draws = self._inputs(chunks)
         if self._share:
-            self._share(batch)
+            self._share(inputs)
         step, first = _Step(chunks, [stream.Mark()], rows), 0
         scored = [(chunk.request, position) for chunk in chunks for position in chunk.scored]
-        for logits in self._device.run(batch):
+        for logits in self._device.run(as_tensors(inputs)):
             if not first:
                 step.logits = logits[:draws]
             start, first = max(first, draws), first + len(logits)
@@ -69,8 +67,8 @@ class CudaBackend(Backend):
                 step.prompt_scores.append(Scores(logits[-len(these) :], tokens, alternatives))
         step.marks.append(stream.Mark())
         self._steps.append(step)
-        size = self._device.size_for(len(batch.token_ids))
-        self._rows, self._padding = self._rows + size, self._padding + size - len(batch.token_ids)
+        size = self._device.size_for(len(inputs.token_ids))
+        self._rows, self._padding = self._rows + size, self._padding + size - len(inputs.token_ids)
 
     def sample(self, chunks: list[Chunk]) -> None:
         step, wishes = self._steps[-1], []
@@ -103,22 +101,22 @@ class CudaBackend(Backend):
             results.append(_with_scores(result, chunk, scores) if chunk.scored else result)
         return results
 
-    def _batch(self, chunks: list[Chunk]) -> tuple[Batch, dict[Request, int], int]:
+    def _inputs(self, chunks: list[Chunk]) -> tuple[Inputs, dict[Request, int], int]:
         """The rows to draw from come first. Returns each request's first, and their number."""
-        batch, rows, end = make_batch(chunks, self.limits), {}, 0
-        token_ids, to_draw, to_score = batch.token_ids.numpy(), list[int](), list[int]()
+        inputs, rows, end = make_inputs(chunks, self.limits), {}, 0
+        to_draw, to_score = list[int](), list[int]()
         for chunk in chunks:
             end += len(chunk.tokens)
             if chunk.tokens[-1] == IN_FLIGHT:
-                token_ids[end - 1] = -1 - self._steps[-1].rows[chunk.request]
+                inputs.token_ids[end - 1] = -1 - self._steps[-1].rows[chunk.request]
             if chunk.samples:
                 rows[chunk.request] = len(to_draw)
                 to_draw += range(end - 1 - chunk.drafts, end)
             if chunk.scored:
                 to_score += [end + position - chunk.end for position in chunk.scored]
         if to_score:
-            batch = batch._replace(output_rows=torch.tensor(to_draw + to_score, dtype=torch.int32))
-        return batch, rows, len(to_draw)
+            inputs.output_rows = to_draw + to_score
+        return inputs, rows, len(to_draw)
 
     def _draft_result(
         self, step: _Step, known: dict[int, Result], request: Request, index: int

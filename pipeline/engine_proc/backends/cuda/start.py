@@ -11,17 +11,15 @@ import torch
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import NOT_FINITE, Team
-from pipeline.engine_proc.backends.batch import batch_to_lists
 from pipeline.engine_proc.backends.collectives import Collectives, Nccl
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.errors import StartupError
 from pipeline.machine import cache_folder, writable
-from pipeline.messages import Run, Sampling
+from pipeline.messages import Sampling
 from pipeline.sizing import limits as sizing
 from pipeline.sizing.limits import Limits, compute_dtype, plan_limits
 
@@ -40,15 +38,11 @@ def create_cuda_backend(settings: Settings, model: Model, team: Team) -> CudaBac
         overlaps=True,
     )
     team.load(limits)
-
-    def share(batch: Batch) -> None:
-        team.tell(Run(batch_to_lists(batch)))
-
     device = load_device(settings, model, limits, team.meeting_file, 0)
     with _naming_memory():
-        _warm_up(CudaBackend(limits, device, share if team.names else None))
+        _warm_up(CudaBackend(limits, device, team.tell))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
-    return CudaBackend(limits, device, share if team.names else None)
+    return CudaBackend(limits, device, team.tell)
 
 
 def load_device(

@@ -10,14 +10,15 @@ from torch import Tensor
 from pipeline import machine
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models import load_network
-from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.messages import Inputs
 from pipeline.sizing.neuron import Plan, make_plan
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,8 @@ def load_device(path: Path, folder: str, plan: Plan) -> Device:
     loaded = LoadedModel(path, [_rank_weights(folder, plan, n) for n in range(plan.ranks)])
     vocab_size = plan.architecture.vocab_size
 
-    def run(batch: Batch) -> Logits:
-        ranks = loaded(graph_inputs(batch))
+    def run(inputs: Inputs) -> Logits:
+        ranks = loaded(graph_inputs(as_tensors(inputs)))
         summary = ranks[0][0].cpu().numpy()
         return Logits(lambda: join_ranks([each[1].cpu() for each in ranks], vocab_size), summary)
 

@@ -11,7 +11,6 @@
 struct Step {
     Index tokens, sequences, outputs, table_width;
     const int32_t *token_ids, *positions, *output_rows;
-    const float* temperatures;
     const int32_t *slots, *block_tables, *table_starts, *row_starts;
 };
 
