@@ -36,7 +36,7 @@ class Product {
     static constexpr Index band_task_bytes = 256 << 10, stream_task_bytes = 8 << 20;
     static constexpr Index lookahead = 2048;
     static constexpr int streams = 2;
-    static inline const bool one_stream = prefers_one_stream();
+    static inline const bool one_stream = is_zen_4();  // which reads one faster than two, by 4 to 10%
 
     Rows x, out;
     Matrix matrix;
@@ -52,7 +52,7 @@ class Product {
         for (Index panel = begin; panel < begin + share; panel++)
             tile<Height, streams>(row, panel, share, at(panel) + lookahead, Format::bytes);
         for (Index panel = begin + share * streams; panel < end; panel++)
-            tile<Height, 1>(row, panel, 0, at(panel) + lookahead, Format::bytes);
+            tile<Height, 1>(row, panel, 0, at(panel) + streams * lookahead, Format::bytes);
     }
 
     // Each tile prefetches its share of the next panel, so memory works while the cores multiply.
