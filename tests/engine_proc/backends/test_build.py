@@ -50,8 +50,9 @@ def test_a_cache_that_cannot_be_written_still_gives_kernels(sources, monkeypatch
 
 
 def test_a_damaged_build_is_replaced(tmp_path, monkeypatch):
-    name = build.build(build.PORTABLE).name
+    quick = build.PORTABLE._replace(flags="-O0")
+    name = build.build(quick).name
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (kernels := tmp_path / "neuron-pipeline/kernels").mkdir(parents=True)
     (kernels / name).touch()
-    assert library.load_library(build.PORTABLE).program_run
+    assert library.load_library(quick).program_run
