@@ -63,7 +63,7 @@ class Scheduler:
         decoding: list[Request] = []
         prefilling: list[Request] = []
         for request in self._running.values():
-            if gap := request.gap:
+            if (gap := request.gap) > 0:
                 (decoding if gap == 1 else prefilling).append(request)
         for request in decoding:
             guide = request.guide

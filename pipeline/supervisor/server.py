@@ -167,7 +167,8 @@ class Server:
 
     @property
     def _next_poll(self) -> float:
-        return self._last_poll + (CALM_POLL_SECONDS if self._calm else POLL_SECONDS)
+        calm = self._calm and not self._stop_asked
+        return self._last_poll + (CALM_POLL_SECONDS if calm else POLL_SECONDS)
 
     def _receive(self) -> None:
         for message in self._mailbox.receive():

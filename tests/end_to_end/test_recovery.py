@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -277,3 +278,18 @@ def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
     server = launch(smollm, *flags).ready()
     assert server.request("POST", COMPLETIONS, {"prompt": tokens, "max_tokens": 99})[0] == 422
     assert server.restarts("engine") <= 6
+
+
+def test_a_calm_supervisor_needs_no_poll_to_hear_of_a_death_or_a_stop(smollm, launch):
+    script = (
+        "import sys; from pipeline import cli; from pipeline.supervisor import server;"
+        "server.CALM_POLL_SECONDS = 600; sys.exit(cli.main())"
+    )
+    flags = ["--device", "fake", "--freeze-timeout", 1000]
+    server = launch(smollm, *flags, program=(sys.executable, "-c", script)).ready()
+    time.sleep(0.3)  # for it to become calm
+    server.kill("detokenizer")
+    assert server.text(prompt="Hi", max_tokens=3, ignore_eos=True)
+    time.sleep(0.3)
+    server.process.terminate()
+    assert server.process.wait(30) == 0

@@ -114,7 +114,7 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
 
 @pytest.mark.parametrize("gate", [None, "silu"])
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 33), (64, 128), (102, 250), (2049, 70)])
-def test_winograds_products_are_as_close_as_fp32_at_any_scale(native, gate, depth, width):
+def test_winograds_error_is_bounded_by_the_norms_at_any_scale(native, gate, depth, width):
     rows = width * (2 if gate else 1)
     weight = torch.randn(rows, depth) * 10.0 ** torch.randint(-6, 4, (rows, 1))
     x = torch.randn(200, depth) * 10.0 ** torch.randint(-6, 6, (200, 1))
@@ -140,6 +140,20 @@ def test_winograds_products_are_as_close_as_fp32_at_any_scale(native, gate, dept
         ops.program.run(batch(chunk(0, [0] * 2)))
         assert not out[0].isfinite().any() if odd else out[0].abs().max() < 1e-12
         assert torch.equal(out[1], whole[1])
+
+
+@pytest.mark.parametrize("depth", [576, 4096])
+@pytest.mark.parametrize("inputs", [torch.randn, torch.rand], ids=["either sign", "one sign"])
+def test_winograds_error_is_near_that_of_plain_sums(native, depth, inputs):
+    x, weight = inputs(20, depth), torch.randn(64, depth).bfloat16()
+
+    def error(format):
+        ops = native(format=format)
+        out = ops.linear(fill(ops.program.buffer(depth), x), ops.matrix(weight))
+        ops.program.run(batch(chunk(0, [0] * 20)))
+        return (out[:20] - x.double() @ weight.double().T).norm()
+
+    assert error(None) != error(WINOGRAD) < 3 * error(None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -332,6 +346,7 @@ def test_the_light_operations(native, operation):
 def test_experts(native, count, active, mine, normalize, format):
     shape = Experts(count=count, active=active, size=19, normalize=normalize)
     gate_up, down = torch.randn(len(mine), 38, 45).bfloat16() / 7, torch.randn(len(mine), 45, 19)
+    down = down.bfloat16() / 4 if format else down
     x, scores, scales = torch.randn(200, 45), torch.randn(200, count), torch.rand(len(mine))
 
     def apply(ops, x, scores):

@@ -51,6 +51,7 @@ def _for_winograd(panels: Tensor) -> list[Tensor]:
     sizes = torch.linalg.vector_norm(wide, dim=-1) / panels.shape[-1] ** 0.5
     scales = sizes.clamp(min=2**-40).log2().ceil().exp2()
     wide /= scales[..., None]
+    wide[..., 1::4] *= 1 - 2 * (torch.arange(1, wide.shape[-1], 4) // 16 % 2)
     products = (wide[..., 0::4] * wide[..., 1::4]).sum(-1)
     return [scales, products, _as_bytes(wide.bfloat16(), "bfloat16")]
 

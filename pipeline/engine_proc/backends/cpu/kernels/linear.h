@@ -1,4 +1,4 @@
-// out = x W^T + bias. Each result is one chain of multiply-adds over the input features, in order.
+// out = x W^T + bias. Each result is one sum over the input features, in order.
 #pragma once
 
 #include "matrix.h"

@@ -5,7 +5,8 @@
 //
 // whose last terms are summed once for each row and once for each output feature. The additions
 // would round away the smaller side, so both sides are scaled to a root mean square near 1. That is
-// done by powers of two, which is exact.
+// done by powers of two, which is exact. In every other run of 16 features, x1 and w1 are both
+// negated, or else inputs of one sign would make x0 x1 add up to far more than the result.
 #pragma once
 
 #include <cmath>
@@ -15,13 +16,15 @@
 // A panel is each output feature's scale, then each one's sum of w0 w1, and then BFloat16's layout,
 // padded to whole groups. A narrowed row is likewise, with its two numbers in a vector's room.
 struct WinogradBFloat16 {
-    static constexpr Index group = 4, bytes = BFloat16::bytes, header_bytes = 2 * panel_width * 4;
+    static constexpr Index group = 4, run = 16, bytes = BFloat16::bytes, header_bytes = 2 * panel_width * 4;
     static constexpr bool narrows_inputs = true;
 
     static Index panel_bytes(Index depth) { return header_bytes + round_up(depth, group) * bytes; }
 
+    static constexpr float sign(Index k) { return k / run % 2 && k % group == 1 ? -1 : 1; }
+
     static float weight(const char* panel, Index k, Index feature) {
-        return load<float>(panel + feature * 4) * BFloat16::weight(panel + header_bytes, k, feature);
+        return sign(k) * load<float>(panel + feature * 4) * BFloat16::weight(panel + header_bytes, k, feature);
     }
 
     // A NaN or an infinity reaches the scale.
@@ -34,9 +37,13 @@ struct WinogradBFloat16 {
         float size = std::max(std::sqrt(sum_of_lanes(squares) / depth), 0x1p-40f);
         uint32_t power_of_two = load<uint32_t>(&size) & 0x7f800000;
         out[0] = load<float>(&power_of_two);
-        const float inverse = 1 / out[0];
+        Floats factors[2];
+        UNROLLED for (int v = 0; v < 2; v++) {
+            UNROLLED for (int lane = 0; lane < lanes; lane++) factors[v][lane] = sign(v * run + lane);
+            factors[v] *= 1 / out[0];
+        }
         for (Index k = 0; k < depth; k += lanes) {
-            Floats scaled = load_before(x + k, depth - k) * inverse;
+            Floats scaled = load_before(x + k, depth - k) * factors[k / run % 2];
             store(out + lanes + k, scaled);
             products = multiply_add(scaled, swap_lanes<1>(scaled), products);
         }
