@@ -10,7 +10,8 @@ from pipeline.errors import RequestError
 
 Role = Literal["frontend", "tokenizer", "engine", "rank", "detokenizer"]
 Failure = Literal["not_finite", "grammar", "error"]  # of one request
-FinishReason = Literal["stop", "length", "abort", Failure]
+# "broken_call": the model ended its reply, and a tool call in it is not whole or names no tool.
+FinishReason = Literal["stop", "length", "timeout", "broken_call", "abort", Failure]
 # The requests that a stage is working on, each with how far its output has got.
 InHand = dict[str, int]
 # Whether a reply begins in the model's reasoning, may begin with some, or has none.
@@ -114,6 +115,7 @@ class Tokenized(Message):
     forks: list[Fork] = []  # one for each prompt
     prompt_tokens: int = 0  # with the state counted once
     truncated: bool = False
+    reasoning_end: list[int] = []  # the tokens that close the model's reasoning
 
 
 class Refused(Message):
@@ -132,6 +134,15 @@ class Refused(Message):
 
 
 # Frontend to engine
+
+
+class TokenRules(Record):
+    """What a model's generation_config.json bans or biases, for every request."""
+
+    # Each biases its last token wherever the others come just before. A ban is -inf.
+    sequence_bias: list[tuple[list[int], float]] = []
+    banned_first: list[int] = []  # as the output's first token
+    no_repeat_ngram_size: int = 0
 
 
 class Sampling(Record, kw_only=True):
@@ -153,11 +164,12 @@ class Sampling(Record, kw_only=True):
     score_prompt: bool = False
     named_ids: list[int] = []  # the alternatives to score, in place of the likeliest
     grammar: str | None = None  # llguidance's, and known to compile
+    rules: TokenRules | None = None
 
     @property
     def adjusts_logits(self) -> bool:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalties or self.logit_bias or self.grammar)
+        return bool(penalties or self.logit_bias or self.grammar or self.rules)
 
 
 class Echo(Record):
@@ -184,6 +196,14 @@ class TextOptions(Record):
     parsing: Parsing | None = None
 
 
+class Sibling(Record):
+    """Another choice for a Submit's prompt. It differs from the first in just these."""
+
+    id: str
+    seed: int
+    output: list[int] = []
+
+
 class Submit(Message):
     id: str
     prompt: list[int]
@@ -192,11 +212,13 @@ class Submit(Message):
     tenant: str = ""  # tenants share the engine evenly
     cache_salt: str = ""  # only requests with the same one share cached prefixes
     output: list[int] = []  # what the client already has, if the request is being resumed
+    siblings: list[Sibling] = []
+    probe: bool = False  # a health check, for which no other request is preempted
 
 
 class Abort(Message):
     id: str
-    finish: Literal["abort", "length"] = "abort"
+    finish: Literal["abort", "length", "timeout"] = "abort"
 
 
 # Engine to detokenizer
@@ -286,6 +308,8 @@ class Delta(Record, gc=False):
     scores: list[ScoredPiece] | None = None
     stop_string: str | None = None  # the one that ended it
     scheduled_at: float | None = None
+    # The token is part of the reasoning: "open" if that goes on after it, "closed" if it ends it.
+    reasoning: Literal["open", "closed"] | None = None
 
 
 class Deltas(Message):
@@ -299,6 +323,7 @@ class Capacity(Record):
     max_model_len: int
     max_num_seqs: int
     cached_tokens: int
+    arithmetic: str = ""  # the kernels, types and library versions that decide how results round
 
 
 class Ready(Message):

@@ -12,7 +12,11 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.families import FAMILIES, read_architecture
 from pipeline.checkpoint.files import read_json
 from pipeline.checkpoint.markup import GEMMA_RESULT, Markup, detect_markup
-from pipeline.checkpoint.tokenizer import read_chat_template, read_special_tokens
+from pipeline.checkpoint.tokenizer import (
+    read_chat_template,
+    read_special_tokens,
+    read_tool_template,
+)
 from pipeline.checkpoint.vocabulary import find_tokens
 from pipeline.config import Settings
 from pipeline.errors import StartupError
@@ -43,6 +47,7 @@ class Model(Struct, frozen=True, tag=True):
     fingerprint: str  # changes with what can change the output
     weights_digest: str
     has_logits: bool  # false on the fake device
+    tool_template: str | None = None  # for chats with tools, if the model has one of its own
 
     def check_weights(self) -> None:
         """A restart must not go on with open streams, or beside other replicas, on new weights."""
@@ -65,6 +70,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         read_chat_template(folder, settings.chat_template),
         read_special_tokens(folder),
     )
+    tool_template = read_tool_template(folder, settings.chat_template)
     found = find_tokens(folder, special.values())
     tokens = {text: id for text, id in found.items() if id < architecture.vocab_size}
     # Three files can each name some, and chat models often need the one that the others lack.
@@ -80,11 +86,12 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         eos_token_ids=frozenset(token for token in ends if 0 <= token < architecture.vocab_size),
         defaults=read_json(folder / "generation_config.json", SamplingDefaults, optional=True),
         chat_template=template,
-        markup=detect_markup(template, tokens),
+        markup=detect_markup(tool_template or template, tokens),
         special_tokens=special,
         fingerprint=_fingerprint(folder, weights_digest, template, settings),
         weights_digest=weights_digest,
         has_logits=settings.device != "fake",
+        tool_template=tool_template,
     )
 
 

@@ -49,3 +49,11 @@ def read_chat_template(folder: Path, override: str | None) -> str | None:
     if isinstance(template, dict):
         template = template.get("default")
     return template if isinstance(template, str) else None
+
+
+def read_tool_template(folder: Path, override: str | None) -> str | None:
+    """The template named tool_use, which transformers picks for a chat that has tools."""
+    templates = read_tokenizer_config(folder).get("chat_template")
+    if override is not None or not isinstance(templates, list):
+        return None
+    return next((each["template"] for each in templates if each["name"] == "tool_use"), None)

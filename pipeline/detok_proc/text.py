@@ -29,7 +29,8 @@ class TextStream:
         """Returns what to send, and the finish reason, which a stop string can bring about."""
         text = self._decode(token, finish)
         if self._parser:
-            parts = self._parser.feed(text, last=finish is not None, cut=finish == "length")
+            cut = finish in ("length", "timeout")
+            parts = self._parser.feed(text, last=finish is not None, cut=cut)
             finish = "stop" if self._parser.satisfied else finish
         else:
             parts = [Part("text", text)] if text else []

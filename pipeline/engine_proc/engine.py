@@ -58,8 +58,10 @@ class Engine(Stage[ToEngine]):
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
             case Submit(id) if frontend_of(id) not in self._dead_frontends:
-                self._add(message)
-                self._report.opened.append(Opened(id, message.text_options, message.output))
+                for request in Request.submitted(message):
+                    output = request.tokens[request.prompt_length :].tolist()
+                    self._report.opened.append(Opened(request.id, message.text_options, output))
+                    self._add(request)
             case Abort(id, finish):
                 if id in self._compiling:
                     request, guide = self._compiling.pop(id)
@@ -94,11 +96,10 @@ class Engine(Stage[ToEngine]):
         report, self._report = self._report, Step(self._name, [], [])
         return [(self._detokenizer, report)]
 
-    def _add(self, submit: Submit) -> None:
-        request = Request.submitted(submit)
-        if grammar := submit.sampling.grammar:
+    def _add(self, request: Request) -> None:
+        if grammar := request.sampling.grammar:
             guide = self._guides.start(grammar, request.tokens, request.prompt_length)
-            self._compiling[submit.id] = request, guide
+            self._compiling[request.id] = request, guide
         else:
             self._scheduler.add(request)
 

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from pipeline.engine_proc.drafts import Drafter
 from pipeline.engine_proc.guide import Guide
-from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Submit
+from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Sibling, Submit
 
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
 IN_FLIGHT = -1
@@ -44,14 +44,20 @@ class Request:
         self.unsent_scores: list[Score] = []
 
     @classmethod
-    def submitted(cls, submit: Submit) -> Self:
-        request = cls(submit.id, submit.prompt, submit.sampling)
-        request.tenant, request.cache_salt = submit.tenant, submit.cache_salt
-        if submit.output:  # the prompt's scores went out with the first token
-            request.tokens.extend(submit.output)
-            request.unscored = range(0)
-            request.drafter.pause(len(request.tokens))
-        return request
+    def submitted(cls, submit: Submit) -> list[Self]:
+        """One request for each of the message's choices."""
+        requests = []
+        for choice in (Sibling(submit.id, submit.sampling.seed, submit.output), *submit.siblings):
+            request = cls(
+                choice.id, submit.prompt, structs.replace(submit.sampling, seed=choice.seed)
+            )
+            request.tenant, request.cache_salt = submit.tenant, submit.cache_salt
+            if choice.output:  # the prompt's scores went out with the first token
+                request.tokens.extend(choice.output)
+                request.unscored = range(0)
+                request.drafter.pause(len(request.tokens))
+            requests.append(request)
+        return requests
 
     @property
     def known(self) -> int:
@@ -69,7 +75,7 @@ class Request:
 
     def report(self, token: int | None, finish: FinishReason | None = None) -> Output:
         scores = None
-        if self.unsent_scores and finish in (None, "stop", "length"):
+        if self.unsent_scores and finish in (None, "stop", "length", "timeout"):
             scores, self.unsent_scores = self.unsent_scores, []
         scheduled_at, self.scheduled_at = self.scheduled_at, None
         return Output(self.id, token, finish, self.cached_tokens or 0, scores, scheduled_at)

@@ -41,6 +41,7 @@ class Jobs:
             case Chat():
                 prompt, done.reasoning = self._prompts.encode(job.prompts, limit)
                 done.prompts.append(prompt)
+                done.reasoning_end = self._prompts.reasoning_end
             case Texts(texts, add_special_tokens):
                 for text in texts:
                     if done.prompts:

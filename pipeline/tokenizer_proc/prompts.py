@@ -25,6 +25,8 @@ class Prompts:
         source = model.chat_template
         self._template = ChatTemplate(source, model.special_tokens) if source else None
         self._cut = secrets.token_hex(12)
+        closing = self.markup.thinking[1] if self.markup.thinking else ""
+        self.reasoning_end = self.encoder.encode_chat(closing, limit=100)
 
     def encode(self, chat: Chat, limit: int) -> tuple[list[int], Reasoning]:
         self.encoder.check_size(len(msgspec.msgpack.encode(chat)), limit)
