@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-clients test-cuda test-dashboards test-install test-ray test-xla lint
+.PHONY: run test test-clients test-cuda test-dashboards test-install test-ray test-stress test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
@@ -32,6 +32,10 @@ test-install: .venv/installed-dev .venv/installed-wheel
 test-ray: .venv/installed-dev .venv/installed-ray
 	$(BIN)/python -c 'from tests.conftest import SMOLLM, locate_model; locate_model(SMOLLM)'
 	tests/ray/isolated $(BIN)/python -m pytest tests/ray $(ARGS)
+
+# Real servers under hostile load, and the other checks that are too slow for `make test`.
+test-stress: .venv/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/stress $(ARGS)
 
 # The static graphs on torch-xla, and the engine again on torch 2.9, which Neuron needs.
 test-xla: .venv-xla/installed

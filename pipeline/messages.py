@@ -186,6 +186,8 @@ class Parsing(Record):
     must_call: bool = False
     parallel: bool = True
     formatted: bool = False  # any text is held to a constraint, and so has no call inside it
+    # Each tool's JSON Schema, for the formats of calls that do not tell a string from other values.
+    schemas: dict[str, str] = {}
 
 
 class TextOptions(Record):
