@@ -101,7 +101,7 @@ class Detokenizer(Stage[ToDetokenizer]):
         if prompt:
             parts.insert(0, Part("text", prompt))
         matched = stream.stops.matched if stream.stops else None
-        ending = finish, pieces, matched, output.scheduled_at
+        ending = finish, pieces, matched, output.scheduled_at, stream.reasoning
         return Delta(output.id, output.token, parts, output.cached_tokens, *ending)
 
 

@@ -32,6 +32,7 @@ class ReplyParser:
     def __init__(self, symbols: Symbols, options: Parsing) -> None:
         self._symbols = symbols
         self.satisfied = False  # it has the one call that the request allows
+        self.thinking = options.reasoning == "open"  # whether the reasoning is open
         self._options = options
         self._calling = options.must_call  # whether a call has been made, or must be
         self._syntax = syntax = symbols.markup.calls
@@ -63,9 +64,15 @@ class ReplyParser:
         if thinking := options.reasoning != "none" and self._symbols.markup.thinking:
             opening, closing = map(self._symbols.spell, thinking)
             space = yield from self._space()
-            if options.reasoning == "open" or (yield from reader.accept(opening)):
+            # Gemma's opening is a token and a word, and the token already counts.
+            self.thinking |= (
+                (yield from reader.peek()) == opening[0] in self._symbols.of_token.values()
+            )
+            self.thinking = options.reasoning == "open" or (yield from reader.accept(opening))
+            if self.thinking:
                 yield from reader.skip_space()
                 yield from self._text_until(closing, "reasoning")
+                self.thinking = False
                 if options.formatted:
                     yield from reader.accept(self._symbols.markup.gap_after_thinking)
                 else:

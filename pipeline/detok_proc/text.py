@@ -1,6 +1,7 @@
 """One request's text, a token at a time."""
 
 import codecs
+from typing import Literal
 
 from pipeline.checkpoint.vocabulary import Vocabulary
 from pipeline.detok_proc.reply import ReplyParser, Symbols
@@ -14,6 +15,7 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, symbols: Symbols, options: TextOptions) -> None:
         self.tokens = 0
         self.length = 0  # characters so far, sent or held
+        self.reasoning: Literal["open", "closed"] | None = None  # as in Delta, for the last token
         self.echo = options.echo  # until it is sent
         self.stops = StopStrings(options.stop) if options.stop else None
         self._pieces = vocabulary.pieces
@@ -30,7 +32,11 @@ class TextStream:
         text = self._decode(token, finish)
         if self._parser:
             cut = finish in ("length", "timeout")
+            thought = self._parser.thinking
             parts = self._parser.feed(text, last=finish is not None, cut=cut)
+            self.reasoning = "open" if self._parser.thinking else "closed" if thought else None
+            if token is None or finish == "stop":
+                self.reasoning = None
             finish = "stop" if self._parser.satisfied else finish
         else:
             parts = [Part("text", text)] if text else []

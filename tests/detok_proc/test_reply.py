@@ -201,3 +201,22 @@ def test_stop_strings_end_only_text_and_one_call_can_be_the_limit(text, options,
         more, finish = stream.push(next(tokens), None)
         parts += more
     assert ([(part.kind, part.text) for part in merge_parts(parts)], finish) == (expected, "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("hermes", "<think>a\n\nb🌶</think>ok", ["open"] * 9 + ["closed", None, None]),
+        ("gemma", "<|channel>thought<channel|>a", ["open"] * 8 + ["closed", None]),
+        ("hermes", "<b>", [None] * 3),
+    ],
+)
+def test_every_token_of_the_reasoning_is_marked(family, text, expected):
+    made = symbols(family, True)
+    stream = TextStream(VOCABULARY, made, TextOptions(parsing=Parsing("possible")))
+    marks = []
+    for part in made.markup.split(text):
+        for token in [part] if isinstance(part, int) else part.encode():
+            stream.push(token, None)
+            marks.append(stream.reasoning)
+    assert marks == expected
