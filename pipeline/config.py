@@ -148,6 +148,10 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     cors_origins: Annotated[
         tuple[Name, ...], about("the origins of the web pages that may call the server, or *")
     ] = ()
+    allowed_hosts: Annotated[
+        tuple[Name, ...],
+        about("more host names that a loopback server with no API key answers to, or *"),
+    ] = ()
     tls_cert: Annotated[Name | None, about("a PEM certificate chain, to serve HTTPS")] = None
     tls_key: Annotated[Name | None, about("its private key, unless that is in the same file")] = (
         None

@@ -52,6 +52,7 @@ EXAMPLES = {
     "tokens_per_minute": ("1000", 1000),
     "share_prefix_cache": ("true", True),
     "cors_origins": ("https://a.test *", ("https://a.test", "*")),
+    "allowed_hosts": ("a.test,b.test", ("a.test", "b.test")),
     "tls_cert": ("cert.pem", "cert.pem"),
     "tls_key": ("key.pem", "key.pem"),
     "log_level": ("DEBUG", "debug"),

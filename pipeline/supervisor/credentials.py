@@ -12,10 +12,11 @@ from pipeline.errors import StartupError
 
 KEY = re.compile(r"[!-~]+")
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@\s]+")
+HOST_NAME = re.compile(r"\*|[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
 
 def settle_access(settings: Settings) -> Settings:
-    """Returns settings that hold the file's keys too, and origins as browsers write them."""
+    """Returns settings with the file's keys added, and origins and host names normalized."""
     admin = [settings.admin_key] if settings.admin_key else []
     for flag, given in (("--api-key", settings.api_key), ("--admin-key", admin)):
         for key in given:
@@ -28,7 +29,12 @@ def settle_access(settings: Settings) -> Settings:
         raise StartupError("--tls-key needs --tls-cert")
     if settings.tls_cert:
         _check_certificate(settings.tls_cert, settings.tls_key)
-    return replace(settings, api_key=keys, cors_origins=tuple(map(_origin, settings.cors_origins)))
+    return replace(
+        settings,
+        api_key=keys,
+        cors_origins=tuple(map(_origin, settings.cors_origins)),
+        allowed_hosts=tuple(map(_host_name, settings.allowed_hosts)),
+    )
 
 
 def _check_key(key: str, source: str) -> None:
@@ -53,6 +59,16 @@ def _origin(given: str) -> str:
     if not ORIGIN.fullmatch(origin):
         raise StartupError(f"--cors-origins {given}: give * or a form like https://example.com")
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _host_name(given: str) -> str:
+    name = given.lower().removesuffix(".")
+    if not HOST_NAME.fullmatch(name):
+        raise StartupError(
+            f"--allowed-hosts {given}: give * or an ASCII name like llm.example.com, "
+            "with no scheme, port or wildcard"
+        )
+    return name
 
 
 def _check_certificate(certificate: str, key: str | None) -> None:
