@@ -5,7 +5,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline.engine_proc.backends.cpu.build import supported_variants
-from pipeline.engine_proc.backends.cpu.packing import WINOGRAD
 from tests.support.engine import cpu_driver
 from tests.support.oracle import oracle_logprobs
 
@@ -94,16 +93,6 @@ def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
     for name, prompt in prompts.items():
         quantized.run(name, prompt, STEPS, **SAMPLING.get(name, {}))
         assert torch.equal(crowded.logits(name), quantized.logits(name)), name
-
-
-def test_winograds_products_equal_transformers_and_keep_their_bits(smollm, prompts, hf_model):
-    driver = cpu_driver(smollm, format=WINOGRAD)
-    crowded = cpu_driver(smollm, format=WINOGRAD, threads=3, blocks=22, draft_rows=12)
-    together(crowded, prompts)
-    for name, prompt in prompts.items():
-        driver.run(name, prompt, STEPS, tenant=name, **SAMPLING.get(name, {}))
-        assert_matches_transformers(driver, name, prompt, hf_model)
-        assert torch.equal(crowded.logits(name), driver.logits(name)), name
 
 
 def test_bfloat16_is_nearer_than_transformers_own_and_keeps_its_bits(smollm, prompts, hf_model):

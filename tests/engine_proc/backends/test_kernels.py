@@ -10,7 +10,6 @@ from pipeline.checkpoint.architecture import Experts
 from pipeline.engine_proc.backends.batch import as_tensors, make_inputs
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.backends.cpu.packing import WINOGRAD
 from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.request import Chunk, Request
@@ -112,59 +111,7 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
         assert torch.equal(out[1], whole[1])
 
 
-@pytest.mark.parametrize("gate", [None, "silu"])
-@pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 33), (64, 128), (102, 250), (2049, 70)])
-def test_winograds_error_is_bounded_by_the_norms_at_any_scale(native, gate, depth, width):
-    rows = width * (2 if gate else 1)
-    weight = torch.randn(rows, depth) * 10.0 ** torch.randint(-6, 4, (rows, 1))
-    x = torch.randn(200, depth) * 10.0 ** torch.randint(-6, 6, (200, 1))
-    x[2], x[3, 0], weight[0] = x[2].abs(), 1e4 * x[3, 0], weight[0].abs()  # one sign; an outlier
-    weight, ops = weight.bfloat16(), native(3, format=WINOGRAD)
-    inputs = ops.program.buffer(depth)
-    inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(torch.nan)
-    out = ops.linear(fill(inputs, x), ops.matrix(weight, None, gate))
-    ops.program.run(batch(chunk(0, [0] * 200)))
-    whole, exact = out.clone(), x.double() @ weight.double().T
-    error = 2e-6 * x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
-    if gate:
-        (a, b), (a_error, b_error) = exact.chunk(2, 1), error.chunk(2, 1)
-        exact, error = a * a.sigmoid() * b, 2 * (a_error * b.abs() + b_error * a.abs())
-    assert ((whole - exact).abs() <= error).all()
-    for count in (*range(1, 19), 65):
-        fill(inputs, x[-count:])
-        ops.program.run(batch(chunk(0, [0] * count)))
-        assert torch.equal(out[:count], whole[-count:])
-    for odd in (torch.nan, torch.inf, 0):
-        x[0], x[0, -1] = 0, odd
-        fill(inputs, x)
-        ops.program.run(batch(chunk(0, [0] * 2)))
-        assert not out[0].isfinite().any() if odd else out[0].abs().max() < 1e-12
-        assert torch.equal(out[1], whole[1])
-
-
-@pytest.mark.parametrize("depth", [576, 4096])
-@pytest.mark.parametrize("inputs", [torch.randn, torch.rand], ids=["either sign", "one sign"])
-def test_winograds_error_is_near_that_of_plain_sums(native, depth, inputs):
-    x, weight = inputs(20, depth), torch.randn(64, depth).bfloat16()
-
-    def error(format):
-        ops = native(format=format)
-        out = ops.linear(fill(ops.program.buffer(depth), x), ops.matrix(weight))
-        ops.program.run(batch(chunk(0, [0] * 20)))
-        return (out[:20] - x.double() @ weight.double().T).norm()
-
-    assert error(None) != error(WINOGRAD) < 3 * error(None)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_winograds_format_leaves_other_types_as_they_are(native, dtype):
-    weight, ops = torch.randn(70, 33).to(dtype), native(format=WINOGRAD)
-    out = ops.linear(fill(ops.program.buffer(33), torch.eye(33)), ops.matrix(weight))
-    ops.program.run(batch(chunk(0, [0] * 33)))
-    assert torch.equal(out[:33], weight.T.float())
-
-
-@pytest.mark.parametrize("format", ["int8", "paired bfloat16", WINOGRAD])
+@pytest.mark.parametrize("format", ["int8", "paired bfloat16"])
 def test_embedding_from_a_packed_table(native, format):
     table, ops = torch.randn(70, 333).bfloat16(), native(format=format)
     out = ops.embed(ops.matrix(table), torch.tensor([0]), None)
@@ -342,18 +289,16 @@ def test_the_light_operations(native, operation):
 
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize(("count", "active", "mine"), [(1, 1, range(1)), (21, 3, range(7, 14))])
-@pytest.mark.parametrize("format", [None, WINOGRAD])
-def test_experts(native, count, active, mine, normalize, format):
+def test_experts(native, count, active, mine, normalize):
     shape = Experts(count=count, active=active, size=19, normalize=normalize)
     gate_up, down = torch.randn(len(mine), 38, 45).bfloat16() / 7, torch.randn(len(mine), 45, 19)
-    down = down.bfloat16() / 4 if format else down
     x, scores, scales = torch.randn(200, 45), torch.randn(200, count), torch.rand(len(mine))
 
     def apply(ops, x, scores):
         bank = ExpertBank(shape, mine, ops.matrix(gate_up, gate="gelu"), ops.matrix(down), scales)
         return ops.experts(x, scores, bank)
 
-    ops = native(threads=3, format=format)
+    ops = native(threads=3)
     out = apply(ops, *(inputs := [ops.program.buffer(45), ops.program.buffer(count)]))
     results = []
     for rows in (200, 1, 2, 9):  # torch gathers weights for the few, and runs every expert for many

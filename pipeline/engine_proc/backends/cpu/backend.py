@@ -16,7 +16,6 @@ from pipeline.engine_proc.backends.cpu import speed
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
 from pipeline.engine_proc.backends.cpu.library import load_library
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.backends.cpu.packing import WINOGRAD
 from pipeline.engine_proc.backends.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend, on_every_rank
 from pipeline.engine_proc.backends.torch_ops import TorchOps
@@ -51,9 +50,6 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     format, cache_dtype = None, "float32"
     if settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
         format, cache_dtype = "paired bfloat16", "bfloat16"
-    elif variant and load_library(variant).cpu_is_zen_4():
-        # Not by a timing, since a restarted engine must round as the last one did.
-        format = WINOGRAD
     rate = threads * speed.multiplies_per_second(variant)
     limits = _limits(settings, shape, element_size, dtype_bytes(cache_dtype), rate)
     plan = Plan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)

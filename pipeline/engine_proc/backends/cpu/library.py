@@ -1,7 +1,7 @@
 """The compiled kernels, through ctypes. The structures mirror those in kernels/."""
 
 import ctypes
-from ctypes import c_bool, c_double, c_float, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int64, c_void_p
 
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, build
 
@@ -91,5 +91,5 @@ def load_library(variant: Variant) -> ctypes.CDLL:
         function = getattr(library, name)
         function.argtypes, function.restype = [c_void_p, *arguments], None
     library.program_new.argtypes, library.program_new.restype = [c_int64], c_void_p
-    library.program_size.restype, library.cpu_is_zen_4.restype = c_int64, c_bool
+    library.program_size.restype = c_int64
     return library

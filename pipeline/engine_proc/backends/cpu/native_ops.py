@@ -13,7 +13,7 @@ from pipeline.checkpoint.architecture import Activation
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import INT8_GROUP, Variant
-from pipeline.engine_proc.backends.cpu.packing import FORMATS, WINOGRAD, pack_bias, pack_weight
+from pipeline.engine_proc.backends.cpu.packing import FORMATS, pack_bias, pack_weight
 from pipeline.engine_proc.backends.cpu.program import Program
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
 from pipeline.sizing.limits import BLOCK_SIZE
@@ -46,9 +46,7 @@ class NativeOps(Ops):
         gate: Activation | None = None,
         exact: bool = False,
     ) -> Matrix:
-        format = self._format
-        if not format or exact or (format == WINOGRAD and weight.dtype != torch.bfloat16):
-            format = str(weight.dtype).removeprefix("torch.")
+        format = (not exact and self._format) or str(weight.dtype).removeprefix("torch.")
         panels = pack_weight(weight, format, self._lanes, bool(gate), self.program.arena)
         bias = None if bias is None else pack_bias(bias, self._lanes, bool(gate))
         packed = Packed(panels, bias, weight.shape[-2], gate)
@@ -71,7 +69,7 @@ class NativeOps(Ops):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        narrowed = self.program.buffer(self._narrowed(x.shape[1]), self.program.rows(x).per_output)
+        narrowed = self.program.buffer(_narrowed(x.shape[1]), self.program.rows(x).per_output)
         return self._apply("linear", x, self._matrix(matrix), narrowed, width=matrix.width)
 
     def norm(
@@ -108,8 +106,7 @@ class NativeOps(Ops):
         sizes = (int(bank.first), len(bank.scales), active, bank.shape.normalize)
         held = library.Bank(self.program.pin(bank.scales), *sizes)
         matrices = (self._matrix(bank.gate_up), self._matrix(bank.down))
-        inner = bank.gate_up.width
-        widths = (hidden, inner, hidden, self._narrowed(max(hidden, inner)))
+        widths = (hidden, bank.gate_up.width, hidden, _narrowed(max(hidden, bank.gate_up.width)))
         scratch = [self.program.buffer(width, rows_each=active) for width in widths]
         return self._apply("experts", x, scores, held, *matrices, *scratch)
 
@@ -154,8 +151,7 @@ class NativeOps(Ops):
         sizes = (layout.heads, layout.head_size, cache.shape[-1], 4 // cache.element_size())
         return library.Cache(self.program.pin(cache), *sizes, layout.group, layout.window or 0)
 
-    def _narrowed(self, width: int) -> int:
-        """The floats that hold a row as a format wants it: scaled, or in 16 bits and in groups."""
-        if self._format == WINOGRAD:
-            return width  # a buffer's padding has room for the vector in front
-        return -(-width // 2) + -(-width // INT8_GROUP)
+
+def _narrowed(width: int) -> int:
+    """The floats that hold a row in 16 bits, with a scale for each group."""
+    return -(-width // 2) + -(-width // INT8_GROUP)

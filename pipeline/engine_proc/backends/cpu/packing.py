@@ -8,8 +8,7 @@ from pipeline.engine_proc.backends.cpu.build import INT8_GROUP
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.engine_proc.backends.torch_ops import quantize
 
-WINOGRAD = "winograd bfloat16"
-FORMATS = ("float32", "float16", "bfloat16", "paired bfloat16", "int8", WINOGRAD)
+FORMATS = ("float32", "float16", "bfloat16", "paired bfloat16", "int8")
 # Packed at a time, so that quantizing a large matrix takes little memory, and stays in the cache.
 BATCH_VALUES = 1 << 19
 
@@ -38,22 +37,9 @@ def _as_bytes(panels: Tensor, format: str) -> Tensor:
         parts = [part for weights, scales in groups for part in (scales, _paired(weights))]
     elif format == "paired bfloat16":
         parts = [_paired(panels)]
-    elif format == WINOGRAD:
-        parts = _for_winograd(panels)
     else:
         parts = [panels.permute((0, 3, 2, 1) if format == "bfloat16" else (0, 3, 1, 2))]
     return torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts], dim=1)
-
-
-def _for_winograd(panels: Tensor) -> list[Tensor]:
-    """The parts that kernels/winograd.h describes."""
-    wide = pad(panels, (0, -panels.shape[-1] % 4)).float()
-    sizes = torch.linalg.vector_norm(wide, dim=-1) / panels.shape[-1] ** 0.5
-    scales = sizes.clamp(min=2**-40).log2().ceil().exp2()
-    wide /= scales[..., None]
-    wide[..., 1::4] *= 1 - 2 * (torch.arange(1, wide.shape[-1], 4) // 16 % 2)
-    products = (wide[..., 0::4] * wide[..., 1::4]).sum(-1)
-    return [scales, products, _as_bytes(wide.bfloat16(), "bfloat16")]
 
 
 def _paired(panels: Tensor) -> Tensor:

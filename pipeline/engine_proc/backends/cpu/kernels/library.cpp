@@ -2,14 +2,11 @@
 #include "attention.h"
 #include "draw.h"
 #include "experts.h"
-#include "formats.h"
 #include "linear.h"
 #include "program.h"
 #include "rowwise.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-
-EXPORT bool cpu_is_zen_4() { return is_zen_4(); }
 
 EXPORT Program* program_new(Index threads) { return new Program(threads); }
 

@@ -36,7 +36,7 @@ class Product {
     static constexpr Index band_task_bytes = 256 << 10, stream_task_bytes = 8 << 20;
     static constexpr Index lookahead = 2048;
     static constexpr int streams = 2;
-    static inline const bool one_stream = is_zen_4();  // which reads one faster than two, by 4 to 10%
+    static inline const bool one_stream = prefers_one_stream();
 
     Rows x, out;
     Matrix matrix;

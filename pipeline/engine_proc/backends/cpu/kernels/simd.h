@@ -31,8 +31,8 @@ constexpr int tile_rows = LANES == 16 ? 8 : 6;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// Only in a build for AVX-512, which the family's earlier members lack.
-inline bool is_zen_4() {
+// Whether a core reads memory faster as one stream than as two. Zen 4 does, by 4 to 10%.
+inline bool prefers_one_stream() {
 #if defined(USE_AVX512)
     unsigned signature, unused;  // its bits 20 to 27 hold the family less 0xf
     return __get_cpuid(1, &signature, &unused, &unused, &unused) && (signature >> 20 & 0xff) == 0x19 - 0xf;
@@ -60,27 +60,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
 #else
     return a * b + c;
-#endif
-}
-
-// These two leave the scalar in memory. The compiler would share one broadcast between two uses,
-// and on Zen 4 a broadcast by itself takes a turn from the arithmetic.
-INLINE Floats add_scalar(Floats a, const float& b) {
-#if defined(USE_AVX512)
-    Floats sum;
-    asm("vaddps %2%{1to16%}, %1, %0" : "=v"(sum) : "v"(a), "m"(b));
-    return sum;
-#else
-    return a + b;
-#endif
-}
-
-INLINE Floats multiply_add_scalar(Floats a, const float& b, Floats c) {
-#if defined(USE_AVX512)
-    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(a), "m"(b));
-    return c;
-#else
-    return multiply_add(a, splat(b), c);
 #endif
 }
 
@@ -122,17 +101,11 @@ INLINE Floats load_before(const float* from, Index count) {
     return (Floats)(load<Ints>(from) & (lane < int32_t(count)));
 }
 
-template <int Apart, class Vector>
-INLINE Vector swap_lanes(Vector vector) {
-    Vector other;
-    UNROLLED for (int lane = 0; lane < lanes; lane++) other[lane] = vector[lane ^ Apart];
-    return other;
-}
-
 // Combines the lanes as a tree, which has a far shorter chain than a loop over them.
 template <int Apart = LANES / 2, class Vector, class Combine>
 INLINE auto fold(Vector vector, Combine combine) {
-    Vector other = swap_lanes<Apart>(vector);
+    Vector other;
+    UNROLLED for (int lane = 0; lane < lanes; lane++) other[lane] = vector[lane ^ Apart];
     if constexpr (Apart > 1)
         return fold<Apart / 2>(combine(vector, other), combine);
     else
