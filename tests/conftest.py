@@ -27,9 +27,9 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def hf_tokenizer(smollm):
-    from transformers import AutoTokenizer
+    from tests.support.oracle import load_oracle_tokenizer
 
-    return AutoTokenizer.from_pretrained(smollm)
+    return load_oracle_tokenizer(smollm)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
-"""tokenizer_config.json and the chat template, read as transformers reads them."""
+"""tokenizer_config.json and the chat templates, read as transformers reads them."""
 
 import os
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from pipeline.checkpoint.files import read_json, read_text
 from pipeline.errors import StartupError
@@ -13,15 +15,6 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     if "added_tokens_decoder" not in config:  # the older layout, where a second file wins
         config |= read_json(folder / "special_tokens_map.json", dict[str, Any], optional=True)
     return config
-
-
-def tokenizer_class(folder: Path) -> str:
-    """For two families, transformers does not believe the class that the config names."""
-    model_type = read_json(folder / "config.json", dict[str, Any]).get("model_type")
-    declared = str(read_tokenizer_config(folder).get("tokenizer_class")).removesuffix("Fast")
-    return {"mistral": "TokenizersBackend", "qwen2": "Qwen2Tokenizer"}.get(
-        str(model_type), declared
-    )
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:
@@ -35,25 +28,44 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
 
 
 def read_chat_template(folder: Path, override: str | None) -> str | None:
-    if override is not None:
-        if os.path.isfile(override):  # unlike Path's, it allows text too long to be a name
-            return read_text(Path(override))
-        if "{{" in override or "{%" in override:
-            return override
-        raise StartupError(f"--chat-template {override!r} is neither a file nor a Jinja template")
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    template = read_tokenizer_config(folder).get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    if isinstance(template, dict):
-        template = template.get("default")
-    return template if isinstance(template, str) else None
+    """The template for chats: the one that --chat-template gives, or the model's default."""
+    if override is None:
+        return _read_named_templates(folder).get("default")
+    if os.path.isfile(override):  # unlike Path's, it allows text too long to be a name
+        return read_text(Path(override))
+    if "{{" in override or "{%" in override:
+        return override
+    raise StartupError(f"--chat-template {override!r} is neither a file nor a Jinja template")
 
 
 def read_tool_template(folder: Path, override: str | None) -> str | None:
     """The template named tool_use, which transformers picks for a chat that has tools."""
-    templates = read_tokenizer_config(folder).get("chat_template")
-    if override is not None or not isinstance(templates, list):
-        return None
-    return next((each["template"] for each in templates if each["name"] == "tool_use"), None)
+    return _read_named_templates(folder).get("tool_use") if override is None else None
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _HasTemplates(Struct):
+    chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+
+
+def _read_named_templates(folder: Path) -> dict[str, str]:
+    """The templates by name. Jinja files win over the config, and that over a processor's file."""
+    named: dict[str, str] = {}
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        match read_json(folder / name, _HasTemplates, optional=True).chat_template:
+            case str(template):
+                named = {"default": template}
+            case list(entries):
+                named = {entry.name: entry.template for entry in entries}
+            case dict(templates):
+                named = templates
+    if (path := folder / "chat_template.jinja").exists():
+        named = {"default": read_text(path)}
+    for name in ("default", "tool_use"):
+        if (path := folder / "additional_chat_templates" / f"{name}.jinja").exists():
+            named[name] = read_text(path)
+    return named

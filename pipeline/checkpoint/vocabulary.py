@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from pipeline.checkpoint.files import read_json
-from pipeline.checkpoint.tokenizer import read_tokenizer_config, tokenizer_class
 from pipeline.errors import StartupError
 
 
@@ -59,7 +58,7 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     if steps.keys() == {"ByteLevel"}:
         to_bytes, pads_text = _from_byte_level, False
     elif steps and steps.keys() <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        to_bytes, pads_text = _from_sentencepiece, _strips_first_space(steps, folder)
+        to_bytes, pads_text = _from_sentencepiece, _strips_first_space(steps)
     else:
         raise StartupError(
             f"the decoder in {folder / 'tokenizer.json'} ({', '.join(steps)}) is not supported: "
@@ -74,11 +73,7 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     return Vocabulary(pieces, pads_text, names)
 
 
-def _strips_first_space(steps: dict[str, Any], folder: Path) -> bool:
-    name = tokenizer_class(folder)
-    if name in ("LlamaTokenizer", "GemmaTokenizer"):  # transformers rebuilds their decoders
-        prefixed = read_tokenizer_config(folder).get("add_prefix_space") is not False
-        return name == "LlamaTokenizer" and prefixed
+def _strips_first_space(steps: dict[str, Any]) -> bool:
     if metaspace := steps.get("Metaspace"):
         return bool(metaspace.get("prepend_scheme") != "never")
     return bool(steps.get("Strip", {}).get("start"))

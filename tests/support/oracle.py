@@ -1,13 +1,18 @@
 """transformers in fp32, which says what is right."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
 def load_oracle(folder):
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     ).eval()
+
+
+def load_oracle_tokenizer(folder):
+    """tokenizer.json as it is written. AutoTokenizer would replace its rules with a class's."""
+    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @torch.no_grad()

@@ -3,12 +3,14 @@ import functools
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from pipeline.errors import StartupError
 from pipeline.messages import Abort, Replaced, Texts, Tokenize
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
+from tests.support.oracle import load_oracle_tokenizer, oracle_logprobs
 from tests.support.tokenizer import ask, make_stage
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>"]
@@ -16,30 +18,22 @@ WORDS = [" ", "  ", "\n", "1", "23", "½", "The capital", " of", "é", "你好",
 ordinary = st.lists(st.sampled_from(WORDS) | st.text(max_size=3), max_size=12).map("".join)
 anything = st.lists(ordinary | st.sampled_from(CONTROLS), max_size=5).map("".join)
 
+# No class that the config names changes the ids.
 VARIANTS = {
     "byte-level": ("smollm", {}),
-    "byte-level as it is saved": ("smollm", {"tokenizer_class": "PreTrainedTokenizerFast"}),
-    "byte-level with the wrong class": ("smollm", {"tokenizer_class": "LlamaTokenizer"}),
-    "qwen": ("smollm", {"tokenizer_class": "Qwen2Tokenizer"}),
-    "qwen2 with another class": ("smollm", {"model_type": "qwen2", "architectures": None}),
-    "qwen3 with another class": ("smollm", {"model_type": "qwen3", "architectures": None}),
-    "mistral": ("sentencepiece", {"model_type": "mistral"}),
-    "gemma": ("sentencepiece", {"tokenizer_class": "GemmaTokenizer"}),
+    "byte-level with Qwen's class": ("smollm", {"tokenizer_class": "Qwen2Tokenizer"}),
     "sentencepiece": ("sentencepiece", {}),
-    "sentencepiece, legacy": ("sentencepiece", {"legacy": True}),
-    "sentencepiece, no prefix": ("sentencepiece", {"add_prefix_space": False}),
-    "sentencepiece as it is saved": ("sentencepiece", {"tokenizer_class": "TokenizersBackend"}),
+    "sentencepiece with Gemma's class": ("sentencepiece", {"tokenizer_class": "GemmaTokenizer"}),
 }
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def pair(request, tmp_path_factory):
-    source, changes = VARIANTS[request.param]
-    folder = copy_without_weights(request.getfixturevalue(source), tmp_path_factory.mktemp("model"))
-    edit_json(
-        folder / ("config.json" if "model_type" in changes else "tokenizer_config.json"), **changes
-    )
-    return make_stage(folder), AutoTokenizer.from_pretrained(folder)
+    name, changes = VARIANTS[request.param]
+    source = request.getfixturevalue(name)
+    folder = copy_without_weights(source, tmp_path_factory.mktemp("model"))
+    edit_json(folder / "tokenizer_config.json", **changes)
+    return make_stage(folder), load_oracle_tokenizer(source)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +46,23 @@ def stage(smollm):
 def test_prompts_equal_transformers(pair, text):
     stage, oracle = pair
     assert ask(stage, text) == oracle.encode(text)
+
+
+def test_the_files_own_rules_give_a_lower_loss_than_its_class(stage, smollm, hf_model):
+    text = "Steps:\n\n1. Boil water.\n\n2. Add tea.\n\n3. Wait.\n\n4. Pour.\n\n5. Drink."
+    ours, theirs = ask(stage, text), AutoTokenizer.from_pretrained(smollm).encode(text)
+    assert ours == Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids
+
+    def loss(ids):
+        return -oracle_logprobs(hf_model, ids[:1], ids[1:])[range(len(ids) - 1), ids[1:]].sum()
+
+    assert loss(ours) < loss(theirs) - 10
+
+
+def test_a_tokenizer_file_may_begin_with_a_byte_order_mark(sentencepiece, tmp_path):
+    path = copy_without_weights(sentencepiece, tmp_path) / "tokenizer.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert ask(make_stage(tmp_path), "Hi there") == ask(make_stage(sentencepiece), "Hi there")
 
 
 @given(texts=st.lists(ordinary, min_size=1, max_size=3))
