@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from llguidance import LLMatcher
 
@@ -16,38 +16,12 @@ class GrammarError(Exception):
     """The grammar met one of llguidance's limits on the work for a token."""
 
 
-class NumberLimit:
-    """Ends a JSON number that has more digits than a float holds. A small model may never."""
-
-    MOST_DIGITS = 20
-
-    def __init__(self, matchers: Matchers) -> None:
-        self._tokenizer = matchers.load()
-        self._digits, self._letters = (
-            int.from_bytes(matchers.compile(f"start: /{each}+/").compute_bitmask(), "little")
-            for each in ("[0-9]", "[a-df-z]")
-        )
-
-    def apply(self, mask: bytes, output: Sequence[int]) -> bytes:
-        if not output or not self._digits >> output[-1] & 1:
-            return mask
-        end = self._tokenizer.decode_bytes(list(output))[-self.MOST_DIGITS :]
-        allowed = int.from_bytes(mask, "little")
-        in_a_string = allowed & self._letters
-        if len(end) < self.MOST_DIGITS or not end.isdigit() or in_a_string:
-            return mask
-        return (allowed & ~self._digits or allowed).to_bytes(len(mask), "little")
-
-
 class Guide:
     """A mask usually takes microseconds. Where it takes long, it is made beside the loop."""
 
-    def __init__(
-        self, matcher: LLMatcher, start: int, numbers: NumberLimit | None, slow_lane: Executor
-    ) -> None:
+    def __init__(self, matcher: LLMatcher, start: int, slow_lane: Executor) -> None:
         self._matcher = matcher
-        self._start = self._consumed = start  # of the output
-        self._numbers = numbers
+        self._consumed = start  # of the output
         self._slow_lane = slow_lane
         self._seconds = 0.0  # a running mean
         self._ahead: Future[bytes] | None = None
@@ -78,8 +52,7 @@ class Guide:
         self._seconds += (time.thread_time() - began - self._seconds) / 4
         if self._matcher.is_error():  # its mask would allow the end token
             raise GrammarError
-        recent = tokens[max(self._start, len(tokens) - NumberLimit.MOST_DIGITS) :]
-        return self._numbers.apply(mask, recent) if self._numbers else mask
+        return mask
 
     def begin(self, tokens: Sequence[int]) -> None:
         """Replays any output, and keeps the first mask."""
@@ -92,14 +65,12 @@ class Guides:
 
     def __init__(self, matchers: Matchers) -> None:
         self._compile = lru_cache(maxsize=8)(matchers.compile)
-        self._numbers = cache(lambda: NumberLimit(matchers))
         self._compiler, self._slow_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def start(self, grammar: str, tokens: Sequence[int], prompt_length: int) -> Future[Guide]:
         def build() -> Guide:
-            numbers = self._numbers() if '"json_schema":' in grammar else None
             matcher = self._compile(grammar).deep_copy()
-            guide = Guide(matcher, prompt_length, numbers, self._slow_lane)
+            guide = Guide(matcher, prompt_length, self._slow_lane)
             guide.begin(tokens)
             return guide
 

@@ -15,8 +15,8 @@ PERSON = {
     "type": "object",
     "properties": {
         "name": {"type": "string"},
-        "age": {"type": "integer"},
-        "height": {"type": "number"},
+        "age": {"type": "integer", "minimum": 0, "maximum": 999},
+        "height": {"type": "number", "minimum": 0, "maximum": 300, "multipleOf": 0.01},
     },
     "required": ["name", "age", "height"],
 }
@@ -114,6 +114,12 @@ def test_every_kind_of_constraint_on_every_kind_of_prompt(real, fields, pattern)
     ):
         text, reason = real.both_ways(**prompt, **fields)
         assert (bool(re.fullmatch(pattern, text)), reason) == (True, "stop")
+
+
+def test_a_number_may_have_any_length_and_one_that_never_ends_is_cut_short(real, hf_tokenizer):
+    [seven] = hf_tokenizer.encode("7")
+    body = {"prompt": "Hi", "json_schema": {"type": "number"}, "logit_bias": {str(seven): 100}}
+    assert real.both_ways(**body, max_tokens=30) == ("7" * 30, "length")
 
 
 def test_characters_are_whole_and_nothing_but_a_limit_cuts_a_constraint_short(real, hf_tokenizer):
