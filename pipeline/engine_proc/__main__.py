@@ -26,7 +26,9 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     gc.freeze()
     mailbox.connect(detokenizer)
     name, limits = assignment.name, backend.limits
-    capacity = Capacity(limits.max_model_len, limits.max_num_seqs, limits.cached_tokens)
+    capacity = Capacity(
+        limits.max_model_len, limits.max_num_seqs, limits.cached_tokens, backend.arithmetic
+    )
     mailbox.send(SUPERVISOR, Ready(name, capacity))
     serve(
         Engine(name, detokenizer, backend, Guides(matchers), assignment.open_notes()), mailbox, name

@@ -19,6 +19,7 @@ class Backend(Protocol):
     """Steps run in order. The first two calls may only enqueue their work, or may block."""
 
     limits: Limits
+    arithmetic: str = ""  # see arithmetic.py. The function that creates a back end sets it
 
     def forward(self, chunks: list[Chunk]) -> None:
         """Computes and stores the chunks' KV. Block tables must be read before this returns."""

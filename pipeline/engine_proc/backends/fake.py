@@ -25,6 +25,8 @@ from pipeline.sizing.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, 
 
 
 class FakeBackend(Backend):
+    arithmetic = "device=fake"
+
     def __init__(
         self,
         limits: Limits,

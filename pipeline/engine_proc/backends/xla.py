@@ -8,6 +8,7 @@ import torch
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
 from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import HostBackend
@@ -65,6 +66,14 @@ def create_xla_backend(settings: Settings, model: Model) -> XlaBackend:
             f"--device xla needs torch 2.9 and torch-xla 2.9: pip install '.[xla]' ({error})"
         ) from None
     backend = XlaBackend(settings, model, torch_xla)
+    backend.arithmetic = describe_arithmetic(
+        settings,
+        GRAPH_SOURCES,
+        runtime=os.environ["PJRT_DEVICE"],
+        dtype=compute_dtype(settings, model.architecture),
+        torch_xla=torch_xla.__version__,
+        flags=os.environ.get("XLA_FLAGS", ""),
+    )
     backend.warm_up()
     log.info("XLA on %s; %s", os.environ["PJRT_DEVICE"], backend.limits)
     return backend

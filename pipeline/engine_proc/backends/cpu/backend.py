@@ -10,6 +10,7 @@ from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.backends.collectives import Collectives, Gloo
 from pipeline.engine_proc.backends.cpu import speed
@@ -29,6 +30,8 @@ from pipeline.messages import Inputs
 from pipeline.sizing.limits import CPU_SEQUENCES, Limits, dtype_bytes, plan_limits
 
 log = logging.getLogger(__name__)
+
+KERNEL_SOURCES = ("backends/cpu/kernels/*", "backends/cpu/build.py", "backends/cpu/packing.py")
 
 
 class Plan(NamedTuple):
@@ -58,10 +61,24 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     ranks = Gloo(team.meeting_file, 0, settings.ranks) if team.names else Collectives()
     device = on_every_rank(team, load_device(shape, weights, plan, ranks))
     backend = HostBackend(limits, shape.vocab_size, device, rectangular=variant is None)
+    backend.arithmetic = cpu_arithmetic(settings, plan)
     backend.warm_up()
     kind = f"{variant.name} kernels" if variant else "plain torch"
     log.info("%s on %d threads; %s", kind, threads * settings.ranks, limits)
     return backend
+
+
+def cpu_arithmetic(settings: Settings, plan: Plan) -> str:
+    variant = plan.variant
+    return describe_arithmetic(
+        settings,
+        KERNEL_SOURCES if variant else GRAPH_SOURCES,
+        # VNNI's sums are exact, and only `format` uses the bf16 instructions.
+        kernels=variant.name.partition("-")[0] if variant else "torch",
+        weights=settings.dtype,
+        format=plan.format or "plain",
+        kv_cache=plan.cache_dtype,
+    )
 
 
 def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collectives) -> Device:

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import triton
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
 from pipeline.engine_proc.backends.base import NOT_FINITE, Team
 from pipeline.engine_proc.backends.collectives import Collectives, Nccl
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
@@ -42,7 +44,20 @@ def create_cuda_backend(settings: Settings, model: Model, team: Team) -> CudaBac
     with _naming_memory():
         _warm_up(CudaBackend(limits, device, team.tell))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
-    return CudaBackend(limits, device, team.tell)
+    backend = CudaBackend(limits, device, team.tell)
+    backend.arithmetic = cuda_arithmetic(settings, dtype)
+    return backend
+
+
+def cuda_arithmetic(settings: Settings, dtype: str) -> str:
+    return describe_arithmetic(
+        settings,
+        ("backends/cuda/**/*.py",),
+        gpu=torch.cuda.get_device_name(),
+        dtype=dtype,
+        cuda=torch.version.cuda,
+        triton=triton.__version__,
+    )
 
 
 def load_device(

@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline import machine
+from pipeline import machine, neuron_host
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
 from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
+from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models import load_network
@@ -33,6 +35,7 @@ def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
     backend = HostBackend(
         plan.limits, model.architecture.vocab_size, load_device(path, model.folder, plan)
     )
+    backend.arithmetic = neuron_arithmetic(settings, plan.dtype)
     backend.warm_up()
     if (model.defaults.repetition_penalty or 1) != 1:
         log.warning(
@@ -41,6 +44,16 @@ def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
         )
     log.info("%s on %d NeuronCores; %s", plan.dtype, plan.ranks, plan.limits)
     return backend
+
+
+def neuron_arithmetic(settings: Settings, dtype: str) -> str:
+    return describe_arithmetic(
+        settings,
+        (*GRAPH_SOURCES, "backends/neuron/sdk.py"),
+        dtype=dtype,
+        flags=f"{COMPILER_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip(),
+        **neuron_host.installed_versions(),
+    )
 
 
 def load_device(path: Path, folder: str, plan: Plan) -> Device:

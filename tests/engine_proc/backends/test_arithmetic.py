@@ -1,0 +1,89 @@
+"""The description of a back end's arithmetic changes with what decides rounding, and only that."""
+
+import shutil
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from pipeline import neuron_host
+from pipeline.checkpoint.model import read_model
+from pipeline.config import Settings
+from pipeline.engine_proc.backends import arithmetic, create_backend
+from pipeline.engine_proc.backends.base import Team
+from pipeline.engine_proc.backends.cpu import build
+from pipeline.engine_proc.backends.cpu.backend import KERNEL_SOURCES, Plan, cpu_arithmetic
+from pipeline.engine_proc.backends.neuron.backend import neuron_arithmetic
+from tests.support.engine import make_limits
+
+CPU, NEURON = Settings(device="cpu"), Settings(device="neuron")
+PLAN = Plan(make_limits(), build.AVX512, threads=2)
+
+
+def test_each_way_to_round_on_the_cpu_has_its_own():
+    bfloat16 = replace(CPU, dtype="bfloat16")
+    paired = PLAN._replace(variant=build.AVX512_BF16, format="paired bfloat16")
+    ways = [
+        *(
+            (CPU, PLAN._replace(variant=v))
+            for v in (build.AVX512, build.AVX2, build.PORTABLE, None)
+        ),
+        (bfloat16, PLAN),
+        (bfloat16, paired),
+        (bfloat16, paired._replace(cache_dtype="bfloat16")),
+        (replace(CPU, quantization="int8"), PLAN._replace(format="int8")),
+        (replace(CPU, tensor_parallel_size=2), PLAN),
+    ]
+    assert len({cpu_arithmetic(*way) for way in ways}) == len(ways)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"variant": build.AVX512_VNNI},
+        {"variant": build.AVX512_BF16},
+        {"threads": 7},
+        {"limits": make_limits(99, max_num_batched_tokens=96)},
+    ],
+)
+def test_what_changes_only_the_speed_is_left_out(change):
+    assert cpu_arithmetic(CPU, PLAN._replace(**change)) == cpu_arithmetic(CPU, PLAN)
+
+
+def test_it_follows_the_kernels_source_and_not_its_place(tmp_path, monkeypatch):
+    before = cpu_arithmetic(CPU, PLAN)
+    monkeypatch.setattr(arithmetic, "ENGINE", shutil.copytree(arithmetic.ENGINE, tmp_path / "copy"))
+    (tmp_path / "copy/scheduler.py").write_text("")
+    assert cpu_arithmetic(CPU, PLAN) == before
+    (tmp_path / "copy/backends/cpu/kernels/matrix.h").write_text("")
+    assert cpu_arithmetic(CPU, PLAN) != before
+
+
+def test_every_pattern_names_a_source():
+    for pattern in (*arithmetic.COMMON_SOURCES, *arithmetic.GRAPH_SOURCES, *KERNEL_SOURCES):
+        assert list(arithmetic.ENGINE.glob(pattern)), pattern
+
+
+def test_on_neuron_it_follows_the_type_the_flags_and_the_sdk(monkeypatch):
+    seen = [neuron_arithmetic(NEURON, dtype) for dtype in ("float32", "bfloat16")]
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast=all")
+    seen.append(neuron_arithmetic(NEURON, "float32"))
+    monkeypatch.setattr(neuron_host, "installed_versions", lambda: {"neuronx-cc": "3"})
+    seen.append(neuron_arithmetic(NEURON, "float32"))
+    assert len(set(seen)) == 4
+
+
+def test_a_back_end_describes_the_kernels_that_it_really_got(gemma, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    settings = replace(CPU, kv_cache_gb=0.01, max_model_len=64)
+    model = read_model(gemma[0], "m", settings)
+
+    def described():
+        return create_backend(settings, model, Team("", [], None)).arithmetic
+
+    assert described() == described()
+    assert "kernels=torch" not in described()
+    unbuildable = build.PORTABLE._replace(flags="--no-such-flag")
+    backend = "pipeline.engine_proc.backends.cpu.backend"
+    monkeypatch.setattr(f"{backend}.supported_variants", lambda: [unbuildable])
+    assert "kernels=torch" in described()
