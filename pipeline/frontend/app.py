@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.access import Access
+from pipeline.frontend.access import Access, may_see_totals
 from pipeline.frontend.admin import admin_routes
 from pipeline.frontend.anthropic.replies import error_body as anthropic_error
 from pipeline.frontend.anthropic.routes import anthropic_routes
@@ -32,7 +32,7 @@ from pipeline.ledger import Ledger
 
 def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[ASGIApp, Observer]:
     async def status(request: Request) -> Response:
-        return json_response(describe_status(board))
+        return json_response(describe_status(board, may_see_totals(request.user, settings)))
 
     async def index(request: Request) -> Response:
         return json_response(describe(board, settings, routes))

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
 from starlette.routing import Route
 
 from pipeline import VERSION
@@ -11,7 +12,7 @@ from pipeline.frontend.dispatcher import Dispatcher
 from pipeline.frontend.http import MAX_BODY_BYTES
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.machine import GIB
-from pipeline.messages import Status
+from pipeline.messages import Process, Status
 
 
 def describe(board: Switchboard, settings: Settings, routes: list[Route]) -> Json:
@@ -34,15 +35,21 @@ def describe(board: Switchboard, settings: Settings, routes: list[Route]) -> Jso
     }
 
 
-def describe_status(board: Switchboard) -> Json:
+def describe_status(board: Switchboard, with_totals: bool) -> Json:
     status = board.status
+    processes = status.processes if with_totals else list(map(_without_tokens, status.processes))
     load: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for process in status.processes:
+    for process in processes:
         if process.load:
             load[process.role].update(process.load)
     models = [describe_model(status, name) for name in status.models]
-    processes = {"processes": status.processes, "supervisor": status.supervisor}
-    return {"status": board.state, "models": models, **processes, "load": load}
+    running = {"processes": processes, "supervisor": status.supervisor}
+    return {"status": board.state, "models": models, **running, "load": load}
+
+
+def _without_tokens(process: Process) -> Process:
+    load = {name: value for name, value in process.load.items() if not name.endswith("_tokens")}
+    return replace(process, load=load)
 
 
 def describe_model(status: Status, name: str) -> Json:
@@ -60,7 +67,7 @@ def _about(served: Dispatcher) -> Json:
     model, settings = served.model, served.settings
     return {
         "model": model.names[0],
-        "system_fingerprint": model.fingerprint,
+        "system_fingerprint": served.fingerprint,
         "tool_format": model.markup.family,
         "device": settings.device,
         "limits": {

@@ -1,6 +1,7 @@
 """One copy of a model, from a frontend: sends requests in, and hands what comes back to streams."""
 
 import asyncio
+import hashlib
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -63,6 +64,8 @@ class Dispatcher:
         self.model = model
         self.capacity = capacity
         self.settings = settings
+        digest = hashlib.sha256(f"{model.fingerprint} {capacity.arithmetic}".encode())
+        self.fingerprint = f"fp_{digest.hexdigest()[:12]}"  # of the model and the engine's kernels
         self._frontend, self._copy = frontend, copy
         self._admission = admission
         self._send = send

@@ -26,7 +26,7 @@ def health_routes(board: Switchboard, freeze_timeout: float) -> list[Route]:
     probe: asyncio.Task[str] | None = None
 
     async def ready(request: Request) -> Response:
-        return _verdict(board.state)
+        return _verdict("no_model" if board.state == "ok" and not board.serving else board.state)
 
     async def live(request: Request) -> Response:
         """The supervisor mends everything but itself."""

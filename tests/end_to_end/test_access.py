@@ -13,8 +13,9 @@ import trustme
 
 from pipeline.config import Settings
 from pipeline.errors import StartupError
+from pipeline.frontend.access import Access
 from pipeline.supervisor.credentials import settle_access
-from tests.support.server import CHAT, COMPLETIONS, HI, ROOT, Launched, strict_json
+from tests.support.server import CHAT, COMPLETIONS, HI, ROOT, Launched, eventually, strict_json
 
 KEYS = FIRST, SECOND, FILED, ADMIN = "sk-first", "sk-second", "sk-filed", "sk-admin"
 ORIGIN = "https://app.test"
@@ -131,6 +132,52 @@ def test_cors_is_for_the_named_origins_alone(guarded, fake):
         assert allowed(guarded, method, ORIGIN, **headers) == ORIGIN
         assert allowed(guarded, method, "https://other.test", **headers) is None
         assert allowed(fake, method, ORIGIN, **headers) is None
+
+
+@pytest.mark.parametrize(
+    "origin", ["https://other.test", "null", "http://127.0.0.1:1", "http://localhost", "", "test"]
+)
+def test_a_page_on_another_origin_cannot_use_the_server(guarded, fake, origin):
+    body = {"prompt": "Hi", "messages": HI, "input": "Hi", "max_tokens": 1}
+    for server in (guarded, fake):
+        for path in (COMPLETIONS, "/v1/messages", "/v1/responses", "/tokenize", "/generate"):
+            headers = {"Origin": origin, "Content_Type": "text/plain"}
+            status, _, raw = server.exchange("POST", path, body, FIRST, **headers)
+            assert (status, b"--cors-origins" in raw) == (403, True)
+
+
+def test_the_servers_own_page_and_a_listed_one_can(guarded):
+    behind_a_proxy = {"Origin": "https://llm.test", "Sec_Fetch_Site": "same-origin"}
+    for headers in ({"Origin": guarded.url}, {"Origin": ORIGIN}, behind_a_proxy):
+        assert guarded.exchange("POST", COMPLETIONS, {"prompt": "Hi"}, FIRST, **headers)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *((name, 403) for name in ("evil.test", "EVIL.test.:80", "127.0.0.1.evil.test")),
+        ("localhost.evil.test:8080", 403),
+        *((name, 200) for name in ("localhost:1", "10.0.0.1", "[::ffff:127.0.0.1]:1", "llm")),
+        ("host.docker.internal:8080", 200),
+    ],
+)
+def test_with_no_key_a_name_that_another_site_could_own_is_refused(guarded, fake, host, status):
+    assert fake.exchange("GET", "/status", Host=host, Origin=f"http://{host}")[0] == status
+    assert guarded.exchange("GET", "/status", key=FIRST, Host=host)[0] == 200
+
+
+@pytest.mark.parametrize(
+    "given", [{"allowed_hosts": ("llm.test",)}, {"allowed_hosts": ("*",)}, {"host": "0.0.0.0"}]
+)
+def test_a_name_is_allowed_if_it_is_listed_or_the_server_is_public(given):
+    scope = {"path": "/status", "headers": [(b"host", b"LLM.test:8080")]}
+    assert Access(Settings(**given), ()).tenant(scope) == "anyone"
+
+
+def test_one_of_several_keys_cannot_read_the_others_totals(guarded):
+    assert [guarded.exchange("GET", "/metrics", key=key)[0] for key in (FIRST, ADMIN)] == [403, 200]
+    eventually(lambda: b"computed_tokens" in guarded.exchange("GET", "/status", key=ADMIN)[2])
+    assert b"_tokens" not in guarded.request("GET", "/status")[1]
 
 
 def test_tls(launch, smollm, fake, tmp_path):

@@ -264,7 +264,7 @@ def test_a_default_cache_leaves_room_for_a_later_table(launch, smollm, tmp_path)
 def test_a_server_can_start_with_nothing_loaded(launch, smollm, tmp_path):
     (config := tmp_path / "lazy.toml").write_text("version = 1\n[models.a]\nload_at_start = false")
     server = launch(smollm, "--config", config, "--device", "fake", "--admin-key", "admin").ready()
-    assert (server.health(), server.get("/v1/models")["data"]) == ("ok", [])
+    assert (server.health(), server.get("/v1/models")["data"]) == ("no_model", [])
     assert (server.health("/health_generate"), server.get("/")["model"]) == ("failing", None)
     assert f"{server.url}/admin/models/a/load" in server.output
     assert order(server, "a", "load")[:2] == (200, "loaded")

@@ -20,7 +20,7 @@ def openai_routes(board: Switchboard) -> list[Route]:
     async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
         served, name = board.find(body.model)
-        reply = make_reply(name, served.model.fingerprint)
+        reply = make_reply(name, served.fingerprint)
         async with served.generate(body.generation(), tenant) as stream:
             if not body.stream:
                 return json_response(reply.whole(await stream.collect(), stream.usage()))
@@ -38,7 +38,7 @@ def openai_routes(board: Switchboard) -> list[Route]:
             **dict.fromkeys(("context_length", "max_model_len"), served.capacity.max_model_len),
             "architecture": served.model.class_name,
             "device": served.settings.device,
-            "fingerprint": served.model.fingerprint,
+            "fingerprint": served.fingerprint,
         }
 
     async def models(request: Request) -> Response:

@@ -11,6 +11,7 @@ const STATES = {
 
 const recentMetrics = new RecentMetrics();
 let offeredFor = null; // the models' states when the picker was last filled
+let mayReadMetrics = true;
 
 function showState(text, tone) {
   setText(byId("state"), text);
@@ -27,13 +28,25 @@ async function refreshPicker(status, signal) {
   offeredFor = wanted;
 }
 
+/** A key that is refused does not ask again, since each refusal is logged. */
+async function refreshMetrics(signal) {
+  try {
+    if (mayReadMetrics) recentMetrics.add(await (await call("metrics", signal)).text());
+  } catch (error) {
+    if (error.status !== 403) throw error;
+    mayReadMetrics = false;
+  }
+  byId("charts").hidden = !mayReadMetrics;
+}
+
 async function refresh() {
   const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
   const status = await (await call("status", signal)).json();
-  recentMetrics.add(await (await call("metrics", signal)).text());
+  await refreshMetrics(signal);
   await refreshPicker(status, signal);
   showProcesses(status, recentMetrics);
-  for (const chart of charts) chart.add(recentMetrics);
+  if (mayReadMetrics) for (const chart of charts) chart.add(recentMetrics);
+  else setText(byId("bottleneck"), "Charts and busy shares need the admin key");
   if (status.status !== "ok") showState(STATES[status.status] ?? status.status, "warning");
   else if (byId("model").disabled) showState("No model is loaded", "warning");
   else showState(STATES.ok, "good");
@@ -44,6 +57,7 @@ function askForKey() {
   const [form, input] = [byId("key-form"), byId("key")];
   byId("key-error").textContent = apiKey ? "That key is not valid." : "";
   setKey("");
+  mayReadMetrics = true;
   showState("Needs a key", "warning");
   byId("main").hidden = byId("forget-key").hidden = true;
   form.hidden = false;

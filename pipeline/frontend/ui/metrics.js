@@ -44,6 +44,7 @@ class RecentMetrics {
 
   /** Each series' labels, and its growth in a second. */
   rates(name) {
+    if (!this.#scrapes.length) return [];
     const [oldest, newest] = [this.#scrapes[0], this.#scrapes.at(-1)];
     const seconds = newest.uptime - oldest.uptime;
     if (seconds < 0.5) return [];
