@@ -12,6 +12,8 @@ Gibibytes = Annotated[float, Meta(gt=0, le=2**20)]
 Rate = Annotated[int, Meta(ge=1, le=2**48)]
 
 SECRETS = ("api_key", "admin_key")  # settings whose values no message may show
+# Leaving one of these out opens the server, so an empty or misspelt one is an error.
+ACCESS_SETTINGS = (*SECRETS, "api_key_file", "tls_cert", "tls_key")
 
 
 def flag_for(setting: str) -> str:
@@ -35,14 +37,17 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        about("how weights are stored; auto keeps the checkpoint's type"),
+        about(
+            "the type of the weights, the arithmetic and the KV cache; auto keeps the "
+            "checkpoint's. On the CPU the last two are float32 unless this is bfloat16"
+        ),
     ] = "auto"
     quantization: Annotated[Literal["none", "int8"], about("quantize the weights as they load")] = (
         "none"
     )
     speculative: Annotated[
         Literal["none", "ngram"],
-        about("guess tokens from the request's own, and check them at once"),
+        about("speculative decoding by n-gram lookup in the prompt and output"),
     ] = "none"
     max_model_len: Annotated[
         Count | None, about("the most tokens in a prompt and its output (default: the model's)")
@@ -50,10 +55,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     rope_scaling: Annotated[
         Name | None, about("extend the model's context: TYPE:FACTOR, such as yarn:4, or JSON")
     ] = None
-    max_num_seqs: Annotated[Count | None, about("the most requests that run at once")] = None
+    max_num_seqs: Annotated[
+        Count | None, about("the most requests that run at once (default: 64, or 256 on a GPU)")
+    ] = None
     max_num_batched_tokens: Annotated[Count | None, about("the most tokens in one step")] = None
     kv_cache_gb: Annotated[
-        Gibibytes | None, about("the size of the KV cache in GiB, on each rank")
+        Gibibytes | None, about("the KV cache's GiB on each rank (default: a share of the memory)")
     ] = None
     tensor_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=256)] | None,
@@ -84,7 +91,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         bool, about("cut a /v1/systemone state that is too long, in place of refusing it")
     ] = False
     max_queue: Annotated[
-        int, Meta(ge=0, le=2**24), about("the most requests that wait; the next gets a 429")
+        int,
+        Meta(ge=0, le=2**24),
+        about(
+            "the most requests that wait; when the queue is full, the API key with the most "
+            "queued requests loses its newest one, with a 429"
+        ),
     ] = 4096
     request_timeout: Annotated[
         Seconds | None, about("seconds after which a generation ends with what it has")
@@ -137,7 +149,9 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     spot_address: Annotated[
         Name | None, about("where --spot-drain asks (default: EC2's instance metadata service)")
     ] = None
-    api_key: Annotated[tuple[Name, ...], about("keys, one of which a client must send")] = ()
+    api_key: Annotated[
+        tuple[Name, ...], about("keys, one of which a client must send; a value is never split")
+    ] = ()
     api_key_file: Annotated[Name | None, about("a file of more keys, one on each line")] = None
     admin_key: Annotated[Name | None, about("the key that opens /admin")] = None
     requests_per_minute: Annotated[Rate | None, about("a limit for each key")] = None

@@ -48,7 +48,7 @@ def test_a_flag_beats_a_variable_a_table_the_top_and_the_default(read):
 
 def test_a_file_need_not_declare_a_model_and_a_flag_can_replace_its_only_one(read):
     [only] = read("version = 1\napi_key = 'k,l'", "--model-dir", "m").models
-    assert (only.settings.model_dir, only.settings.api_key) == ("m", ("k", "l"))
+    assert (only.settings.model_dir, only.settings.api_key) == ("m", ("k,l",))
     [only] = read("version = 1\n[models.a]\nmodel_dir = 'x'", PIPELINE_MODEL_DIR="y").models
     assert (only.name, only.settings.model_dir) == ("a", "y")
     with pytest.raises(StartupError, match="--model-dir cannot go with a file of several"):
@@ -94,17 +94,15 @@ def test_paths_start_at_the_files_folder(read, tmp_path):
         ("[models.a]", "[model.a]", "did you mean models?"),
         ("[models.a]", "[[models]]", "such as [models.NAME]"),
         ('"d-1.5"', "d-1.5", "put a name with dots in quotes"),
-        (
-            "port = 1",
-            'port = "80"',
-            'port cannot be "80": Expected `int`, got `str`; did you mean port = 80?',
-        ),
+        ("port = 1", 'port = "http"', 'port cannot be "http": Expected `int`, got `str`'),
+        ("port = 1", "port = 80.5", "port cannot be 80.5: Expected `int`, got `float`"),
         ("port = 1", "port = 70000", "port cannot be 70000: Expected `int` <= 65535"),
         ("port = 1", "port = 1979-05-27", 'port cannot be "1979-05-27"'),
         ("port = 1", "kv_cache_gb = nan", "kv_cache_gb cannot be NaN"),
-        ("port = 1", "host = 5", 'did you mean host = "5"?'),
-        ("port = 1", "batch_buckets = ['4']", "did you mean batch_buckets = [4]?"),
-        ("= false", '= "false"', "did you mean load_at_start = false?"),
+        ("port = 1", "host = 5", "host cannot be 5: Expected `str`, got `int`; put it in quotes"),
+        ("port = 1", "batch_buckets = ['x']", 'batch_buckets cannot be ["x"]: Expected `int`'),
+        ("= false", "= False", "TOML writes true and false in lower case"),
+        ("= false", '= "never"', "Expected `bool`"),
         ('"float32"', '"fp32"', 'dtype cannot be "fp32": did you mean float32?'),
         ('"c"]', '"d-1.5"]', "the name 'd-1.5' in [models.\"d-1.5\"] is taken"),
         ('model_dir = "org/d"', "", '[models."d-1.5"] has no model_dir'),

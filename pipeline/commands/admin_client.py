@@ -33,10 +33,10 @@ class Admin(NamedTuple):
             with error:
                 cause = f"HTTP {error.code}"
                 with suppress(ValueError, LookupError, TypeError):
-                    cause = json.load(error)["error"]["message"]
-            hint = " Give the server and this command the same PIPELINE_ADMIN_KEY."
-            hint *= error.code in (401, 403)
-            raise StartupError(f"{base} refused: {cause}{hint}") from None
+                    cause = str(json.load(error)["error"]["message"])
+            if error.code in (401, 403):
+                cause += " Give the server and this command the same PIPELINE_ADMIN_KEY."
+            raise StartupError(f"{base} refused: {cause}") from None
         except (OSError, ValueError, HTTPException) as error:
             hint = "; if it serves TLS, give https" * isinstance(error, RemoteDisconnected)
             cause = getattr(error, "reason", str(error))

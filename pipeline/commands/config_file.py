@@ -1,8 +1,8 @@
 """The config file: the flags as TOML keys, and a table for each model."""
 
-import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -12,12 +12,20 @@ import msgspec
 from msgspec import inspect
 
 from pipeline.checkpoint.files import read_edited
-from pipeline.config import SECRETS, Config, Declared, ModelSettings, Name, Settings, flag_for
+from pipeline.commands.values import TYPES, convert, describe, nearest, split_list
+from pipeline.config import (
+    ACCESS_SETTINGS,
+    Config,
+    Declared,
+    ModelSettings,
+    Name,
+    Settings,
+    flag_for,
+)
 from pipeline.errors import StartupError
 
 FORMAT_VERSION = 1
 
-TYPES = {each.name: each.type for each in msgspec.structs.fields(Settings)}
 MODEL_TYPES = {name: TYPES[name] for name in ModelSettings.__struct_fields__}
 MODEL_TYPES |= {"aliases": tuple[Name, ...], "load_at_start": bool}
 del MODEL_TYPES["served_model_name"]  # the table's name and its aliases say that
@@ -38,6 +46,12 @@ class Layers:
     def under(self, given: Values) -> Config:
         """`given` are flags and variables, which beat both."""
         server = Settings(**self.top | given)
+        no_keys = self.top.get("api_key") == () and not (server.api_key or server.api_key_file)
+        if no_keys and server.host not in ("127.0.0.1", "::1", "localhost"):
+            raise StartupError(
+                f"api_key is an empty list, so anyone who can reach {server.host} could use this "
+                "server; give it a key, or remove it"
+            )
         if not self.models:
             if self.name and "model_dir" not in given and not server.served_model_name:
                 server = msgspec.structs.replace(server, served_model_name=(self.name,))
@@ -63,6 +77,8 @@ def read_file(path: str) -> Layers:
         return read_document(tomllib.loads(text), folder)
     except tomllib.TOMLDecodeError as error:
         hint = "; a path with \\ goes in 'single quotes'" if "\\" in text else ""
+        if re.search(r"=\s*(?!true|false)(?i:true|false)\b", text):
+            hint += "; TOML writes true and false in lower case"
         raise StartupError(f"{path} is not valid TOML: {error}{hint}") from None
     except StartupError as error:
         raise StartupError(f"{path}: {error}") from None
@@ -119,42 +135,24 @@ def _advice(key: str, given: object, known: Collection[str]) -> str:
         return "did you mean models? The server's own settings go above the first table"
     if isinstance(given, dict):
         return 'put a name with dots in quotes, such as [models."qwen-2.5"]'
-    return _nearest(key.replace("-", "_"), {*known, *TYPES})
+    return nearest(key.replace("-", "_"), {*known, *TYPES})
 
 
 def _convert(key: str, given: object, kind: Any, where: str) -> Any:
-    described = inspect.type_info(kind)
-    described = described.type if isinstance(described, inspect.Metadata) else described
-    is_list = isinstance(described, inspect.VarTupleType)
-    value = [given] if is_list and not isinstance(given, list) else given
-    if is_list and key != "aliases" and isinstance(given, str):  # as a flag's value is
-        value = given.replace(",", " ").split() or [""]
-    if "\\x00" in repr(value):
+    if "\\x00" in repr(given):
         raise StartupError(f"{key}{where} has a NUL character")
-    if "\ufffd" in str(value):
+    if "\ufffd" in str(given):
         raise StartupError(f"{key}{where} is not UTF-8: save the file in that encoding")
+    is_list = isinstance(describe(kind), inspect.VarTupleType) and key != "aliases"
+    value = split_list(key, given) if is_list and isinstance(given, str) else given
     try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        reason = str(error).replace(" | null", "")
-    if isinstance(described, inspect.LiteralType):
-        reason = _nearest(str(given), [str(choice) for choice in described.values])
-    elif key not in SECRETS:
-        for guess in (value, str(value)):
-            try:
-                meant = msgspec.convert(guess, kind, strict=False)
-            except msgspec.ValidationError:
-                continue
-            if meant is not None and (guess is value or not isinstance(value, list | dict)):
-                reason += f"; did you mean {key} = {json.dumps(meant)}?"
-            break
-    shown = "that" if key in SECRETS else json.dumps(given, default=str, ensure_ascii=False)
+        return convert(key, value, kind)
+    except ValueError as error:
+        reason = str(error)
+    shown = "that" if key in ACCESS_SETTINGS else json.dumps(given, default=str, ensure_ascii=False)
+    if reason.startswith("Expected `str`") and isinstance(given, int | float):
+        reason += "; put it in quotes"
     raise StartupError(f"{key}{where} cannot be {shown}: {reason}")
-
-
-def _nearest(word: str, choices: Collection[str]) -> str:
-    [nearest] = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)
-    return f"did you mean {nearest}?"
 
 
 def _table(name: str) -> str:

@@ -1,6 +1,7 @@
 """Flags, environment variables and a file become a Config."""
 
 import argparse
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,7 +11,9 @@ from msgspec.structs import FieldInfo
 
 from pipeline import VERSION
 from pipeline.commands.config_file import Layers, read_file
-from pipeline.config import SECRETS, Config, Settings, flag_for
+from pipeline.commands.values import convert_text
+from pipeline.commands.variables import VARIABLES, check_spelling
+from pipeline.config import ACCESS_SETTINGS, Config, Settings, flag_for
 from pipeline.errors import StartupError
 
 PROGRAM = "neuron-pipeline"
@@ -43,6 +46,21 @@ class Command(NamedTuple):
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises StartupError, and never repeats a stray value, which could be a key."""
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        for word in arguments:
+            # argparse would take this for a value of the flag before it.
+            if joined := re.match(r"\s*(--[a-z][\w-]*)\s", word):
+                self.error(f"give {joined[1]} and its value as separate arguments")
+        parsed, unknown = self.parse_known_args(arguments)
+        if flags := [word for word in unknown if word.startswith("--")]:
+            self.error(f"unknown flag {re.split('[=:]', flags[0])[0]}")
+        if unknown:
+            commands = ", ".join(COMMANDS)
+            self.error(f"a value has no flag before it, or a command is not one of {commands}")
+        return parsed
+
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message} (see --help)")
 
@@ -68,17 +86,14 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
         if field.name in GROUPS:
             group = parser.add_argument_group(GROUPS[field.name])
         group.add_argument(flag_for(field.name), **_argparse_options(field))
-    parsed, unknown = parser.parse_known_args(rest)
-    if unknown:  # the value after a mistyped flag could be a key
-        names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        stray = f"a value has no flag before it, or a command is not one of {', '.join(COMMANDS)}"
-        parser.error(f"unknown flag {names[0]}" if names else stray)
-    flags = vars(parsed)
+    flags = vars(parser.parse(rest))
 
     given = from_environment(environment, skip={key for key in flags if flags[key] is not None})
     for field in fields:
         if flags[field.name] is not None:
-            given[field.name] = _convert(flags[field.name], field, flag_for(field.name))
+            given[field.name] = convert_text(field.name, flags[field.name], flag_for(field.name))
+    if flags["config"] == "":  # an unset shell variable, and the file may hold the keys
+        parser.error("--config is empty")
     path = flags["config"] or environment.get("PIPELINE_CONFIG")
     config = (read_file(path) if path else Layers()).under(given)
     if not config.models[0].settings.model_dir and name != "doctor":
@@ -87,12 +102,20 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
 
 
 def from_environment(environment: Mapping[str, str], skip: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the settings that variables give, other than those in `skip`.
+
+    An empty variable counts as unset, except that one for a key or for TLS is an error.
+    """
+    check_spelling(environment)
     values = {}
-    for field in msgspec.structs.fields(Settings):
-        variable = f"PIPELINE_{field.name.upper()}"
-        if field.name not in skip and (text := environment.get(variable)):
-            values[field.name] = _convert([text] if field.default == () else text, field, variable)
-    return values
+    for variable, name in VARIABLES.items():
+        text = environment.get(variable)
+        # Kubernetes sets PIPELINE_PORT to the address of a Service that is named pipeline.
+        if text is None or (name == "port" and text.startswith("tcp://")):
+            continue
+        if name in ACCESS_SETTINGS or (text and name not in skip):
+            values[name] = convert_text(name, text, variable)
+    return {name: value for name, value in values.items() if name not in skip}
 
 
 def _commands() -> str:
@@ -112,23 +135,7 @@ def _argparse_options(field: FieldInfo) -> dict[str, Any]:
     elif field.default not in (None, ""):
         options["help"] += f" (default: {field.default})"
     if isinstance(described.type, inspect.LiteralType):
-        options |= {"choices": described.type.values, "type": str.lower}
+        options["metavar"] = f"{{{','.join(map(str, described.type.values))}}}"
     elif field.default is not False:
-        options["metavar"] = "VALUE"
+        options["metavar"] = field.name.upper()
     return options
-
-
-def _convert(given: object, field: FieldInfo, source: str) -> Any:
-    options = _argparse_options(field)
-    if "choices" in options:
-        given = str(given).lower()
-    if isinstance(given, list):
-        # An unset shell variable must not pass for "no keys".
-        given = [word for each in given for word in each.replace(",", " ").split() or [""]]
-    try:
-        return msgspec.convert(given, field.type, strict=False)
-    except msgspec.ValidationError as error:
-        reason = f"choose from {', '.join(options['choices'])}" if "choices" in options else error
-        reason = str(reason).replace(" | null", "")
-        shown = "that" if field.name in SECRETS else repr(given)
-        raise StartupError(f"{source} cannot be {shown}: {reason}") from None

@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pipeline.commands.admin_client import Admin
-from pipeline.commands.flags import COMMANDS, PROGRAM, Parser
+from pipeline.commands.flags import COMMANDS, PROGRAM, Parser, from_environment
 from pipeline.commands.flame import local_pids, spying
+from pipeline.commands.values import TYPES, convert_text
 from pipeline.errors import StartupError
 from pipeline.supervisor.background import in_thread
 from pipeline.telemetry.summary import summarize
@@ -20,7 +21,7 @@ REFUSAL_SECONDS = 0.1  # by then the server has begun to record, or has said why
 
 def add_tool_arguments(parser: argparse.ArgumentParser) -> None:
     about = "also take a py-spy flame graph of each process with this role, on this machine"
-    parser.add_argument("--flame", choices=ROLES, help=about)
+    parser.add_argument("--flame", choices=ROLES, type=str.lower, help=about)
     parser.add_argument("--torch", action="store_true", help="add torch's profile of the engine")
 
 
@@ -31,11 +32,18 @@ def profile(arguments: Sequence[str]) -> int:
     parser.add_argument("--seconds", type=float, default=5.0, help="default: 5")
     parser.add_argument("--output", type=Path, default="trace.json", help="default: %(default)s")
     add_tool_arguments(parser)
-    given = parser.parse_args(arguments)
-    admin = Admin(given.url, given.admin_key or os.environ.get("PIPELINE_ADMIN_KEY"))
+    given = parser.parse(arguments)
+    admin = Admin(given.url, _admin_key(given.admin_key))
     with profiling(admin, given.seconds, given.output, given.flame, given.torch) as trace:
         trace.exception()
     return 0
+
+
+def _admin_key(flag: str | None) -> str | None:
+    """The key from the flag or its variable, read as the server reads it."""
+    if flag is not None:
+        return str(convert_text("admin_key", flag, "--admin-key"))
+    return from_environment(os.environ, skip=TYPES.keys() - {"admin_key"}).get("admin_key")
 
 
 @contextmanager

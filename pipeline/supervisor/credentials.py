@@ -1,5 +1,6 @@
 """Checks the keys, the origins and the certificate before anything starts. Shows no key."""
 
+import logging
 import re
 import ssl
 from typing import NoReturn
@@ -10,7 +11,9 @@ from pipeline.checkpoint.files import read_edited
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 
-KEY = re.compile(r"[!-~]+")
+log = logging.getLogger(__name__)
+
+KEY = re.compile(r"[!-~]([ -~]*[!-~])?")  # what an HTTP header carries unchanged
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@\s]+")
 HOST_NAME = re.compile(r"\*|[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
@@ -21,6 +24,8 @@ def settle_access(settings: Settings) -> Settings:
     for flag, given in (("--api-key", settings.api_key), ("--admin-key", admin)):
         for key in given:
             _check_key(key, flag)
+    if any("," in key or " " in key for key in settings.api_key):
+        log.warning("an API key has a comma or a space: it is one key, not a list of them")
     from_file = _read_keys(settings.api_key_file) if settings.api_key_file else []
     keys = (*settings.api_key, *from_file)
     if settings.admin_key in keys:
@@ -39,15 +44,18 @@ def settle_access(settings: Settings) -> Settings:
 
 def _check_key(key: str, source: str) -> None:
     if not KEY.fullmatch(key):
-        raise StartupError(f"{source}: a key must be printable ASCII, with no spaces")
+        raise StartupError(f"{source}: a key must be printable ASCII, on one line")
 
 
 def _read_keys(path: str) -> list[str]:
-    lines = read_edited(path, "--api-key-file").splitlines()
+    lines = re.split(r"\r\n?|\n", read_edited(path, "--api-key-file"))
     keys = []
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):
-            _check_key(line, f"--api-key-file {path}, line {number}")
+            source = f"--api-key-file {path}, line {number}"
+            if " #" in line:
+                raise StartupError(f"{source}: a comment needs a line of its own")
+            _check_key(line, source)
             keys.append(line)
     if not keys:
         raise StartupError(f"--api-key-file {path} has no keys")
