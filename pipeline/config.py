@@ -33,8 +33,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     ] = ()
     device: Annotated[
         Literal["auto", "cpu", "cuda", "neuron", "xla", "fake"],
-        about("where the model runs; auto is neuron if there is a chip, and otherwise cpu"),
+        about("where the model runs; auto tries neuron, then cuda, then cpu"),
     ] = "auto"
+    skip_self_test: Annotated[
+        bool, about("do not compare a GPU or Neuron chip with the CPU before its first use")
+    ] = False
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         about(

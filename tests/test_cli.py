@@ -15,6 +15,7 @@ EXAMPLES = {
     "port": ("9000", 9000),
     "served_model_name": ("one", ("one",)),
     "device": ("fake", "fake"),
+    "skip_self_test": ("true", True),
     "dtype": ("float32", "float32"),
     "max_model_len": ("100", 100),
     "rope_scaling": ("yarn:4", "yarn:4"),
