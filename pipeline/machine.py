@@ -1,18 +1,13 @@
 """The cores, memory and disk that this process may use, container limits included."""
 
-import atexit
-import logging
 import math
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-
-log = logging.getLogger(__name__)
 
 GIB = 2**30
 
@@ -87,20 +82,6 @@ def cache_folder() -> Path:
     return Path(
         os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "neuron-pipeline"
     )
-
-
-def writable(folder: Path) -> Path:
-    """Containers often have a read-only home. Then what is built lasts for this run only."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        log.warning(
-            "cannot keep the kernels in %s (%s); set XDG_CACHE_HOME", folder, error.strerror
-        )
-        folder = Path(tempfile.mkdtemp())
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -3,7 +3,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.checkpoint.matchers import Matchers
-from pipeline.engine_proc.backends import create_backend
+from pipeline.engine_proc.backends import build_cache, create_backend
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.guide import Guides
@@ -15,6 +15,7 @@ from pipeline.transport import Mailbox
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     [detokenizer] = assignment.peers["detokenizer"]
     assignment.model.check_weights()
+    build_cache.fall_back_to(assignment.socket_folder)
     team = Team(assignment.meeting_file, assignment.peers["rank"], mailbox.send)
     backend = create_backend(assignment.settings, assignment.model, team)
     matchers = Matchers(assignment.model)

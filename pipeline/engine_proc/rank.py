@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from pipeline.engine_proc.backends import build_cache
 from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.collectives import Gloo
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
@@ -50,6 +51,7 @@ class Rank(Stage[ToRank]):
 
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
+    build_cache.fall_back_to(assignment.socket_folder)
     serve(Rank(assignment), mailbox, assignment.name)
 
 

@@ -1,9 +1,11 @@
+import os
 import platform
-import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from pipeline.engine_proc.backends.cpu import build, library
+from pipeline.engine_proc.backends import build_cache
+from pipeline.engine_proc.backends.cpu import backend, build, library
 
 
 @pytest.fixture
@@ -41,12 +43,57 @@ def test_a_failed_build_says_why_and_leaves_nothing(sources):
     assert not list(sources.parent.glob(f"{sources.name}-cache/*/kernels/*"))
 
 
-def test_a_cache_that_cannot_be_written_still_gives_kernels(sources, monkeypatch, caplog):
+@pytest.fixture
+def builds(sources, monkeypatch, caplog):
+    """Returns a function that counts the compiler's runs."""
+    names = [*library.SIGNATURES, "program_new"]
+    exports = "".join(f'extern "C" void {name}() {{}}\n' for name in names)
+    (sources / "library.cpp").write_text(f"#pragma GCC visibility push(default)\n{exports}")
+    monkeypatch.setattr(build_cache, "_fallback", None)
+    caplog.set_level("INFO")
+    return lambda: caplog.text.count("compiling the")
+
+
+@pytest.fixture
+def noexec(monkeypatch):
+    """As if the cache folder were mounted so."""
+    real = library.ctypes.CDLL
+
+    def load(path):
+        if path.startswith(os.environ["XDG_CACHE_HOME"]):
+            raise OSError(f"{path}: failed to map segment from shared object")
+        return real(path)
+
+    monkeypatch.setattr(library.ctypes, "CDLL", load)
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+
+
+def test_a_cache_that_cannot_be_written_costs_one_build(sources, builds, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(sources / "library.cpp"))
-    built = build.build(build.PORTABLE)
-    assert built.stat().st_size
-    assert "XDG_CACHE_HOME" in caplog.text
-    shutil.rmtree(built.parent)
+    for _ in range(3):
+        assert backend._buildable_variant()
+    assert (builds(), caplog.text.count("set XDG_CACHE_HOME")) == (1, 1)
+
+
+def test_a_noexec_cache_costs_one_build(builds, noexec):
+    for _ in range(3):
+        assert backend._buildable_variant()
+    assert builds() == 1
+
+
+def test_a_library_that_loads_its_own_files_is_kept_off_a_noexec_cache(builds, noexec, tmp_path):
+    build_cache.fall_back_to(tmp_path)
+    assert build_cache.writable_folder("triton", executable=True) == tmp_path / "triton"
+
+
+def test_no_other_variant_is_built_if_the_system_loads_none(builds, monkeypatch, caplog):
+    def refuse(_):
+        raise OSError("denied by policy")
+
+    monkeypatch.setattr(library.ctypes, "CDLL", refuse)
+    assert backend._buildable_variant() is None
+    assert builds() == 2  # the first might have been damaged
+    assert "denied by policy" in caplog.text
 
 
 def test_a_damaged_build_is_replaced(tmp_path, monkeypatch):

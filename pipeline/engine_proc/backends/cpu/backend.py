@@ -15,7 +15,7 @@ from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.backends.collectives import Collectives, Gloo
 from pipeline.engine_proc.backends.cpu import speed
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
-from pipeline.engine_proc.backends.cpu.library import load_library
+from pipeline.engine_proc.backends.cpu.library import LoadError, load_library
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend, on_every_rank
@@ -113,12 +113,16 @@ def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collec
 
 
 def _buildable_variant() -> Variant | None:
+    cause: Exception
     for variant in supported_variants():
         try:
             load_library(variant)
         except BuildError as error:
             cause = error
             log.debug("cannot use the %s kernels: %s", variant.name, error)
+        except LoadError as error:  # which another variant would not escape
+            cause = error
+            break
         else:
             return variant
     log.warning("no native kernels, falling back to plain torch, several times slower: %s", cause)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.machine import cache_folder, cpu_flags, writable
+from pipeline.engine_proc.backends import build_cache
+from pipeline.machine import cpu_flags
 from pipeline.sizing.limits import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
@@ -61,12 +62,11 @@ def build(variant: Variant, afresh: bool = False) -> Path:
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     name = f"{variant.name}-{digest.hexdigest()[:16]}.so"
-    library = cache_folder() / "kernels" / name
-    if os.path.exists(library) and not afresh:
+    if not afresh and (library := build_cache.find(f"kernels/{name}")):
         return library
 
     command = [*_compiler(), *flags, str(SOURCES / "library.cpp")]
-    library = writable(library.parent) / name
+    library = build_cache.writable_folder("kernels") / name
     log.info("compiling the %s kernels into %s", variant.name, library.parent)
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         output = Path(scratch, name)

@@ -1,9 +1,12 @@
 """The compiled kernels, through ctypes. The structures mirror those in kernels/."""
 
 import ctypes
+import os
+import shutil
 from ctypes import c_double, c_float, c_int64, c_void_p
+from pathlib import Path
 
-from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, build
+from pipeline.engine_proc.backends.cpu.build import Variant, build
 
 STEP_ARRAYS = (
     "token_ids",
@@ -79,17 +82,31 @@ SIGNATURES: dict[str, list[type]] = {
 }
 
 
+class LoadError(Exception):
+    """The system does not let this process load a library that it has just compiled."""
+
+
 def load_library(variant: Variant) -> ctypes.CDLL:
+    """Returns the variant's kernels, compiled now if need be. Raises BuildError or LoadError."""
     try:
         try:
-            library = ctypes.CDLL(str(build(variant)))
+            library = _open(build(variant))
         except OSError:  # the cached file is damaged
-            library = ctypes.CDLL(str(build(variant, afresh=True)))
+            library = _open(build(variant, afresh=True))
     except OSError as error:
-        raise BuildError(str(error)) from None
+        raise LoadError(str(error)) from None
     for name, arguments in SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [c_void_p, *arguments], None
     library.program_new.argtypes, library.program_new.restype = [c_int64], c_void_p
     library.program_size.restype = c_int64
     return library
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    """On a noexec mount, such as systemd's CacheDirectory, it loads a copy in memory."""
+    if os.statvfs(path).f_flag & os.ST_NOEXEC:
+        # The loader knows a library by its path, so the descriptor is never closed and reused.
+        copy = Path(f"/proc/self/fd/{os.memfd_create(path.name)}")
+        path = shutil.copyfile(path, copy)
+    return ctypes.CDLL(str(path))

@@ -11,6 +11,7 @@ import triton
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
+from pipeline.engine_proc.backends import build_cache
 from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
 from pipeline.engine_proc.backends.base import NOT_FINITE, Team
 from pipeline.engine_proc.backends.collectives import Collectives, Nccl
@@ -20,7 +21,6 @@ from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.errors import StartupError
-from pipeline.machine import cache_folder, writable
 from pipeline.messages import Sampling
 from pipeline.sizing import limits as sizing
 from pipeline.sizing.limits import Limits, compute_dtype, plan_limits
@@ -68,7 +68,7 @@ def load_device(
     if properties.major < 8:
         raise StartupError(f"--device cuda needs an Ampere GPU or later, not {properties.name}")
     if "TRITON_CACHE_DIR" not in os.environ:
-        os.environ["TRITON_CACHE_DIR"] = str(writable(cache_folder() / "triton"))
+        os.environ["TRITON_CACHE_DIR"] = str(build_cache.writable_folder("triton", executable=True))
     ranks = Nccl(meeting_file, rank, settings.ranks) if settings.ranks > 1 else Collectives()
     dtype = getattr(torch, compute_dtype(settings, model.architecture))
     ops = CudaOps(gpu, properties.multi_processor_count, dtype, ranks, settings.int8)
