@@ -82,7 +82,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         folder=str(folder.resolve()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
         architecture=architecture,
-        class_name=FAMILIES[read_json(folder / "config.json", dict[str, Any])["model_type"]][0],
+        class_name=FAMILIES[read_json(folder / "config.json", dict[str, Any])["model_type"]].name,
         eos_token_ids=frozenset(token for token in ends if 0 <= token < architecture.vocab_size),
         defaults=read_json(folder / "generation_config.json", SamplingDefaults, optional=True),
         chat_template=template,

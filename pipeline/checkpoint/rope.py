@@ -37,6 +37,7 @@ def parse_rope(given: dict[str, Any], theta: float, positions: int) -> Rope:
     fields: dict[str, Any] = {"rope_theta": theta, "original_max_position_embeddings": positions}
     fields |= {name: value for name, value in given.items() if value is not None}
     fields.setdefault("rope_type", fields.pop("type", "default"))
+    fields.pop("attn_factor", None)  # llama.cpp's and vLLM's name, which transformers ignores
     try:
         rope = msgspec.convert(fields, Rope)
     except msgspec.ValidationError as error:

@@ -3,8 +3,9 @@
 The defaults in those files are transformers', which leaves them out of some configs.
 """
 
+import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,16 +19,27 @@ from pipeline.checkpoint.families.qwen3 import Qwen3
 from pipeline.checkpoint.families.qwen3_moe import Qwen3Moe
 from pipeline.checkpoint.files import read_json
 from pipeline.checkpoint.rope import stretch
+from pipeline.checkpoint.tensors import HEAD, stores_own_head
 from pipeline.errors import StartupError
 
-FAMILIES: dict[str, tuple[str, type[Config]]] = {
-    "llama": ("LlamaForCausalLM", Llama),
-    "mistral": ("MistralForCausalLM", Mistral),
-    "qwen2": ("Qwen2ForCausalLM", Qwen2),
-    "qwen3": ("Qwen3ForCausalLM", Qwen3),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", Qwen3Moe),
-    "gemma4_text": ("Gemma4ForCausalLM", Gemma4),
-    "gemma4": ("Gemma4ForConditionalGeneration", Gemma4Wrapper),
+log = logging.getLogger(__name__)
+
+
+class Family(NamedTuple):
+    config: type[Config]
+    name: str  # of the class in transformers
+    aliases: tuple[str, ...]  # other classes whose checkpoints that one loads
+
+
+FAMILIES = {
+    "llama": Family(Llama, "LlamaForCausalLM", ("LlamaModel",)),
+    "mistral": Family(Mistral, "MistralForCausalLM", ("MistralModel", "MinistralForCausalLM")),
+    "ministral": Family(Mistral, "MinistralForCausalLM", ("MinistralModel", "MistralForCausalLM")),
+    "qwen2": Family(Qwen2, "Qwen2ForCausalLM", ("Qwen2Model",)),
+    "qwen3": Family(Qwen3, "Qwen3ForCausalLM", ("Qwen3Model",)),
+    "qwen3_moe": Family(Qwen3Moe, "Qwen3MoeForCausalLM", ("Qwen3MoeModel",)),
+    "gemma4_text": Family(Gemma4, "Gemma4ForCausalLM", ("Gemma4TextModel",)),
+    "gemma4": Family(Gemma4Wrapper, "Gemma4ForConditionalGeneration", ("Gemma4Model",)),
 }
 
 
@@ -35,17 +47,21 @@ def read_architecture(folder: Path, rope_scaling: str | None = None) -> Architec
     path = folder / "config.json"
     config = read_json(path, dict[str, Any])
     model_type, classes = config.get("model_type"), config.get("architectures")
-    expected, family = FAMILIES.get(str(model_type), (None, None))
-    if family is None or (classes and classes != [expected]):
+    family = FAMILIES.get(str(model_type))
+    if not family or (classes and classes not in ([x] for x in (family.name, *family.aliases))):
         name = classes[0] if isinstance(classes, list) and classes else "with no name"
         raise StartupError(
             f"unsupported architecture {name} (model_type {model_type!r}) in {path}; "
-            f"supported: {', '.join(name for name, _ in FAMILIES.values())}"
+            f"supported: {', '.join(each.name for each in FAMILIES.values())}"
         )
     try:
-        architecture = _checked(msgspec.convert(config, family).architecture())
+        architecture = _checked(msgspec.convert(config, family.config).architecture())
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from None
+    embedding = f"{architecture.prefix}.embed_tokens.weight"
+    if architecture.tied_head and stores_own_head(folder, embedding):  # as after a LoRA merge
+        log.warning("%s sets tie_word_embeddings, but %s differs and is used", path, HEAD)
+        architecture = msgspec.structs.replace(architecture, tied_head=False)
     try:
         return _extended(architecture, rope_scaling) if rope_scaling else architecture
     except ValueError as error:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.tensors import HEAD
 from pipeline.engine_proc.models.layers import Attention, Embedding, Norm, Parts
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, Ops, parameter
 from pipeline.engine_proc.models.rope import rope_angles
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.errors import StartupError
 
 
 class Decoder(nn.Module):
@@ -23,18 +22,14 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(self.make_layer(parts, n) for n in range(len(shape.layers)))
         self.norm = Norm(parts, f"{prefix}.norm")
 
-        table, sizes = f"{prefix}.embed_tokens.weight", [shape.vocab_size, shape.hidden_size]
+        table, self.head = f"{prefix}.embed_tokens.weight", None
+        if shape.tied_head:  # the one matrix is stored under either name, or under both
+            table = HEAD if HEAD in weights and table not in weights else table
+            weights.skip(HEAD)
         self.embedding = Embedding(parts, table, shape.hidden_size)
-        self.head = None
         if not shape.tied_head:
-            mine = weights.part(shape.vocab_size)
-            self.head = ops.matrix(weights.matrix("lm_head.weight", sizes, mine))
-        elif "lm_head.weight" in weights and not torch.equal(
-            weights.matrix("lm_head.weight", sizes), weights.matrix(table, sizes)
-        ):
-            raise StartupError(
-                "tie_word_embeddings is set, but lm_head.weight is a different matrix"
-            )
+            sizes, mine = [shape.vocab_size, shape.hidden_size], weights.part(shape.vocab_size)
+            self.head = ops.matrix(weights.matrix(HEAD, sizes, mine))
 
         ropes = [(layer.rope, layer.head_size) for layer in shape.layers]
         distinct = list(dict.fromkeys(ropes))

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pipeline.checkpoint.files import weight_files
+from pipeline.checkpoint.tensors import bare_name
 from pipeline.errors import StartupError
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -21,11 +22,12 @@ class Weights:
         self._dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self._rank, self._ranks = rank, ranks
         self._files = self._open()
+        self._stored_names = self._by_bare_name()
         # Old checkpoints store these, which follow from the config.
         self._unused = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return bare_name(name) in self._stored_names
 
     def element_size(self) -> int:
         """Bytes for each matrix element, once loaded."""
@@ -63,7 +65,8 @@ class Weights:
         return self.vector(name, size) * (self._rank == 0)
 
     def skip(self, *prefixes: str) -> None:
-        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+        bare = tuple(map(bare_name, prefixes))
+        self._unused = {name for name in self._unused if not bare_name(name).startswith(bare)}
 
     def check_all_used(self, besides: tuple[str, ...]) -> None:
         self.skip(*besides)
@@ -85,9 +88,17 @@ class Weights:
             files.update(dict.fromkeys(file.keys(), file))
         return files
 
+    def _by_bare_name(self) -> dict[str, str]:
+        names: dict[str, str] = {}
+        for name in self._files:
+            if (other := names.setdefault(bare_name(name), name)) != name:
+                raise StartupError(f"{self._folder} has one weight twice: {other} and {name}")
+        return names
+
     def _take(self, name: str, shape: list[int]) -> Tensor:
-        if name not in self._files:
+        if name not in self:
             raise StartupError(f"the weight {name} is missing from {self._folder}")
+        name = self._stored_names[bare_name(name)]
         stored = self._files[name].get_slice(name)
         if stored.get_dtype() not in FLOAT_TYPES:
             raise StartupError(f"the weight {name} is {stored.get_dtype()}, which is not supported")

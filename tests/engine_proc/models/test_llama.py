@@ -86,12 +86,3 @@ def test_nan_fails_one_request_and_leaves_nothing_behind_in_its_blocks(tiny, var
     driver.submit("poisoned", [5] * 15, 30)
     assert driver.run("beside", [9, 8], 30) == driver.run("after", [9, 8], 30) == expected
     assert [output.finish for output in driver.outputs["poisoned"]] == ["not_finite"]
-
-
-def test_a_tied_head_that_is_stored_too_must_be_the_embedding(tiny):
-    folder = tiny(tie_word_embeddings=True)
-    edit_weights(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] * 1}))
-    assert cpu_driver(folder).run("a", PROMPT, 1)
-    edit_weights(folder, lambda t: t["lm_head.weight"].mul_(2))
-    with pytest.raises(StartupError, match="tie_word_embeddings"):
-        cpu_driver(folder)
