@@ -136,12 +136,13 @@ class Refused(Message):
 # Frontend to engine
 
 
-class TokenRules(Record):
+class TokenRules(Record, frozen=True, cache_hash=True):
     """What a model's generation_config.json bans or biases, for every request."""
 
-    # Each biases its last token wherever the others come just before. A ban is -inf.
-    sequence_bias: list[tuple[list[int], float]] = []
-    banned_first: list[int] = []  # as the output's first token
+    # A sequence biases or bans its last token wherever the others come just before.
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    banned: tuple[tuple[int, ...], ...] = ()
+    banned_first: tuple[int, ...] = ()  # as the output's first token
     no_repeat_ngram_size: int = 0
 
 

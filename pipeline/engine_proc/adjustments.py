@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.engine_proc.logits import Floats
 from pipeline.engine_proc.request import Request
+from pipeline.engine_proc.token_rules import as_arrays, tables_for
 
 # What to add to eight logits, for each byte of a grammar's mask.
 _BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -17,7 +18,7 @@ _BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype
 class Stage(IntEnum):
     """In transformers' order. Each adds its values, except that REPETITION's are factors."""
 
-    BIAS, REPETITION, FREQUENCY, MIN_TOKENS = range(4)
+    SEQUENCE_BIAS, BIAS, REPETITION, FREQUENCY, BANS, MIN_TOKENS = range(6)
 
 
 class Edit(NamedTuple):
@@ -26,10 +27,18 @@ class Edit(NamedTuple):
     values: Floats
 
 
-def edits_of(request: Request) -> Iterator[Edit]:
+def edits_of(request: Request) -> list[Edit]:
+    """At most one for each stage, in their order. None is empty."""
+    return [edit for edit in _edits(request) if len(edit.ids)]
+
+
+def _edits(request: Request) -> Iterator[Edit]:
     sampling, tokens = request.sampling, request.tokens
-    if bias := sampling.logit_bias:
-        yield Edit(Stage.BIAS, np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32))
+    rules = tables_for(sampling.rules) if sampling.rules else None
+    if rules:
+        yield Edit(Stage.SEQUENCE_BIAS, *rules.biases(tokens))
+    if sampling.logit_bias:
+        yield Edit(Stage.BIAS, *as_arrays(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
         seen = np.array(tokens, np.intp)
         yield Edit(Stage.REPETITION, seen, np.full(len(seen), penalty, np.float32))
@@ -38,6 +47,8 @@ def edits_of(request: Request) -> Iterator[Edit]:
         ids, counts = np.unique(tokens[request.prompt_length :], return_counts=True)
         penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
         yield Edit(Stage.FREQUENCY, ids.astype(np.intp), -penalties.astype(np.float32))
+    if rules:
+        yield Edit(Stage.BANS, *rules.bans(tokens, first=not has_output))
     if too_short(request) and sampling.stop_token_ids:
         stops = np.fromiter(sampling.stop_token_ids, np.intp)
         yield Edit(Stage.MIN_TOKENS, stops, np.full(len(stops), -np.inf, np.float32))

@@ -3,7 +3,8 @@ import json
 import msgspec
 import pytest
 
-from pipeline.checkpoint.model import SamplingDefaults, read_model
+from pipeline.checkpoint.generation import SamplingDefaults
+from pipeline.checkpoint.model import read_model
 from pipeline.config import Settings
 from pipeline.frontend.openai.requests import ChatBody, CompletionBody
 from pipeline.frontend.parsing import parse

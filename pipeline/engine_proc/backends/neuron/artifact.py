@@ -26,10 +26,13 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 # The code that the graphs are traced from.
 GRAPH_SOURCES = [
+    "logits.py",
     "models/*.py",
     "backends/batch.py",
+    "backends/collectives.py",
     "backends/graph.py",
     "backends/torch_ops.py",
+    "backends/neuron/compiler.py",
     "backends/neuron/sdk.py",
 ]
 
