@@ -1,31 +1,40 @@
-"""From --model-dir to a folder on disk."""
+"""From --model-dir to a folder on disk. huggingface_hub is imported late, because it is slow."""
 
+import glob
+import logging
 import os
 import re
+import time
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal
 
 from pipeline.checkpoint.families import read_architecture
-from pipeline.checkpoint.files import weight_files
+from pipeline.checkpoint.files import (
+    CONFIG_FILES,
+    SINGLE_WEIGHTS,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS_INDEX,
+    shard_names,
+    weight_names,
+)
+from pipeline.checkpoint.generation import read_generation_config
 from pipeline.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 Needs = Literal["config", "text", "weights"]
 
 HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
-TEXT_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
-FILES: dict[Needs, list[str]] = {
-    "config": ["config.json"],
-    "text": TEXT_FILES,
-    "weights": [*TEXT_FILES, "model*.safetensors", "model.safetensors.index.json"],
-}
+TEXT_FILES = CONFIG_FILES + TOKENIZER_FILES + TEMPLATE_FILES
 HUB_TIMEOUT_SECONDS = 10
+RETRY_PAUSES = (1, 2, 4)  # in seconds
+RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class _DownloadError(Exception):
+    """Why the hub did not give a model."""
 
 
 def default_name(model_dir: str) -> str:
@@ -39,53 +48,127 @@ def locate_model(model_dir: str, needs: Needs = "weights") -> Path:
     """The folder, downloaded if need be."""
     if os.path.isdir(folder := os.path.expanduser(model_dir)):
         return Path(folder)
-    match = HUB_ID.fullmatch(model_dir)
-    if not match or os.path.exists(folder):
-        raise StartupError(f"--model-dir {model_dir} is not a folder")
-    source = (match["id"], match["revision"], needs)
-    return _cached(*source) or _download(*source)
+    match, refusal = HUB_ID.fullmatch(model_dir), f"--model-dir {model_dir} is not a folder"
+    if not match or os.path.lexists(folder):
+        raise StartupError(refusal)
+    # A mistyped folder must not be taken for someone's model on the hub.
+    if os.path.lexists(parent := model_dir.partition("/")[0]):
+        raise StartupError(f"{refusal}, and is not taken for a hub id because ./{parent} exists")
+    try:
+        return _from_cache_or_hub(match["id"], match["revision"], needs)
+    except _DownloadError as error:
+        raise StartupError(f"{refusal}, and cannot be downloaded: {error}") from None
+
+
+def _from_cache_or_hub(repository: str, revision: str | None, needs: Needs) -> Path:
+    """A restart neither waits for the hub nor changes the model."""
+    import huggingface_hub as hub
+
+    folder = _cached(repository, revision, needs)
+    if folder is None:
+        return _download(repository, revision, needs)
+    commit = folder.name
+    absent = [name for name in _text_files(needs) if not (folder / name).exists()]
+    try:
+        incomplete = absent and not _cached_listing(repository, commit).isdisjoint(absent)
+    except hub.errors.CachedRepoTreeNotFoundError:  # other tools leave no list of a model's files
+        try:
+            return _download(repository, commit, needs)
+        except _DownloadError as error:
+            log.warning("using %s as it is cached, though files may be missing: %s", folder, error)
+            return folder
+    return _download(repository, commit, needs) if incomplete else folder
+
+
+def _text_files(needs: Needs) -> tuple[str, ...]:
+    return ("config.json",) if needs == "config" else TEXT_FILES
 
 
 def _cached(repository: str, revision: str | None, needs: Needs) -> Path | None:
-    """A restart neither waits for the hub nor changes the model."""
-    from huggingface_hub import snapshot_download  # slow to import
-
-    try:
-        folder = Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=FILES[needs], local_files_only=True
-            )
-        )
-        required = [folder / "config.json"]
-        required += [folder / "tokenizer.json"] if needs != "config" else []
-        required += weight_files(folder) if needs == "weights" else []
-    except (OSError, ValueError, StartupError):
-        return None
-    return folder if all(path.exists() for path in required) else None
-
-
-def _download(repository: str, revision: str | None, needs: Needs) -> Path:
+    """The snapshot's folder, if it has the files without which no model starts."""
     import huggingface_hub as hub
 
     try:
-        # One short try first: a download retries for minutes, even for a mistyped folder.
-        url = hub.hf_hub_url(repository, "config.json", revision=revision)
-        hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_SECONDS)
-        # Then the config alone, so that an unsupported model costs no gigabytes.
-        config = hub.hf_hub_download(repository, "config.json", revision=revision)
-        read_architecture(Path(config).parent)
-        return Path(
-            hub.snapshot_download(repository, revision=revision, allow_patterns=FILES[needs])
-        )
-    except StartupError:
-        raise
-    except hub.errors.GatedRepoError:
-        reason = "it is gated: accept its licence and set HF_TOKEN"
-    except hub.errors.RepositoryNotFoundError:
-        reason = "there is no such model, or it is private and HF_TOKEN is not set"
-    except hub.errors.RevisionNotFoundError:
-        reason = f"it has no revision {revision!r}"
-    except Exception as error:  # the hub's client has no one base class for its failures
-        reason = str(error).strip().partition("\n")[0] or repr(error)
-    name = f"{repository}@{revision}" if revision else repository
-    raise StartupError(f"--model-dir {name} is not a folder, and cannot be downloaded: {reason}")
+        config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        required = ["tokenizer.json"] if needs != "config" else []
+        required += weight_names(folder) if needs == "weights" else []
+    except (OSError, ValueError, StartupError):
+        return None
+    return folder if all((folder / name).exists() for name in required) else None
+
+
+def _cached_listing(repository: str, commit: str) -> set[str]:
+    """The names of the repository's files, which snapshot_download leaves in the cache."""
+    import huggingface_hub as hub
+
+    return {file.path for file in hub.get_cached_repo_tree(repository, revision=commit)}
+
+
+def _download(repository: str, revision: str | None, needs: Needs) -> Path:
+    pauses = list(RETRY_PAUSES)
+    while True:
+        try:
+            return _download_once(repository, revision, needs)
+        except (StartupError, _DownloadError):
+            raise
+        except Exception as error:  # the hub's client has no one base class for its failures
+            if not (pauses and _is_transient(error)):
+                raise _DownloadError(_reason(error, revision)) from None
+        time.sleep(pauses.pop(0))
+
+
+def _download_once(repository: str, revision: str | None, needs: Needs) -> Path:
+    import huggingface_hub as hub
+
+    def fetch(names: Iterable[str], at: str | None) -> Path:
+        patterns = [glob.escape(name) for name in names]
+        return Path(hub.snapshot_download(repository, revision=at, allow_patterns=patterns))
+
+    # One short try first: without a network, a download retries for minutes.
+    url = hub.hf_hub_url(repository, "config.json", revision=revision)
+    hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_SECONDS)
+    # Then the small files, so that a model that cannot start costs no gigabytes.
+    folder = fetch(_text_files(needs), revision)
+    commit, architecture = folder.name, read_architecture(folder)
+    if needs == "config":
+        return folder
+    listing = _cached_listing(repository, commit)
+    _require(["tokenizer.json"], listing)
+    read_generation_config(folder, architecture.vocab_size, frozenset())
+    if needs == "text":
+        return folder
+    weights = [SINGLE_WEIGHTS]
+    if SINGLE_WEIGHTS not in listing and WEIGHTS_INDEX in listing:
+        weights = shard_names(fetch([WEIGHTS_INDEX], commit))
+    _require(weights, listing)
+    return fetch(weights, commit)
+
+
+def _require(names: Iterable[str], listing: Collection[str]) -> None:
+    for name in names:
+        if name not in listing:
+            raise _DownloadError(f"it has no {name}")
+
+
+def _is_transient(error: Exception) -> bool:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in RETRY_STATUSES
+    # snapshot_download turns to the cache when a request fails, which then ends in one of these.
+    return isinstance(error, errors.LocalEntryNotFoundError | errors.CachedRepoTreeNotFoundError)
+
+
+def _reason(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated: accept its licence and set HF_TOKEN"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "there is no such model, or it is private and HF_TOKEN is not set"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no revision {revision!r}"
+    return str(error).strip().partition("\n")[0] or repr(error)
