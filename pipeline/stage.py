@@ -1,6 +1,7 @@
 """What every child process shares: how it starts, how it ends, and the loop around a stage."""
 
 import logging
+import math
 import os
 import shutil
 import signal
@@ -41,7 +42,7 @@ class Reception(msgspec.Struct, frozen=True, tag=True):
 
 
 class Assignment(msgspec.Struct, frozen=True):
-    """What the supervisor tells a new child, as one line on its standard input."""
+    """What the supervisor tells a new child."""
 
     role: Role
     name: str
@@ -50,6 +51,7 @@ class Assignment(msgspec.Struct, frozen=True):
     settings: Settings
     subject: Model | Reception
     notes_file: int
+    ranks_file: int = -1  # a descriptor that an engine and its ranks share
 
     @property
     def model(self) -> Model:
@@ -62,11 +64,14 @@ class Assignment(msgspec.Struct, frozen=True):
     @property
     def meeting_file(self) -> str:
         """Where tensor-parallel ranks find each other."""
-        return f"{self.socket_folder}/ranks-of-{self.peers['engine'][0]}"
+        return f"/proc/self/fd/{self.ranks_file}"
 
 
 class Stage(Generic[Incoming]):
     """Turns messages into messages, each with the name of its destination. Knows no sockets."""
+
+    # While it is busy, how long it handles messages before it returns to `work`.
+    intake_seconds = math.inf
 
     def handle(self, message: Incoming) -> Outgoing:
         raise NotImplementedError
@@ -108,12 +113,15 @@ def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None
             mailbox.wait(HEARTBEAT_SECONDS)
             waited += time.monotonic()
             send(())
+        intake_ends = time.monotonic() + stage.intake_seconds
         for message in mailbox.receive():
             if isinstance(message, Watch):
                 obey_watch(mailbox, message, name, stage.watch)
             else:
                 with recorder.handling(message):
                     send(stage.handle(message))
+            if time.monotonic() > intake_ends and stage.busy:
+                break  # the other messages stay in the inbox
 
 
 def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
@@ -135,7 +143,8 @@ def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) ->
     # A service manager signals every process at once. The supervisor decides the order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    with open(int(sys.stdin.buffer.readline()), "rb") as file:
+        assignment = msgspec.json.decode(file.read(), type=Assignment)
     folder = assignment.socket_folder
     lifeline = die_with_parent(leftovers=folder)
     logs.set_title(assignment.role)

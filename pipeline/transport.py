@@ -3,9 +3,13 @@
 High-water marks are off: at the default one, a stalled reader would block the engine's sends.
 """
 
+import errno
 import logging
+import os
+import stat
+import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -15,6 +19,9 @@ from pipeline.messages import Dismissed, Message, Replaced
 from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
+
+# How often a process makes sure that its socket is still in the folder.
+REBIND_SECONDS = 0.1
 
 Incoming = TypeVar("Incoming", bound=Message)
 
@@ -31,7 +38,9 @@ class Mailbox(Generic[Incoming]):
         self._dead: set[str] = set()
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.rcvhwm = 0
-        self._inbox.bind(self._address(name))
+        self._name = name
+        self._next_rebind = 0.0
+        self._bind()
 
     def connect(self, name: str) -> zmq.Socket[bytes]:
         if name not in self._outboxes:
@@ -57,7 +66,12 @@ class Mailbox(Generic[Incoming]):
         """For the supervisor: forgets them, and removes their sockets."""
         self.forget(*names)
         for name in names:
-            Path(self._folder, name).unlink(missing_ok=True)
+            with suppress(OSError):
+                os.unlink(self._path(name))
+
+    def is_bound(self, name: str) -> bool:
+        """Whether that process's socket is there to connect to."""
+        return os.path.exists(self._path(name))
 
     def wait(self, seconds: float, pipes: Iterable[int] = ()) -> bool:
         """Until there is something to receive, or for this long. True if a pipe has no reader."""
@@ -69,6 +83,10 @@ class Mailbox(Generic[Incoming]):
 
     def receive(self) -> Iterator[Incoming]:
         """The messages that have arrived. Never blocks."""
+        if (now := time.monotonic()) >= self._next_rebind:
+            self._next_rebind = now + REBIND_SECONDS
+            with suppress(zmq.ZMQError):  # the supervisor restarts a process that stays unbound
+                self._bind()
         while self._inbox.get(zmq.EVENTS):
             try:
                 with recorder.span("receive"):
@@ -89,5 +107,30 @@ class Mailbox(Generic[Incoming]):
     def close(self) -> None:
         self._context.destroy(linger=0)
 
+    def _bind(self) -> None:
+        """Binds the inbox, also after a cleaner of temporary files has removed its socket.
+
+        Senders keep their messages and retry meanwhile. The old listener is not unbound, since
+        that would close its connections. Only the supervisor makes the folder again.
+        """
+        if self.is_bound(self._name) or not _is_private(self._folder):
+            return
+        try:
+            self._inbox.bind(self._address(self._name))
+        except zmq.ZMQError as error:
+            if error.errno != errno.ENOENT:
+                raise
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
     def _address(self, name: str) -> str:
-        return f"ipc://{self._folder}/{name}"
+        return f"ipc://{self._path(name)}"
+
+
+def _is_private(folder: str) -> bool:
+    try:
+        found = os.lstat(folder)
+    except OSError:
+        return False
+    return found.st_uid == os.geteuid() and stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o77

@@ -96,6 +96,8 @@ class Catalog:
                 raise self._refusal(slot, error) from None
         while order.action != "load" and (slot.cancelled or set(earlier) & set(slot.copies)):
             yield
+        while self._crew.is_exiting([unit for copy in earlier for unit in copy.units]):
+            yield
         yield from self._until_heard()
 
     def tend(self) -> None:
@@ -132,7 +134,8 @@ class Catalog:
                 slot.loading, slot.error = True, None
                 always.callback(_settle, slot)
             found = {slot: in_thread(find_model, slot.declared.settings) for slot in slots}
-            while not all(each.done() for each in found.values()):
+            # A killed process keeps its memory and its device until it has exited.
+            while not all(each.done() for each in found.values()) or self._crew.is_exiting():
                 yield from _pause(slots)
             for slot in slots[:1]:  # its fault comes first, though nothing is kept for it
                 with naming(slot.declared.name, self._config):
@@ -164,12 +167,13 @@ class Catalog:
         with naming(slot.declared.name, self._config):
             settings, model = found.result()
             with suppress(NoRoomError):
-                return least_use(self._config, settings, model.architecture)
+                return least_use(self._config, settings, model.architecture, self._cores.gpus)
         return InUse()
 
     def _place(self, slot: _Slot, settings: Settings, model: Model, reserved: InUse) -> ModelCopy:
         used = combined(copy.in_use() for copy in self.copies)
-        settings, memory = fit(self._config, settings, model.architecture, used, reserved)
+        shape, gpus = model.architecture, self._cores.gpus
+        settings, memory = fit(self._config, settings, shape, used, reserved, gpus)
         taken = [berth for x in self.copies if x not in slot.copies for berth in x.berths]
         berths = self._cores.assign(settings, taken, [b for x in slot.copies for b in x.berths])
         copy = ModelCopy(next(self._numbers), settings, model, memory, berths, self._crew)

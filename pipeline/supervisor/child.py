@@ -56,7 +56,7 @@ class Child:
         self.partner: str | None = None  # whom an engine or a detokenizer takes for the other
         self.progress: Progress | None = None  # a frontend's
         # In seconds that the supervisor was there to see:
-        self.age = self.silence = self._stopped = 0.0
+        self.age = self.silence = self._stopped = self._unbound = 0.0
         self._settings = assignment.settings
         self._start_timeout = start_timeout
         self._notes = assignment.open_notes()
@@ -65,10 +65,17 @@ class Child:
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
         files = [assignment.notes_file]
+        if assignment.ranks_file >= 0:
+            files.append(assignment.ranks_file)
         if isinstance(reception := assignment.subject, Reception):
             files += [reception.listener, reception.ledger_file]
         environment = {**quiet, **os.environ, **berth.environment}
-        self._process = spawn(MODULES[self.role], environment, pass_fds=files)
+        # Not through the pipe, which a long chat template would fill until the child reads it.
+        with open(machine.shared_memory(0), "wb") as file:
+            file.write(msgspec.json.encode(assignment))
+            file.seek(0)
+            descriptor = file.fileno()
+            self._process = spawn(MODULES[self.role], environment, pass_fds=[*files, descriptor])
         self.pid = self._process.pid
         self.account = Account(totals, post, self.pid)
         if berth.cpus:  # before it has threads, which inherit this, or has touched much memory
@@ -77,7 +84,7 @@ class Child:
         assert self._process.stdin
         self._lifeline = self._process.stdin  # the child ends itself when this closes
         with contextlib.suppress(BrokenPipeError):  # `check` will report it
-            self._lifeline.write(msgspec.json.encode(assignment) + b"\n")
+            self._lifeline.write(b"%d\n" % descriptor)
             self._lifeline.flush()
 
     @property
@@ -105,7 +112,8 @@ class Child:
             case Failed(_, cause):
                 self.failure = cause
 
-    def check(self, elapsed: float) -> Death | None:
+    def check(self, elapsed: float, bound: bool) -> Death | None:
+        """Why it must be replaced, if it must. `bound` is whether its socket is in the folder."""
         self.age += elapsed
         self.silence += elapsed
         self.account.sample()
@@ -128,6 +136,12 @@ class Child:
         if not self._stopped and self.silence > self._patience():
             fate = "was frozen" if self.ready else "had not started"
             return self._death(f"{fate} after {self.silence:.0f} s")
+        if bound:
+            self._unbound = 0.0
+        elif self.ready and self.silence < 2 * HEARTBEAT_SECONDS:  # it binds only between steps
+            self._unbound += elapsed
+        if self._unbound > self._settings.freeze_timeout:
+            return self._death(f"had no socket for {self._unbound:.0f} s", from_outside=True)
         return None
 
     def _is_stopped(self) -> bool:
@@ -155,10 +169,14 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
 
+    @property
+    def exited(self) -> bool:
+        return self._process.poll() is not None
+
     def kill(self) -> None:
-        if self._process.poll() is None:
+        """Does not wait: a process that is in a driver call can take any time to exit."""
+        if not self.exited:
             os.killpg(self.pid, signal.SIGKILL)
-            self._process.wait()
         with contextlib.suppress(BrokenPipeError):
             self._lifeline.close()
         self._notes.close()

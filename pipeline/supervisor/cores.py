@@ -26,6 +26,9 @@ class Berth(NamedTuple):
 class Cores:
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
         self._usable = min(filter(None, (machine.usable_cores(), cpu_limit)))
+        # Listed once, before the supervisor's loop begins, since nvidia-smi can take a minute.
+        on_cuda = any(each.settings.device == "cuda" for each in config.models)
+        self.gpus = gpu_host.visible_gpus() if on_cuda else []
         on_cpu = [each for each in config.models if each.settings.device == "cpu"]
         planned = [each.settings for each in [x for x in on_cpu if x.load_at_start] or on_cpu[:1]]
         self._planned = sum(each.data_parallel_size for each in planned)
@@ -41,7 +44,7 @@ class Cores:
         if settings.device == "neuron":
             return self._on_neuron(settings, [*taken, *leaving])
         if settings.device == "cuda":
-            return _on_gpus(settings, [*taken, *leaving])
+            return _on_gpus(self.gpus, settings, [*taken, *leaving])
         if settings.device == "cpu":
             return self._on_cpu(settings, taken)
         return [Berth()] * settings.data_parallel_size
@@ -95,8 +98,8 @@ class Cores:
         return berths
 
 
-def _on_gpus(settings: Settings, taken: list[Berth]) -> list[Berth]:
-    gpus, replicas, ranks = gpu_host.visible_gpus(), settings.data_parallel_size, settings.ranks
+def _on_gpus(gpus: list[gpu_host.Gpu], settings: Settings, taken: list[Berth]) -> list[Berth]:
+    replicas, ranks = settings.data_parallel_size, settings.ranks
     used = {number for each in taken if each.device == "cuda" for number in each.units}
     free = [number for number in range(len(gpus)) if number not in used]
     if len(free) < replicas * ranks:

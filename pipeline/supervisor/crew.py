@@ -5,7 +5,9 @@ import logging
 import os
 import time
 from collections import defaultdict
-from typing import get_args
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import NamedTuple, get_args
 
 from pipeline import machine, notes
 from pipeline.messages import (
@@ -27,6 +29,17 @@ from pipeline.transport import Mailbox
 
 log = logging.getLogger(__name__)
 
+# How long a killed process is waited for. One that is stuck in a driver call may never exit.
+EXIT_SECONDS = 10.0
+
+
+class _Killed(NamedTuple):
+    """A process that has been killed, and still holds its memory and its device."""
+
+    child: Child
+    unit: Unit
+    deadline: float  # after which nothing waits for its exit
+
 
 class Crew:
     def __init__(self, mailbox: Mailbox[ToSupervisor], folder: str) -> None:
@@ -36,6 +49,8 @@ class Crew:
         self._mailbox = mailbox
         self._folder = folder
         self._units: list[Unit] = []
+        self._killed: list[_Killed] = []
+        self._overdue: list[Child] = []  # killed too, and kept only to be reaped
         self._numbers: defaultdict[Role, itertools.count[int]] = defaultdict(itertools.count)
 
     @property
@@ -50,6 +65,10 @@ class Crew:
     def ready(self) -> bool:
         return all(unit.ready for unit in self._units)
 
+    def is_exiting(self, units: Collection[Unit] | None = None) -> bool:
+        """Whether a killed process, of these units or of any, is still worth waiting for."""
+        return any(units is None or each.unit in units for each in self._killed)
+
     def seat(self, role: Role, model: str | None, index: int) -> Seat:
         return Seat(Post(role, model, index), role, next(self._numbers[role]))
 
@@ -59,7 +78,7 @@ class Crew:
     def dismiss(self, units: list[Unit]) -> None:
         names = [name for unit in units for name in unit.names]
         for unit in units:
-            unit.kill()
+            self._kill(unit)
             self._units.remove(unit)
         self._mailbox.bury(*names)
         self.tell_frontends(Dismissed(names))
@@ -76,19 +95,21 @@ class Crew:
         ]
 
     def hear(self, message: FromChild) -> None:
-        for child in self.children:
-            if child.name == message.process:  # or else these are last words
-                child.hear(message)
+        for unit in self._units:
+            for child in unit.children:
+                if child.name == message.process:  # or else these are last words
+                    child.hear(unit.check_arithmetic(message))
 
     def tend(self, elapsed: float) -> None:
         self._own_account.sample()
         self._own_account.report(busy_seconds=time.thread_time())
+        self._reap()
         for unit in self._units:
-            deaths = [child.check(elapsed) for child in unit.children]
+            deaths = [x.check(elapsed, self._mailbox.is_bound(x.name)) for x in unit.children]
             # A rank's death makes the engine fail too, so the last is the likelier cause.
             if death := next(filter(None, reversed(deaths)), None):
                 self._replace(unit, death)
-            if not unit.children and time.monotonic() >= unit.due:
+            if not unit.children and time.monotonic() >= unit.due and not self.is_exiting([unit]):
                 self._start(unit)
             if unit.ready and not unit.restarts:
                 unit.first_start_seconds = min(unit.first_start_seconds, unit.children[0].age)
@@ -108,8 +129,27 @@ class Crew:
         return Process("supervisor", os.getpid(), None, None, 0, {}, 0, memory)
 
     def kill(self) -> None:
+        """Ends every process, and waits for their exits. For use after the supervisor's loop."""
         for unit in self._units:
-            unit.kill()
+            self._kill(unit)
+        for child, _, deadline in self._killed:
+            child.wait(deadline - time.monotonic())
+
+    def _kill(self, unit: Unit) -> None:
+        deadline = time.monotonic() + EXIT_SECONDS
+        while unit.children:
+            (child := unit.children.pop(0)).kill()
+            if not child.exited:
+                self._killed.append(_Killed(child, unit, deadline))
+
+    def _reap(self) -> None:
+        self._overdue = [child for child in self._overdue if not child.exited]
+        self._killed = [each for each in self._killed if not each.child.exited]
+        for each in [each for each in self._killed if time.monotonic() > each.deadline]:
+            child = each.child
+            log.error("the %s (pid %d) was killed, and has not exited", child.role, child.pid)
+            self._killed.remove(each)
+            self._overdue.append(child)
 
     def _start(self, unit: Unit) -> None:
         peers: dict[Role, list[str]] = {role: [] for role in get_args(Role)}
@@ -117,16 +157,16 @@ class Crew:
             peers[role].append(name)
         # A first start may compile for hours. A later one finds that work done.
         start_timeout = 2 * unit.first_start_seconds + unit.settings.step_timeout
+        ranks_file = -1
         try:
-            for name, (post, role, _) in zip(unit.names, unit.seats, strict=True):
-                file = machine.shared_memory(notes.SIZE)
-                task = Assignment(
-                    role, name, peers, self._folder, unit.settings, unit.subject, file
-                )
-                try:
+            with ExitStack() as files:
+                if len(unit.seats) > 1:
+                    files.callback(os.close, ranks_file := machine.shared_memory(0))
+                for name, (post, role, _) in zip(unit.names, unit.seats, strict=True):
+                    files.callback(os.close, notes_file := machine.shared_memory(notes.SIZE))
+                    place = role, name, peers, self._folder
+                    task = Assignment(*place, unit.settings, unit.subject, notes_file, ranks_file)
                     unit.children.append(Child(task, unit.berth, start_timeout, post, self.totals))
-                finally:
-                    os.close(file)
         except OSError as error:
             self._replace(unit, Death(f"cannot start the {unit.seats[0].role}: {error}"))
         else:
@@ -135,7 +175,8 @@ class Crew:
     def _replace(self, unit: Unit, death: Death) -> None:
         self.latest_cause = unit.cause = death.cause
         dead, in_hand = unit.names, unit.children[0].in_hand if unit.children else {}
-        delay = unit.retire()
+        delay = unit.count_death()
+        self._kill(unit)
         for totals in (self.totals[seat.post] for seat in unit.seats):
             totals["restarts"] = totals.get("restarts", 0) + 1
         if not unit.failure:  # or else its model says what follows

@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline import gpu_host, machine
+from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Config, Settings
 from pipeline.errors import NoRoomError
+from pipeline.gpu_host import Gpu
 from pipeline.machine import GIB
 from pipeline.sizing import limits
 from pipeline.sizing.limits import Demand, compute_dtype, dtype_bytes, weight_bytes
@@ -40,13 +41,20 @@ def combined(uses: Iterable[InUse]) -> InUse:
     return InUse(*map(sum, zip(*uses, strict=True)))
 
 
-def least_use(config: Config, settings: Settings, shape: Architecture) -> InUse:
-    needed = fit(config, settings, shape, NOTHING, EVERYTHING)[1]
+def least_use(
+    config: Config, settings: Settings, shape: Architecture, gpus: Sequence[Gpu] = ()
+) -> InUse:
+    needed = fit(config, settings, shape, NOTHING, EVERYTHING, gpus)[1]
     return InUse(needed, needed if settings.device in ON_HOST else 0)
 
 
 def fit(
-    config: Config, settings: Settings, shape: Architecture, used: InUse, reserved: InUse = NOTHING
+    config: Config,
+    settings: Settings,
+    shape: Architecture,
+    used: InUse,
+    reserved: InUse = NOTHING,
+    gpus: Sequence[Gpu] = (),
 ) -> tuple[Settings, int]:
     """Settings with the KV cache's size, and the bytes that all the replicas will take.
 
@@ -65,7 +73,7 @@ def fit(
     else:
         weights = shape.parameters(settings.ranks) * _weight_bytes(settings, shape) * holders
         cache = int((settings.kv_cache_gb or 0) * GIB)
-        most = _gpu_room(weights // holders, cache) if settings.device == "cuda" else math.inf
+        most = _gpu_room(gpus, weights // holders, cache) if settings.device == "cuda" else math.inf
         if not cache:
             replicas = sum(each.settings.data_parallel_size for each in config.models)
             share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
@@ -89,9 +97,9 @@ def fit(
     return settings, needed
 
 
-def _gpu_room(weights: int, cache: int) -> int:
+def _gpu_room(gpus: Sequence[Gpu], weights: int, cache: int) -> int:
     """For one rank's cache, on the smallest GPU."""
-    usable = int(GPU_SHARE * min(gpu.memory for gpu in gpu_host.visible_gpus()))
+    usable = int(GPU_SHARE * min(gpu.memory for gpu in gpus))
     if weights + cache >= usable:
         raise NoRoomError(
             f"{weights / GIB:.2f} GiB of weights and {cache / GIB:.2f} GiB of --kv-cache-gb for "

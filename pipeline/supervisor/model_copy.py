@@ -61,17 +61,17 @@ class ModelCopy:
     def failure(self) -> str:
         """Why it cannot serve, if that is for good. Once it has started, one of each will do."""
         if not self.capacity:
-            return next((unit.failure for unit in self.units if unit.failure), "")
+            failures = (unit.failure for unit in self.units if unit.failure)
+            return next(failures, "") or self._disagreement()
         replicas = [engine.failure or other.failure for engine, other in self._replicas]
         tokenizers = [unit.failure for unit in self._tokenizers]
         return self.broken or next((each[0] for each in (replicas, tokenizers) if all(each)), "")
 
     def open(self) -> None:
         """Once it is ready. From now on, what dies is restarted."""
-        offered = (engine.children[0].capacity for engine, _ in self._replicas)
-        self.capacity = min(filter(None, offered), key=lambda each: each.max_model_len)
+        self.capacity = min(self._capacities(), key=lambda each: each.max_model_len)
         for unit in self.units:
-            unit.restartable = True
+            unit.restartable, unit.arithmetic = True, self.capacity.arithmetic
 
     def status(self) -> CopyStatus:
         assert self.capacity
@@ -93,6 +93,16 @@ class ModelCopy:
                 memory = psutil.Process(child.pid).memory_info()
                 resident += memory.rss - getattr(memory, "shared", 0)
         return InUse(self.memory, self.memory, max(0, self.memory - resident))
+
+    def _capacities(self) -> list[Capacity]:
+        """Those of the engines that have started."""
+        children = (child for engine, _ in self._replicas for child in engine.children)
+        return [child.capacity for child in children if child.capacity]
+
+    def _disagreement(self) -> str:
+        """Streams move between replicas, and all replicas share one fingerprint."""
+        kinds = sorted({f"[{each.arithmetic}]" for each in self._capacities()})
+        return f"its replicas differ in arithmetic: {' and '.join(kinds)}" if len(kinds) > 1 else ""
 
 
 def _tokenizer_count(settings: Settings, model: Model) -> int:

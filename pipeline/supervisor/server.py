@@ -3,8 +3,6 @@
 import logging
 import math
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Generator
 from contextlib import closing
@@ -39,6 +37,7 @@ from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.listener import is_loopback, listen, url_of
 from pipeline.supervisor.placement import settle_models
 from pipeline.supervisor.profiler import Profiler
+from pipeline.supervisor.socket_folder import SocketFolder
 from pipeline.supervisor.spot import SpotWatcher
 from pipeline.supervisor.store import Store
 from pipeline.supervisor.unit import Unit
@@ -82,10 +81,10 @@ class Server:
         return self._catalog.served
 
     def __enter__(self) -> Self:
-        self._folder = _socket_folder()
+        self._folder = SocketFolder()
         self._ledger_file = machine.shared_memory(ledger.SIZE)
-        self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder, SUPERVISOR, ToSupervisor)
-        self._crew = Crew(self._mailbox, self._folder)
+        self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder.path, SUPERVISOR, ToSupervisor)
+        self._crew = Crew(self._mailbox, self._folder.path)
         self._catalog = Catalog(self.config, self._crew, self._cores)
         self._announcer = Announcer(self._mailbox.send, self._crew, self._catalog)
         self._profiler = Profiler(self._mailbox.send, self._crew)
@@ -125,7 +124,7 @@ class Server:
             self._listener.close()
             self._mailbox.close()
             os.close(self._ledger_file)
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.remove()
 
     def _start(self) -> None:
         """The frontends come first, so that the port answers while the models are found."""
@@ -149,6 +148,7 @@ class Server:
             if self._mailbox.wait(remaining, lifelines):
                 self._calm = False
             self._receive()
+        self._folder.restore()
         self._receive()
         now = time.monotonic()
         # If the whole machine was paused, no child is to blame for its silence.
@@ -219,9 +219,3 @@ class Server:
             self._profiler.end()
         if all(each.drained for each in self._crew.progress()):
             self._deadline = 0.0
-
-
-def _socket_folder() -> str:
-    """Private to this user (0700), and short: a socket's path ends at about 100 bytes."""
-    short_enough = len(os.fsencode(tempfile.gettempdir())) <= 60
-    return tempfile.mkdtemp(prefix="pipeline-", dir=None if short_enough else "/tmp")

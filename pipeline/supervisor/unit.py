@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
-from pipeline.messages import Post, Role
+from pipeline.messages import Capacity, Failed, FromChild, Post, Ready, Role
 from pipeline.stage import Reception
 from pipeline.supervisor.child import Child
 from pipeline.supervisor.cores import Berth
@@ -36,6 +36,7 @@ class Unit:
     berth: Berth = field(default_factory=Berth)
     partner: "Unit | None" = field(default=None, repr=False)  # the other half of its replica
     restartable: bool = False  # a failure during the first start is not retried
+    arithmetic: str | None = None  # what an engine must report when it restarts
     children: list[Child] = field(default_factory=list)  # none while a restart waits
     restarts: int = 0
     failed_starts: int = 0  # in a row
@@ -72,20 +73,29 @@ class Unit:
             return f"gave up after {MAX_FAILED_STARTS} failed starts: {self.cause}"
         return ""
 
-    def retire(self) -> float:
-        """Ends its processes, and returns the seconds until they are started again."""
+    def check_arithmetic(self, message: FromChild) -> FromChild:
+        """Returns the message, or a failure in place of a Ready that reports other arithmetic.
+
+        Open streams would resume with other rounding, under the same fingerprint.
+        """
+        match message:
+            case Ready(name, Capacity(arithmetic=new)) if self.arithmetic not in (None, new):
+                return Failed(
+                    name,
+                    "the engine's arithmetic has changed since the model was loaded: "
+                    f"it was [{self.arithmetic}], and is now [{new}]",
+                )
+        return message
+
+    def count_death(self) -> float:
+        """Schedules the restart, and returns the seconds until then."""
         self.failed_starts = 0 if self.ready else self.failed_starts + 1
         if self.ready and (self.children[0].has_worked or self.children[0].age > SETTLED_SECONDS):
             self._early_deaths = 0
         delay = BACK_OFF[min(self._early_deaths, len(BACK_OFF) - 1)]
         self._early_deaths += 1
-        self.kill()
         self.restarts += 1
         if self.failure:
             delay = LAST_RESORT_SECONDS if self.restartable else math.inf
         self.due = time.monotonic() + delay
         return delay
-
-    def kill(self) -> None:
-        while self.children:
-            self.children.pop(0).kill()

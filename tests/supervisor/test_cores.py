@@ -109,3 +109,10 @@ def test_gpus_are_exclusive(place, four_gpus, monkeypatch):
 def test_one_neuron_replica_lets_the_runtime_find_free_cores(place):
     _, [berth] = place(model("neuron", 1, 2), NEURON_RT_NUM_CORES="4")
     assert berth.environment == {"NEURON_RT_NUM_CORES": "2"}
+
+
+def test_placing_a_model_runs_no_nvidia_smi(place, four_gpus, monkeypatch):
+    cores, berths = place(model("cuda"))
+    monkeypatch.setenv("PATH", "")
+    [berth] = cores.assign(model("cuda"), berths, [])
+    assert berth.environment == {"CUDA_VISIBLE_DEVICES": "GPU-a1"}

@@ -8,6 +8,7 @@ from pipeline.config import Config, Declared, Settings
 from pipeline.errors import NoRoomError
 from pipeline.machine import GIB
 from pipeline.sizing.limits import plan_limits
+from pipeline.supervisor.cores import Cores
 from pipeline.supervisor.memory import InUse, fit, least_use
 
 WEIGHTS, CONTEXT = 0.2505, 0.3516  # GiB, for SmolLM2-135M and one request of 8,192 tokens
@@ -20,9 +21,12 @@ def sized(smollm):
     def run(used=(), models=1, available=20, **flags):
         settings = Settings(model_dir="m", **{"device": "cpu"} | flags)
         config = Config(settings, (Declared(settings),) * models)
+        gpus = Cores(config).gpus
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "available_memory", lambda: available * GIB)
-            settings, needed = fit(config, settings, shape, InUse(*(n * GIB for n in used)))
+            settings, needed = fit(
+                config, settings, shape, InUse(*(n * GIB for n in used)), gpus=gpus
+            )
         return settings, needed / GIB, shape
 
     return run

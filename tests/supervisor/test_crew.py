@@ -1,0 +1,128 @@
+"""The supervisor's side of a restart. The children are real processes that never speak."""
+
+import os
+import signal
+import subprocess
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from pipeline.checkpoint.model import read_model
+from pipeline.config import Settings
+from pipeline.messages import Capacity, Heartbeat, Ready, ToSupervisor
+from pipeline.stage import SUPERVISOR
+from pipeline.supervisor import child, unit
+from pipeline.supervisor import crew as crew_module
+from pipeline.supervisor.cores import Berth
+from pipeline.supervisor.crew import Crew
+from pipeline.supervisor.model_copy import ModelCopy
+from pipeline.supervisor.socket_folder import SocketFolder
+from pipeline.transport import Mailbox
+from tests.support.server import eventually
+
+SETTINGS = Settings(device="fake", tokenizer_workers=1)
+
+
+@pytest.fixture(scope="module")
+def model(sentencepiece):
+    return read_model(sentencepiece, "m", SETTINGS)
+
+
+@pytest.fixture
+def crew(monkeypatch):
+    def spawn(*_, **options):
+        return subprocess.Popen(["sleep", "600"], stdin=subprocess.PIPE, process_group=0, **options)
+
+    monkeypatch.setattr(child, "spawn", spawn)
+    monkeypatch.setattr(unit, "BACK_OFF", (0.0,))
+    folder = SocketFolder()
+    with closing(Mailbox(folder.path, SUPERVISOR, ToSupervisor)) as mailbox:
+        yield (made := Crew(mailbox, folder.path))
+        made.kill()
+    folder.remove()
+
+
+def ready(name, arithmetic):
+    return Ready(name, Capacity(256, 4, 1024, arithmetic))
+
+
+def start(crew, model, *arithmetics):
+    """Returns a model with a replica for each arithmetic, whose processes have said Ready."""
+    copy = ModelCopy(1, SETTINGS, model, 0, [Berth()] * len(arithmetics), crew)
+    crew.hire(copy.units)
+    crew.tend(0)
+    for each in copy.units:
+        is_engine = each.seats[0].role == "engine"
+        crew.hear(ready(each.name, arithmetics[each.replica]) if is_engine else Ready(each.name))
+    return copy
+
+
+def restart(crew, engine):
+    name = engine.name
+    os.kill(engine.children[0].pid, signal.SIGKILL)
+    eventually(lambda: crew.tend(0) or (engine.name != name and engine.children))
+
+
+def test_replicas_must_agree_in_arithmetic(crew, model):
+    assert start(crew, model, "avx2", "avx2").failure == ""
+    copy = start(crew, model, "avx2", "torch")
+    assert copy.failure == "its replicas differ in arithmetic: [avx2] and [torch]"
+
+
+def test_a_restarted_engine_must_have_the_same_arithmetic(crew, model):
+    (copy := start(crew, model, "avx2")).open()
+    engine = copy.units[0]
+    restart(crew, engine)
+    crew.hear(ready(engine.name, "avx2"))
+    assert engine.ready
+
+    restart(crew, engine)
+    for _ in range(unit.MAX_FAILED_STARTS):
+        assert not copy.failure
+        eventually(lambda: crew.tend(0) or engine.children)
+        crew.hear(ready(engine.name, "torch"))
+        assert not engine.ready
+        crew.tend(0)
+    assert "gave up after 6 failed starts" in copy.failure
+    assert "it was [avx2], and is now [torch]" in copy.failure
+
+
+def test_a_child_that_does_not_read_its_long_assignment_blocks_nothing(crew, model):
+    assert start(crew, replace(model, chat_template="x" * 2**21), "avx2").ready
+
+
+@pytest.mark.parametrize("exits", [True, False])
+def test_a_killed_child_that_lingers_delays_only_its_own_restart(
+    crew, model, monkeypatch, caplog, exits
+):
+    (copy := start(crew, model, "avx2")).open()
+    engine, _, tokenizer = copy.units
+    stuck = engine.children[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "killpg", lambda *_: None)  # as for a process in a driver call
+        patch.setattr(crew_module, "EXIT_SECONDS", 600 if exits else 0)
+        stuck.failure = "it is stuck"
+        crew.tend(0)
+    try:
+        assert not engine.children
+        restart(crew, tokenizer)
+        assert (bool(engine.children), stuck.exited) == (not exits, False)
+        assert ("was killed, and has not exited" in caplog.text) == (not exits)
+    finally:
+        os.kill(stuck.pid, signal.SIGKILL)
+    eventually(lambda: crew.tend(0) or not os.path.exists(f"/proc/{stuck.pid}"))
+    assert engine.children
+
+
+def test_a_child_that_speaks_and_has_no_socket_is_restarted(crew, model):
+    (copy := start(crew, model, "avx2")).open()
+    engine, detokenizer, tokenizer = copy.units
+    for each in (engine, detokenizer):
+        open(f"{crew._folder}/{each.name}", "w").close()
+    for _ in range(int(SETTINGS.freeze_timeout / 0.25) + 1):
+        for each in copy.units:
+            crew.hear(Heartbeat(each.name, {}))
+        crew.tend(0.25)
+    assert [each.restarts for each in copy.units] == [0, 0, 1]
+    assert "had no socket for 10 s" in tokenizer.cause
