@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.engine_proc.logits import Floats
 from pipeline.engine_proc.request import Request
+from pipeline.engine_proc.token_counts import TokenCounts
 from pipeline.engine_proc.token_rules import as_arrays, tables_for
 
 # What to add to eight logits, for each byte of a grammar's mask.
@@ -40,13 +41,15 @@ def _edits(request: Request) -> Iterator[Edit]:
     if sampling.logit_bias:
         yield Edit(Stage.BIAS, *as_arrays(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(tokens, np.intp)
+        request.seen_counts = request.seen_counts or TokenCounts(0)
+        seen, _ = request.seen_counts.update(tokens)
         yield Edit(Stage.REPETITION, seen, np.full(len(seen), penalty, np.float32))
     has_output = len(tokens) > request.prompt_length
     if has_output and (sampling.presence_penalty or sampling.frequency_penalty):
-        ids, counts = np.unique(tokens[request.prompt_length :], return_counts=True)
+        request.output_counts = request.output_counts or TokenCounts(request.prompt_length)
+        ids, counts = request.output_counts.update(tokens)
         penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        yield Edit(Stage.FREQUENCY, ids.astype(np.intp), -penalties.astype(np.float32))
+        yield Edit(Stage.FREQUENCY, ids, -penalties.astype(np.float32))
     if rules:
         yield Edit(Stage.BANS, *rules.bans(tokens, first=not has_output))
     if too_short(request) and sampling.stop_token_ids:

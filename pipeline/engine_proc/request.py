@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from pipeline.engine_proc.drafts import Drafter
 from pipeline.engine_proc.guide import Guide
+from pipeline.engine_proc.token_counts import TokenCounts
 from pipeline.messages import Failure, FinishReason, Output, Sampling, Score, Sibling, Submit
 
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
@@ -34,6 +35,8 @@ class Request:
         self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
         self.computed = 0  # those of them whose steps have ended
         self.guide: Guide | None = None
+        self.seen_counts: TokenCounts | None = None  # for the repetition penalty
+        self.output_counts: TokenCounts | None = None  # for the presence and frequency penalties
         self.drafter = Drafter()
         self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
         self.block_hashes: list[bytes] = []

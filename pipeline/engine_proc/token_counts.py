@@ -14,17 +14,17 @@ class TokenCounts:
         self._start = self._end = start
         self._ids, self._counts = array("i"), array("i")  # in the order of the ids
 
-    def update(self, tokens: "array[int]") -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    def update(self, tokens: "array[int]") -> tuple[NDArray[np.intp], NDArray[np.intc]]:
         """Returns the distinct ids and their counts, having read only the tokens that are new."""
         # The first time, or after drafts that were counted and then not committed.
         if not self._ids or len(tokens) < self._end:
             ids, counts = np.unique(tokens[self._start :], return_counts=True)
-            self._ids, self._counts = array("i", ids.tolist()), array("i", counts.tolist())
+            self._ids, self._counts = (array("i", x.astype("i").tobytes()) for x in (ids, counts))
         else:
             for token in tokens[self._end :]:
                 self._add(token)
         self._end = len(tokens)
-        return np.array(self._ids, np.intp), np.array(self._counts, np.float32)
+        return np.array(self._ids, np.intp), np.array(self._counts)
 
     def _add(self, token: int) -> None:
         index = bisect_left(self._ids, token)

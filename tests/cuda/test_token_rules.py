@@ -1,0 +1,34 @@
+import numpy as np
+import torch
+
+from pipeline.engine_proc.backends.cuda import stream
+from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
+from pipeline.engine_proc.request import Request
+from pipeline.engine_proc.sampler import next_token
+from pipeline.messages import Sampling, TokenRules
+from tests.support.cuda import DEVICE
+
+RULES = TokenRules(
+    sequence_bias=(((0,), 1.0), ((1, 0), -2.0), ((2,), 0.5)),
+    banned=((3,), (2, 4)),
+    banned_first=(3, 5),
+    no_repeat_ngram_size=2,
+)
+
+
+def test_a_models_rules_give_the_hosts_token():
+    chance, requests = np.random.default_rng(0), []
+    logits = chance.normal(size=(32, 8)).astype(np.float32)
+    for row in range(len(logits)):
+        options = {"temperature": row % 2, "repetition_penalty": 1.5, "logit_bias": {0: 0.5, 3: 9}}
+        sampling = Sampling(max_tokens=9, seed=row, rules=RULES if row % 8 else None, **options)
+        requests.append(Request("a", chance.integers(8, size=9).tolist(), sampling))
+        requests[-1].tokens.extend(chance.integers(8, size=row % 3).tolist())
+    expected = [next_token(row.copy(), each) for row, each in zip(logits, requests, strict=True)]
+    assert [token == 3 for token in expected] == [not each.sampling.rules for each in requests]
+
+    wishes = [Wish(each, row) for row, each in enumerate(requests)]
+    drawn = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
+    draws = Draws(torch.tensor(logits, device=DEVICE), wishes, drawn)
+    stream.Mark().wait()
+    assert [result.token for _, result in sorted(draws.read().items())] == expected
