@@ -136,7 +136,7 @@ class Refused(Message):
 # Frontend to engine
 
 
-class TokenRules(Record, frozen=True, cache_hash=True):
+class TokenRules(Struct, array_like=True, frozen=True, cache_hash=True):
     """What a model's generation_config.json bans or biases, for every request."""
 
     # A sequence biases or bans its last token wherever the others come just before.
