@@ -48,16 +48,36 @@ def available_memory(root: Path = Path("/")) -> int:
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            used = int(usage.get("anon") or usage.get("total_rss") or 0)
+            usage = _counters(folder / "memory.stat")
+            used = usage.get("anon") or usage.get("total_rss") or 0
             available = min(available, max(0, int(limit) - used))
     return available
 
 
 def oom_kills(root: Path = Path("/")) -> int | None:
     """How many processes the kernel has killed for their memory, if it tells."""
-    counters = dict(line.split() for line in _read(root / "proc/vmstat").splitlines())
-    return int(counters["oom_kill"]) if "oom_kill" in counters else None
+    return _counters(root / "proc/vmstat").get("oom_kill")
+
+
+def oom_group_limits(root: Path = Path("/")) -> list[Path]:
+    """The cgroups at whose memory limit the kernel would kill all of this server's processes.
+
+    One that can swap is left out, since it goes on working at its limit.
+    """
+    found, grouped, swaps = [], False, psutil.swap_memory().total > 0
+    for folder in _cgroups(root, "memory"):
+        grouped |= _read(folder / "memory.oom.group") == "1"
+        swaps &= _read(folder / "memory.swap.max") != "0"
+        if grouped and not swaps and _read(folder / "memory.max").isdigit():
+            found.append(folder)
+    return found
+
+
+def unreclaimable_memory(cgroup: Path) -> tuple[float, int]:
+    """A version 2 cgroup's limit, and the bytes of it that the kernel cannot take back."""
+    limit, usage = _read(cgroup / "memory.max"), _counters(cgroup / "memory.stat")
+    kinds = "anon", "shmem", "sock", "kernel_stack", "pagetables", "slab_unreclaimable"
+    return int(limit) if limit.isdigit() else math.inf, sum(usage.get(kind, 0) for kind in kinds)
 
 
 def runnable_seconds() -> float:
@@ -92,6 +112,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = Path(path.lstrip("/"))
             yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, _read(path).splitlines())}
 
 
 def _read(path: Path) -> str:

@@ -18,7 +18,7 @@ from pipeline import logs
 from pipeline.checkpoint.model import Model
 from pipeline.config import Declared, Settings
 from pipeline.errors import StartupError
-from pipeline.messages import Failed, Heartbeat, Message, Role, Watch
+from pipeline.messages import Failed, Heartbeat, Message, Ready, Role, Watch
 from pipeline.notes import Notes
 from pipeline.telemetry.spans import recorder
 from pipeline.transport import Incoming, Mailbox
@@ -57,6 +57,11 @@ class Assignment(msgspec.Struct, frozen=True):
     def model(self) -> Model:
         assert isinstance(self.subject, Model)
         return self.subject
+
+    def check_files(self) -> None:
+        """Raises StartupError if the model's files that this process reads have changed."""
+        if isinstance(self.subject, Model):
+            self.subject.check_files(self.role)
 
     def open_notes(self) -> Notes:
         return Notes(self.notes_file)
@@ -139,18 +144,31 @@ def obey_watch(
         mailbox.send(SUPERVISOR, spans)
 
 
+class _ChildMailbox(Mailbox[Any]):
+    """Checks the model's files again before Ready is sent: they can change while a stage loads."""
+
+    def __init__(self, assignment: Assignment, accepts: Any) -> None:
+        super().__init__(assignment.socket_folder, assignment.name, accepts)
+        self._assignment = assignment
+
+    def send(self, name: str, message: Message) -> None:
+        if type(message) is Ready:
+            self._assignment.check_files()
+        super().send(name, message)
+
+
 def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) -> None:
     # A service manager signals every process at once. The supervisor decides the order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with open(int(sys.stdin.buffer.readline()), "rb") as file:
         assignment = msgspec.json.decode(file.read(), type=Assignment)
-    folder = assignment.socket_folder
-    lifeline = die_with_parent(leftovers=folder)
+    lifeline = die_with_parent(leftovers=assignment.socket_folder)
     logs.set_title(assignment.role)
     logs.configure(assignment.name, assignment.settings.log_level, assignment.settings.log_format)
-    mailbox: Mailbox[Any] = Mailbox(folder, assignment.name, accepts)
+    mailbox = _ChildMailbox(assignment, accepts)
     try:
+        assignment.check_files()
         main(assignment, mailbox)
         return
     except StartupError as error:

@@ -127,21 +127,21 @@ class Child:
             fate = f"exited with status {code}"
             if code < 0:
                 fate = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            return self._death(
+            return self.death(
                 fate, code == -signal.SIGKILL and machine.oom_kills() == self._oom_kills
             )
         self._stopped = self._stopped + elapsed if self._is_stopped() else 0.0
         if self._stopped > self._settings.freeze_timeout:
-            return self._death(f"was stopped for {self._stopped:.0f} s", from_outside=True)
+            return self.death(f"was stopped for {self._stopped:.0f} s", from_outside=True)
         if not self._stopped and self.silence > self._patience():
             fate = "was frozen" if self.ready else "had not started"
-            return self._death(f"{fate} after {self.silence:.0f} s")
+            return self.death(f"{fate} after {self.silence:.0f} s")
         if bound:
             self._unbound = 0.0
         elif self.ready and self.silence < 2 * HEARTBEAT_SECONDS:  # it binds only between steps
             self._unbound += elapsed
         if self._unbound > self._settings.freeze_timeout:
-            return self._death(f"had no socket for {self._unbound:.0f} s", from_outside=True)
+            return self.death(f"had no socket for {self._unbound:.0f} s", from_outside=True)
         return None
 
     def _is_stopped(self) -> bool:
@@ -162,7 +162,7 @@ class Child:
             return self._settings.step_timeout
         return TEXT_PATIENCE * self._settings.freeze_timeout
 
-    def _death(self, fate: str, from_outside: bool = False) -> Death:
+    def death(self, fate: str, from_outside: bool = False) -> Death:
         return Death(f"the {self.role} (pid {self.pid}) {fate}", from_outside)
 
     def wait(self, seconds: float) -> None:

@@ -114,6 +114,13 @@ class Crew:
             if unit.ready and not unit.restarts:
                 unit.first_start_seconds = min(unit.first_start_seconds, unit.children[0].age)
 
+    def restart_largest(self, fate: str) -> None:
+        """Restarts the process that has the most memory, and logs that it met this fate."""
+        running = [(child, unit) for unit in self._units for child in unit.children]
+        if running:
+            child, unit = max(running, key=lambda each: each[0].account.memory_bytes)
+            self._replace(unit, child.death(fate))
+
     def processes(self) -> list[Process]:
         listed = []
         for unit in self._units:

@@ -35,6 +35,7 @@ from pipeline.supervisor.cores import Cores
 from pipeline.supervisor.credentials import settle_access
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.listener import is_loopback, listen, url_of
+from pipeline.supervisor.oom_guard import OomGuard
 from pipeline.supervisor.placement import settle_models
 from pipeline.supervisor.profiler import Profiler
 from pipeline.supervisor.socket_folder import SocketFolder
@@ -88,6 +89,7 @@ class Server:
         self._catalog = Catalog(self.config, self._crew, self._cores)
         self._announcer = Announcer(self._mailbox.send, self._crew, self._catalog)
         self._profiler = Profiler(self._mailbox.send, self._crew)
+        self._oom_guard = OomGuard(self._crew)
         try:
             if self._spot:
                 self._spot.start()
@@ -154,6 +156,7 @@ class Server:
         # If the whole machine was paused, no child is to blame for its silence.
         with recorder.span("check the processes"):
             self._crew.tend(min(now - self._last_poll, 0.5))
+            self._oom_guard.check()
         self._last_poll = now
         for unit in self._crew.frontends:
             if unit.failure:

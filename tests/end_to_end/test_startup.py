@@ -102,6 +102,13 @@ def test_a_flag_that_cannot_work(launch, folder, flags, cause):
     assert cause in failure(launch(folder, "--log-level", "warning", *flags))
 
 
+@pytest.mark.parametrize("variables", [{"PIPELINE_API_KEY": ""}, {"VLLM_API_KEYS": "SECRET"}])
+def test_an_empty_or_misspelt_key_variable(launch, sentencepiece, variables):
+    line = failure(launch(sentencepiece, "--device", "fake", env=variables))
+    assert next(iter(variables)) in line
+    assert "SECRET" not in line
+
+
 def test_with_no_gpu_cuda_is_refused(launch, folder):
     server = launch(folder, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""})
     assert "error: --device cuda: " in failure(server)
@@ -113,8 +120,11 @@ def test_the_installed_command_serves_a_revision_with_no_network(launch, smollm)
     server = launch(
         None,
         program=[Path(sys.executable).with_name("neuron-pipeline"), "serve"],
-        env={"HF_HUB_OFFLINE": "1"} | {f"PIPELINE_{k}": v for k, v in variables.items()},
-    ).ready()
+        env={"HF_HUB_OFFLINE": "1", "VLLM_API_KEY": "a,b c"}
+        | {f"PIPELINE_{k}": v for k, v in variables.items()},
+    ).ready("a,b c")
+    for part in (None, "a", "a,b", "c"):
+        assert server.exchange("GET", "/v1/models", key=part)[0] == 401
     assert server.name == SMOLLM
     assert server.text(messages=HI, max_tokens=2)
     assert [each["role"] for each in server.get("/status")["processes"]].count("tokenizer") == 2

@@ -5,6 +5,7 @@ import signal
 import subprocess
 from contextlib import closing
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from pipeline.supervisor import crew as crew_module
 from pipeline.supervisor.cores import Berth
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.model_copy import ModelCopy
+from pipeline.supervisor.oom_guard import OomGuard
 from pipeline.supervisor.socket_folder import SocketFolder
 from pipeline.transport import Mailbox
 from tests.support.server import eventually
@@ -126,3 +128,32 @@ def test_a_child_that_speaks_and_has_no_socket_is_restarted(crew, model):
         crew.tend(0.25)
     assert [each.restarts for each in copy.units] == [0, 0, 1]
     assert "had no socket for 10 s" in tokenizer.cause
+
+
+@pytest.mark.parametrize(
+    ("changes", "restarts"),
+    [
+        ({}, 1),
+        ({"memory.stat": "anon 6000\nshmem 200\nfile 400"}, 0),  # files can be dropped
+        ({"memory.oom.group": "0"}, 0),  # the kernel kills only the largest process
+        ({"memory.max": "max"}, 0),
+        ({"memory.max": "max", "../memory.max": "6400", "../memory.stat": "anon 6399"}, 1),
+        ({"memory.swap.max": "max"}, 0),
+    ],
+)
+def test_the_largest_stage_is_restarted_before_the_kernel_would_kill_all(
+    crew, model, tmp_path, monkeypatch, changes, restarts
+):
+    swap = psutil.swap_memory()._replace(total=2**30)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: swap)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/pod/container\n")
+    (cgroup := tmp_path / "sys/fs/cgroup/pod/container").mkdir(parents=True)
+    files = {"memory.oom.group": "1", "memory.swap.max": "0", "memory.max": "6400"}
+    for name, text in (files | {"memory.stat": "anon 6200\nshmem 150"} | changes).items():
+        (cgroup / name).write_text(text + "\n")
+    (copy := start(crew, model, "avx2")).open()
+    copy.units[1].children[0].account.memory_bytes = 2**40
+    OomGuard(crew, tmp_path).check()
+    assert [each.restarts for each in copy.units] == [0, restarts, 0]
+    assert ("because the container was using" in crew.latest_cause) == bool(restarts)
