@@ -140,7 +140,8 @@ class TorchOps(Ops):
         self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float
     ) -> Tensor:
         """Each is [sequences, KV heads, rows, size]. All the queries of a head are its rows."""
-        scores = (queries @ keys.mT).float() * scale
+        # In 16 bits, large scores would lose the differences that softmax needs, or overflow.
+        scores = queries.float() @ keys.float().mT * scale
         scores = scores.view(*scores.shape[:2], -1, *visible.shape[1:])
         scores = masked(visible[:, None, None], scores, torch.finfo(torch.float32).min)
         return scores.softmax(-1).to(self.dtype).flatten(2, 3) @ values

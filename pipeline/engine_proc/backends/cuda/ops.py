@@ -19,6 +19,10 @@ class CudaOps(TorchOps):
         super().__init__(dtype, ranks, int8)
         self.device = device
         self._cores = cores
+        # By default cuBLAS may add partial sums in 16 bits, and NVIDIA's images turn on TF32.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.set_float32_matmul_precision("highest")
 
     def matrix(
         self,

@@ -12,4 +12,9 @@ INLINE Floats activate(Floats x, Activation kind) {
     return x / (1.0f + exponential(-argument));
 }
 
-INLINE Floats hyperbolic_tangent(Floats x) { return 1.0f - 2.0f / (1.0f + exponential(x + x)); }
+// Near zero the subtraction would cancel most digits, so Lambert's continued fraction is used there.
+INLINE Floats hyperbolic_tangent(Floats x) {
+    Floats square = x * x;
+    Floats small = x * (945.0f + square * (105.0f + square)) / (945.0f + square * (420.0f + 15.0f * square));
+    return square < 0.36f ? small : 1.0f - 2.0f / (1.0f + exponential(x + x));
+}

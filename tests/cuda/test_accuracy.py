@@ -1,0 +1,74 @@
+"""The GPU's kernels against fp64."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from pipeline.engine_proc.backends.batch import as_tensors
+from pipeline.engine_proc.backends.cuda import stream
+from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
+from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from tests.support import accuracy
+from tests.support.cuda import DEVICE, DTYPES, cuda_ops
+from tests.support.engine import make_limits
+
+
+class Cuda(accuracy.Kernels):
+    device = DEVICE
+
+    def __init__(self, dtype, int8=False):
+        super().__init__(partial(cuda_ops, dtype, int8, cores=4), dtype, int8)
+
+    def batch(self, inputs, window):
+        on_device = Inputs(make_limits(accuracy.BLOCKS, (window,), max_num_seqs=1), DEVICE)
+        on_device.fill(as_tensors(inputs), rows := len(inputs.token_ids))
+        return on_device.batch(rows)
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(dtype):
+    return Cuda(dtype)
+
+
+@pytest.fixture
+def sample():
+    def on_the_device(logits, request):
+        drawn = torch.zeros(1, dtype=torch.int32, device=DEVICE)
+        draws = Draws(logits[None].to(DEVICE), [Wish(request, 0)], drawn)
+        stream.Mark().wait()
+        return draws.read()[0].scores[0]
+
+    return on_the_device
+
+
+class TestKernels(
+    accuracy.MatrixAccuracy,
+    accuracy.RowAccuracy,
+    accuracy.AttentionAccuracy,
+    accuracy.SamplingAccuracy,
+):
+    pass
+
+
+class TestInt8(accuracy.MatrixAccuracy):
+    @pytest.fixture
+    def kernels(self, dtype):
+        return Cuda(dtype, int8=True)
+
+
+def test_cublas_is_told_to_keep_its_sums_in_fp32():
+    """The interpreter has no cuBLAS, so only on a GPU do the tests above show this."""
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = True
+    matmul.allow_bf16_reduced_precision_reduction = True
+    matmul.allow_fp16_reduced_precision_reduction = True
+    cuda_ops()
+    assert not matmul.allow_tf32
+    assert not matmul.allow_bf16_reduced_precision_reduction
+    assert not matmul.allow_fp16_reduced_precision_reduction

@@ -1,0 +1,126 @@
+"""The CPU's kernels, and the torch operations that Neuron and XLA compile, against fp64."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pipeline.engine_proc.backends.cpu import build
+from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
+from pipeline.engine_proc.backends.graph import StepGraph
+from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
+from pipeline.engine_proc.logits import Logits
+from pipeline.engine_proc.sampler import next_token, next_token_among
+from tests.support import accuracy
+from tests.support.accuracy import Kernels
+
+# The last has AVX-512's layouts and tiles in plain code, so that they are tested on any CPU.
+VARIANTS = [*build.supported_variants(), build.Variant("portable-wide", 16, "-O1")]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+class Native(Kernels):
+    """Only a `format`, which a flag must ask for, may round what a matrix multiplies."""
+
+    def __init__(self, variant, weight_dtype=torch.float32, format=None, cache_dtype=torch.float32):
+        make_ops = partial(NativeOps, variant, 1, 270, format=format, cache_dtype=cache_dtype)
+        super().__init__(make_ops, torch.float32)
+        self.weight_dtype, self.cache_dtype, self.format = weight_dtype, cache_dtype, format
+
+    def stored(self, weight):
+        if self.format != "int8":
+            return weight
+        groups = map(quantize, weight.split(build.INT8_GROUP, dim=-1))
+        return torch.cat([integers * scales[:, None].double() for integers, scales in groups], 1)
+
+    def narrowed(self, x):
+        if self.format != "int8":
+            return x.rounded(torch.bfloat16) if self.format else x
+        groups = (x.value.abs() + x.error).split(build.INT8_GROUP, dim=1)
+        largest = torch.cat([each.amax(1, keepdim=True).expand_as(each) for each in groups], 1)
+        return x._replace(error=x.error + largest / 32767 * 0.51)
+
+    def prepare(self, ops, operation, widths, window=None):
+        buffers = [ops.program.buffer(width) for width in widths]
+        out = operation(ops, None, *buffers)
+
+        def run(start, *inputs):
+            rows = len(inputs[0])
+            for buffer, x in zip(buffers, inputs, strict=True):
+                buffer.numpy()[:rows] = x.float()
+            ops.program.run(accuracy.step(start, rows, window))
+            return out[:rows].clone()
+
+        return run
+
+
+def native(label, **types):
+    return {f"{variant.name} {label}": Native(variant, **types) for variant in VARIANTS}
+
+
+def in_torch(dtype, int8=False):
+    name = f"torch {dtype} int8" if int8 else f"torch {dtype}"
+    return {name: Kernels(partial(TorchOps, dtype, int8=int8), dtype, int8)}
+
+
+def each_of(*tables):
+    named = {name: kernels for table in tables for name, kernels in table.items()}
+    return pytest.mark.parametrize("kernels", named.values(), ids=named)
+
+
+PLAIN = (native("fp32"), *map(in_torch, DTYPES))
+
+
+@each_of(
+    *PLAIN,
+    native("fp16 weights", weight_dtype=torch.float16),
+    native("bf16 weights", weight_dtype=torch.bfloat16),
+    native("paired", weight_dtype=torch.bfloat16, format="paired bfloat16"),
+    native("int8", weight_dtype=torch.bfloat16, format="int8"),
+    in_torch(torch.float32, int8=True),
+    in_torch(torch.bfloat16, int8=True),
+)
+class TestMatrices(accuracy.MatrixAccuracy):
+    pass
+
+
+@each_of(*PLAIN)
+class TestRows(accuracy.RowAccuracy):
+    pass
+
+
+@each_of(*PLAIN, native("bf16 cache", cache_dtype=torch.bfloat16))
+class TestAttention(accuracy.AttentionAccuracy):
+    pass
+
+
+def on_the_host(logits, request, draw=None):
+    token = next_token(logits.numpy().copy(), request, draw)
+    return Logits(logits[None].numpy).score(0, token, 0)
+
+
+def in_a_kernel(variant, logits, request):
+    return on_the_host(logits, request, NativeOps(variant, 1, 1).program.draw)
+
+
+def from_a_graphs_summary(logits, request):
+    temperature, shape = request.sampling.temperature, SimpleNamespace(vocab_size=len(logits))
+    network = SimpleNamespace(embedding=SimpleNamespace(first_id=0), shape=shape)
+    graph = SimpleNamespace(network=network, ops=TorchOps())
+    summary = StepGraph._summary(graph, logits[None], torch.tensor([temperature]))
+    both = Logits(logits[None].numpy, summary.numpy())
+    token = next_token_among(both.candidates(0, temperature), request)
+    return on_the_host(logits, request) if token is None else both.score(0, token, 0)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        on_the_host,
+        from_a_graphs_summary,
+        *(pytest.param(partial(in_a_kernel, each), id=each.name) for each in VARIANTS),
+    ],
+)
+class TestSampling(accuracy.SamplingAccuracy):
+    pass
