@@ -14,7 +14,6 @@ from pipeline.transport import Mailbox
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     [detokenizer] = assignment.peers["detokenizer"]
-    assignment.model.check_weights()
     build_cache.fall_back_to(assignment.socket_folder)
     team = Team(assignment.meeting_file, assignment.peers["rank"], mailbox.send)
     backend = create_backend(assignment.settings, assignment.model, team)
