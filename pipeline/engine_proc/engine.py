@@ -1,16 +1,17 @@
 """The engine loop: schedule, run, commit."""
 
-import time
 from collections import deque
-from concurrent.futures import Future, wait
+
+from msgspec import structs
 
 from pipeline.engine_proc.backends.base import Backend
-from pipeline.engine_proc.guide import Guide, Guides
-from pipeline.engine_proc.request import Chunk, Request
+from pipeline.engine_proc.guide import Guides
+from pipeline.engine_proc.request import Chunk, Request, Result
 from pipeline.engine_proc.scheduler import Scheduler
 from pipeline.messages import (
     Abort,
     Opened,
+    Output,
     Paired,
     Replaced,
     Step,
@@ -33,7 +34,7 @@ class Engine(Stage[ToEngine]):
         self._backend = backend
         self._guides = guides
         self._notes = notes
-        self._compiling: dict[str, tuple[Request, Future[Guide]]] = {}  # oldest first
+        self._awaiting_mask: dict[str, Request] = {}  # their first, or one that was late
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
         self._steps = self._batched = self._batch_size = 0
@@ -43,7 +44,7 @@ class Engine(Stage[ToEngine]):
     @property
     def busy(self) -> bool:
         return (
-            bool(self._in_flight or self._report.outputs or self._compiling)
+            bool(self._in_flight or self._report.outputs or self._awaiting_mask)
             or self._scheduler.has_work
         )
 
@@ -63,15 +64,13 @@ class Engine(Stage[ToEngine]):
                     self._report.opened.append(Opened(request.id, message.text_options, output))
                     self._add(request)
             case Abort(id, finish):
-                if id in self._compiling:
-                    request, guide = self._compiling.pop(id)
-                    guide.cancel()
+                if request := self._awaiting_mask.pop(id, None):
                     self._report.outputs.append(request.report(None, finish))
                 elif last := self._scheduler.abort(id, finish):
                     self._report.outputs.append(last)
             case Replaced("frontend", dead):
                 self._dead_frontends.add(dead)
-                for id in [*self._scheduler.ids(), *self._compiling]:
+                for id in [*self._scheduler.ids(), *self._awaiting_mask]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
             case Replaced("detokenizer", self._detokenizer, successor):
@@ -80,8 +79,8 @@ class Engine(Stage[ToEngine]):
         return ()
 
     def work(self) -> Outgoing:
-        if self._compiling:
-            self._admit_compiled()
+        if self._guides.in_use:
+            self._take_masks()
         with recorder.span("schedule"):
             chunks = self._scheduler.schedule()
         if chunks:
@@ -89,32 +88,37 @@ class Engine(Stage[ToEngine]):
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
             self._commit()
-        elif not chunks and self._scheduler.has_work:
-            time.sleep(0.001)  # every request is waiting for its mask
+        elif not chunks and self._guides.in_use and not self._report.outputs:
+            self._guides.exchange(0.002)  # every request is waiting for its mask
         if not self._report.outputs:
             return ()
         report, self._report = self._report, Step(self._name, [], [])
+        if self._guides.in_use:
+            for output in report.outputs:
+                if output.finish:
+                    self._guides.close(output.id)
         return [(self._detokenizer, report)]
 
     def _add(self, request: Request) -> None:
-        if grammar := request.sampling.grammar:
-            guide = self._guides.start(grammar, request.tokens, request.prompt_length)
-            self._compiling[request.id] = request, guide
+        if request.sampling.grammar:
+            request.guide = self._guides.open(
+                request.id, request.tenant, request.sampling, request.tokens, request.prompt_length
+            )
+            self._awaiting_mask[request.id] = request
         else:
             self._scheduler.add(request)
 
-    def _admit_compiled(self) -> None:
-        patience = 0 if self._scheduler.has_work else 0.005
-        for request, guide in list(self._compiling.values()):
-            if wait([guide], patience).not_done:
-                return
-            del self._compiling[request.id]
-            if guide.exception():
-                self._report.outputs.append(request.report(None, "grammar"))
-            else:
-                request.guide = guide.result()
-                self._scheduler.add(request)
-            patience = 0
+    def _take_masks(self) -> None:
+        """Gives the scheduler each request whose mask has come."""
+        self._guides.exchange()
+        for request in list(self._awaiting_mask.values()):
+            if (guide := request.guide) and guide.answered and not request.steps_in_flight:
+                del self._awaiting_mask[request.id]
+                guide.late = False
+                if guide.failed:
+                    self._report.outputs.append(request.report(None, "grammar"))
+                else:
+                    self._scheduler.add(request)
 
     def _run(self, chunks: list[Chunk]) -> None:
         self._steps += 1
@@ -126,6 +130,7 @@ class Engine(Stage[ToEngine]):
             self._backend.forward(chunks)
         if len(self._in_flight) > 1:
             self._commit()  # a draw's penalties and mask depend on the token before it
+        self._guides.begin_step()
         with recorder.span("sample"):
             self._backend.sample(chunks)
 
@@ -133,9 +138,26 @@ class Engine(Stage[ToEngine]):
         with recorder.span("wait for the device"):
             results = self._backend.wait()
         with recorder.span("commit"):
-            self._report.outputs += self._scheduler.commit(self._in_flight.popleft(), results)
+            commit = self._commit_guided if self._guides.in_use else self._scheduler.commit
+            self._report.outputs += commit(self._in_flight.popleft(), results)
         if not self._in_flight:
             self._notes.write({})
+
+    def _commit_guided(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
+        """Also asks for the next masks, and preempts each request whose mask was late."""
+        guided = [(n, c.request, c.request.guide) for n, c in enumerate(chunks) if c.request.guide]
+        for index, _, guide in guided:
+            if guide.late:
+                results[index] = _without_last_draw(results[index])
+        outputs = self._scheduler.commit(chunks, results)
+        finished = {output.id for output in outputs if output.finish}
+        for _, request, guide in guided:
+            if guide.late and self._scheduler.abort(request.id, "abort"):
+                self._awaiting_mask[request.id] = request
+            elif request.id not in finished:
+                guide.prefetch(request.tokens)
+        self._guides.exchange()
+        return outputs
 
     def _note_what_is_in_flight(self) -> None:
         """Within a prompt, the position is negative."""
@@ -143,6 +165,10 @@ class Engine(Stage[ToEngine]):
         self._notes.write(
             {c.request.id: c.end - c.drafts - c.request.prompt_length for c in chunks}
         )
+
+
+def _without_last_draw(result: Result) -> Result:
+    return structs.replace(result, then=result.then[:-1]) if result.then else Result()
 
 
 def _sizes(chunks: list[Chunk]) -> dict[str, int]:

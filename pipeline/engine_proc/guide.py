@@ -1,77 +1,136 @@
-"""Holds a request's output to its grammar."""
+"""Holds a request's output to its grammar, with masks from the grammar workers."""
 
+import logging
+import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import lru_cache
-
-from llguidance import LLMatcher
 
 from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.client import GrammarClient
+from pipeline.grammars.protocol import Advance, Invalid, Lost, Mask, Open, OverLimit
+from pipeline.messages import Sampling
 
-SLOW_SECONDS = 0.001
+log = logging.getLogger(__name__)
+
+SLOW_SECONDS = 0.001  # a request whose masks take longer joins a step only once its mask is there
+STEP_WAIT_SECONDS = 0.04  # how long one step waits for the other masks, in all
+MESSAGE_SECONDS = 0.0001  # about what it costs to ask a worker for a mask
 
 
 class GrammarError(Exception):
-    """The grammar met one of llguidance's limits on the work for a token."""
+    """There is no mask: the grammar met a limit, or the guide is `late`."""
 
 
 class Guide:
-    """A mask usually takes microseconds. Where it takes long, it is made beside the loop."""
+    """One request's masks."""
 
-    def __init__(self, matcher: LLMatcher, start: int, slow_lane: Executor) -> None:
-        self._matcher = matcher
-        self._consumed = start  # of the output
-        self._slow_lane = slow_lane
-        self._seconds = 0.0  # a running mean
-        self._ahead: Future[bytes] | None = None
+    def __init__(self, guides: "Guides", opening: Open, prompt_length: int) -> None:
+        self.opening = opening  # with all the output so far, to replay it in another worker
+        self.mask: bytes | None = None
+        self.failed = False
+        self.late = False  # a step went on without its mask. The engine resets this
+        self.seconds = 0.0  # for a mask, as a running mean
+        self._guides = guides
+        self._prompt_length = prompt_length
+
+    @property
+    def answered(self) -> bool:
+        return self.failed or self.mask is not None
 
     @property
     def slow(self) -> bool:
-        return self._seconds > SLOW_SECONDS
+        return self.seconds > SLOW_SECONDS
 
     def prepared(self, tokens: Sequence[int], in_flight: int) -> bool:
-        """Whether a step can take the request now. If not, its mask is under way."""
-        if not self._ahead and self.slow:
-            if in_flight:
-                return False
-            self._ahead = self._slow_lane.submit(self._compute, tokens)
-        ahead = self._ahead  # the thread that draws may take it
-        return not ahead or ahead.done()
+        """Whether a step can take the request now."""
+        self.prefetch(tokens)
+        if self.answered and not in_flight:
+            return True
+        return not self.slow and self._guides.reserve(self.seconds + MESSAGE_SECONDS)
+
+    def prefetch(self, tokens: Sequence[int]) -> None:
+        """Asks for the mask that follows these tokens, unless that has been done."""
+        output = self.opening.output
+        if new := list(tokens[self._prompt_length + len(output) :]):
+            output += new
+            self.mask = None
+            self._guides.send(Advance(self.opening.id, new))
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
         """One bit for each token that may follow these, the lowest first."""
-        ahead, self._ahead = self._ahead, None
-        return ahead.result() if ahead else self._compute(tokens)
-
-    def _compute(self, tokens: Sequence[int]) -> bytes:
-        began = time.thread_time()
-        self._matcher.consume_tokens(list(tokens[self._consumed :]))
-        self._consumed = len(tokens)
-        mask = self._matcher.compute_bitmask()
-        self._seconds += (time.thread_time() - began - self._seconds) / 4
-        if self._matcher.is_error():  # its mask would allow the end token
+        if not (self.failed or self.late):
+            self.prefetch(tokens)
+            self._guides.wait_for(self)
+            self.late = not self.answered
+        if self.failed or self.late or self.mask is None:
             raise GrammarError
-        return mask
-
-    def begin(self, tokens: Sequence[int]) -> None:
-        """Replays any output, and keeps the first mask."""
-        self._ahead = Future()
-        self._ahead.set_result(self._compute(tokens))
+        return self.mask
 
 
 class Guides:
-    """Compiles, and replays a resumed request's output, in a thread, so that steps go on."""
+    """The guides of an engine. Both its loop and the thread that draws tokens use them."""
 
     def __init__(self, matchers: Matchers) -> None:
-        self._compile = lru_cache(maxsize=8)(matchers.compile)
-        self._compiler, self._slow_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._client = GrammarClient(matchers.model)
+        self._open: dict[str, Guide] = {}
+        self._lock = threading.RLock()
+        self.begin_step()
 
-    def start(self, grammar: str, tokens: Sequence[int], prompt_length: int) -> Future[Guide]:
-        def build() -> Guide:
-            matcher = self._compile(grammar).deep_copy()
-            guide = Guide(matcher, prompt_length, self._slow_lane)
-            guide.begin(tokens)
-            return guide
+    @property
+    def in_use(self) -> bool:
+        return bool(self._open)
 
-        return self._compiler.submit(build)
+    def open(
+        self, id: str, tenant: str, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+    ) -> Guide:
+        """The guide is `answered` once its grammar is compiled, and any output replayed."""
+        assert sampling.grammar
+        output = list(tokens[prompt_length:])
+        opening = Open(id, tenant, sampling.grammar, sampling.stop_token_ids, output)
+        with self._lock:
+            guide = self._open[id] = Guide(self, opening, prompt_length)
+            self._client.send(opening)
+        return guide
+
+    def close(self, id: str) -> None:
+        with self._lock:
+            if guide := self._open.pop(id, None):
+                guide.failed = True  # a step in flight may still ask for its mask
+                self._client.close(id)
+
+    def send(self, job: Advance) -> None:
+        with self._lock:
+            self._client.send(job)
+
+    def begin_step(self) -> None:
+        self._wait_left, self._reserved = STEP_WAIT_SECONDS, 0.0
+
+    def reserve(self, seconds: float) -> bool:
+        """Whether the next step can afford to wait for another mask that should take this long."""
+        self._reserved += seconds
+        return self._reserved < STEP_WAIT_SECONDS / 2
+
+    def wait_for(self, guide: Guide) -> None:
+        """Until it is answered, or the step has waited for long enough."""
+        with self._lock:
+            while not guide.answered:
+                began = time.monotonic()
+                self.exchange(self._wait_left)
+                self._wait_left -= time.monotonic() - began
+                if self._wait_left <= 0:
+                    break
+
+    def exchange(self, seconds: float = 0.0) -> None:
+        """Sends the jobs that are queued, and takes the replies that come within this time."""
+        with self._lock:
+            for reply in self._client.receive(seconds):
+                guide = self._open[reply.id]
+                match reply:
+                    case Mask(_, bits, cpu_seconds):
+                        guide.seconds += (cpu_seconds - guide.seconds) / 4
+                        guide.mask = bits
+                    case Lost():
+                        self._client.send(guide.opening)
+                    case Invalid(id, cause) | OverLimit(id, cause):
+                        log.debug("the grammar of request %s failed: %s", id, cause)
+                        guide.failed = True

@@ -4,7 +4,6 @@ from pipeline.checkpoint.model import read_model
 from pipeline.config import Settings
 from pipeline.messages import Chat, Refused, Texts, Tokenize
 from pipeline.notes import Notes
-from pipeline.tokenizer_proc.jobs import Jobs
 from pipeline.tokenizer_proc.tokenizer import Tokenizer
 
 
@@ -13,7 +12,7 @@ def load_model(folder, template=None):
 
 
 def make_stage(folder, template=None):
-    return Tokenizer(Jobs(load_model(folder, template)), Notes())
+    return Tokenizer(load_model(folder, template), Notes())
 
 
 def answer(stage, prompts, limit=8192, constraint=None):

@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,22 +16,18 @@ from pipeline.checkpoint.matchers import Matchers
 from pipeline.checkpoint.vocabulary import read_vocabulary
 from pipeline.detok_proc.reply import Symbols
 from pipeline.detok_proc.text import TextStream
-from pipeline.errors import StartupError
 from pipeline.frontend.openai.requests import ChatBody
 from pipeline.frontend.parsing import parse
 from pipeline.frontend.submits import make_submits
+from pipeline.grammars.schemas import close_objects
 from pipeline.messages import (
     Chat,
     Constraint,
     Refused,
     TextOptions,
-    Texts,
-    Tokenize,
     Tool,
     merge_parts,
 )
-from pipeline.tokenizer_proc import jobs
-from pipeline.tokenizer_proc.schemas import close_objects
 from tests.support.markups import CLOCK, FORMATS, TOOLS, WEATHER
 from tests.support.server import HI
 from tests.support.tokenizer import answer, load_model, make_stage
@@ -242,23 +237,6 @@ def stage(smollm):
 def test_a_schema_that_cannot_be_kept_is_refused(stage, schema, cause):
     refusal = answer(stage, Chat(HI), constraint=Constraint("json", json.dumps(schema), "field"))
     assert (refusal.status, refusal.param, cause in refusal.message) == (400, "field", True)
-
-
-def test_a_slow_grammar_holds_up_no_other_prompt_and_meets_a_time_limit(smollm, monkeypatch):
-    monkeypatch.setattr(jobs, "GRAMMAR_SECONDS", 0.2)
-    monkeypatch.setattr(jobs, "build_grammar", lambda *_: time.sleep(2))
-    stage, replies = make_stage(smollm), []
-    stage.handle(Tokenize("f/slow", Texts([]), 9, constraint=Constraint("regex", "a", "regex")))
-    stage.handle(Tokenize("f/other", Texts(["Hi"]), 9))
-
-    def run():
-        while stage.busy:
-            replies.extend(reply for _, reply in stage.work())
-
-    with pytest.raises(StartupError):  # a restart is the only way to stop it
-        run()
-    assert [reply.id for reply in replies] == ["f/other", "f/slow"]
-    assert (replies[1].status, "over the limit" in replies[1].message) == (400, True)
 
 
 A = {"properties": {"a": {}}}

@@ -9,43 +9,48 @@ from llguidance.gbnf_to_lark import any_to_lark
 from pipeline.checkpoint.markup import LLAMA_CALL, Markup
 from pipeline.checkpoint.matchers import Matchers
 from pipeline.errors import RequestError
-from pipeline.messages import Chat, Constraint, Reasoning, Tool
-from pipeline.tokenizer_proc.schemas import Json, close_objects, keep_integers_exact
+from pipeline.grammars.protocol import Check
+from pipeline.grammars.relaxing import relax
+from pipeline.grammars.schemas import json_grammar
+from pipeline.grammars.subschemas import Json
+from pipeline.messages import Constraint, Tool
 
-# No free whitespace, which a small model would write without end, and no approximations.
-JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "json_allow_general_unicode_escapes": False,  # or "\u0061" could repeat the key "a"
-}
-# Or llguidance would tokenize a literal itself, and make a control token of one that spells it.
-NO_FORCING = '%llguidance {"no_forcing": true}'
+# With forcing, llguidance would make a control token of a literal that spells one. Free text is any
+# bytes, since a thinking budget can close the reasoning in the middle of a character.
+OPTIONS = '%llguidance {"no_forcing": true, "allow_invalid_utf8": true}'
+TEXT = r"TEXT: /[^\xFF]*/"  # to llguidance, a control token begins with that byte
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-def build_grammar(
-    matchers: Matchers,
-    markup: Markup,
-    constraint: Constraint | None,
-    chat: Chat | None,
-    reasoning: Reasoning,
-) -> str:
+def build_grammar(matchers: Matchers, check: Check) -> str:
     """Raises RequestError, naming the part at fault, unless it compiles."""
-    parts: dict[tuple[str, str], Json] = {}  # by the field, and what to call it
-    rules, choices = ["TEXT: /(?s:.*)/"], []
+    try:
+        matchers.load()
+    except ValueError as error:
+        raise RequestError(f"This model's output cannot be constrained: {error}") from None
+    constraint, chat = check.constraint, check.chat
+    tools = [tool for tool in chat.tools if chat.named in (None, tool.name)] if chat else []
+    parts: list[tuple[str, str, Json]] = []  # each with its field, and what to call it
     if constraint:
-        parts[constraint.field, f"`{constraint.field}`"] = _answer(constraint) | {"name": "answer"}
-        choices.append("@answer")
-    if chat and chat.tools:
-        tools = [tool for tool in chat.tools if chat.named in (None, tool.name)]
-        for number, tool in enumerate(tools):
-            subject = f"The schema of {tool.name}"
-            try:
-                part = _json(_arguments(tool, held=tool.strict or chat.must_call))
-            except ValueError as error:
-                raise _unusable(subject, str(error), "tools") from None
-            parts["tools", subject] = part | {"name": f"t{number}"}
+        answer = _answer(matchers, constraint) | {"name": "answer"}
+        parts.append((constraint.field, f"`{constraint.field}`", answer))
+    for number, tool in enumerate(tools):
+        part = _arguments(matchers, tool, check.loose_tools) | {"name": f"t{number}"}
+        parts.append(("tools", f"The schema of {tool.name}", part))
+    lark = {"lark_grammar": _reply_rules(matchers.model.markup, check, tools)}
+    grammars = [lark, *(part for _, _, part in parts)]
+    if problem := matchers.problem(*grammars):
+        for field, subject, part in parts:
+            if own := matchers.problem(part):
+                raise _unusable(subject, own, field)
+        raise _unusable("The constraint", problem, constraint.field if constraint else "tools")
+    return json.dumps({"grammars": grammars})
+
+
+def _reply_rules(markup: Markup, check: Check, tools: list[Tool]) -> str:
+    constraint, chat, reasoning = check.constraint, check.chat, check.reasoning
+    rules, choices = [TEXT], ["@answer"] if constraint else []
+    if chat and tools:
         rules += _call_rules(markup, tools, chat.parallel and not chat.named)
         calls = f"{_literal(markup, markup.calls.opening)} calls"
         if LLAMA_CALL in markup.tokens and markup.family == "llama":
@@ -56,32 +61,30 @@ def build_grammar(
             rules.append(_text_until(markup, "preamble", markup.calls.opening))
             choices = ["TEXT", "preamble calls"]
         else:  # a call is bare JSON
-            choices = [r"/\s*[^{\s](?s:.*)/", calls]
+            choices = [r"/\s*([^{\s\xFF][^\xFF]*)?/", calls]
     thought = ""
     if markup.thinking and reasoning != "none":
         opening, closing = markup.thinking
-        rules.append(_text_until(markup, "thought", closing))
+        text = "TEXT"
+        if tools and (call := markup.calls.opening) and call not in markup.tokens:
+            # A call inside the reasoning would be parsed, and no schema would have held it.
+            rules.append(f"NO_CALL: TEXT & ~(TEXT {_quoted(call)} TEXT)")
+            text = "NO_CALL"
+        rules.append(_text_until(markup, "thought", closing, text))
         # Before an answer the gap is exact, since the answer may begin with newlines itself.
         gap = _literal(markup, markup.gap_after_thinking) if constraint else r"/\n\n?/?"
         thought = f"thought {gap}"
         if reasoning == "possible":
             thought = f"({_literal(markup, opening)} {thought})?"
-    lark = "\n".join([NO_FORCING, f"start: {thought} ({' | '.join(choices)})", *rules])
-    grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *parts.values()]})
-    if problem := _error(matchers, grammar):
-        for (field, subject), part in parts.items():
-            if own := _error(matchers, json.dumps({"grammars": [part]})):
-                raise _unusable(subject, own, field)
-        raise _unusable("The constraint", problem, next(iter(parts))[0])
-    return grammar
+    return "\n".join([OPTIONS, f"start: {thought} ({' | '.join(choices)})", *rules])
 
 
-def _answer(constraint: Constraint) -> Json:
+def _answer(matchers: Matchers, constraint: Constraint) -> Json:
     source = constraint.source
     try:
         match constraint.kind:
             case "json":
-                return _json(json.loads(source))
+                return json_grammar(matchers, json.loads(source))
             case "regex":
                 return {"lark_grammar": f"start: /{regex_to_lark(source, 'dw')}/"}
             case "choice":
@@ -89,24 +92,23 @@ def _answer(constraint: Constraint) -> Json:
                 return {"lark_grammar": f"start: ONE\nONE: {choices}"}
             case "grammar":
                 return {"lark_grammar": any_to_lark(source)}
+    except MemoryError:
+        raise
     except Exception as error:  # the converter from GBNF raises nothing narrower
         raise _unusable(f"`{constraint.field}`", str(error), constraint.field) from None
 
 
-def _json(schema: Json) -> Json:
-    return {
-        "json_schema": close_objects(keep_integers_exact(schema)) | {"x-guidance": JSON_OPTIONS}
-    }
-
-
-def _arguments(tool: Tool, held: bool) -> Json:
-    if not held:
-        return {"type": "object"}
-    schema: Json = json.loads(tool.parameters)
+def _arguments(matchers: Matchers, tool: Tool, loose: bool) -> Json:
+    if not (tool.strict or loose):
+        return json_grammar(matchers, {"type": "object"})
+    schema: Json = json.loads(tool.parameters) | {"type": "object"}
     no_other_keys = schema.keys() <= {"type", "properties", "title", "required"}
     if schema.get("properties") == {} and no_other_keys and not schema.get("required"):
-        return NO_ARGUMENTS
-    return schema | {"type": "object"}
+        schema = NO_ARGUMENTS
+    try:
+        return json_grammar(matchers, schema) if tool.strict else relax(matchers, schema)
+    except ValueError as error:
+        raise _unusable(f"The schema of {tool.name}", str(error), "tools") from None
 
 
 def _call_rules(markup: Markup, tools: list[Tool], parallel: bool) -> list[str]:
@@ -132,9 +134,9 @@ def _call_rules(markup: Markup, tools: list[Tool], parallel: bool) -> list[str]:
     ]
 
 
-def _text_until(markup: Markup, rule: str, marker: str) -> str:
+def _text_until(markup: Markup, rule: str, marker: str, text: str = "TEXT") -> str:
     lazy = "" if marker in markup.tokens else "[lazy]"
-    return f"{rule}{lazy}: TEXT {_literal(markup, marker)}"
+    return f"{rule}{lazy}: {text} {_literal(markup, marker)}"
 
 
 def _literal(markup: Markup, text: str) -> str:
@@ -144,15 +146,6 @@ def _literal(markup: Markup, text: str) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _error(matchers: Matchers, grammar: str) -> str:
-    try:
-        matcher = matchers.compile(grammar)
-    except ValueError as error:
-        return str(error)
-    error_text = matcher.get_error().replace("NoExtensionBias", "nothing can satisfy it")
-    return error_text or "; ".join(matcher.get_grammar_warnings())
 
 
 def _unusable(subject: str, reason: str, field: str) -> RequestError:

@@ -1,0 +1,41 @@
+"""The broker's process. Standard input gives its socket, and the first frame there is the Model."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+import msgspec
+
+from pipeline import logs
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.checkpoint.model import Model
+from pipeline.grammars.broker import Broker
+from pipeline.grammars.protocol import Channel, wait
+
+
+def main() -> None:
+    logs.set_title("grammar broker")
+    stage = Channel(socket.socket(fileno=int(sys.stdin.readline())))
+    stage.socket.setblocking(False)
+    while not (frames := stage.receive()):
+        if stage.closed:
+            return
+        wait([stage], None)
+    matchers = Matchers(msgspec.msgpack.decode(frames[0], type=Model))
+    with suppress(ValueError):  # every Check then fails, and says why
+        matchers.load()
+    gc.freeze()  # a collection in a worker would copy every page
+    Broker(matchers, stage).serve(frames[1:])
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+    # The socket closes however the stage ends. The group includes every worker.
+    os.killpg(os.getpid(), signal.SIGKILL)

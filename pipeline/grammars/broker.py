@@ -1,0 +1,164 @@
+"""Passes a stage's jobs to workers, and bounds their share of the processor and their memory."""
+
+import time
+
+import msgspec
+
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
+from pipeline.grammars.protocol import Advance, Channel, Close, Job, Lost, Open, OverLimit, wait
+from pipeline.grammars.queues import RunQueue, Task
+
+QUICK_SLICE_SECONDS, SLOW_SLICE_SECONDS = 0.005, 0.01
+TOTAL_MEMORY_BYTES = 1 << 30
+MAX_WORKERS = 512
+# A few small workers are kept when their requests end, since the next often have the same grammar.
+MAX_SPARES, SPARE_MEMORY_BYTES = 4, 16 << 20
+
+
+class Broker:
+    """Two workers run at once: one for the quick jobs, and one for compiling and slow masks."""
+
+    def __init__(self, matchers: Matchers, stage: Channel) -> None:
+        self._matchers = matchers
+        self._stage = stage
+        self._decoder: msgspec.msgpack.Decoder[Job | Close] = msgspec.msgpack.Decoder(Job | Close)
+        self._quick, self._slow = RunQueue(QUICK_SLICE_SECONDS), RunQueue(SLOW_SLICE_SECONDS)
+        self._by_request: dict[str, Task] = {}
+        self._by_grammar: dict[tuple[str, str | None], Task] = {}  # and by tenant
+        self._started: dict[Task, WorkerProcess] = {}  # least recently run first
+        self._spares: list[WorkerProcess] = []
+        self._killed: list[WorkerProcess] = []
+
+    def serve(self, frames: list[bytes]) -> None:
+        """Until the stage ends. `frames` are those that it has sent already."""
+        while not self._stage.closed:
+            for frame in frames:
+                self._handle(self._decoder.decode(frame))
+            for queue in (self._quick, self._slow):
+                if queue.running:
+                    self._collect(queue, queue.running)
+            for queue in (self._quick, self._slow):
+                while not queue.running and (task := queue.pop()):
+                    self._run(queue, task)
+            self._killed = [process for process in self._killed if not process.ended]
+            self._wait()
+            frames = self._stage.receive()
+
+    def _wait(self) -> None:
+        channels, timeouts = [self._stage], [SLOW_SLICE_SECONDS] if self._killed else []
+        for queue in (self._quick, self._slow):
+            if queue.running:
+                channels.append(self._started[queue.running].channel)
+                timeouts.append(queue.since + queue.slice_seconds - time.monotonic())
+        for channel in channels:
+            channel.flush()
+        wait(channels, min(timeouts, default=None))
+
+    def _handle(self, message: Job | Close) -> None:
+        task = self._by_request.get(message.id)
+        if isinstance(message, Close):
+            if task:
+                self._close(task, message)
+            return
+        if not task:
+            if isinstance(message, Advance):
+                return self._stage.send(Lost(message.id))
+            task = Task(message.tenant, message.grammar if isinstance(message, Open) else None)
+            if task.grammar:
+                task = self._by_grammar.setdefault((task.tenant, task.grammar), task)
+            task.requests.add(message.id)
+            self._by_request[message.id] = task
+        if task.idle:
+            (self._slow if task.slow else self._quick).add(task)
+        task.unsent.append(message)
+
+    def _close(self, task: Task, message: Close) -> None:
+        del self._by_request[message.id]
+        task.requests.remove(message.id)
+        task.unsent = [job for job in task.unsent if job.id != message.id]
+        if task.process:
+            task.process.channel.send(message)
+        if not task.requests:
+            self._end(task, reusable=not task.sent)
+        elif task.idle:
+            self._dequeue(task)
+
+    def _run(self, queue: RunQueue, task: Task) -> None:
+        """Begins a time slice."""
+        try:
+            process = task.process = self._started.pop(task, None) or self._process_for(task)
+        except OSError as error:  # the system's limit on processes or on files
+            return self._end(task, f"could not get a process ({error.strerror})")
+        self._started[task] = process
+        if task.sent:
+            process.resume()
+        elif process.ended:  # from outside, while it was idle
+            return self._end(task)
+        for job in task.unsent:
+            process.channel.send(job)
+        task.sent += task.unsent
+        task.unsent = []
+        queue.running, queue.since = task, time.monotonic()
+
+    def _collect(self, queue: RunQueue, task: Task) -> None:
+        """Passes on the running task's replies, and ends its slice if it is idle or out of time."""
+        process = self._started[task]
+        for frame in process.channel.receive():
+            task.sent.popleft()
+            self._stage.send(frame)
+        if process.channel.closed:
+            return self._end(task, process.cause_of_end() if task.sent else None)
+        seconds = time.monotonic() - queue.since
+        if task.sent and seconds < queue.slice_seconds:
+            return
+        queue.running = None
+        task.seconds += seconds
+        task.slow = bool(task.sent) or task.seconds > QUICK_SLICE_SECONDS * len(task.requests)
+        if task.sent:
+            process.pause()
+        else:
+            task.seconds = 0.0
+        if not task.idle:
+            (self._slow if task.slow else self._quick).add(task)
+        task.unmeasured_seconds += seconds
+        if task.unmeasured_seconds > SLOW_SLICE_SECONDS:
+            task.unmeasured_seconds = 0.0
+            process.measure()
+            self._limit_memory()
+
+    def _limit_memory(self) -> None:
+        while sum(process.memory for process in self._started.values()) > TOTAL_MEMORY_BYTES:
+            largest = max(self._started, key=lambda task: self._started[task].memory)
+            self._end(largest, OUT_OF_MEMORY if largest.sent else None)
+
+    def _process_for(self, task: Task) -> WorkerProcess:
+        if len(self._started) >= MAX_WORKERS and (
+            oldest := next((each for each in self._started if each.idle), None)
+        ):
+            self._end(oldest)
+        self._spares.sort(key=lambda spare: spare.grammar == task.grammar)
+        process = self._spares.pop() if self._spares else WorkerProcess(self._matchers)
+        process.grammar = task.grammar
+        return process
+
+    def _end(self, task: Task, cause: str | None = None, *, reusable: bool = False) -> None:
+        """With a cause, its first job fails. Its other requests start again in another worker."""
+        for number, job in enumerate([*task.sent, *task.unsent]):
+            if job.id in task.requests:
+                self._stage.send(OverLimit(job.id, cause) if cause and not number else Lost(job.id))
+        for id in task.requests:
+            del self._by_request[id]
+        self._by_grammar.pop((task.tenant, task.grammar), None)
+        self._dequeue(task)
+        if process := self._started.pop(task, None):
+            if reusable and len(self._spares) < MAX_SPARES:
+                process.measure()
+                if process.memory < SPARE_MEMORY_BYTES:
+                    return self._spares.append(process)
+            process.kill()
+            self._killed.append(process)
+
+    def _dequeue(self, task: Task) -> None:
+        self._quick.discard(task)
+        self._slow.discard(task)

@@ -1,0 +1,88 @@
+"""The broker's handle on one worker process."""
+
+import os
+import resource
+import signal
+import socket
+from typing import NoReturn
+
+import psutil
+
+from pipeline import logs
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.protocol import Channel
+from pipeline.grammars.worker import CPU_SECONDS, Worker
+
+MEMORY_BYTES = 512 << 20  # beyond what it shares with the broker
+
+OUT_OF_MEMORY = "needs too much memory"
+_CAUSES: dict[int, str] = {
+    -signal.SIGPROF: f"took over the limit of {CPU_SECONDS:g} s",
+    -signal.SIGABRT: OUT_OF_MEMORY,  # Rust aborts when an allocation fails
+    -signal.SIGSEGV: "has too long a chain of rules or references",  # the stack overflowed
+}
+
+
+class WorkerProcess:
+    """A fork, so that it shares the broker's vocabulary, which is slow to load and large."""
+
+    def __init__(self, matchers: Matchers) -> None:
+        self.grammar: str | None = None  # the one that it has compiled
+        self.memory = 0  # in bytes, as of `measure`
+        self._exit_code: int | None = None
+        self._shared = psutil.Process().memory_info().vms
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._pid = os.fork()
+            if not self._pid:
+                _run(matchers, theirs, self._shared + MEMORY_BYTES)
+        ours.setblocking(False)
+        self.channel = Channel(ours)
+
+    @property
+    def ended(self) -> bool:
+        self._reap(os.WNOHANG)
+        return self._exit_code is not None
+
+    def cause_of_end(self) -> str:
+        """For a worker that has closed its channel."""
+        self._reap(0)
+        return _CAUSES.get(self._exit_code or 0, "could not be processed")
+
+    def measure(self) -> None:
+        self.memory = psutil.Process(self._pid).memory_info().vms - self._shared
+
+    def pause(self) -> None:
+        os.kill(self._pid, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        os.kill(self._pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        """Does not wait. `ended` reaps it."""
+        if not self.ended:
+            os.kill(self._pid, signal.SIGKILL)
+        self.channel.socket.close()
+
+    def _reap(self, options: int) -> None:
+        if self._exit_code is None:
+            pid, status = os.waitpid(self._pid, options)
+            self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+
+
+def _run(matchers: Matchers, connection: socket.socket, address_space: int) -> NoReturn:
+    try:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust's last words are no lines for the log
+        # Or another's socket would stay open when its owner ends.
+        os.closerange(3, connection.fileno())
+        os.closerange(connection.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        if hard == resource.RLIM_INFINITY or address_space < hard:
+            resource.setrlimit(resource.RLIMIT_AS, (address_space, hard))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        logs.set_title("grammar worker")
+        Worker(matchers).serve(Channel(connection))
+    except MemoryError:
+        os.abort()
+    finally:
+        os._exit(1)

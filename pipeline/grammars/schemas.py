@@ -1,0 +1,75 @@
+"""From a JSON schema to llguidance's grammar. Whatever that allows, the schema allows too."""
+
+import json
+from functools import partial
+
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.dead_ends import check_references, remove_empty_keys
+from pipeline.grammars.subschemas import Json, subschemas
+
+# No free whitespace, which a small model would write without end, and no approximations.
+JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": False,  # or "\u0061" could repeat the key "a"
+}
+SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+EXACT = 2**53  # llguidance holds numbers as floats
+
+
+def json_grammar(matchers: Matchers, schema: Json) -> Json:
+    """Raises ValueError for some faults. llguidance finds the rest when it compiles the result."""
+    schema = keep_integers_exact(json.loads(json.dumps(schema)))
+    check_references(schema)
+    remove_empty_keys(close_objects(schema), partial(_compiles, matchers))
+    return _with_options(schema)
+
+
+def _with_options(schema: Json) -> Json:
+    return {"json_schema": schema | {"x-guidance": JSON_OPTIONS}}
+
+
+def _compiles(matchers: Matchers, schema: Json, prefix: str) -> bool:
+    """Whether the schema compiles, and some token can follow this text."""
+    matcher = matchers.compile(json.dumps({"grammars": [_with_options(schema)]}))
+    matcher.consume_tokens(matchers.load().tokenize_str(prefix))
+    matcher.compute_bitmask()
+    return not matcher.is_error()
+
+
+def keep_integers_exact(schema: Json) -> Json:
+    """Raises ValueError if it asks for an integer that llguidance would round."""
+    for node in subschemas(schema):
+        for key, sign in BOUNDS.items():
+            if isinstance(node.get(key), int) and node[key] * sign > EXACT:
+                node[key] = EXACT * sign
+        if _has_huge_integer([node.get(key) for key in ("const", "enum", *BOUNDS)]):
+            raise ValueError("an integer beyond 2^53 cannot be held exactly")
+    return schema
+
+
+def _has_huge_integer(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > EXACT
+
+
+def close_objects(schema: Json) -> Json:
+    """To the keys that they declare. A small model would invent more for ever."""
+    nodes = list(subschemas(schema))
+    if not any(map(_combines, nodes)):
+        for node in nodes:
+            declared, required = node.get("properties"), node.get("required", [])
+            if isinstance(declared, dict) and declared and isinstance(required, list):
+                complete = all(isinstance(key, str) and key in declared for key in required)
+                if complete and SPEAK_OF_OTHER_KEYS.isdisjoint(node):
+                    node["additionalProperties"] = False
+    return schema
+
+
+def _combines(node: Json) -> bool:
+    """Whether one object can be described in several places, so that none has all its keys."""
+    beside_properties = {"anyOf", "$ref"} if node.keys() & {"properties", "required"} else set()
+    return not ({"allOf", "oneOf"} | beside_properties).isdisjoint(node)

@@ -1,0 +1,75 @@
+"""Finds the parts of a JSON schema, which may be malformed."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Json = dict[str, Any]
+
+COMBINATORS = ("allOf", "anyOf", "oneOf")
+# The keywords with a schema or a list of them, and those with schemas by name.
+NESTING = (*COMBINATORS, "items", "prefixItems", "additionalItems", "additionalProperties")
+NAMING = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def listed(node: Json, key: str) -> list[Any]:
+    """The keyword's value if that is a list, or else an empty one."""
+    return value if isinstance(value := node.get(key), list) else []
+
+
+def named(node: Json, key: str) -> Json:
+    """The keyword's value if that is an object, or else an empty one."""
+    return value if isinstance(value := node.get(key), dict) else {}
+
+
+class References:
+    """Resolves those within one schema."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._by_name: Json = {}
+        for node in _nested(root):
+            for key, prefix in (("$anchor", "#"), ("$id", "")):
+                if isinstance(name := node.get(key), str):
+                    self._by_name[prefix + name] = node
+
+    def target(self, node: Json) -> object:
+        """What the node's `$ref` refers to, or None."""
+        if not isinstance(reference := node.get("$ref"), str):
+            return None
+        if reference in self._by_name:
+            return self._by_name[reference]
+        base, _, pointer = reference.partition("#")
+        first, *steps = unquote(pointer).split("/")
+        found: Any = None if first else self._by_name.get(base) if base else self._root
+        try:
+            for step in steps:
+                key = step.replace("~1", "/").replace("~0", "~")
+                found = found[int(key) if isinstance(found, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return found
+
+
+def subschemas(root: Json) -> list[Json]:
+    """The schema, those within it, and those that they refer to, once each."""
+    references, found, pending = References(root), {}, list[object]([root])
+    while pending:
+        if id(start := pending.pop()) not in found:
+            for node in _nested(start):
+                found[id(node)] = node
+                pending.append(references.target(node))
+    return list(found.values())
+
+
+def _nested(node: object) -> Iterator[Json]:
+    if isinstance(node, list):
+        for each in node:
+            yield from _nested(each)
+    elif isinstance(node, dict):
+        yield node
+        for key, value in node.items():
+            if key in NESTING:
+                yield from _nested(value)
+            elif key in NAMING and isinstance(value, dict):
+                yield from _nested(list(value.values()))

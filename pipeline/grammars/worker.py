@@ -1,0 +1,73 @@
+"""What a worker process does: it builds grammars and computes masks."""
+
+import signal
+import time
+from functools import lru_cache
+
+import msgspec
+from llguidance import LLMatcher
+
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.errors import RequestError
+from pipeline.grammars.build import build_grammar
+from pipeline.grammars.protocol import (
+    Advance,
+    Channel,
+    Check,
+    Checked,
+    Close,
+    Invalid,
+    Job,
+    Mask,
+    Open,
+    Reply,
+    wait,
+)
+
+CPU_SECONDS = 5.0  # for one job
+
+
+class Worker:
+    def __init__(self, matchers: Matchers) -> None:
+        self._matchers = matchers
+        self._compile = lru_cache(maxsize=1)(matchers.compile)
+        self._open: dict[str, tuple[LLMatcher, int]] = {}  # each with the client's stop ids as bits
+
+    def serve(self, channel: Channel) -> None:
+        decoder: msgspec.msgpack.Decoder[Job | Close] = msgspec.msgpack.Decoder(Job | Close)
+        while not channel.closed:
+            wait([channel], None)
+            for message in map(decoder.decode, channel.receive()):
+                if isinstance(message, Close):
+                    self._open.pop(message.id, None)
+                else:
+                    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # SIGPROF ends the process
+                    channel.send(self.answer(message))
+                    channel.flush()
+
+    def answer(self, job: Job) -> Reply:
+        try:
+            match job:
+                case Check(id):
+                    return Checked(id, build_grammar(self._matchers, job))
+                case Open(id, _, grammar, stop_token_ids, output):
+                    own = stop_token_ids - self._matchers.model.eos_token_ids
+                    self._open[id] = self._compile(grammar).deep_copy(), sum(1 << n for n in own)
+                    return self._mask(id, output)
+                case Advance(id, tokens):
+                    return self._mask(id, tokens)
+        except RequestError as error:
+            return Invalid(job.id, error.message, error.param)
+
+    def _mask(self, id: str, tokens: list[int]) -> Mask:
+        began = time.thread_time()
+        matcher, stops = self._open[id]
+        matcher.consume_tokens(tokens)
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():  # its mask would allow the end token
+            raise RequestError(matcher.get_error())
+        if stops:  # they may be control tokens, which no text matches
+            allowed = int.from_bytes(bits, "little")
+            if matcher.is_accepting() or not self._matchers.text_tokens & ~allowed:
+                bits = (allowed | stops).to_bytes(len(bits), "little")
+        return Mask(id, bits, time.thread_time() - began)

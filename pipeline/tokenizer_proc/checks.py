@@ -1,0 +1,63 @@
+"""Has the grammar workers build and check each request's grammar."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from pipeline.checkpoint.model import Model
+from pipeline.errors import RequestError
+from pipeline.grammars.client import GrammarClient
+from pipeline.grammars.protocol import Check, Checked, Invalid, Lost, OverLimit, Reply
+from pipeline.messages import Chat, Refused, Tokenize, Tokenized
+
+
+class GrammarChecks:
+    def __init__(self, model: Model) -> None:
+        self._client = GrammarClient(model)
+        self._open: dict[str, tuple[Check, Tokenized]] = {}
+
+    def ids(self) -> list[str]:
+        return list(self._open)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def start(self, job: Tokenize, done: Tokenized) -> bool:
+        """Returns False if the request needs no grammar."""
+        chat = job.prompts if isinstance(job.prompts, Chat) else None
+        if not (job.constraint or (chat and chat.holds_calls)):
+            return False
+        tools = chat and structs.replace(chat, messages=[], variables="{}")
+        self._send(Check(job.id, job.tenant, job.constraint, tools, done.reasoning), done)
+        return True
+
+    def cancel(self, id: str) -> None:
+        if self._open.pop(id, None):
+            self._client.close(id)
+
+    def finished(self, seconds: float) -> Iterator[Tokenized | Refused]:
+        """The answers that come within this time."""
+        for reply in self._client.receive(seconds):
+            if answer := self._answer(reply):
+                self.cancel(reply.id)
+                yield answer
+
+    def _answer(self, reply: Reply) -> Tokenized | Refused | None:
+        check, done = self._open[reply.id]
+        match reply:
+            case Checked(_, grammar):
+                return structs.replace(done, grammar=grammar)
+            case Invalid(id, message, param):
+                return Refused.because(id, RequestError(message, param))
+            case OverLimit() if check.loose_tools:
+                self._send(structs.replace(check, only_strict_schemas=True), done)
+            case OverLimit(id, cause):
+                param = check.constraint.field if check.constraint else "tools"
+                return Refused.because(id, RequestError(f"The schema or grammar {cause}.", param))
+            case Lost():
+                self._send(check, done)
+        return None
+
+    def _send(self, check: Check, done: Tokenized) -> None:
+        self._open[check.id] = check, done
+        self._client.send(check)

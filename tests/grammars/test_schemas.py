@@ -1,0 +1,154 @@
+"""A schema is refused, or every way through its grammar ends in a value that it allows."""
+
+import json
+import random
+from decimal import Decimal
+
+import jsonschema
+import pytest
+
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.errors import RequestError
+from pipeline.grammars.build import build_grammar
+from pipeline.grammars.protocol import Check
+from pipeline.messages import Chat, Constraint, Tool
+from tests.support.tokenizer import load_model
+
+NAMES = ["a", "b", "ab", 'q"', "é", ""]
+PATTERNS = ["^a$", "^(a|b)$", "^a", "b$", ".*", "^.*$", "^[ab]{2}$", "^[0-9]+$", "", "^$", "^\\\\$"]
+VALUES = [None, True, 0, 1, 10, -1, 1.5, "", "a", "ab", "\n", [], [1], {}, {"a": 1}]
+TYPES = ["object", "array", "string", "integer", "number", "boolean", "null"]
+
+
+def random_schema(chance, depth=3):
+    def inner():
+        return random_schema(chance, depth - 1) if chance.random() < 0.85 else chance.random() < 0.5
+
+    def some(pool, most=2):
+        return chance.sample(pool, chance.randint(1, most))
+
+    def bound():
+        return chance.choice([-10, -1.5, -1, 0, 0.25, 1, 2, 3, 7, 10, 10.5, 100])
+
+    def count():
+        return chance.randrange(4)
+
+    number = dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bound)
+    number["multipleOf"] = lambda: chance.choice([0.5, 2, 3, 7, 0.25])
+    keywords = {
+        "integer": number,
+        "number": number,
+        "string": {
+            "minLength": count,
+            "maxLength": count,
+            "pattern": lambda: chance.choice(PATTERNS),
+        },
+        "array": {
+            "items": inner,
+            "prefixItems": lambda: [inner() for _ in some(NAMES)],
+            "minItems": count,
+            "maxItems": count,
+        },
+        "object": {
+            "properties": lambda: {name: inner() for name in some(NAMES, 3)},
+            "required": lambda: some(NAMES),
+            "patternProperties": lambda: {pattern: inner() for pattern in some(PATTERNS)},
+            "additionalProperties": inner,
+            "minProperties": count,
+            "maxProperties": count,
+        },
+    }
+    kind = chance.choice([*TYPES, "object", "object", "object"] if depth else TYPES[2:])
+    pairs = [("type", kind)] if chance.random() < 0.8 else []
+    pairs += [
+        (key, make()) for key, make in keywords.get(kind, {}).items() if chance.random() < 0.4
+    ]
+    others = {
+        "enum": lambda: some(VALUES, 8),
+        "const": lambda: chance.choice(VALUES),
+        "$ref": lambda: chance.choice(["#", "#/$defs/x"]),
+    }
+    if depth:
+        others |= dict.fromkeys(["allOf", "anyOf", "oneOf"], lambda: [inner(), inner()])
+    pairs += [(key, make()) for key, make in others.items() if chance.random() < 0.07]
+    chance.shuffle(pairs)
+    return dict(pairs)
+
+
+class Grammars:
+    def __init__(self, folder):
+        self.matchers = Matchers(load_model(folder))
+        self.encode = self.matchers.load().tokenize_str
+        self.pieces = [self.matchers.load().decode_bytes([id]) for id in range(1000)]
+        # A walk prefers these, so that it ends, and so that it tries the names.
+        self.favourites = [self.encode(each)[0] for each in '""",,]}ab01']
+        self.bytes = [id for id, piece in enumerate(self.pieces) if len(piece) == 1]
+
+    def of_schema(self, schema):
+        constraint = Constraint("json", json.dumps(schema), "field")
+        return build_grammar(self.matchers, Check("", "", constraint, None, "none"))
+
+    def of_tool(self, schema, strict=False):
+        chat = Chat([], [Tool("f", "", json.dumps(schema), strict)], must_call=True)
+        return build_grammar(self.matchers, Check("", "", None, chat, "none"))
+
+    def accepts(self, grammar, text):
+        matcher = self.matchers.compile(grammar)
+        return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
+
+    def accepts_call(self, grammar, arguments):
+        call = json.dumps({"name": "f", "arguments": arguments})
+        return self.accepts(grammar, f"<tool_call>\n{call}\n</tool_call>")
+
+    def walks(self, grammar, chance, count):
+        """Random texts that the grammar allows. Those that go on for long are given up."""
+        start = self.matchers.compile(grammar)
+        for _ in range(count):
+            matcher, text = start.deep_copy(), b""
+            while len(text) < 80:
+                liked = chance.sample(self.favourites, 4) + chance.sample(self.bytes, 3)
+                token = next((id for id in liked if matcher.validate_tokens([id])), None)
+                if token is None:
+                    allowed = [id for id in self.bytes if matcher.validate_tokens([id])]
+                    token = chance.choice(allowed) if allowed else None
+                if matcher.is_accepting() and (token is None or chance.random() < 0.3):
+                    yield text.decode()
+                    break
+                assert token is not None, f"a dead end after {text}"
+                assert matcher.consume_token(token)
+                text += self.pieces[token]
+
+
+@pytest.fixture(scope="module")
+def grammars(smollm):
+    return Grammars(smollm)
+
+
+def assert_valid(grammars, schema, grammar, chance, walks):
+    """Returns how many walks ended. Decimals keep the oracle from rounding."""
+    exact = json.loads(json.dumps(schema), parse_float=Decimal)
+    texts = list(grammars.walks(grammar, chance, walks))
+    for text in texts:
+        value = json.loads(text, parse_float=exact_number)
+        assert jsonschema.Draft202012Validator(exact).is_valid(value), text
+    return len(texts)
+
+
+def exact_number(text):
+    if len(text.lower().partition("e")[2]) > 3:
+        return float(text)
+    number = Decimal(text)
+    return int(number) if number == int(number) else number
+
+
+def test_generated_schemas(grammars):
+    ended = 0
+    for seed in range(150):
+        chance = random.Random(seed)
+        schema = random_schema(chance) | {"$defs": {"x": random_schema(chance, 1)}}
+        try:
+            grammar = grammars.of_schema(schema)
+        except RequestError:
+            continue
+        ended += assert_valid(grammars, schema, grammar, chance, 6)
+    assert ended > 300
