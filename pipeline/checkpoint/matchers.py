@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pipeline.checkpoint.files import read_text
 from pipeline.checkpoint.model import Model
+from pipeline.errors import StartupError
 
 
 class Matchers:
@@ -22,10 +23,12 @@ class Matchers:
         if not model.eos_token_ids:
             raise ValueError("the model has no end token")
         if self._tokenizer is None:
-            source, ends = (
-                read_text(Path(model.folder, "tokenizer.json")),
-                sorted(model.eos_token_ids),
-            )
+            try:  # this can be long after the start
+                source = read_text(Path(model.folder, "tokenizer.json"))
+                model.check_tokenizer()
+            except StartupError as error:
+                raise ValueError(str(error)) from None
+            ends = sorted(model.eos_token_ids)
             self._tokenizer = LLTokenizer(source, model.architecture.vocab_size, ends)
         return self._tokenizer
 

@@ -26,6 +26,8 @@ from pipeline.telemetry.spans import recorder
 
 
 class Engine(Stage[ToEngine]):
+    intake_seconds = 0.01  # so that a burst of long prompts does not hold the streams
+
     def __init__(
         self, name: str, detokenizer: str, backend: Backend, guides: Guides, notes: Notes
     ) -> None:

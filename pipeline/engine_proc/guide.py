@@ -80,6 +80,9 @@ class Guides:
     def in_use(self) -> bool:
         return bool(self._open)
 
+    def preload(self) -> None:
+        self._client.start()
+
     def open(
         self, id: str, tenant: str, sampling: Sampling, tokens: Sequence[int], prompt_length: int
     ) -> Guide:

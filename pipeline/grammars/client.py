@@ -17,18 +17,20 @@ log = logging.getLogger(__name__)
 
 
 class GrammarClient:
-    """The broker starts at the first job, so a server that gets no constraint has none."""
-
     def __init__(self, model: Model) -> None:
         self._model = model
         self._decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
         self._broker: _Broker | None = None
         self._unanswered: set[str] = set()
 
+    def start(self) -> Channel:
+        """Starts the broker, unless it is running. It loads the vocabulary meanwhile."""
+        self._broker = self._broker or _Broker(self._model)
+        return self._broker.channel
+
     def send(self, job: Job) -> None:
         """Queues it until `receive`. A request may have one job unanswered."""
-        self._broker = self._broker or _Broker(self._model)
-        self._broker.channel.send(job)
+        self.start().send(job)
         self._unanswered.add(job.id)
 
     def close(self, id: str) -> None:
@@ -70,6 +72,7 @@ class _Broker:
         ours.setblocking(False)
         self.channel = Channel(ours)
         self.channel.send(model)
+        self.channel.flush()
         self.has_worked = False
         self.stop = weakref.finalize(self, _stop, process, ours)
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from pipeline.checkpoint.matchers import Matchers
 from pipeline.grammars.dead_ends import check_references, remove_empty_keys
-from pipeline.grammars.subschemas import Json, subschemas
+from pipeline.grammars.subschemas import Json, listed, subschemas
 
 # No free whitespace, which a small model would write without end, and no approximations.
 JSON_OPTIONS = {
@@ -23,6 +23,7 @@ def json_grammar(matchers: Matchers, schema: Json) -> Json:
     """Raises ValueError for some faults. llguidance finds the rest when it compiles the result."""
     schema = keep_integers_exact(json.loads(json.dumps(schema)))
     check_references(schema)
+    check_key_counts(schema)
     remove_empty_keys(close_objects(schema), partial(_compiles, matchers))
     return _with_options(schema)
 
@@ -54,6 +55,14 @@ def _has_huge_integer(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int) and abs(value) > EXACT
+
+
+def check_key_counts(schema: Json) -> None:
+    """Raises ValueError if an object could meet `minProperties` by repeating a key."""
+    for node in subschemas(schema):
+        required = {key for key in listed(node, "required") if isinstance(key, str)}
+        if isinstance(least := node.get("minProperties"), int) and least > len(required) + 1:
+            raise ValueError("`minProperties` may be at most one more than the keys in `required`")
 
 
 def close_objects(schema: Json) -> Json:

@@ -1,8 +1,12 @@
 """The tokenizer stage: answers every Tokenize with the ids or with the reason for refusing."""
 
 import logging
+import time
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError
@@ -24,19 +28,51 @@ from pipeline.tokenizer_proc.jobs import Jobs, Steps
 log = logging.getLogger(__name__)
 
 
+# In bytes. The loop works on the smallest jobs itself, and each larger class has a thread.
+SIZE_CLASSES = (16 << 10, 128 << 10, 1 << 20)
+# After this the loop waits for a thread's step, so that the supervisor notices one that is stuck.
+STEP_PATIENCE_SECONDS = 20.0
+POLL_SECONDS = 0.002
+
+Outcome = Tokenized | Refused | None  # of a step. None if the job has more steps
+
+
+class _Job(NamedTuple):
+    message: Tokenize
+    steps: Steps
+    done: Tokenized
+
+    def step(self) -> Outcome:
+        try:
+            return next(self.steps, self.done)
+        except RequestError as error:
+            return Refused.because(self.done.id, error)
+        except BaseException:  # even a Rust panic must not take the stage from everyone else
+            log.exception("could not tokenize request %s", self.done.id)
+            return Refused(self.done.id, "The prompt could not be tokenized.", None, 500, None)
+
+
+class _Running(NamedTuple):
+    job: _Job
+    outcome: Future[Outcome]
+    since: float
+
+
 class Tokenizer(Stage[ToTokenizer]):
-    """Works a prompt at a time. Tenants take turns, as do sizes, so no flood holds up the rest."""
+    """Works a prompt at a time in each class of sizes, and within one, tenants take turns."""
 
     def __init__(self, model: Model, notes: Notes) -> None:
         self._jobs = Jobs(model)
         self._checks = GrammarChecks(model)
         self._notes = notes
-        self._open: dict[str, tuple[Tokenize, Steps, Tokenized]] = {}
-        self._lanes: dict[tuple[str, int], deque[str]] = {}  # the first has the next turn
+        self._open: dict[str, _Job] = {}
+        self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and class, in turn
+        self._running: dict[int, _Running] = {}  # by class
+        self._threads = ThreadPoolExecutor(len(SIZE_CLASSES))
 
     @property
     def busy(self) -> bool:
-        return bool(self._lanes or self._checks)
+        return bool(self._queues or self._running or self._checks)
 
     def load(self) -> dict[str, int]:
         return {"waiting": len(self._open) + len(self._checks)}
@@ -45,9 +81,8 @@ class Tokenizer(Stage[ToTokenizer]):
         match message:
             case Tokenize(id):
                 done = Tokenized(id)
-                self._open[id] = message, self._jobs.steps(message, done), done
-                size_class = (message.size >> 10).bit_length() // 3
-                self._lanes.setdefault((message.tenant, size_class), deque()).append(id)
+                self._open[id] = _Job(message, self._jobs.steps(message, done), done)
+                self._enqueue(message)
             case Abort(id):
                 self._open.pop(id, None)
                 self._checks.cancel(id)
@@ -58,35 +93,55 @@ class Tokenizer(Stage[ToTokenizer]):
         return ()
 
     def work(self) -> Iterator[tuple[str, Message]]:
-        if self._lanes:
-            lane = self._lanes.pop(key := next(iter(self._lanes)))
-            if reply := self._advance(id := lane.popleft()):
-                yield frontend_of(id), reply
-            elif id in self._open:
-                lane.append(id)
-            if lane:
-                self._lanes[key] = lane
+        patience = POLL_SECONDS
+        if key := next((key for key in self._queues if key[1] not in self._running), None):
+            patience = 0.0
+            yield from self._take_turn(key)
+        if self._running:
+            yield from self._collect(patience)
+            patience = 0.0
         if self._checks:
-            for reply in self._checks.finished(0.0 if self._lanes else 0.002):
+            for reply in self._checks.finished(patience):
                 yield frontend_of(reply.id), reply
 
-    def _advance(self, id: str) -> Tokenized | Refused | None:
-        """Runs one step. Returns the reply, if that was all."""
-        if id not in self._open:
-            return None
-        job, steps, done = self._open[id]
-        reply: Tokenized | Refused | None
-        self._notes.write({id: 0})
-        try:
-            return next(steps)
-        except StopIteration:
-            reply = None if self._checks.start(job, done) else done
-        except RequestError as error:
-            reply = Refused.because(id, error)
-        except BaseException:  # even a Rust panic must not take the stage from everyone else
-            log.exception("could not tokenize request %s", id)
-            reply = Refused(id, "The prompt could not be tokenized.", None, 500, None)
-        finally:
-            self._notes.write({})
+    def _enqueue(self, message: Tokenize) -> None:
+        key = message.tenant, bisect(SIZE_CLASSES, message.size)
+        self._queues.setdefault(key, deque()).append(message.id)
+
+    def _take_turn(self, key: tuple[str, int]) -> Outgoing:
+        queue, size_class = self._queues.pop(key), key[1]
+        job = self._open.get(queue.popleft())
+        if queue:
+            self._queues[key] = queue
+        if not job:
+            return ()
+        self._note(job)
+        if size_class:
+            outcome = self._threads.submit(job.step)
+            self._running[size_class] = _Running(job, outcome, time.monotonic())
+            return ()
+        return self._after_step(job, job.step())
+
+    def _collect(self, seconds: float) -> Outgoing:
+        wait([each.outcome for each in self._running.values()], seconds, FIRST_COMPLETED)
+        for size_class, (job, future, since) in list(self._running.items()):
+            if future.done() or time.monotonic() > since + STEP_PATIENCE_SECONDS:
+                outcome = future.result()
+                del self._running[size_class]
+                yield from self._after_step(job, outcome)
+
+    def _after_step(self, job: _Job, outcome: Outcome) -> Outgoing:
+        self._note()
+        if (id := job.message.id) not in self._open:
+            return ()
+        if outcome is None:
+            self._enqueue(job.message)
+            return ()
         del self._open[id]
-        return reply
+        if isinstance(outcome, Tokenized) and self._checks.start(job.message, outcome):
+            return ()
+        return [(frontend_of(id), outcome)]
+
+    def _note(self, *starting: _Job) -> None:
+        jobs = [*starting, *(each.job for each in self._running.values())]
+        self._notes.write({job.message.id: 0 for job in jobs})

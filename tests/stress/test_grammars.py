@@ -1,0 +1,108 @@
+"""A costly constraint fails alone. Streams go on, no stage restarts, and its memory comes back."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from tests.support.server import CHAT, COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
+
+SLOW_MASK = {"regex": "xy" + "a?" * 30000 + "b"}
+SLOW_COMPILE = {
+    "grammar": "start: T0\n" + "".join(f"T{i}: T{i + 1} T{i + 1}\n" for i in range(40)) + 'T40: "a"'
+}
+DEEP_RULES = {
+    "grammar": "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'
+}
+CHAIN = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(9000)} | {"d9000": {"const": 1}}
+DEEP_SCHEMA = {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": CHAIN}
+
+
+@pytest.fixture(scope="module")
+def launched(smollm):
+    flags = ["--device", "fake", "--fake-step-ms", 5, "--api-key", "one", "--api-key", "two"]
+    with Launched(smollm, *flags) as server:
+        yield server.ready("one")
+        family = psutil.Process(server.process.pid).children(recursive=True)
+    eventually(lambda: all(is_gone(each.pid) for each in family))
+
+
+@pytest.fixture
+def server(launched):
+    assert launched.text(prompt="a", regex="ab") == "ab"
+    yield launched
+    assert (launched.restarts("tokenizer"), launched.restarts("engine")) == (0, 0)
+    assert launched.health() == "ok"
+    launched.assert_becomes_idle()
+    eventually(lambda: max(map(memory, workers(launched))) < 250e6)
+
+
+def workers(server, roles=("tokenizer", "engine")):
+    """Each stage's broker, and then its workers."""
+    stages = [psutil.Process(each["pid"]) for role in roles for each in server.processes(role)]
+    return [each for stage in stages for each in stage.children(recursive=True)]
+
+
+def memory(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.memory_info().rss
+    return 0
+
+
+@pytest.mark.parametrize("fields", [DEEP_RULES, {"json_schema": DEEP_SCHEMA}])
+def test_a_crash_in_llguidance_is_a_400(server, fields):
+    status, raw = server.request("POST", COMPLETIONS, {"prompt": "a"} | fields)
+    assert (status, b"too long a chain" in raw) == (400, True), raw
+
+
+def test_a_required_call_takes_even_a_schema_that_crashes_llguidance(server):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": DEEP_SCHEMA}}]
+    reply = server.post(CHAT, messages=HI, tools=tools, tool_choice="required", max_tokens=40)
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
+
+
+def test_streams_go_on_during_a_slow_mask(server):
+    engine = psutil.Process(server.pids()["engine"])
+    before = memory(engine)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.request, "POST", COMPLETIONS, {"prompt": "a"} | SLOW_MASK)
+        eventually(lambda: max(map(memory, workers(server, ["engine"]))) > 130e6)
+        assert server.text(prompt="a", max_tokens=10)
+        assert len(server.text(prompt="a", regex="[0-9]{10}")) == 10
+        assert not slow.done()
+        assert slow.result()[0] == 400
+    assert memory(engine) < before + 50e6
+
+
+@pytest.mark.parametrize("key", ["one", "two"])
+@pytest.mark.parametrize("slow", [SLOW_COMPILE, SLOW_MASK], ids=["compiles", "masks"])
+def test_a_small_constraint_passes_slow_ones(server, slow, key):
+    [(field, source)] = slow.items()
+    with ExitStack() as links:
+        for number in range(4):  # different grammars, or they would share a worker
+            body = {"prompt": "a", field: source + "\n" * number}
+            link = links.enter_context(server.open_socket(COMPLETIONS, **body))
+        eventually(lambda: max(map(memory, workers(server))) > 110e6)
+        status, _, raw = server.exchange("POST", COMPLETIONS, {"prompt": "a", "regex": "ab"}, key)
+        assert (status, json.loads(raw)["choices"][0]["text"]) == (200, "ab")
+        link.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            link.recv(1)
+
+
+@pytest.mark.parametrize("victims", [slice(0, 1), slice(1, None)], ids=["broker", "workers"])
+def test_a_stream_outlives_its_broker_and_its_worker(server, victims):
+    body = {"prompt": "a", "regex": "([a-f] [0-9] ){60}", "max_tokens": 300, "temperature": 0}
+    expected = server.text(**body)
+    with server.open_socket(COMPLETIONS, **body) as link:
+        eventually(lambda: server.load("engine", "running"))
+        family = workers(server, ["engine"])
+        for each in family[victims]:
+            os.kill(each.pid, signal.SIGKILL)
+        status, _, raw = read_reply(link)
+    assert (status, json.loads(raw)["choices"][0]["text"]) == (200, expected)
+    eventually(lambda: all(is_gone(each.pid) for each in family[1:]))
