@@ -93,8 +93,6 @@ class Broker:
         self._started[task] = process
         if task.sent:
             process.resume()
-        elif process.ended:  # from outside, while it was idle
-            return self._end(task)
         for job in task.unsent:
             process.channel.send(job)
         task.sent += task.unsent

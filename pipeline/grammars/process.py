@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import psutil
 
-from pipeline import logs
+from pipeline import logs, machine
 from pipeline.checkpoint.matchers import Matchers
 from pipeline.grammars.protocol import Channel
 from pipeline.grammars.worker import CPU_SECONDS, Worker
@@ -30,6 +30,7 @@ class WorkerProcess:
         self.grammar: str | None = None  # the one that it has compiled
         self.memory = 0  # in bytes, as of `measure`
         self._exit_code: int | None = None
+        self._oom_kills = machine.oom_kills()
         self._shared = psutil.Process().memory_info().vms
         ours, theirs = socket.socketpair()
         with theirs:
@@ -44,9 +45,11 @@ class WorkerProcess:
         self._reap(os.WNOHANG)
         return self._exit_code is not None
 
-    def cause_of_end(self) -> str:
-        """For a worker that has closed its channel."""
+    def cause_of_end(self) -> str | None:
+        """For a worker that has closed its channel. None if it was killed from outside."""
         self._reap(0)
+        if self._exit_code == -signal.SIGKILL:
+            return None if machine.oom_kills() == self._oom_kills else OUT_OF_MEMORY
         return _CAUSES.get(self._exit_code or 0, "could not be processed")
 
     def measure(self) -> None:

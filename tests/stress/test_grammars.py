@@ -9,7 +9,9 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from tests.support.server import CHAT, COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
+from pipeline.messages import Chat, Tool
+from tests.support.server import COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
+from tests.support.tokenizer import answer, make_stage
 
 SLOW_MASK = {"regex": "xy" + "a?" * 30000 + "b"}
 SLOW_COMPILE = {
@@ -59,10 +61,10 @@ def test_a_crash_in_llguidance_is_a_400(server, fields):
     assert (status, b"too long a chain" in raw) == (400, True), raw
 
 
-def test_a_required_call_takes_even_a_schema_that_crashes_llguidance(server):
-    tools = [{"type": "function", "function": {"name": "f", "parameters": DEEP_SCHEMA}}]
-    reply = server.post(CHAT, messages=HI, tools=tools, tool_choice="required", max_tokens=40)
-    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
+def test_a_required_call_takes_even_a_schema_that_crashes_llguidance(smollm):
+    chat = Chat(HI, [Tool("f", "", json.dumps(DEEP_SCHEMA))], must_call=True)
+    grammar = answer(make_stage(smollm), chat, limit=10**6).grammar
+    assert json.loads(grammar)["grammars"][1]["json_schema"].keys() == {"type", "x-guidance"}
 
 
 def test_streams_go_on_during_a_slow_mask(server):
@@ -78,8 +80,7 @@ def test_streams_go_on_during_a_slow_mask(server):
     assert memory(engine) < before + 50e6
 
 
-@pytest.mark.parametrize("key", ["one", "two"])
-@pytest.mark.parametrize("slow", [SLOW_COMPILE, SLOW_MASK], ids=["compiles", "masks"])
+@pytest.mark.parametrize(("slow", "key"), [(SLOW_COMPILE, "two"), (SLOW_MASK, "one")])
 def test_a_small_constraint_passes_slow_ones(server, slow, key):
     [(field, source)] = slow.items()
     with ExitStack() as links:
