@@ -61,6 +61,8 @@ def local_server(
 ) -> Iterator[LocalServer]:
     model = model_dir or DEFAULT_MODEL
     command = [sys.executable, str(program), "--model-dir", model, "--port", "0", *flags]
+    if not any(flag.startswith("--device") for flag in flags):  # the peers run on the CPU too
+        command += ["--device", "cpu"]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
         relay = threading.Thread(target=_show_all_but_requests, args=[process.stderr])

@@ -39,8 +39,9 @@ STAGES: dict[Role, tuple[Callable[[Assignment, Mailbox[Any]], None], Any]] = {
 def main(folder: str) -> None:
     config = settle_models(parse_command(sys.argv[1:], {}).config)
     settings, model = find_model(config.models[0].settings)
-    settings, _ = fit(config, settings, model.architecture, InUse())
-    os.environ.update(Cores(config).assign(settings, [], [])[0].environment)
+    cores = Cores(config)
+    settings, _ = fit(config, settings, model.architecture, InUse(), gpus=cores.gpus)
+    os.environ.update(cores.assign(settings, [], [])[0].environment)
     listener = listen(settings.host, settings.port)
     reception = Reception(config.models, 0, listener.fileno(), -1)
     peers: dict[Role, list[str]] = {role: [role] for role in STAGES}

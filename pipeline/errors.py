@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+MAX_REPLY_BYTES = 32 << 20  # of text, in JSON
+
 
 class StartupError(Exception):
     """The server, or a model, cannot start. The message is one line that names the cause."""
@@ -45,6 +47,18 @@ class RequestError(Exception):
 def too_many_requests(message: str, code: str, wait_seconds: float) -> RequestError:
     headers = {"retry-after": str(max(1, math.ceil(wait_seconds)))}
     return RequestError(message, status=429, code=code, headers=headers)
+
+
+def unexpected_failure() -> RequestError:
+    message = "This request failed unexpectedly. The server's log has the cause."
+    return RequestError(message, status=500)
+
+
+def reply_too_large(param: str | None = None) -> RequestError:
+    message = f"The reply's text would be over the limit of {MAX_REPLY_BYTES >> 20} MiB."
+    return RequestError(
+        f"{message} Ask for fewer choices or tokens.", param, code="reply_too_large"
+    )
 
 
 def context_overflow(limit: int, detail: str, param: str) -> RequestError:

@@ -189,6 +189,8 @@ class Parsing(Record):
     formatted: bool = False  # any text is held to a constraint, and so has no call inside it
     # Each tool's JSON Schema, for the formats of calls that do not tell a string from other values.
     schemas: dict[str, str] = {}
+    strict: bool = False  # a grammar holds the calls, so text that only resembles one is no call
+    scored: bool = False  # the Deltas tell which tokens make up the answer's text
 
 
 class TextOptions(Record):
@@ -221,7 +223,7 @@ class Submit(Message):
 
 class Abort(Message):
     id: str
-    finish: Literal["abort", "length", "timeout"] = "abort"
+    finish: Literal["abort", "timeout"] = "abort"
 
 
 # Engine to detokenizer
@@ -313,6 +315,9 @@ class Delta(Record, gc=False):
     scheduled_at: float | None = None
     # The token is part of the reasoning: "open" if that goes on after it, "closed" if it ends it.
     reasoning: Literal["open", "closed"] | None = None
+    # With `Parsing.scored`, the tokens now known to be in the answer's text: for each, the offset
+    # of its score, and its bytes in that text.
+    answer_tokens: list[tuple[int, bytes]] | None = None
 
 
 class Deltas(Message):
@@ -383,8 +388,8 @@ class Order(Message):
 
 
 class Stored(Record):
-    response: bytes  # JSON, as are the turns
-    turns: bytes
+    response: bytes  # JSON, as is the history
+    history: bytes  # the conversation that a later request can go on from
 
 
 class Keep(Message):
@@ -399,6 +404,7 @@ class Recall(Message):
     tenant: str
     response_id: str
     delete: bool = False
+    with_history: bool = False
 
 
 class Profile(Message):
@@ -451,6 +457,7 @@ class Answer(Message):
     id: str
     stored: Stored | None = None
     trace: bytes = b""
+    kept: bool = False
 
 
 class Found(Message):

@@ -26,7 +26,7 @@ def may_see_totals(tenant: str, settings: Settings) -> bool:
 class Access:
     def __init__(self, settings: Settings, open_paths: Collection[str]) -> None:
         self._settings = settings
-        self._checks_host = checks_host(settings)
+        self._checks_host = checks_host(settings.host, settings)
         self._open_paths = open_paths
         self._needs_key = bool(settings.api_key)
         # Keys are looked up by a keyed hash, so the time that takes says nothing about any of them.

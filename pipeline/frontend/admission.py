@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pipeline.errors import RequestError, too_many_requests
-from pipeline.frontend.quota import PROBE, Tenant
+from pipeline.frontend.quota import PROBE, Reservation, Tenant
 from pipeline.frontend.stream import Stream
 from pipeline.ledger import Ledger
 
@@ -18,6 +18,7 @@ class Ticket:
 
     tenant: Tenant
     stream: Stream
+    reservation: Reservation
     unstarted: int = 0
     started: int = 0
 
@@ -63,7 +64,7 @@ class Admission:
                     self._evict_at(shares.index(max(shares)), most)
                 break
         tenant.requests.spend(1)
-        ticket = Ticket(tenant, stream)
+        ticket = Ticket(tenant, stream, Reservation(tenant.tokens))
         self.tickets.add(ticket)
         self._count(ticket, stream.choices, 0)
         if name != PROBE:
@@ -92,6 +93,7 @@ class Admission:
 
     def leave(self, ticket: Ticket) -> None:
         self.tickets.discard(ticket)
+        ticket.reservation.refund()
         self._touch(ticket)
         self._count(ticket, -ticket.unstarted, -ticket.started)
 

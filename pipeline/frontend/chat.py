@@ -1,5 +1,7 @@
 """What every dialect's conversation becomes: turns as chat templates expect them, and tools."""
 
+import base64
+import mimetypes
 import re
 from typing import Annotated, Any, Literal
 
@@ -12,10 +14,18 @@ from pipeline.messages import Chat, Tool
 
 Json = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+TokenBudget = Annotated[int, Meta(ge=0)]
 
 MAX_ITEMS = 16384  # messages, content parts and tool calls, in all
-MAX_TOOLS = Meta(max_length=1024)
+MAX_TOOL_COUNT = 1024
+MAX_TOOLS = Meta(max_length=MAX_TOOL_COUNT)
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+TEXT_MEDIA_TYPE = re.compile(r"text/|application/(\S*\+|x-)?(json|xml|yaml|toml|javascript|sh)\b")
+VERBOSITY: dict[Verbosity | None, str] = {
+    "low": "Keep your answers short.",
+    "high": "Give thorough, detailed answers.",
+}
 Items = Meta(min_length=1, max_length=MAX_ITEMS)
 Label = Annotated[str, Meta(max_length=1024)]
 
@@ -31,15 +41,45 @@ def check_items(count: int, field: str) -> None:
 
 def unsupported_part(kind: str, field: str) -> RequestError:
     return RequestError(
-        f"`{field}` has no text. Its type is {kind[:40]!r}; images, audio and files are not "
-        "supported.",
+        f"`{field}` has no text. Its type is {kind[:40]!r}; images, audio and files other than "
+        "text are not supported.",
         field,
     )
 
 
-def is_prefill(last: Json) -> bool:
-    """Whether a conversation's last turn is one for the model to go on with."""
-    return last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+def file_text(name: str | None, data: str | None, field: str) -> str:
+    """The text of a file that is sent in base64, bare or as a data URL, below its name."""
+    header, _, encoded = (data or "").rpartition(";base64,")
+    media_type = header.removeprefix("data:") or mimetypes.guess_type(name or "")[0] or "text/"
+    if not data or not TEXT_MEDIA_TYPE.match(media_type[:100]):
+        raise unsupported_part(media_type if data else "file", field)
+    try:
+        text = base64.b64decode(encoded).decode("utf-8-sig")
+    except ValueError:
+        raise RequestError(f"`{field}` is not UTF-8 text in base64.", field) from None
+    return lines(name, text)
+
+
+def lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def with_verbosity(turns: list[Json], verbosity: Verbosity | None) -> list[Json]:
+    """Open models have no such setting, so it is an instruction in the system message."""
+    if not (instruction := VERBOSITY.get(verbosity)):
+        return turns
+    if turns[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": instruction}, *turns]
+    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instruction}"}, *turns[1:]]
+
+
+def is_object(arguments: str) -> bool:
+    """Whether a call's arguments are a whole JSON object."""
+    try:
+        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 def make_call(id: str | None, name: str, arguments: str | None, field: str) -> Json:
@@ -72,6 +112,8 @@ def with_tools(
 ) -> Chat:
     """`mode` is auto, none, required or named. `only` narrows the choice to these names."""
     names = {tool.name for tool in tools}
+    if len(tools) > MAX_TOOL_COUNT:
+        raise RequestError(f"`tools` has over the limit of {MAX_TOOL_COUNT} in all.", "tools")
     if len(names) < len(tools):
         raise RequestError("`tools` has two with the same name.", "tools")
     if missing := set(only or ()) - names:
@@ -80,7 +122,8 @@ def with_tools(
     if only is not None and mode == "named":  # the prompt keeps them all, and so stays cached
         [chat.named] = only
     elif only is not None:
-        tools = [tool for tool in tools if tool.name in only]
+        allowed = set(only)
+        tools = [tool for tool in tools if tool.name in allowed]
     chat.restricted = mode == "none" or only is not None
     chat.tools = [] if mode == "none" else tools
     chat.must_call, chat.parallel = mode in ("required", "named"), parallel is not False

@@ -12,8 +12,9 @@ import msgspec
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.openai.replies import error_body
+from pipeline.frontend.resources import UNSENT_BUDGET_BYTES, OpenFiles
 from pipeline.frontend.stream import WriteNow
 from pipeline.frontend.visit import Visit
 from pipeline.frontend.writes import Writes
@@ -24,6 +25,7 @@ MAX_HEADER_BYTES = 64 << 10
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
     writes: ClassVar[Writes]
+    open_files: ClassVar[OpenFiles]
     note_refusal: ClassVar[Callable[[RequestError], None]]
 
     _sending_since: float | None = None  # when the client began a request that is not yet whole
@@ -38,6 +40,11 @@ class Connection(HttpToolsProtocol):
         return self._replying or bool(self.transport.get_write_buffer_size())
 
     @property
+    def unsent_bytes(self) -> int:
+        stream = (visit := self._visit) and visit.stream
+        return self.transport.get_write_buffer_size() + (stream.unread_bytes if stream else 0)
+
+    @property
     def _replying(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
@@ -49,10 +56,32 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._sending_since = time.monotonic()
         self._check_pace()
+        self.open_files.touch(self)
+        self.open_files.make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
+        self.open_files.remove(self)
         super().connection_lost(exc)
+
+    def on_response_complete(self) -> None:
+        if not self.transport.is_closing():
+            self.open_files.touch(self)
+        super().on_response_complete()
+
+    def close_idle(self) -> None:
+        self.transport.abort()
+
+    def cut_off(self) -> None:
+        """Frees what it has not sent. A client that is keeping up is told why."""
+        visit = self._visit
+        if visit and visit.stream and not self.transport.get_write_buffer_size():
+            message = f"Unsent replies are over the limit of {UNSENT_BUDGET_BYTES >> 20} MiB."
+            visit.stream.fail(too_many_requests(message, "memory_full", 1))
+            return
+        if visit:
+            visit.too_slow = True
+        self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         if self._sending_since is None and not self._replying:  # even if it is only blank lines
@@ -134,9 +163,7 @@ class Connection(HttpToolsProtocol):
         if not unsent or unsent != self._unsent:
             self._unsent, self._read_at = unsent, now
         if now - self._read_at >= timeout:
-            if visit := self._visit:
-                visit.too_slow = True
-            self.transport.abort()
+            self.cut_off()
         elif self._sending_since and now - self._sending_since >= timeout:
             self._refuse(408, f"The request did not arrive within the limit of {timeout:g} s.")
 

@@ -7,9 +7,9 @@ from starlette.routing import Route
 
 from pipeline import VERSION
 from pipeline.config import Settings
+from pipeline.frontend.bodies import MAX_BODY_BYTES
 from pipeline.frontend.chat import Json
 from pipeline.frontend.dispatcher import Dispatcher
-from pipeline.frontend.http import MAX_BODY_BYTES
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.machine import GIB
 from pipeline.messages import Process, Status

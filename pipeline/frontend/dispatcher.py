@@ -8,18 +8,21 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 
+import msgspec
+
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
-from pipeline.errors import RequestError
+from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large, unexpected_failure
 from pipeline.frontend.admission import Admission, Ticket
 from pipeline.frontend.generation import Generation
 from pipeline.frontend.journal import Entry, Journal
 from pipeline.frontend.replicas import Replicas
 from pipeline.frontend.router import Router
 from pipeline.frontend.stream import Stream
-from pipeline.frontend.submits import make_submits
+from pipeline.frontend.submits import check_ids, make_submits
 from pipeline.frontend.tokenizer_pool import TokenizerPool
 from pipeline.frontend.visit import this_visit
+from pipeline.frontend.yielding import yield_if_large
 from pipeline.messages import (
     Broken,
     Capacity,
@@ -29,6 +32,7 @@ from pipeline.messages import (
     Ids,
     Message,
     Replaced,
+    Submit,
     Texts,
     Tokenize,
     Tokenized,
@@ -41,10 +45,11 @@ from pipeline.telemetry.readings import Occupancy
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
 FLUSH_SECONDS = 1.0
 MOST_TOKENIZED = 65536
+SHORT_ECHO = 65536  # tokens, whose text cannot come near the limit on a reply
 FAILURES = {
     "not_finite": "The model gave no usable probabilities for this request's next token.",
     "grammar": "This request's schema or grammar became too complex to follow.",
-    "error": "This request failed unexpectedly. The server's log has the cause.",
+    "error": unexpected_failure().message,
 }
 
 
@@ -102,6 +107,8 @@ class Dispatcher:
         entries: list[Entry] = []
         with self._admitted(tenant, stream) as ticket, ExitStack() as cleanup:
             visit.stream, visit.admitted = stream, time.monotonic()
+            cleanup.callback(self.journal.remove, entries)
+            cleanup.enter_context(stream.keeping_alive())
             limits = generation.options.timeout, self.settings.request_timeout
             if timeout := min(filter(None, limits), default=None):
                 later = asyncio.get_running_loop().call_later
@@ -110,20 +117,54 @@ class Dispatcher:
 
             tokenized = stream.tokenized = await self._prepare(generation, context, ticket)
             visit.tokenized = time.monotonic()
-            salt = "" if self.settings.share_prefix_cache else tenant
+            await self._check_echo(generation, tokenized, ticket)
+            await yield_if_large()
+            salt = generation.options.salt("" if self.settings.share_prefix_cache else tenant)
             submits = make_submits(generation, tokenized, self.model, context, tenant, salt)
-            self._admission.add_choices(ticket, len(submits) - stream.choices)
-            ticket.tenant.tokens.check()  # again, or a burst would all pass before any had paid
-            stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
-            ticket.tenant.tokens.spend(stream.prompt_tokens)
-            for index, submit in enumerate(submits):
-                entries.append(Entry(submit, ticket, index, earlier_id=tokenized.id))
-                self.journal.add(entries[-1])
-                cleanup.callback(self.journal.remove, entries[-1])
-            if len(self.settings.api_key) > 1 or self.settings.admin_key:
-                # Another key can still take its place in the queue, and a 429 needs a status line.
-                await stream.until(lambda: stream.begun)
+            await yield_if_large()
+            stream.check()
+            self._charge(generation, submits, ticket)
+            budget = generation.reasoning_budget if tokenized.reasoning_end else None
+            entries += (
+                Entry(submit, ticket, index, earlier_id=tokenized.id, reasoning_left=budget)
+                for index, submit in enumerate(submits)
+            )
+            self.journal.add(entries)
+            if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
+                # It can still expire, or lose its place in the queue to another key. Clients retry
+                # a 504 or a 429 only if that is the reply's status.
+                await stream.started()
             yield stream
+
+    def _charge(self, generation: Generation, submits: list[Submit], ticket: Ticket) -> None:
+        """Counts the choices, and pays for the prompts and the output. May raise a 429."""
+        stream, first = ticket.stream, submits[0]
+        self._admission.add_choices(ticket, len(submits) - stream.choices)
+        most = sum(each.sampling.max_tokens for each in submits)
+        ticket.reservation.open(most, explicit=generation.max_tokens is not None)
+        tokenized = stream.tokenized
+        stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
+        ticket.tenant.tokens.spend(stream.prompt_tokens)
+        room = self.capacity.max_model_len - len(first.prompt)
+        stream.context_room = room if room < (generation.max_tokens or 0) else None
+
+    async def _check_echo(
+        self, generation: Generation, tokenized: Tokenized, ticket: Ticket
+    ) -> None:
+        """Refuses prompts that are too long to repeat in each choice, before any work on them."""
+        choices = generation.options.n or 1
+        if not generation.echo or choices * sum(map(len, tokenized.prompts)) < SHORT_ECHO:
+            return
+        if isinstance(generation.prompts, Texts):
+            texts = generation.prompts.texts
+        else:
+            ids = list(itertools.chain(*tokenized.prompts))
+            await yield_if_large()
+            check_ids(ids, self.model.architecture.vocab_size, generation.prompt_field)
+            job = Tokenize(self._new_id(), Ids(ids), len(ids), ticket.tenant.name)
+            texts = [(await self.tokenizers.ask(job, ticket.stream)).text]
+        if choices * len(msgspec.json.encode(texts)) > MAX_REPLY_BYTES:
+            raise reply_too_large("echo")
 
     async def tokenize(self, prompts: Texts | Chat | Ids, tenant: str) -> Tokenized:
         """For the routes that generate nothing. They take somewhat more than the context holds."""
@@ -182,17 +223,16 @@ class Dispatcher:
 
     def _expire(self, stream: Stream, entries: list[Entry], at_once: bool) -> None:
         stream.timed_out |= stream.unfinished > 0
-        self.journal.expire(entries, at_once)
-        if not entries and stream.unfinished:  # it is still with a tokenizer
-            for index in range(stream.choices):
-                stream.put(index, Delta("", None, [], 0, "length"))
+        if stream.begun:
+            self.journal.expire(entries, at_once)
+        else:
+            message = "The request timed out before its first token."
+            stream.fail(RequestError(message, status=504, code="timeout"))
 
     def _deliver(self, entry: Entry, delta: Delta) -> None:
         ticket = entry.ticket
         if not entry.output:
             self._admission.start_choice(ticket)
-        if delta.token is not None:
-            ticket.tenant.tokens.spend(1)
         if delta.finish:
             self._admission.finish_choice(ticket)
         if delta.finish in FAILURES:

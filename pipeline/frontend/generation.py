@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from pipeline.config import Seconds
 from pipeline.errors import RequestError
+from pipeline.frontend.chat import Label, as_json
 from pipeline.messages import Chat, Constraint, Questions, Texts
 
 MAX_CHOICES = 256
@@ -36,6 +37,14 @@ class Options(Struct, kw_only=True):
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None
     timeout: Seconds | None = None
+    do_sample: bool | None = None
+    cache_salt: Label | None = None
+    prompt_cache_key: Label | None = None
+
+    def salt(self, tenant: str) -> str:
+        """What requests must have in common to share cached prefixes."""
+        own = self.cache_salt, self.prompt_cache_key
+        return as_json([tenant, *own]) if any(own) else tenant
 
     def single(self) -> Self:
         """For the dialects whose reply has no choices."""
@@ -53,6 +62,7 @@ class Generation(Struct, kw_only=True):
     logprobs: int | None = None  # the number of alternatives to give with each token
     echo: bool = False
     constraint: Constraint | None = None
+    reasoning_budget: int | None = None  # in tokens
     # What the dialect calls these, for errors:
     prompt_field: str
     max_tokens_field: str = "max_tokens"

@@ -1,27 +1,25 @@
 """The HTTP plumbing that every dialect shares: bodies in, JSON and event streams out."""
 
 import asyncio
-import codecs
 import secrets
-import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
-import zstandard
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from pipeline.errors import RequestError
-from pipeline.frontend.parsing import parse
-from pipeline.frontend.stream import WriteNow
-from pipeline.telemetry.spans import recorder
-
-MAX_BODY_BYTES = 8 << 20
+from pipeline.frontend.bodies import BodyBudget
+from pipeline.frontend.parsing import Shape, parse
+from pipeline.frontend.stream import Stream, WriteNow, single_line
+from pipeline.frontend.yielding import yield_if_large
 
 Body = TypeVar("Body")
+
+_bodies = BodyBudget()
 
 
 class Channel(NamedTuple):
@@ -39,7 +37,7 @@ def json_response(
 
 
 def event(data: object) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+    return b"data: %b\n\n" % single_line(msgspec.json.encode(data))
 
 
 def named_event(data: dict[str, Any]) -> bytes:
@@ -50,16 +48,15 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def post(
-    path: str,
-    shape: type[Body],
-    handler: Callable[[Body, str, Channel], Awaitable[Response | None]],
-) -> Route:
+Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
+
+
+def post(path: str, shape: Shape[Body], handler: Handler[Body]) -> Route:
     """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
-    return Route(path, Cancellable(lambda raw: parse(raw, shape), handler), methods=["POST"])
+    return Route(path, Cancellable(shape, handler), methods=["POST"])
 
 
-async def send_events(channel: Channel, events: AsyncIterator[bytes]) -> None:
+async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
     send = channel.send
     headers = [
         (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -69,6 +66,7 @@ async def send_events(channel: Channel, events: AsyncIterator[bytes]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
         async for body in events:
+            stream.sent |= bool(body)
             channel.flush()
             await send({"type": "http.response.body", "body": body, "more_body": True})
     finally:
@@ -82,22 +80,19 @@ class Cancellable(Generic[Body]):
     uvicorn drops writes to a closed connection silently, so only `receive` can tell.
     """
 
-    def __init__(
-        self,
-        parse: Callable[[bytes], Body],
-        handler: Callable[[Body, str, Channel], Awaitable[Response | None]],
-    ) -> None:
-        self._parse = parse
+    def __init__(self, shape: Shape[Body], handler: Handler[Body]) -> None:
+        self._shape = shape
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            raw = await _read_body(Request(scope, receive))
-        except ClientDisconnect:
-            return
-        with recorder.span("parse a body"):
-            body = self._parse(raw)
-        del raw  # a stream can last long
+        with suppress(ClientDisconnect):
+            async with _bodies.reading(Request(scope, receive)) as raw:
+                body = await parse(raw, self._shape)
+                del raw  # a stream can last long
+                await yield_if_large()
+                await self._handle(body, scope, receive, send)
+
+    async def _handle(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
         channel = Channel(send, *scope["shortcut"])
         work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
@@ -108,40 +103,3 @@ class Cancellable(Generic[Body]):
         finally:
             work.cancel()
             gone.cancel()
-
-
-async def _read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        _check_size(len(body))
-    if body.startswith(b"--") and "multipart/" in request.headers.get("content-type", ""):
-        message = "The body must be JSON: forms, images, audio and files are not supported."
-        raise RequestError(message)
-    encoding = request.headers.get("content-encoding", "identity").lower()
-    return _decompressed(bytes(body), encoding).removeprefix(codecs.BOM_UTF8)
-
-
-def _decompressed(body: bytes, encoding: str) -> bytes:
-    if encoding == "identity":
-        return body
-    if encoding not in ("gzip", "zstd"):
-        message = f"The Content-Encoding {encoding[:40]!r} is not supported; gzip and zstd are."
-        raise RequestError(message, status=415)
-    try:
-        if encoding == "gzip":
-            body = zlib.decompressobj(wbits=31).decompress(body, MAX_BODY_BYTES + 1)
-        else:  # TypeSafe's client uses this wherever it can
-            with zstandard.ZstdDecompressor().stream_reader(body) as reader:
-                body = reader.read(MAX_BODY_BYTES + 1)
-    except (zlib.error, zstandard.ZstdError) as error:
-        raise RequestError(f"The body is not valid {encoding}: {error}.") from None
-    _check_size(len(body))
-    return body
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-        raise RequestError(message, status=413, code="request_too_large")

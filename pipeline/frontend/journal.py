@@ -4,24 +4,26 @@ import itertools
 import logging
 import time
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, unexpected_failure
 from pipeline.frontend.admission import Ticket
 from pipeline.frontend.replicas import Replicas
 from pipeline.frontend.suspicion import Suspicion, keeps_crashing
 from pipeline.messages import (
     Abort,
     Delta,
+    FinishReason,
     Message,
     Replaced,
     Replica,
     Sampling,
+    Sibling,
     Submit,
     TextOptions,
 )
@@ -48,6 +50,7 @@ class Entry:
     earlier_id: str = ""  # its request's, wherever that last was
     heard_at: float = 0.0  # of its latest token
     ending: bool = False  # its time is up
+    reasoning_left: int | None = None  # tokens, if the request has a budget for them
     suspicion: Suspicion | None = None
     acquitted: bool = False
     arrival: int = field(default_factory=_arrivals.__next__)
@@ -83,12 +86,13 @@ class Journal:
     def broken(self) -> bool:
         return 0 < len(self._replicas.all) == len(self._faulty)
 
-    def add(self, entry: Entry) -> None:
-        self._held[entry] = None
+    def add(self, entries: list[Entry]) -> None:
+        self._held |= dict.fromkeys(entries)
         self._dispatch()
 
-    def remove(self, entry: Entry) -> None:
-        self._drop(entry)
+    def remove(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._drop(entry)
         self._dispatch()
 
     def expire(self, entries: list[Entry], at_once: bool = False) -> None:
@@ -96,10 +100,9 @@ class Journal:
         for entry in entries:
             entry.ending = True
             if entry.id and not at_once:
-                self._send(self._replicas.all[entry.replica].engine, Abort(entry.id, "length"))
+                self._send(self._replicas.all[entry.replica].engine, Abort(entry.id, "timeout"))
             elif entry.id or entry in self._held:
-                self._drop(entry)
-                self._deliver(entry, Delta("", None, [], 0, "length"))
+                self._end(entry, "timeout")
         self._dispatch()
 
     def record(self, deltas: list[Delta]) -> None:
@@ -110,12 +113,20 @@ class Journal:
             if delta.token is not None:
                 before.append(entry.heard_at)
                 entry.heard_at = now
-            if delta.token is None or delta.finish or entry.suspicion or not entry.output:
-                self._record(entry, delta)
-            else:  # in mid-stream, which is most of a frontend's work
-                entry.output.append(delta.token)
-                entry.ticket.tenant.tokens.spend(1)
-                entry.ticket.stream.put(entry.index, delta)
+                reservation = entry.ticket.reservation
+                if reservation.tokens <= 0 and not self._reserve_more(entry):
+                    continue
+                reservation.tokens -= 1
+            try:
+                special = delta.finish or delta.reasoning or entry.suspicion or not entry.output
+                if special or delta.token is None:
+                    self._record(entry, delta)
+                else:  # in mid-stream, which is most of a frontend's work
+                    entry.output.append(delta.token)
+                    entry.ticket.stream.put(entry.index, delta)
+            except Exception:
+                log.exception("could not deliver a token of %s", delta.id)
+                entry.ticket.stream.fail(unexpected_failure())
         for moment, count in Counter(before).items():  # a step's tokens nearly all have one gap
             if moment:
                 self._observe_gap(now - moment, count)
@@ -131,11 +142,42 @@ class Journal:
         if delta.finish:
             log.debug("%s ended: %s", delta.id, delta.finish)
             self._withdraw(entry, engine_knows=delta.finish == "length")
-            self.remove(entry)
+            self.remove([entry])
         elif delta.token is not None:
             entry.output.append(delta.token)
             if entry.suspicion and entry in self._on_trial:
                 self._judge(entry, entry.suspicion)
+            if delta.reasoning == "open" and entry.reasoning_left is not None:
+                entry.reasoning_left -= 1
+                if entry.reasoning_left <= 0:
+                    self._close_reasoning(entry)
+
+    def _reserve_more(self, entry: Entry) -> bool:
+        """False, having ended the choice, if its key's rate limit allows no more output."""
+        if entry.submit is CONTROL or entry.ticket.reservation.extend():
+            return True
+        self._end(entry, "length")
+        self._dispatch()
+        return False
+
+    def _close_reasoning(self, entry: Entry) -> None:
+        """Submits it again, with the tokens that end the reasoning as if the model wrote them."""
+        stream, entry.reasoning_left = entry.ticket.stream, None
+        ending = stream.tokenized.reasoning_end
+        if len(entry.output) + len(ending) >= entry.submit.sampling.max_tokens:
+            self._end(entry, "length")
+        else:
+            self._hold(entry)
+            entry.output.extend(ending)
+            entry.ticket.reservation.tokens -= len(ending)
+            stream.output_tokens += len(ending)
+            stream.reasoning_tokens += len(ending)
+        self._dispatch()
+
+    def _end(self, entry: Entry, finish: FinishReason) -> None:
+        """Without the engine, so text that the detokenizer holds back is not sent."""
+        self._drop(entry)
+        self._deliver(entry, Delta("", None, [], 0, finish))
 
     def use(self, states: list[Replica]) -> None:
         """Called with every status, since other frontends' trials begin and end unannounced."""
@@ -212,25 +254,38 @@ class Journal:
             return
         court = self._replicas.open_court()
         if court is not None and not any(entry.id for entry in self._on_trial):
-            self._submit(next(iter(self._on_trial)), court)
+            self._submit([self._assign(next(iter(self._on_trial)), court)])
         if not self._replicas.flowing():
             return
+        # A prompt's choices share its text options, which tells them from all others.
+        groups: defaultdict[tuple[int, int], list[Entry]] = defaultdict(list)
         for entry in sorted(self._held, key=lambda entry: entry.arrival):
             if entry not in self._on_trial:
                 if (replica := self._replicas.choose(entry.submit)) is None:
-                    return
-                self._submit(entry, replica)
+                    break
+                groups[id(entry.submit.text_options), replica].append(self._assign(entry, replica))
+        for group in groups.values():
+            self._submit(group)
 
-    def _submit(self, entry: Entry, replica: int) -> None:
+    def _assign(self, entry: Entry, replica: int) -> Entry:
         del self._held[entry]
         entry.id, entry.replica = self._new_id(), replica
         self._live[entry.id] = entry
         recorder.rename(entry.id, entry.earlier_id)
         entry.earlier_id = entry.id
         self._replicas.count(replica, 1)
-        output, engine = entry.output.tolist(), self._replicas.all[replica].engine
-        self._send(engine, replace(entry.submit, id=entry.id, output=output))
-        log.debug("%s submitted to %s, after %d tokens of output", entry.id, engine, len(output))
+        return entry
+
+    def _submit(self, entries: list[Entry]) -> None:
+        """Sends one prompt's choices to their engine in one message, which has the prompt once."""
+        choices = [Sibling(x.id or "", x.submit.sampling.seed, x.output.tolist()) for x in entries]
+        (first, *siblings), engine = choices, self._replicas.all[entries[0].replica].engine
+        submit = replace(entries[0].submit, id=first.id, output=first.output, siblings=siblings)
+        self._send(engine, submit)
+        for each in choices:
+            log.debug(
+                "%s submitted to %s, after %d tokens of output", each.id, engine, len(each.output)
+            )
 
     def _hold(self, entry: Entry) -> None:
         self._withdraw(entry)

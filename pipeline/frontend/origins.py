@@ -27,12 +27,12 @@ def check_origin(headers: Headers, settings: Settings) -> None:
         raise RequestError(message, status=403, code="forbidden")
 
 
-def checks_host(settings: Settings) -> bool:
-    """Whether the server's only protection is that it listens on loopback."""
+def checks_host(address: str, settings: Settings) -> bool:
+    """Whether the server's only protection is that this address of its own is on loopback."""
     try:
-        loopback = ip_address(settings.host).is_loopback
+        loopback = ip_address(address).is_loopback
     except ValueError:
-        loopback = settings.host == "localhost"
+        loopback = address == "localhost"
     return loopback and not settings.api_key and "*" not in settings.allowed_hosts
 
 

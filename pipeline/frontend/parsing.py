@@ -1,121 +1,51 @@
-"""JSON to a request body. Unknown fields pass; known ones that we would ignore are refused."""
+"""JSON to a request body."""
 
 import codecs
 import re
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.frontend.json_limits import check_shape
+from pipeline.frontend.unknown_fields import check_unknown_fields
+from pipeline.frontend.yielding import yield_if_large
+from pipeline.telemetry.spans import recorder
 
 T = TypeVar("T")
+Fields = dict[str, msgspec.Raw]
+# A body's struct, or a function that picks one by the body's fields.
+Shape = type[T] | Callable[[Fields], type[T]]
 
-# Options of any dialect or other server that change the answer and are not implemented, each
-# with the values, beside null, that ask for nothing. A route that has one as a field is exempt.
-NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
-    "allowed_token_ids": (),
-    "assets": (),
-    "audio": (),
-    "background": (False,),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "cache_salt": (),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
-    "compaction": (),
-    "container": (),
-    "conversation": (),
-    "documents": ([],),
-    "dry_multiplier": (0,),
-    "ebnf": (),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "json_schema": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprobs": (False,),
-    "max_completion_tokens": (),
-    "max_new_tokens": (),
-    "max_output_tokens": (),
-    "max_tokens": (),
-    "mcp_servers": ([],),
-    "min_new_tokens": (0,),
-    "mirostat": (0,),
-    "modalities": (["text"],),
-    "no_repeat_ngram_size": (0,),
-    "no_stop_trim": (False,),
-    "parameters": ({},),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
-    "regex": (),
-    "repeat_penalty": (1,),
-    "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
-    "stop_sequences": ([],),
-    "stream": (False,),
-    "structural_tag": (),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "thread": (),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "truncation": ("disabled",),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-
-# Raw, so that a huge value is refused without being built.
-_NULL = msgspec.Raw(b"null")
-_Extras = msgspec.defstruct("Extras", [(name, msgspec.Raw, _NULL) for name in NOT_IMPLEMENTED])
+_FLOAT_FOR_INTEGER = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
 
 
-def decode(raw: bytes, shape: type[T], *, checked: bool = False) -> T:
-    """`checked` says that an earlier call has held these bytes to the limits on JSON's shape."""
+async def parse(raw: bytes | bytearray, shape: Shape[T]) -> T:
+    """The body, which must have passed `check_shape`. Raises RequestError."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
-    if not checked:
-        check_shape(raw, "The body")
     try:
-        return msgspec.json.decode(raw, type=shape)
+        await yield_if_large()
+        fields = msgspec.json.decode(raw, type=Fields)
+        struct = cast(type[T], shape if isinstance(shape, type) else shape(fields))
+        check_unknown_fields(fields, cast(type[msgspec.Struct], struct).__struct_fields__)
+        try:
+            return await _decode(raw, struct, strict=True)
+        except msgspec.ValidationError as error:
+            if not _FLOAT_FOR_INTEGER.match(str(error)):
+                raise
+        # Many languages have one type of number, and write 6 as 6.0.
+        return await _decode(raw, struct, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
 
 
-def parse(raw: bytes, shape: type[T], *, checked: bool = False) -> T:
-    body = decode(raw, shape, checked=checked)
-    extras = msgspec.structs.asdict(decode(raw, _Extras, checked=True))
-    for name, value in extras.items():
-        if value == _NULL or hasattr(body, name):
-            continue
-        if not _asks_for_nothing(value, NOT_IMPLEMENTED[name]):
-            raise RequestError(f"`{name}` is not supported.", name, code="unsupported_parameter")
-    return body
-
-
-def _asks_for_nothing(raw: msgspec.Raw, neutral: tuple[Any, ...]) -> bool:
-    try:
-        value = msgspec.json.decode(raw) if len(raw) < 200 else raw
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return False
-    return value in neutral
+async def _decode(raw: bytes | bytearray, struct: type[T], strict: bool) -> T:
+    await yield_if_large()
+    with recorder.span("parse a body"):
+        return msgspec.json.decode(raw, type=struct, strict=strict)
 
 
 def _invalid(message: str) -> RequestError:

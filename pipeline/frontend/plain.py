@@ -10,8 +10,8 @@ from starlette.routing import Route
 from pipeline.errors import RequestError
 from pipeline.frontend.constraints import ConstrainedOptions
 from pipeline.frontend.generation import Generation
-from pipeline.frontend.http import Cancellable, Channel, json_response, post
-from pipeline.frontend.openai.requests import ChatBody, CompletionBody, parse_either
+from pipeline.frontend.http import Channel, json_response, post
+from pipeline.frontend.openai.requests import ChatBody, CompletionBody, chat_or_completion
 from pipeline.frontend.submits import check_ids
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.messages import Chat, Ids, Texts
@@ -24,10 +24,9 @@ class GenerateBody(ConstrainedOptions, kw_only=True):
     model: str | None = None
     max_new_tokens: Positive | None = None
     max_tokens: Positive | None = None
-    do_sample: bool | None = None
 
     def generation(self) -> Generation:
-        if self.do_sample is False or (self.temperature is None and not self.do_sample):
+        if self.temperature is None and not self.do_sample:
             self.temperature = 0.0
         return Generation(
             prompts=Chat([{"role": "user", "content": self.prompt}]),
@@ -76,7 +75,7 @@ def plain_routes(board: Switchboard) -> list[Route]:
 
     return [
         post("/generate", GenerateBody, generate),
-        Route("/tokenize", Cancellable(parse_either, tokenize), methods=["POST"]),
+        post("/tokenize", chat_or_completion, tokenize),
         post("/detokenize", DetokenizeBody, detokenize),
         Route("/tokenizer_info", tokenizer_info),
     ]

@@ -1,6 +1,6 @@
 """Which of a model's replicas a request goes to."""
 
-from pipeline.frontend.prefix_index import PrefixIndex, prefixes_of
+from pipeline.frontend.prefix_index import Prefixes, PrefixIndex, prefixes_of
 from pipeline.ledger import Ledger, Tallies
 from pipeline.messages import Capacity, Submit
 
@@ -18,6 +18,9 @@ class Router:
         self._trials = [ledger.gauges(replicas) for _ in range(COPIES_APART)]
         self._taken = ledger.counters(replicas)  # the prompt tokens that it was not known to hold
         self._index = index
+        # Of the latest request, since its choices come in a row and share their prompt.
+        self._prompt: list[int] = []
+        self._prefixes: Prefixes = []
 
     def trials(self, copy: int) -> Tallies:
         """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
@@ -27,7 +30,10 @@ class Router:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""
         if len(self.open) == 1:
             return 0
-        prefixes = prefixes_of(submit.prompt, submit.cache_salt)
+        if submit.prompt is not self._prompt:
+            self._prompt = submit.prompt
+            self._prefixes = prefixes_of(submit.prompt, submit.cache_salt)
+        prefixes = self._prefixes
         held = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}
         loads = {n: self.open.total(n) for n in engines}
         taken = {n: self._taken.total(n) for n in engines}

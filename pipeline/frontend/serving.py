@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import logging
+import os
 import socket
 from collections.abc import Iterator
 from typing import Any, cast
@@ -12,6 +14,7 @@ import uvicorn
 from pipeline.config import Config
 from pipeline.frontend.app import create_app
 from pipeline.frontend.connection import Connection
+from pipeline.frontend.resources import OpenFiles, limit_unsent
 from pipeline.frontend.switchboard import Switchboard
 from pipeline.frontend.writes import Writes
 from pipeline.ledger import Ledger
@@ -27,6 +30,8 @@ from pipeline.stage import (
 )
 from pipeline.telemetry.spans import recorder
 from pipeline.transport import Mailbox
+
+log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
@@ -44,6 +49,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     app, observer = create_app(board, settings, ledger)
     Connection.client_timeout = settings.client_timeout
     Connection.writes = Writes()
+    Connection.open_files = OpenFiles()
     Connection.note_refusal = observer.note_refusal
     config = uvicorn.Config(
         app,
@@ -85,15 +91,25 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
         if board.status.revision != revision:
             report()
 
+    def deliver_or_exit() -> None:
+        """The event loop would only log an error, and the messages after it would be lost."""
+        try:
+            deliver()
+        except Exception:
+            log.exception("could not handle a message, and so exits to be restarted")
+            os._exit(1)
+
     while not board.status_time:  # after a restart, the server is not "loading"
         mailbox.wait(HEARTBEAT_SECONDS)
         deliver()
-    asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver)
+    asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)
     serving = asyncio.create_task(server.serve([socket.socket(fileno=reception.listener)]))
     gc.freeze()  # a full collection of all that is imported would pause the streams
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():
         observer.catch_up()
+        limit_unsent(connections)
+        Connection.open_files.make_room()
         load = board.load() | {"connections": len(connections)}
         send_heartbeat(mailbox, Heartbeat(name, load, runnable_seconds()))
         report()

@@ -2,19 +2,34 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
-from pipeline.errors import RequestError
+from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large
 from pipeline.messages import Delta, FinishReason, Part, ScoredPiece, Tokenized, merge_parts
 
 # Unread pieces of text are joined at this many, since each costs far more than its characters.
 LOOSE_PIECES = 256
+MAX_LOGPROBS = 2**20  # entries in a reply, alternatives included
+LOGPROB_BYTES = 128  # about what one entry takes in memory
+# A stream that has sent nothing between two checks this far apart sends a keep-alive event.
+KEEP_ALIVE_SECONDS = 10.0
 
 WriteNow = Callable[[bytes], bool]  # false if the client is behind
+
+
+def single_line(json: bytes) -> bytes:
+    """The JSON with escapes for the characters at which `str.splitlines`, and so httpx, splits."""
+    if json.isascii():
+        return json
+    for character in "\x85\u2028\u2029":
+        json = json.replace(character.encode(), b"\\u%04x" % ord(character))
+    return json
 
 
 class Event(NamedTuple):
@@ -23,6 +38,11 @@ class Event(NamedTuple):
     finish: FinishReason | None
     scores: Sequence[ScoredPiece] = ()
     stop_string: str | None = None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the choice has ended, and its text or one of its calls is not whole."""
+        return self.finish in ("length", "timeout", "broken_call")
 
     @property
     def text(self) -> str:
@@ -40,7 +60,11 @@ class Usage(NamedTuple):
 class _Choice:
     parts: list[Part] = field(default_factory=list)  # unread, as are the scores
     scores: list[ScoredPiece] = field(default_factory=list)
+    # The scores of tokens that are not known to be in the answer's text, by their offsets.
+    undecided: dict[int, ScoredPiece] = field(default_factory=dict)
     merged: int = 0  # how many of the parts have been
+    text_bytes: int = 0  # of the parts
+    logprobs: int = 0  # the entries in the scores
     finish: FinishReason | None = None
     stop_string: str | None = None
     cached_tokens: int | None = None  # at first: a resumed request finds its own work in the cache
@@ -51,7 +75,9 @@ class Stream:
 
     def __init__(self, prompts: int, choices_per_prompt: int) -> None:
         self.choices = self.unfinished = prompts * choices_per_prompt
-        self.prompt_tokens = self.output_tokens = self._reasoning_tokens = 0
+        self.prompt_tokens = self.output_tokens = self.reasoning_tokens = 0
+        self.context_room: int | None = None  # for output, if that is less than was asked for
+        self.sent = False  # whether its client has had anything since the last keep-alive check
         self.tokenized = Tokenized("")
         self.begun = False  # whether the engine has answered
         self.error: RequestError | None = None
@@ -60,11 +86,17 @@ class Stream:
         # For a choice, how to write its text at once, and what surrounds that as JSON. Waking the
         # reader costs several times as much.
         self.outlets: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
+        self._text_bytes = self._logprobs = 0  # unread
+        self._keep_alive_due = False
         self._idle = False  # whether the reader has sent all that it has read
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
         self._unread: dict[int, None] = {}  # the choices that have news, in order
         self._changed = asyncio.Event()
+
+    @property
+    def unread_bytes(self) -> int:
+        return self._text_bytes + LOGPROB_BYTES * self._logprobs
 
     def add_choices(self, count: int) -> None:
         self._choices += [_Choice() for _ in range(count)]
@@ -77,9 +109,12 @@ class Stream:
         self.output_tokens += delta.token is not None
         if self._idle and (outlet := self.outlets.get(index)) and len(delta.parts) == 1:
             [part], (write_now, frame) = delta.parts, outlet
-            plain = part.kind == "text" and not (delta.finish or delta.scores)
-            if plain and write_now(encode(part.text).join(frame)):
+            plain = part.kind == "text" and not (delta.finish or delta.scores or delta.reasoning)
+            plain = plain and not delta.answer_tokens
+            if plain and write_now(single_line(encode(part.text)).join(frame)):
+                self.sent = True
                 return
+        self.reasoning_tokens += delta.reasoning is not None
         choice = self._choices[index]
         if choice.cached_tokens is None:
             choice.cached_tokens = delta.cached_tokens
@@ -87,11 +122,15 @@ class Stream:
             if delta.scheduled_at and delta.token is not None and not self.first_token_at:
                 self.scheduled_at, self.first_token_at = delta.scheduled_at, time.monotonic()
             self.wake()
+        if delta.answer_tokens is not None:
+            choice.undecided |= {score.offset: score for score in delta.scores or ()}
+            decided = ((choice.undecided.pop(at), piece) for at, piece in delta.answer_tokens)
+            delta.scores = [replace(score, piece=piece) for score, piece in decided]
         if not (delta.parts or delta.finish or delta.scores):
             return
-        if delta.parts:
-            self._reasoning_tokens += delta.parts[0].kind == "reasoning"
-            choice.parts += delta.parts
+        if not self._count_unread(choice, delta):
+            return
+        choice.parts += delta.parts
         if len(choice.parts) > choice.merged + LOOSE_PIECES:
             choice.parts = merge_parts(choice.parts)
             choice.merged = len(choice.parts)
@@ -99,10 +138,26 @@ class Stream:
         if delta.finish:
             choice.finish, choice.stop_string = delta.finish, delta.stop_string
             self.unfinished -= 1
-            self.reached_a_limit |= delta.finish == "length"
+            self.reached_a_limit |= delta.finish != "stop"
             self.ended_at = 0.0 if self.unfinished else time.monotonic()
         self._unread[index], self._idle = None, False
         self._changed.set()
+
+    def _count_unread(self, choice: _Choice, delta: Delta) -> bool:
+        """False, having failed the request, if the delta takes it over a limit."""
+        for part in delta.parts:
+            size = len(encode(part.text)) - 2
+            choice.text_bytes += size
+            self._text_bytes += size
+        if delta.scores:
+            count = len(delta.scores) * (1 + len(delta.scores[-1].top))
+            choice.logprobs += count
+            self._logprobs += count
+        if self._text_bytes > MAX_REPLY_BYTES:
+            self.fail(reply_too_large())
+        elif self._logprobs > MAX_LOGPROBS:
+            self.fail(too_many_logprobs())
+        return not self.error
 
     def fail(self, error: RequestError) -> None:
         self.error = self.error or error
@@ -119,7 +174,7 @@ class Stream:
         """A prompt counts once, however many choices it has."""
         firsts = self._choices[:: self._choices_per_prompt]
         cached = sum(choice.cached_tokens or 0 for choice in firsts)
-        return Usage(self.prompt_tokens, cached, self.output_tokens, self._reasoning_tokens)
+        return Usage(self.prompt_tokens, cached, self.output_tokens, self.reasoning_tokens)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Raises RequestError if the request fails first."""
@@ -128,17 +183,46 @@ class Stream:
             self._changed.clear()
             await self._changed.wait()
 
+    @contextmanager
+    def keeping_alive(self) -> Iterator[None]:
+        """Meanwhile, the reader is asked for a keep-alive event whenever it has been silent."""
+        later = asyncio.get_running_loop().call_later
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            timer = later(KEEP_ALIVE_SECONDS, check)
+            self._keep_alive_due, self.sent = not self.sent, False
+            if self._keep_alive_due:
+                self.wake()
+
+        timer = later(KEEP_ALIVE_SECONDS, check)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    async def started(self) -> None:
+        """Waits for the engine's first answer, or until a keep-alive event is due."""
+        await self.until(lambda: self.begun or self._keep_alive_due)
+
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
-        """Raises RequestError if the request fails, after yielding the text that came before."""
+        """The choices that have news. An empty list asks for a keep-alive event.
+
+        Raises RequestError if the request fails, after yielding the text that came before.
+        """
         while self.unfinished or self._unread:
             self._idle = True
             try:
-                await self.until(self._unread.__len__)
+                await self.until(lambda: self._unread or self._keep_alive_due)
             finally:
                 self._idle = False
-            events = [self._read(index) for index in self._unread]
-            self._unread.clear()
-            yield events
+            if events := [self._read(index) for index in self._unread]:
+                self._unread.clear()
+                yield events
+            due, self._keep_alive_due = self._keep_alive_due, False
+            if due and self.unfinished and not self.sent:
+                yield []
 
     async def collect(self) -> list[Event]:
         """One event for each choice, with all its text."""
@@ -149,5 +233,13 @@ class Stream:
         choice = self._choices[index]
         parts = merge_parts(choice.parts) if len(choice.parts) > 1 else choice.parts
         event = Event(index, parts, choice.finish, choice.scores, choice.stop_string)
-        choice.parts, choice.scores, choice.merged = [], [], 0
+        self._text_bytes -= choice.text_bytes
+        self._logprobs -= choice.logprobs
+        choice.parts, choice.scores = [], []
+        choice.merged = choice.text_bytes = choice.logprobs = 0
         return event
+
+
+def too_many_logprobs() -> RequestError:
+    message = f"`logprobs` could give over the limit of {MAX_LOGPROBS} entries."
+    return RequestError(f"{message} Ask for fewer choices or tokens.", "logprobs")

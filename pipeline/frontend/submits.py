@@ -5,15 +5,18 @@ from typing import TypeVar
 
 import msgspec
 
+from pipeline.checkpoint.generation import SamplingDefaults
 from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError, context_overflow
 from pipeline.frontend.generation import Generation
+from pipeline.frontend.quota import PROBE
+from pipeline.frontend.stream import MAX_LOGPROBS, too_many_logprobs
 from pipeline.messages import Echo, Parsing, Sampling, Submit, TextOptions, Texts, Tokenized
 
 T = TypeVar("T")
 
-MAX_LOGPROBS = 2**20
 BAN = -1e9  # as a bias
+RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 def make_submits(
@@ -25,15 +28,18 @@ def make_submits(
     banned = {opening: BAN} if opening and chat and chat.restricted and not chat.tools else {}
     for index, ids in enumerate(tokenized.prompts):
         choices = admit(generation, ids, model, context)
-        text = msgspec.Raw(msgspec.msgpack.encode(_text_options(generation, tokenized, index)))
+        options = _text_options(generation, tokenized, index)
+        if not generation.constraint:
+            options.stop = [*options.stop, *model.defaults.stop_strings]
+        text = msgspec.Raw(msgspec.msgpack.encode(options))
         for sampling in choices:
-            if tokenized.grammar:  # which only the model's own end tokens can end
-                sampling.grammar, sampling.stop_token_ids = tokenized.grammar, model.eos_token_ids
+            if tokenized.grammar:  # which decides the end itself, whatever the model's minimum
+                sampling.grammar, sampling.min_tokens = tokenized.grammar, 0
             if banned:
                 sampling.logit_bias = sampling.logit_bias | banned
             if tokenized.forks:
                 sampling.named_ids = list(tokenized.forks[index].branches)
-            submits.append(Submit("", ids, sampling, text, tenant, salt))
+            submits.append(Submit("", ids, sampling, text, tenant, salt, probe=tenant == PROBE))
     _check_scores(submits)
     return submits
 
@@ -41,31 +47,39 @@ def make_submits(
 def _text_options(generation: Generation, tokenized: Tokenized, index: int) -> TextOptions:
     chat, formatted = generation.chat, generation.constraint is not None
     options = TextOptions(
-        stop=[] if formatted else generation.stops,
+        stop=generation.stops,
         min_tokens=generation.options.min_tokens or 0,
         continues_prompt=not chat or chat.ending == "continue" or formatted,
     )
     if generation.echo:
         given = generation.prompts.texts[index] if isinstance(generation.prompts, Texts) else None
         options.echo = Echo(tokenized.prompts[index], given, generation.logprobs is not None)
-    if chat and (chat.tools or tokenized.reasoning != "none"):
-        names = [tool.name for tool in chat.tools]
+    scored = generation.logprobs is not None
+    if chat and (chat.tools or tokenized.reasoning != "none" or scored):
         options.parsing = Parsing(
-            tokenized.reasoning, names, chat.must_call, chat.parallel, formatted
+            reasoning=tokenized.reasoning,
+            tools=[tool.name for tool in chat.tools],
+            must_call=chat.must_call,
+            parallel=chat.parallel,
+            formatted=formatted,
+            schemas={tool.name: tool.parameters for tool in chat.tools},
+            strict=chat.holds_calls,
+            scored=scored,
         )
     return options
 
 
 def _check_scores(submits: list[Submit]) -> None:
-    """A whole reply is built at once, while other streams wait. One choice is bounded anyway."""
+    """One choice is let in if its prompt fits, since few run to their limit."""
+    several = len(submits) > 1
     entries = sum(
-        (len(each.prompt) * sampling.score_prompt + sampling.max_tokens) * (1 + sampling.logprobs)
+        (len(each.prompt) * sampling.score_prompt + several * sampling.max_tokens)
+        * (1 + sampling.logprobs)
         for each in submits
         if (sampling := each.sampling).logprobs is not None
     )
-    if len(submits) > 1 and entries > MAX_LOGPROBS:
-        message = f"`logprobs` could give {entries} entries, over the limit of {MAX_LOGPROBS}."
-        raise RequestError(f"{message} Ask for fewer choices or tokens.", "logprobs")
+    if entries > MAX_LOGPROBS:
+        raise too_many_logprobs()
 
 
 def admit(generation: Generation, prompt: list[int], model: Model, context: int) -> list[Sampling]:
@@ -74,19 +88,23 @@ def admit(generation: Generation, prompt: list[int], model: Model, context: int)
     vocab_size = model.architecture.vocab_size
     if generation.logprobs is not None and not model.has_logits:
         raise RequestError("`logprobs` is not supported on the fake device.", "logprobs")
-    max_tokens = _max_tokens(generation, len(prompt), defaults.max_new_tokens, context)
+    max_tokens = _max_tokens(generation, len(prompt), defaults, context)
+    min_tokens = _first(options.min_tokens, None, min(defaults.min_tokens(len(prompt)), max_tokens))
     check_ids(prompt, vocab_size, generation.prompt_field)
     stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
     bias = _logit_bias(options.logit_bias or {}, vocab_size)
-    model_temperature = 0.0 if defaults.do_sample is False else defaults.temperature
-    temperature = _first(options.temperature, model_temperature, 1.0)
+    temperature = _first(options.temperature, defaults.temperature, 1.0)
+    model_is_greedy = defaults.do_sample is False and options.temperature is None
+    if not _first(options.do_sample, None, not model_is_greedy):
+        temperature = 0.0
     top_k = _first(options.top_k, defaults.top_k, 0)
     # A greedy request needs no luck, and so repeats itself on the fake device too.
-    seed = _first(options.seed, None, secrets.randbits(64) if temperature else 0)
+    given_seed = None if options.seed == RANDOM_SEED else options.seed
+    seed = _first(given_seed, None, secrets.randbits(64) if temperature else 0)
     return [
         Sampling(
             max_tokens=max_tokens,
-            min_tokens=options.min_tokens or 0,
+            min_tokens=min_tokens,
             temperature=temperature,
             top_k=top_k if 0 < top_k < vocab_size else 0,
             top_p=_first(options.top_p, defaults.top_p, 1.0),
@@ -99,6 +117,7 @@ def admit(generation: Generation, prompt: list[int], model: Model, context: int)
             stop_token_ids=stop_ids if options.ignore_eos else stop_ids | model.eos_token_ids,
             logprobs=generation.logprobs,
             score_prompt=generation.echo and generation.logprobs is not None,
+            rules=model.rules,
         )
         for choice in range(options.n or 1)
     ]
@@ -111,7 +130,9 @@ def _first(requested: T | None, models: T | None, otherwise: T) -> T:
     return otherwise if models is None else models
 
 
-def _max_tokens(generation: Generation, prompt: int, models: int | None, context: int) -> int:
+def _max_tokens(
+    generation: Generation, prompt: int, defaults: SamplingDefaults, context: int
+) -> int:
     room, asked = context - prompt, generation.max_tokens
     if not prompt:
         raise RequestError(f"`{generation.prompt_field}` has no tokens.", generation.prompt_field)
@@ -124,7 +145,8 @@ def _max_tokens(generation: Generation, prompt: int, models: int | None, context
         field = generation.max_tokens_field
         detail = f"the prompt's {prompt} tokens leave room for {room}, but `{field}` is {asked}"
         raise context_overflow(context, detail, field)
-    limit = _first(asked, None, min(room, models or generation.default_max_tokens or room))
+    default = defaults.max_tokens(prompt, generation.default_max_tokens or room)
+    limit = _first(asked, None, min(room, default))
     if (generation.options.min_tokens or 0) > limit:
         raise RequestError(f"`min_tokens` is more than the limit of {limit} tokens.", "min_tokens")
     return limit

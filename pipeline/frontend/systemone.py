@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pipeline.errors import RequestError
+from pipeline.frontend import chat
 from pipeline.frontend.chat import Json, as_json
 from pipeline.frontend.generation import Generation, Options
 from pipeline.frontend.http import Channel, json_response, post
@@ -93,6 +94,8 @@ class Body(Struct):
     state: Content | int | float | bool
     questions: Annotated[dict[Label, Noul | Choice | Score], Meta(min_length=1, max_length=256)]
     model: str | None = None
+    cache_salt: chat.Label | None = None
+    prompt_cache_key: chat.Label | None = None
 
 
 def systemone_routes(board: Switchboard) -> list[Route]:
@@ -105,7 +108,9 @@ def systemone_routes(board: Switchboard) -> list[Route]:
         asked = [(question.text(), list(question.options())) for question in questions]
         generation = Generation(
             prompts=Questions(_text(body.state), asked, served.settings.truncate_states),
-            options=Options(temperature=0),
+            options=Options(
+                temperature=0, cache_salt=body.cache_salt, prompt_cache_key=body.prompt_cache_key
+            ),
             max_tokens=1,
             logprobs=0,
             prompt_field="questions",

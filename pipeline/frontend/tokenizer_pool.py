@@ -8,6 +8,7 @@ import msgspec
 
 from pipeline.frontend.stream import Stream
 from pipeline.frontend.suspicion import Suspicion, keeps_crashing
+from pipeline.frontend.yielding import yield_if_large
 from pipeline.messages import Abort, Message, Refused, Replaced, Tokenize, Tokenized
 
 # Bytes. The first of several workers is kept for smaller jobs.
@@ -34,17 +35,20 @@ class TokenizerPool:
         return len(self._jobs)
 
     async def ask(self, message: Tokenize, stream: Stream) -> Tokenized:
-        """The answer is empty if the stream's time runs out first."""
+        """Raises RequestError if the job is refused, or the stream fails first."""
+        await yield_if_large()
         message.size = len(msgspec.msgpack.encode(message))
+        await yield_if_large()
         job = self._jobs[message.id] = _Job(message, stream)
         self._assign(job)
         try:
-            await stream.until(lambda: job.answer or not stream.unfinished)
+            await stream.until(lambda: job.answer)
         finally:
             if self._remove(message.id) and job.worker:
                 self._send(job.worker, Abort(message.id))
         stream.check()
-        return job.answer if job.answer and stream.unfinished else Tokenized(message.id)
+        assert job.answer
+        return job.answer
 
     def answer(self, reply: Tokenized | Refused) -> None:
         if not (job := self._remove(reply.id)):

@@ -14,6 +14,8 @@ Ending = tuple[str, str]  # an outcome and a cause, of those in telemetry/meters
 BY_CODE: dict[str | None, Ending] = {
     "context_length_exceeded": ("refused", "context_length"),
     "queue_full": ("refused", "queue_full"),
+    "memory_full": ("refused", "queue_full"),
+    "reply_too_large": ("refused", "too_large"),
     "rate_limit_exceeded": ("refused", "rate_limit"),
     "request_crashes_server": ("error", "crashes_stage"),
     "model_load_failed": ("error", "model_failed"),
@@ -35,6 +37,7 @@ class Visit:
     method: str = ""
     route: str = ""
     arrived: float = field(default_factory=time.monotonic)
+    body_bytes: int = 0  # decompressed, and so far
     status: int = CLIENT_LEFT
     error: RequestError | None = None
     too_slow: bool = False  # its client stopped reading, and was cut off

@@ -3,20 +3,25 @@
 from collections.abc import Iterable
 
 import aiohttp
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
+from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.http import MAX_BODY_BYTES, json_response
+from pipeline.frontend.bodies import MAX_BODY_BYTES
+from pipeline.frontend.http import json_response
 from pipeline.frontend.openai.replies import error_body
+from pipeline.frontend.origins import check_host, checks_host
 
 # They describe one connection, not the message.
 HOP_BY_HOP = frozenset(b"connection keep-alive transfer-encoding te upgrade expect".split())
 
 
 class Relay:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._settings = settings
         self._url = URL(url)
         self._session = aiohttp.ClientSession(
             # A kept connection would be stale after a frontend's restart.
@@ -54,14 +59,17 @@ class Relay:
             if name != b"content-length"
         ]
         try:
+            if checks_host((scope.get("server") or [""])[0], self._settings):
+                check_host(Headers(scope=scope), self._settings)
             body = await _read_body(Request(scope, receive))
             reply = await self._session.request(
                 scope["method"], url, headers=headers, data=body or None, allow_redirects=False
             )
         except ClientDisconnect:
             return
-        except aiohttp.ClientError:
-            error = RequestError("The replica's server failed before it answered.", status=502)
+        except (RequestError, aiohttp.ClientError) as caught:
+            failed = RequestError("The replica's server failed before it answered.", status=502)
+            error = caught if isinstance(caught, RequestError) else failed
             await json_response(error_body(error), error.status)(scope, receive, send)
             return
         async with reply:

@@ -75,7 +75,8 @@ def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
         if device == "auto":
             each = replace(each, settings=replace(each.settings, device=[*offered, "cpu"][0]))
         models.append(each)
-    return Config(replace(config.server, port=0), tuple(models))
+    # The relay checks `Host`, since only it knows at which address the client came.
+    return Config(replace(config.server, port=0, allowed_hosts=("*",)), tuple(models))
 
 
 def _definite(settings: Settings) -> Settings:

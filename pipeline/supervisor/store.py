@@ -18,17 +18,19 @@ class Store:
     def answer(self, asked: Keep | Recall) -> Answer:
         tenant, id = asked.tenant, asked.response_id
         if isinstance(asked, Keep):
-            self._put(tenant, id, asked.stored)
-            return Answer(asked.id)
+            fits = _size(asked.stored) <= self._capacity
+            if fits:
+                self._put(tenant, id, asked.stored)
+            return Answer(asked.id, kept=fits)
         if stored := self._shelves[tenant].get(id):
             self._shelves[tenant].move_to_end(id)
             if asked.delete:
                 self._delete(tenant, id)
+            if not asked.with_history:
+                stored = Stored(stored.response, b"")
         return Answer(asked.id, stored)
 
     def _put(self, tenant: str, id: str, stored: Stored) -> None:
-        if _size(stored) > self._capacity:
-            return
         self._shelves[tenant][id] = stored
         self._sizes[tenant] += _size(stored)
         while self._sizes.total() > self._capacity:
@@ -40,4 +42,4 @@ class Store:
 
 
 def _size(stored: Stored) -> int:
-    return len(stored.response) + len(stored.turns) + OVERHEAD_BYTES
+    return len(stored.response) + len(stored.history) + OVERHEAD_BYTES

@@ -74,10 +74,9 @@ def test_thinking_and_tools(agent):
 def test_a_call_that_is_cut_off_does_not_pass_for_one_with_no_arguments(agent):
     body = {"messages": HI, "tools": TOOLS, "tool_choice": {"type": "tool", "name": "get_weather"}}
     reply = agent.post(PATH, **body, max_tokens=60)
-    assert (reply["stop_reason"], list(reply["content"][0]["input"])) == (
-        "max_tokens",
-        ["INVALID_JSON"],
-    )
+    [block] = reply["content"]
+    assert (reply["stop_reason"], block["type"]) == ("max_tokens", "text")
+    assert block["text"].startswith('get_weather({"city"')
 
 
 def test_only_the_billing_line_is_dropped(fake):

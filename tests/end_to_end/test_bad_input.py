@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.frontend.openai.requests import ChatBody
-from pipeline.frontend.parsing import NOT_IMPLEMENTED
+from pipeline.frontend.unknown_fields import NOT_IMPLEMENTED
 from tests.support.server import CHAT, COMPLETIONS, HI, strict_json
 
 GOOD = {CHAT: {"messages": HI, "max_tokens": 2}, COMPLETIONS: {"prompt": "Hi", "max_tokens": 2}}

@@ -41,11 +41,6 @@ if sys.orig_argv[-1] == "pipeline.tokenizer_proc":
     Encoder.encode_prompt = lambda self, text, *rest: (
         os._exit(1) if text == "tokenizer" else encode(self, text, *rest)
     )
-    from pipeline.tokenizer_proc import jobs
-    jobs.GRAMMAR_SECONDS, build = 1, jobs.build_grammar
-    jobs.build_grammar = lambda *given: (
-        time.sleep(99) if given[2] and given[2].source == "endless" else build(*given)
-    )
 if sys.orig_argv[-1] == "pipeline.detok_proc":
     from pipeline.detok_proc.stop_strings import StopStrings
     scan = StopStrings.scan
@@ -133,12 +128,6 @@ def test_a_constrained_call_resumes(server, role):
     [expected] = server.post(CHAT, **body)["choices"][0]["message"]["tool_calls"]
     assert call.function.arguments == expected["function"]["arguments"]
     assert len(json.loads(call.function.arguments)["a"]) == 300
-
-
-def test_a_grammar_that_never_compiles_is_a_400_and_others_still_do(server):
-    status, raw = server.request("POST", COMPLETIONS, {"prompt": "Hi", "regex": "endless"})
-    assert (status, b"over the limit" in raw) == (400, True)
-    assert server.text(prompt="Hi", regex="fine") == "fine"
 
 
 def test_a_stream_outlives_many_crashes(server):

@@ -101,7 +101,7 @@ async def test_unread_text_is_merged_and_comes_before_an_error(board, sent):
         assert await anext(events) == [Event(0, text("ab"), None, [])]
         with pytest.raises(RequestError, match="no usable probabilities"):
             await anext(events)
-    assert sent[2:] == [("engine", Abort("f/1/1")), ("engine", Abort("f/1/0"))]
+    assert sent[1:] == [("engine", Abort("f/1/1")), ("engine", Abort("f/1/0"))]
 
 
 @in_a_loop
@@ -121,7 +121,7 @@ async def test_a_timeout_ends_a_request_while_the_engine_is_down(board):
     task = await started(board, prompt=[5], timeout=0.01)
     board.handle(Deltas([Delta("f/1/0", 7, text("so far"), 0)]))
     board.handle(Replaced("engine", "engine", "next", {}))
-    assert await task == [Event(0, text("so far"), "length", [])]
+    assert await task == [Event(0, text("so far"), "timeout", [])]
 
 
 @in_a_loop
@@ -141,7 +141,9 @@ async def test_a_crash_that_names_no_request_is_still_traced_to_one(board, sent)
 @pytest.mark.parametrize("body", [{"prompt": "text"}, {"prompt": [5]}], ids=["tokenizer", "engine"])
 @in_a_loop
 async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(board, sent, body):
-    assert await complete(board, **body, timeout=0.01) == [Event(0, text(""), "length", [])]
+    with pytest.raises(RequestError, match="timed out before its first token") as caught:
+        await complete(board, **body, timeout=0.01)
+    assert caught.value.status == 504
     assert sent[-1][1] == Abort("f/1/0")
     assert not any(board.load().values())
 

@@ -1,5 +1,3 @@
-import json
-
 import msgspec
 import pytest
 
@@ -7,7 +5,6 @@ from pipeline.checkpoint.generation import SamplingDefaults
 from pipeline.checkpoint.model import read_model
 from pipeline.config import Settings
 from pipeline.frontend.openai.requests import ChatBody, CompletionBody
-from pipeline.frontend.parsing import parse
 from pipeline.frontend.submits import admit
 from tests.support.server import HI
 
@@ -20,7 +17,7 @@ def sampling(sentencepiece):
 
     def admitted(defaults=None, prompt_length=10, **body):
         shape = ChatBody if "messages" in body else CompletionBody
-        generation = parse(json.dumps({"prompt": "x"} | body).encode(), shape).generation()
+        generation = msgspec.convert({"prompt": "x"} | body, shape).generation()
         its_model = msgspec.structs.replace(model, defaults=SamplingDefaults(**defaults or {}))
         return msgspec.structs.asdict(admit(generation, [5] * prompt_length, its_model, 100)[0])
 

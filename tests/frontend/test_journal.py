@@ -94,8 +94,8 @@ class Pipeline:
         full = [
             key for key, wire in self.wires.items() if wire and key[1] in (*self.stages, SUPERVISOR)
         ]
-        engines = (replica["engine"] for replica in self.replicas)
-        return full + [(None, engine) for engine in engines if self.stages[engine].busy]
+        names = (name for replica in self.replicas for name in replica.values())
+        return full + [(None, name) for name in names if self.stages[name].busy]
 
     def move(self, wire):
         sender, actor = wire

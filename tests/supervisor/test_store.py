@@ -7,7 +7,7 @@ def test_the_store_is_bounded_private_and_spares_a_light_key():
     store.answer(Keep("", "light", "mine", small))
     for n in range(100):
         store.answer(Keep("", "heavy", str(n), Stored(b"{}", b"x" * 1000)))
-    assert store.answer(Recall("", "light", "mine")).stored == small
+    assert store.answer(Recall("", "light", "mine", with_history=True)).stored == small
     assert store.answer(Recall("", "heavy", "99")).stored
     for tenant, id in (("heavy", "mine"), ("light", "99"), ("heavy", "90")):
         assert not store.answer(Recall("", tenant, id)).stored

@@ -194,7 +194,11 @@ class Launched(Remote):
     def __init__(self, model, *flags, env=None, program=(sys.executable, ROOT / "launch.py")):
         self._scratch = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._scratch.name, name) for name in ("out", "err"))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PIPELINE_")}
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("PIPELINE_", "VLLM_"))
+        }
+        if "cuda" not in flags:  # or `auto` would take a developer's GPU
+            inherited["CUDA_VISIBLE_DEVICES"] = ""
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
                 [*program, *(["--model-dir", str(model)] if model else []), *map(str, flags)],

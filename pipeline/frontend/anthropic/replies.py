@@ -1,11 +1,12 @@
 """Messages, whole and streamed, and errors."""
 
 from collections.abc import AsyncIterator, Iterator
+from itertools import pairwise
 
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.frontend.chat import Json
+from pipeline.frontend.chat import Json, is_object
 from pipeline.frontend.http import named_event, new_id
 from pipeline.frontend.stream import Event, Stream, Usage
 from pipeline.messages import Part
@@ -17,6 +18,7 @@ ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
 # For each kind of part, the type of its delta and the field that has its text.
 DELTAS = {
@@ -41,33 +43,33 @@ class Reply:
         self._blocks: list[Json] = []
         self._kind: str | None = None  # of the parts that the last block takes
 
-    def whole(self, reply: Event, usage: Usage) -> Json:
-        for part in reply.parts:
+    def whole(self, reply: Event, stream: Stream) -> Json:
+        for part in _without_broken_calls(reply.parts):
             self._start_block(part)
-            if part.kind == "arguments":
-                self._blocks[-1]["input"] = _object(part.text)
+            if part.kind == "arguments":  # as they were written, so that numbers keep their digits
+                self._blocks[-1]["input"] = msgspec.Raw(part.text.encode())
             elif self._has_delta(part):
                 self._blocks[-1][DELTAS[part.kind][1]] += part.text
         return {
             **self._head,
             "content": self._blocks,
-            **self._ending(reply),
-            "usage": _usage(usage),
+            **self._ending(reply, stream),
+            "usage": _usage(stream.usage()),
         }
 
     async def events(self, stream: Stream) -> AsyncIterator[bytes]:
         opened = False
         try:
-            async for [change] in stream:
+            async for batch in stream:
                 events = [] if opened else [self._start(stream.usage())]
                 opened = True
-                events += self._changes(change, stream)
+                events += self._changes(batch[0], stream) if batch else [{"type": "ping"}]
                 yield b"".join(map(named_event, events))
         except RequestError as error:
             yield named_event(error_body(error))
 
     def _start(self, usage: Usage) -> Json:
-        """It waits for the first token, which tells how much of the prompt was cached."""
+        """It waits for the first token or ping: the token tells how much was cached."""
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = usage._replace(output_tokens=0)
         return {"type": "message_start", "message": {**self._head, **empty, "usage": _usage(usage)}}
@@ -91,7 +93,7 @@ class Reply:
             if self._blocks:
                 yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
             usage = _usage(stream.usage())
-            yield {"type": "message_delta", "delta": self._ending(change), "usage": usage}
+            yield {"type": "message_delta", "delta": self._ending(change, stream), "usage": usage}
             yield {"type": "message_stop"}
 
     def _start_block(self, part: Part) -> Json | None:
@@ -109,21 +111,31 @@ class Reply:
     def _has_delta(self, part: Part) -> bool:
         return part.kind != "call" and (self._shows_thinking or part.kind != "reasoning")
 
-    def _ending(self, last: Event) -> Json:
-        reason = "max_tokens" if last.finish == "length" else "end_turn"
-        if last.stop_string:
-            reason = "stop_sequence"
-        elif reason == "end_turn" and any(block["type"] == "tool_use" for block in self._blocks):
+    def _ending(self, last: Event, stream: Stream) -> Json:
+        reason = "end_turn"
+        if last.finish == "timeout":
+            reason = "timeout"
+        elif last.finish == "length" and stream.output_tokens == stream.context_room:
+            reason = "model_context_window_exceeded"
+        elif last.cut_short:
+            reason = "max_tokens"
+        elif last.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        elif any(block["type"] == "tool_use" for block in self._blocks):
             reason = "tool_use"
-        return {"stop_reason": reason, "stop_sequence": last.stop_string}
+        return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _object(arguments: str) -> Json:
-    """What is cut off, or is no JSON, must not pass for a call with no arguments."""
-    try:
-        return msgspec.json.decode(arguments, type=Json)
-    except (msgspec.DecodeError, RecursionError):
-        return {"INVALID_JSON": arguments}
+def _without_broken_calls(parts: list[Part]) -> Iterator[Part]:
+    """A `tool_use` block must have an object, so a call that has none is given as text."""
+    for part, after in pairwise([*parts, Part("text", "")]):
+        arguments = after.text if after.kind == "arguments" else ""
+        if part.kind == "call" and is_object(arguments):
+            yield from (part, after)
+        elif part.kind == "call":
+            yield Part("text", f"{part.text}({arguments}")
+        elif part.kind != "arguments":
+            yield part
 
 
 def _usage(usage: Usage) -> Json:

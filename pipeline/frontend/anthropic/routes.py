@@ -15,8 +15,8 @@ def anthropic_routes(board: Switchboard) -> list[Route]:
         async with served.generate(body.generation(), tenant) as stream:
             if not body.stream:
                 [whole] = await stream.collect()
-                return json_response(reply.whole(whole, stream.usage()))
-            await send_events(channel, reply.events(stream))
+                return json_response(reply.whole(whole, stream))
+            await send_events(channel, stream, reply.events(stream))
             return None
 
     async def count(body: CountBody, tenant: str, channel: Channel) -> Response:

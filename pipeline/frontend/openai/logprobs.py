@@ -3,25 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.frontend.yielding import encode_list
 from pipeline.messages import ScoredPiece
 
 
-def for_chat(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
+async def for_chat(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
     def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": _token(piece), "logprob": logprob, "bytes": list(piece)}
 
-    content = [
-        entry(score.piece, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
-        for score in scores
-    ]
-    return {"content": content, "refusal": None}
+    def with_alternatives(score: ScoredPiece) -> dict[str, Any]:
+        top = [entry(*each) for each in score.top]
+        return entry(score.piece, score.logprob) | {"top_logprobs": top}
+
+    return {"content": await encode_list(scores, with_alternatives), "refusal": None}
 
 
-def for_completion(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
+async def for_completion(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
     return {
         "tokens": [_token(score.piece) for score in scores],
         "token_logprobs": [score.logprob for score in scores],
-        "top_logprobs": [_alternatives(score) for score in scores],
+        "top_logprobs": await encode_list(scores, _alternatives),
         "text_offset": [score.offset for score in scores],
     }
 

@@ -1,7 +1,7 @@
 """Replies, whole and streamed, and errors."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import ClassVar
 
 from msgspec.json import encode
@@ -12,7 +12,8 @@ from pipeline.frontend.http import event, new_id
 from pipeline.frontend.openai import logprobs
 from pipeline.frontend.openai.requests import StreamOptions
 from pipeline.frontend.stream import Event, Stream, Usage, WriteNow
-from pipeline.messages import Part
+from pipeline.frontend.yielding import SLICE, yield_to_streams
+from pipeline.messages import Part, ScoredPiece
 
 
 def error_body(error: RequestError) -> Json:
@@ -27,16 +28,17 @@ class Reply:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, fingerprint: str) -> None:
+    def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
         self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
         self._head |= {"model": model, "system_fingerprint": fingerprint}
+        self._scored = scored
+        self._entries = 0  # of logprobs, since other streams last had a turn
 
-    def whole(self, choices: list[Event], usage: Usage) -> Json:
-        return self._head | {
-            "object": self.whole_object,
-            "choices": [self.whole_choice(choice) for choice in choices],
-            "usage": _usage(usage),
-        }
+    async def whole(self, choices: list[Event], usage: Usage) -> Json:
+        made = []
+        for choice in choices:
+            made.append(self.whole_choice(choice, await self._logprobs(choice, self._scored)))
+        return self._head | {"object": self.whole_object, "choices": made, "usage": _usage(usage)}
 
     async def events(
         self, stream: Stream, options: StreamOptions | None, write_now: WriteNow
@@ -48,14 +50,19 @@ class Reply:
             chunk["usage"] = None
         try:
             async for batch in stream:
+                if not batch:  # a comment, since clients take any chunk for a token
+                    yield b": keep-alive\n\n"
+                    continue
                 if options.continuous_usage_stats:
                     chunk["usage"] = _usage(stream.usage())
-                choices = (choice for each in batch for choice in self.chunk_choices(each))
+                choices: list[Json] = []
+                for each in batch:
+                    choices += self.chunk_choices(each, await self._logprobs(each, each.scores))
                 yield b"".join(event(chunk | {"choices": [choice]}) for choice in choices)
                 if options.continuous_usage_stats:
                     continue
                 for index in {each.choice for each in batch} - stream.outlets.keys():
-                    [blank] = self.chunk_choices(Event(index, [Part("text", "\0")], None))
+                    [blank] = self.chunk_choices(Event(index, [Part("text", "\0")], None), None)
                     before, _, after = event(chunk | {"choices": [blank]}).rpartition(encode("\0"))
                     stream.outlets[index] = write_now, (before, after)
         except RequestError as error:
@@ -65,10 +72,22 @@ class Reply:
             yield event(chunk | {"choices": [], "usage": _usage(stream.usage())})
         yield b"data: [DONE]\n\n"
 
-    def whole_choice(self, choice: Event) -> Json:
+    async def _logprobs(self, choice: Event, wanted: object) -> Json | None:
+        if not wanted:
+            return None
+        self._entries += len(choice.scores)
+        if self._entries > SLICE:  # many short choices add up
+            self._entries = 0
+            await yield_to_streams()
+        return await self.format_logprobs(choice.scores)
+
+    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
         raise NotImplementedError
 
-    def chunk_choices(self, change: Event) -> Iterator[Json]:
+    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
+        raise NotImplementedError
+
+    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
         raise NotImplementedError
 
 
@@ -76,12 +95,14 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def whole_choice(self, choice: Event) -> Json:
-        scores = logprobs.for_completion(choice.scores) if choice.scores else None
+    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+        return await logprobs.for_completion(scores)
+
+    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
         return _choice(choice.choice, choice.finish, scores, text=choice.text)
 
-    def chunk_choices(self, change: Event) -> Iterator[Json]:
-        yield self.whole_choice(change)
+    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
+        yield self.whole_choice(change, scores)
 
 
 class ChatReply(Reply):
@@ -89,11 +110,14 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, fingerprint: str) -> None:
-        super().__init__(model, fingerprint)
+    def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
+        super().__init__(model, fingerprint, scored)
         self._calls: dict[int, int] = {}  # so far, for each choice that has opened
 
-    def whole_choice(self, choice: Event) -> Json:
+    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+        return await logprobs.for_chat(scores)
+
+    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
         calls: list[Json] = []
         for part in choice.parts:
             if part.kind == "call":
@@ -106,19 +130,18 @@ class ChatReply(Reply):
             message |= _reasoning(reasoning)
         if calls:
             message["tool_calls"] = calls
-        scores = logprobs.for_chat(choice.scores) if choice.scores else None
         return _choice(choice.choice, _reason(choice, len(calls)), scores, message=message)
 
-    def chunk_choices(self, change: Event) -> Iterator[Json]:
+    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
         # The role waits for the first token: benchmarks take any chunk for that token.
         index = change.choice
         if index not in self._calls:
             self._calls[index] = 0
             yield _choice(index, None, delta={"role": "assistant", "content": ""})
-        scores = logprobs.for_chat(change.scores) if change.scores else None
-        for part in change.parts or [Part("text", "")] * bool(scores):
-            yield _choice(index, None, scores, delta=self._delta(index, part))
-            scores = None
+        has_text = any(part.kind == "text" for part in change.parts)
+        for part in change.parts + [Part("text", "")] * bool(scores and not has_text):
+            own, scores = (scores, None) if part.kind == "text" else (None, scores)
+            yield _choice(index, None, own, delta=self._delta(index, part))
         if change.finish:
             yield _choice(index, _reason(change, self._calls[index]), delta={})
 
@@ -142,6 +165,8 @@ def _reasoning(text: str) -> Json:
 
 
 def _reason(last: Event, calls: int) -> str | None:
+    if last.finish == "broken_call":  # the one reason that clients take for a call cut short
+        return "length"
     return "tool_calls" if calls and last.finish == "stop" else last.finish
 
 
@@ -155,4 +180,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

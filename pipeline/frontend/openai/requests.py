@@ -10,7 +10,7 @@ from pipeline.frontend import chat
 from pipeline.frontend.chat import Effort, Json
 from pipeline.frontend.constraints import ConstrainedOptions
 from pipeline.frontend.generation import Generation
-from pipeline.frontend.parsing import decode, parse
+from pipeline.frontend.parsing import Fields
 from pipeline.messages import Chat, Texts
 
 TokenLimit = Annotated[int, Meta(ge=0)]
@@ -70,10 +70,16 @@ class CompletionBody(Body, kw_only=True):
         )
 
 
+class _File(Struct):
+    filename: str | None = None
+    file_data: str | None = None
+
+
 class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    file: _File | None = None
 
 
 class _Function(Struct):
@@ -123,6 +129,15 @@ class _ToolChoice(_Tool):
     allowed_tools: _AllowedTools | None = None
 
 
+class _Reasoning(Struct):
+    """OpenRouter's form of the options for reasoning."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: chat.TokenBudget | None = None
+    exclude: bool | None = None
+
+
 class ChatBody(Body, kw_only=True):
     messages: Annotated[list[_Message], chat.Items]
     logprobs: bool | None = None
@@ -131,15 +146,21 @@ class ChatBody(Body, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: Json | None = None
+    reasoning: _Reasoning | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: chat.TokenBudget | None = None
+    verbosity: chat.Verbosity | None = None
+    chat_template_kwargs: Annotated[Json, Meta(max_length=256)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
     def generation(self) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        budgets = self.thinking_token_budget, (self.reasoning or _Reasoning()).max_tokens
         return self._generation(
             prompts=self.chat(),
+            reasoning_budget=min((each for each in budgets if each is not None), default=None),
             prompt_field="messages",
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
@@ -148,10 +169,8 @@ class ChatBody(Body, kw_only=True):
         lists = (x for m in self.messages for x in (m.content, m.tool_calls) if isinstance(x, list))
         chat.check_items(len(self.messages) + sum(map(len, lists)), "messages")
         turns = [_turn(each, f"messages[{index}]") for index, each in enumerate(self.messages)]
-        variables = chat.thinking_variables(self.reasoning_effort) | (
-            self.chat_template_kwargs or {}
-        )
-        made = Chat(turns, ending=self._ending(turns[-1]), variables=chat.as_json(variables))
+        turns = chat.with_verbosity(turns, self.verbosity)
+        made = Chat(turns, ending=self._ending(), variables=chat.as_json(self._variables()))
         tools = [
             chat.make_tool(tool.type, *msgspec.structs.astuple(tool.declared))
             for tool in self.tools or ()
@@ -163,13 +182,21 @@ class ChatBody(Body, kw_only=True):
         names = [each.declared.name or "" for each in (allowed.tools if allowed else [choice])]
         return chat.with_tools(made, tools, allowed.mode if allowed else "named", names, parallel)
 
-    def _ending(self, last: Json) -> Literal["reply", "continue", "none"]:
-        """Unless told otherwise, a last message from the assistant is a prefill."""
+    def _variables(self) -> Json:
+        reasoning = self.reasoning or _Reasoning()
+        if reasoning.exclude:
+            message = "`reasoning.exclude` is not supported."
+            raise RequestError(message, "reasoning", code="unsupported_parameter")
+        variables = chat.thinking_variables(self.reasoning_effort or reasoning.effort)
+        for enabled in (reasoning.enabled, self.enable_thinking):
+            variables |= {} if enabled is None else {"enable_thinking": enabled}
+        return variables | (self.chat_template_kwargs or {})
+
+    def _ending(self) -> Literal["reply", "continue", "none"]:
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
             raise RequestError(message, "continue_final_message")
-        silent = self.continue_final_message is None and self.add_generation_prompt is None
-        if self.continue_final_message or (silent and chat.is_prefill(last)):
+        if self.continue_final_message:
             return "continue"
         return "none" if self.add_generation_prompt is False else "reply"
 
@@ -198,23 +225,19 @@ def _text(message: _Message, field: str) -> str:
     if message.content is None and message.role not in ("assistant", "function"):
         raise RequestError(f"`{field}` is required in a {message.role} message.", field)
     if not isinstance(message.content, list):
-        return message.content or message.refusal or ""
+        return chat.lines(message.content, message.refusal)
     texts = []
     for index, part in enumerate(message.content):
         text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+        if part.type == "file" and part.file:
+            text = chat.file_text(part.file.filename, part.file.file_data, f"{field}[{index}]")
         if text is None:
             raise chat.unsupported_part(part.type, f"{field}[{index}]")
         texts.append(text)
-    return "\n".join(texts)
+    return chat.lines("\n".join(texts), message.refusal)
 
 
-class _Either(Struct):
-    messages: msgspec.Raw = msgspec.Raw(b"null")
-
-
-def parse_either(raw: bytes) -> ChatBody | CompletionBody:
+def chat_or_completion(fields: Fields) -> type[ChatBody | CompletionBody]:
     """For the routes that take both."""
-    is_chat = decode(raw, _Either).messages != _Either().messages
-    if is_chat:
-        return parse(raw, ChatBody, checked=True)
-    return parse(raw, CompletionBody, checked=True)
+    null = msgspec.Raw(b"null")
+    return CompletionBody if fields.get("messages", null) == null else ChatBody

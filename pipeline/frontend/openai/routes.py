@@ -8,9 +8,9 @@ from starlette.routing import Route
 
 from pipeline.frontend.chat import Json
 from pipeline.frontend.dispatcher import Dispatcher
-from pipeline.frontend.http import Cancellable, Channel, json_response, post, send_events
+from pipeline.frontend.http import Channel, json_response, post, send_events
 from pipeline.frontend.openai.replies import ChatReply, CompletionReply
-from pipeline.frontend.openai.requests import Body, ChatBody, CompletionBody, parse_either
+from pipeline.frontend.openai.requests import Body, ChatBody, CompletionBody, chat_or_completion
 from pipeline.frontend.switchboard import Switchboard
 
 
@@ -20,11 +20,13 @@ def openai_routes(board: Switchboard) -> list[Route]:
     async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
         served, name = board.find(body.model)
-        reply = make_reply(name, served.fingerprint)
-        async with served.generate(body.generation(), tenant) as stream:
+        generation = body.generation()
+        reply = make_reply(name, served.fingerprint, generation.logprobs is not None)
+        async with served.generate(generation, tenant) as stream:
             if not body.stream:
-                return json_response(reply.whole(await stream.collect(), stream.usage()))
-            await send_events(channel, reply.events(stream, body.stream_options, channel.write_now))
+                return json_response(await reply.whole(await stream.collect(), stream.usage()))
+            events = reply.events(stream, body.stream_options, channel.write_now)
+            await send_events(channel, stream, events)
             return None
 
     def card(served: Dispatcher, name: str) -> Json:
@@ -57,7 +59,7 @@ def openai_routes(board: Switchboard) -> list[Route]:
     return [
         post("/v1/chat/completions", ChatBody, complete),
         post("/v1/completions", CompletionBody, complete),
-        Route("/invocations", Cancellable(parse_either, complete), methods=["POST"]),
+        post("/invocations", chat_or_completion, complete),
         Route("/v1/models", models),
         Route("/v1/models/{id:path}", model),
     ]

@@ -2,27 +2,27 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json
 from pipeline.frontend.http import named_event, new_id
 from pipeline.frontend.openai.replies import error_body
+from pipeline.frontend.responses import output
+from pipeline.frontend.responses.output import OutputItem, response_event
 from pipeline.frontend.responses.requests import ResponsesBody
+from pipeline.frontend.responses.tools import ToolSet
 from pipeline.frontend.stream import Event, Stream, Usage
 from pipeline.messages import Part
-
-# What the events for each kind of part are called.
-STEMS = {
-    "text": "output_text",
-    "reasoning": "reasoning_text",
-    "arguments": "function_call_arguments",
-}
 
 
 class Reply:
     def __init__(
-        self, body: ResponsesBody, model: str, on_end: Callable[[Json], Awaitable[None]]
+        self,
+        body: ResponsesBody,
+        model: str,
+        tools: ToolSet,
+        on_end: Callable[[Json], Awaitable[None]],
     ) -> None:
         self._output: list[Json] = []
         self.response: Json = {
@@ -42,26 +42,34 @@ class Reply:
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "text": body.text or {"format": {"type": "text"}},
             "tool_choice": body.tool_choice or "auto",
-            "tools": body.tools or [],
+            "tools": [tool.echo() for tool in body.tools or () if not tool.hosted],
         }
+        self._tools = tools
+        self._summarized = body.wants_summary
         self._on_end = on_end
         self._numbers = itertools.count()
-        self._kind: str | None = None  # of the parts that the open item takes
-        self._texts: list[str] = []
+        self._item: OutputItem | None = None  # the open one
+        self._kind: str | None = None  # of the parts that it takes
 
     async def whole(self, reply: Event, usage: Usage) -> Json:
-        list(self._changes(reply, usage))
-        await self._on_end(self.response)
+        list(self._changes(reply))
+        await self._end(reply, usage)
         return self.response
 
     async def events(self, stream: Stream) -> AsyncIterator[bytes]:
-        starts = ("created", "in_progress")
-        yield self._encode(_event(name, response=self.response) for name in starts)
+        yield self._status("created") + self._status("in_progress")
         try:
-            async for [change] in stream:
-                encoded = self._encode(self._changes(change, stream.usage()))
+            async for batch in stream:
+                if not batch:  # an event, since Codex CLI does not count comments
+                    if self._item:
+                        self._item.refresh()
+                    yield self._status("in_progress")
+                    continue
+                [change] = batch
+                encoded = self._encode(self._changes(change))
                 if change.finish:
-                    await self._on_end(self.response)
+                    await self._end(change, stream.usage())
+                    encoded += self._status(self.response["status"])
                 yield encoded
         except RequestError as error:
             code = "server_error" if error.status >= 500 else "invalid_prompt"
@@ -69,74 +77,45 @@ class Reply:
             # The client raises only on a top-level `error`, and agents look for the other.
             details = {"code": error.code, "message": error.message, "param": error.param}
             failure = {"type": "error", **details, **error_body(error)}
-            yield self._encode(iter([failure, _event("failed", response=self.response)]))
+            yield self._encode([failure]) + self._status("failed")
 
-    def _encode(self, events: Iterator[Json]) -> bytes:
+    def _status(self, name: str) -> bytes:
+        return self._encode([response_event(name, response=self.response)])
+
+    def _encode(self, events: Iterable[Json]) -> bytes:
         """Each before the next is made, since they share the items."""
         numbered = (each | {"sequence_number": next(self._numbers)} for each in events)
         return b"".join(map(named_event, numbered))
 
-    def _changes(self, change: Event, usage: Usage) -> Iterator[Json]:
-        for part in change.parts:
-            if part.kind != self._kind:
-                yield from self._close("completed")
-                yield from self._open(part)
-            if part.kind != "call":
-                self._texts.append(part.text)
-                yield self._text_event("delta", delta=part.text)
-        if change.finish:
-            status = "incomplete" if change.finish == "length" else "completed"
-            if not self._output:
-                yield from self._open(Part("text", ""))
-            yield from self._close(status)
-            self.response |= {"status": status, "usage": _usage(usage)}
-            if status == "incomplete":
-                self.response["incomplete_details"] = {"reason": "max_output_tokens"}
-            yield _event(status, response=self.response)
+    def _changes(self, change: Event) -> Iterator[Json]:
+        parts = change.parts or [Part("text", "")] * bool(change.finish and not self._item)
+        for part in parts:
+            if not self._item or part.kind != self._kind:
+                yield from self._item.close(cut_short=False) if self._item else ()
+                self._item = self._new_item(part)
+                self._kind = "arguments" if part.kind == "call" else part.kind
+                self._output.append(self._item.item)
+                yield from self._item.open()
+            if part.kind != "call" and part.text:
+                yield from self._item.add(part.text)
+        if change.finish and self._item:
+            yield from self._item.close(change.cut_short)
 
-    def _open(self, part: Part) -> Iterator[Json]:
-        self._kind, self._texts = "arguments" if part.kind == "call" else part.kind, []
-        item: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
+    def _new_item(self, part: Part) -> OutputItem:
+        place = self.response["id"], len(self._output)
         if part.kind == "call":
-            item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_id("call_")}
-            item |= {"name": part.text, "arguments": ""}
-        elif part.kind == "reasoning":
-            item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
-        self._output.append(item | {"status": "in_progress"})
-        yield _event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
-        if part.kind != "call":
-            yield _event("content_part.added", **self._place(), part=self._content(""))
+            callee = self._tools.callees[part.text]
+            return output.CALLS[callee.type](*place, callee)
+        if part.kind == "reasoning":
+            return output.Reasoning(*place, self._summarized)
+        return output.Message(*place)
 
-    def _close(self, status: str) -> Iterator[Json]:
-        if not self._output:
-            return
-        item, text = self._output[-1], "".join(self._texts)
-        if self._kind == "arguments":
-            item["arguments"] = text
-            yield self._text_event("done", arguments=text)
-        else:
-            item["content"] = [self._content(text)]
-            yield self._text_event("done", text=text)
-            yield _event("content_part.done", **self._place(), part=item["content"][0])
-        item["status"] = status
-        yield _event("output_item.done", output_index=len(self._output) - 1, item=item)
-
-    def _text_event(self, stage: str, **fields: object) -> Json:
-        fields |= {"logprobs": []} if self._kind == "text" else {}
-        return _event(f"{STEMS[self._kind or 'text']}.{stage}", **self._place(), **fields)
-
-    def _place(self) -> Json:
-        place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
-        return place if self._kind == "arguments" else place | {"content_index": 0}
-
-    def _content(self, text: str) -> Json:
-        if self._kind == "reasoning":
-            return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-
-
-def _event(name: str, /, **fields: object) -> Json:
-    return {"type": f"response.{name}", **fields}
+    async def _end(self, last: Event, usage: Usage) -> None:
+        self.response |= {"status": "completed", "usage": _usage(usage)}
+        if last.cut_short or any(item["status"] == "incomplete" for item in self._output):
+            reason = "timeout" if last.finish == "timeout" else "max_output_tokens"
+            self.response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        await self._on_end(self.response)
 
 
 def _usage(usage: Usage) -> Json:

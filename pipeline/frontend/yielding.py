@@ -1,0 +1,40 @@
+"""Lets the event loop serve streams between the steps of a large request or reply."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from pipeline.frontend.visit import this_visit
+
+T = TypeVar("T")
+
+LARGE_BYTES = 64 << 10  # a smaller body takes a few milliseconds in all
+PAUSE_SECONDS = 0.002  # for several turns of the loop, which a streamed event can need
+SLICE = 256  # tokens, each with up to 20 alternatives
+
+_locks: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+
+async def yield_to_streams() -> None:
+    """Call before a slow step. Callers take turns, so their steps never run back to back."""
+    async with _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(PAUSE_SECONDS)
+
+
+async def yield_if_large() -> None:
+    """Call before a step whose time grows with the current request's body."""
+    if this_visit().body_bytes > LARGE_BYTES:
+        await yield_to_streams()
+
+
+async def encode_list(items: Sequence[T], convert: Callable[[T], object]) -> msgspec.Raw:
+    """A JSON array of the converted items, built a slice at a time."""
+    slices = []
+    for start in range(0, len(items), SLICE):
+        if start:
+            await yield_to_streams()
+        slices.append(msgspec.json.encode(list(map(convert, items[start : start + SLICE])))[1:-1])
+    return msgspec.Raw(b"[%b]" % b",".join(slices))

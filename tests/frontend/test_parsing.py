@@ -1,0 +1,154 @@
+"""From bytes to a body, and from a body to a chat."""
+
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.errors import RequestError
+from pipeline.frontend import json_limits
+from pipeline.frontend.anthropic.requests import CountBody, MessagesBody
+from pipeline.frontend.openai.requests import ChatBody, CompletionBody
+from pipeline.frontend.parsing import parse
+from pipeline.frontend.plain import GenerateBody
+from pipeline.frontend.responses.requests import History, ResponsesBody
+from tests.support.server import HI
+
+GOOD = {
+    ChatBody: {"messages": HI},
+    CompletionBody: {"prompt": "Hi"},
+    MessagesBody: {"messages": HI, "max_tokens": 1},
+    ResponsesBody: {"input": "Hi"},
+    GenerateBody: {"prompt": "Hi"},
+}
+
+
+def parsed(shape, **fields):
+    return asyncio.run(parse(json.dumps(GOOD.get(shape, {}) | fields).encode(), shape))
+
+
+def refused_field(shape, **fields):
+    with pytest.raises(RequestError) as caught:
+        parsed(shape, **fields)
+    return caught.value.param
+
+
+@pytest.mark.parametrize("shape", GOOD)
+def test_a_whole_number_may_be_written_as_a_float(shape):
+    body = parsed(shape, top_k=6.0, seed=-3.0, stop_token_ids=[2.0, 3], n=1e0)
+    assert json.dumps([body.top_k, body.seed, body.stop_token_ids, body.n]) == "[6, -3, [2, 3], 1]"
+    assert refused_field(shape, top_k=6.0, seed=6.5) == "seed"
+
+
+def test_a_schemas_floats_stay_floats():
+    tool = {"function": {"name": "f", "parameters": {"default": 1.0}}}
+    [made] = parsed(ChatBody, max_tokens=6.0, tools=[tool]).chat().tools
+    assert made.parameters == '{"default":1.0}'
+
+
+@pytest.mark.parametrize("shape", GOOD)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"lora_path": "x"},
+        {"n_predict": 5},
+        {"top_n_sigma": 1},
+        {"xtc_probability": 0.5},
+        {"conversation": "conv_1"},
+        {"max_token": 5},
+        {"maxTokens": 5},
+        {"temprature": 0},
+        {"tempertaure": 0},
+        {"Temperature": 0},
+        {"top-p": 0.5},
+        {"stops": ["x"]},
+    ],
+    ids=str,
+)
+def test_an_option_that_would_be_ignored_is_refused(shape, fields):
+    assert [refused_field(shape, **fields)] == list(fields)
+
+
+@pytest.mark.parametrize("shape", GOOD)
+def test_fields_that_change_nothing_pass(shape):
+    harmless = "user speed service_tier safety_identifier client_metadata cache_prompt test step id"
+    fields = dict.fromkeys(harmless.split(), "x") | {"n_predict": -1, "max_token": None}
+    assert parsed(shape, **fields) == parsed(shape)
+
+
+def test_no_method_of_a_body_passes_for_a_field():
+    assert refused_field(ChatBody, system="Be brief.") == "system"
+    assert refused_field(ResponsesBody, conversation="c") == "conversation"
+
+
+def test_an_assistants_last_message_is_continued_only_on_request():
+    messages = [*HI, {"role": "assistant", "content": "Hello"}]
+    assert parsed(ChatBody, messages=messages).chat().ending == "reply"
+    asked = parsed(ChatBody, messages=messages, continue_final_message=True)
+    assert asked.chat().ending == parsed(CountBody, messages=messages).chat().ending == "continue"
+
+
+def test_verbosity_is_an_instruction():
+    body, history = parsed(ResponsesBody, text={"verbosity": "low"}, instructions="A."), History()
+    tools = body.extend(history, body.items)
+    system = [{"role": "system", "content": "A."}]
+    on_chat = parsed(ChatBody, messages=system + HI, verbosity="low").chat()
+    assert body.generation(history.turns, tools).chat.messages == on_chat.messages
+    assert on_chat.messages[0]["content"] == "A.\n\nKeep your answers short."
+
+
+def test_every_block_with_text_reaches_the_chat_in_order():
+    def text(content):
+        return {"type": "text", "text": content}
+
+    document = {"type": "document", "title": "b", "context": "c"}
+    found = {"type": "search_result", "title": "i", "source": "j", "content": [text("k")]}
+    results = [found, {"type": "tool_reference", "tool_name": "old"}]
+    definition = {"type": "tool_definition", "definition": {"name": "new"}}
+    contents = [
+        ("user", [text("a"), document | {"source": {"type": "text", "data": "d"}}]),
+        ("user", [{"type": "document", "source": {"type": "content", "content": [text("e")]}}]),
+        ("assistant", [{"type": "thinking", "thinking": each} for each in "fg"] + [text("h")]),
+        ("user", [{"type": "tool_result", "tool_use_id": "1", "content": results}]),
+        ("system", [{"type": "tool_addition", "tool": definition}]),
+        ("system", [{"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}}]),
+    ]
+    messages = [{"role": role, "content": content} for role, content in contents]
+    tools = [{"name": "old", "defer_loading": True}, {"type": "tool_search_tool_regex_20251119"}]
+    chat = parsed(CountBody, messages=messages, tools=tools).chat()
+    assert [turn["content"] for turn in chat.messages] == [
+        "a\nb\nc\nd\ne",
+        "h",
+        "i\nj\nk\nThe tool old is available.",
+        "The tool new is available.\nThe tool old is no longer available.",
+    ]
+    assert chat.messages[1]["reasoning_content"] == "f\ng"
+    assert [tool.name for tool in chat.tools] == ["new"]
+
+
+def test_a_pdf_is_still_refused():
+    document = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
+    with pytest.raises(RequestError, match="has no text"):
+        parsed(CountBody, messages=[{"role": "user", "content": [document]}]).chat()
+
+
+def keys_in(value):
+    if isinstance(value, dict):
+        return len(value) + keys_in(list(value.values()))
+    return sum(map(keys_in, value)) if isinstance(value, list) else 0
+
+
+texts = st.text('"\\:,[]{}a', max_size=4)
+
+
+@given(st.recursive(texts, lambda inner: st.lists(inner) | st.dictionaries(texts, inner)))
+def test_the_limits_count_structure_and_never_text(value):
+    raw = json.dumps(value).encode() + b" " * 999
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_limits, "MAX_MEMBERS", keys_in(value))
+        json_limits.check_shape(raw, "It")
+        patch.setattr(json_limits, "MAX_MEMBERS", keys_in(value) - 1)
+        with pytest.raises(RequestError, match="keys"):
+            json_limits.check_shape(raw, "It")
