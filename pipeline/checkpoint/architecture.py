@@ -56,7 +56,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """Layers with the same window form a cache group, with one pool of blocks."""
+        """The distinct windows of the layers. None stands for full attention."""
         return tuple(dict.fromkeys(layer.window for layer in self.layers))
 
     def splits_into(self, ranks: int) -> bool:
@@ -68,7 +68,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         )
 
     def kv_values_per_token(self, window: int | None, ranks: int = 1) -> int:
-        """On each rank, in one cache group."""
+        """On each rank, in the layers with this window."""
         return sum(
             layer.kv_values_per_token(ranks)
             for layer in self.layers

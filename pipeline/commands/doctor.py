@@ -78,7 +78,7 @@ def _report_fit(settings: Settings) -> bool:
         except StartupError as error:
             print(f"{size:>5}  no: {error}")
         else:
-            held = min(group.blocks // group.span for group in plan.limits.groups)
+            held = plan.limits.pages // sum(group.span for group in plan.limits.groups)
             print(
                 f"{size:>5}{plan.weight_bytes / GIB:>13.1f}{plan.cache_bytes / GIB:>14.1f}"
                 f"{plan.limits.max_model_len:>9}{held:>22}"

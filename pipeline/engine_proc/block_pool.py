@@ -1,52 +1,82 @@
-"""Reference-counted blocks of KV memory. The free ones that still hold a prefix are the cache."""
+"""Reference-counted pages of KV memory. The free ones that still hold a prefix are the cache."""
 
+from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
+from functools import partial
+from itertools import takewhile
+from operator import is_not
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pages: TypeAlias = NDArray[np.int32]  # a page is there once for each reference
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
+    """A page holds blocks of one cache group at a time, and has a reference for each use of one."""
+
+    def __init__(self, size: int, groups: int) -> None:
         self.size = size
-        self._references = [0] * size
+        self._references = array("i", [0]) * size  # quicker than numpy for one page at a time
+        self.references = np.frombuffer(self._references, np.int32)
         # A stack, so that memory that was never needed is never touched.
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._block_of: list[dict[bytes, int]] = [{} for _ in range(groups)]
+        self._hashes_in: dict[int, tuple[bytes, ...]] = {}
+        self._group_of = array("i", [0]) * size
 
     @property
     def free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
-    def is_free(self, block: int) -> bool:
-        return self._references[block] == 0
+    def find(self, group: int, hashes: Iterable[bytes]) -> "array[int]":
+        """The group's blocks with these hashes, up to the first that is not cached."""
+        blocks = takewhile(partial(is_not, None), map(self._block_of[group].get, hashes))
+        return array("i", blocks)  # type: ignore[type-var, return-value]
 
-    def find(self, prefix_hash: bytes) -> int | None:
-        return self._block_of.get(prefix_hash)
-
-    def allocate(self) -> int:
+    def allocate(self, group: int) -> int:
+        """Returns a page, with one reference."""
         if self._empty:
-            block = self._empty.pop()
+            page = self._empty.pop()
         else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
-        self._references[block] = 1
-        return block
+            page, _ = self._evictable.popitem(last=False)
+            for prefix_hash in self._hashes_in.pop(page):
+                del self._block_of[self._group_of[page]][prefix_hash]
+        self._references[page], self._group_of[page] = 1, group
+        return page
 
-    def share(self, block: int) -> None:
-        """Takes a reference to a block that `find` returned."""
-        self._evictable.pop(block, None)
-        self._references[block] += 1
+    def retain(self, page: int) -> None:
+        """Adds a reference to a page that has one."""
+        self._references[page] += 1
 
-    def publish(self, block: int, prefix_hash: bytes) -> None:
+    def share(self, pages: Pages) -> None:
+        """Takes references to the pages of blocks that `find` returned."""
+        for page in pages[self.references[pages] == 0].tolist():
+            self._evictable.pop(page, None)
+        np.add.at(self.references, pages, np.int32(1))
+
+    def publish(self, page: int, block: int, prefix_hash: bytes) -> None:
         """Offers a full block to later requests. Of two with the same prefix, the first stays."""
-        if prefix_hash not in self._block_of:
-            self._block_of[prefix_hash] = block
-            self._hash_of[block] = prefix_hash
+        if prefix_hash not in (cached := self._block_of[self._group_of[page]]):
+            cached[prefix_hash] = block
+            self._hashes_in[page] = (*self._hashes_in.get(page, ()), prefix_hash)
 
-    def release(self, block: int) -> None:
-        self._references[block] -= 1
-        if self._references[block] == 0:
-            if block in self._hash_of:
-                self._evictable[block] = None
-            else:
-                self._empty.append(block)
+    def release(self, page: int) -> None:
+        self._references[page] -= 1
+        if not self._references[page]:
+            self._set_free(page)
+
+    def release_all(self, pages: Pages) -> None:
+        """Those that come first will be evicted first."""
+        np.subtract.at(self.references, pages, np.int32(1))
+        for page in dict.fromkeys(pages[self.references[pages] == 0].tolist()):
+            self._set_free(page)
+
+    def _set_free(self, page: int) -> None:
+        if page in self._hashes_in:
+            self._evictable[page] = None
+        else:
+            self._empty.append(page)

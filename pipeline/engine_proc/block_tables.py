@@ -1,122 +1,146 @@
-"""Which blocks hold each request's KV: prefix hits, growth, sliding windows and release."""
+"""Which blocks hold each request's KV: prefix hits, growth, sliding windows and release.
+
+A group that has n blocks to a page numbers those of page p from p * n.
+"""
 
 from array import array
-from hashlib import blake2b
+from collections.abc import Collection, Sequence
 
-from pipeline.engine_proc.block_pool import BlockPool
+import numpy as np
+
+from pipeline.engine_proc.block_pool import BlockPool, Pages
+from pipeline.engine_proc.prefix_hashes import PrefixHashes
 from pipeline.engine_proc.request import Request, Table
-from pipeline.sizing.limits import Limits
+from pipeline.sizing.limits import CacheGroup, Limits
 
 # In a table, a block that has left the window.
 RELEASED = -1
 
 
 class BlockTables:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, hashes: PrefixHashes) -> None:
         self._block_size = limits.block_size
         self._groups = limits.groups
-        self._slides = any(group.window for group in limits.groups)
-        self.pools = [BlockPool(group.blocks) for group in limits.groups]
+        self._windows = {group.window for group in limits.groups if group.window}
+        self._hashes = hashes
+        self.pool = BlockPool(limits.pages, len(limits.groups))
 
-    def cached_length(self, request: Request) -> int:
-        """The longest prefix that is cached, short of the first position that needs logits."""
-        hashes = self._hashes(request, self._reusable_blocks(request))
-        longest = 0
-        last_missing = [-1] * len(self.pools)
-        for index, prefix_hash in enumerate(hashes):
-            length = (index + 1) * self._block_size
-            usable = True
-            for group, pool in enumerate(self.pools):
-                if pool.find(prefix_hash) is None:
-                    if self._groups[group].window is None:
-                        return longest
-                    last_missing[group] = index
-                usable &= last_missing[group] < self._first_needed(group, length)
-            if usable:
-                longest = length
-        return longest
+    def no_prefix(self) -> list[Table]:
+        return [array("i") for _ in self._groups]
 
-    def would_repeat(self, request: Request, other: Request) -> bool:
-        """Whether the block that `other` is computing could be a cache hit for `request`."""
-        index = other.computed // self._block_size
-        if index >= min(self._reusable_blocks(request), other.prompt_length // self._block_size):
-            return False
-        return self._hash(request, index) == self._hash(other, index)
+    def cached_prefix(self, request: Request) -> list[Table]:
+        """Tables of the longest cached prefix, short of the first position that needs logits."""
+        hashes, tables = self._hashes.reusable(request), self.no_prefix()
+        count = len(hashes)
+        unchecked = list(enumerate(self._groups))
+        while unchecked and count:
+            index, group = unchecked.pop()
+            first = group.first_block(count * self._block_size, self._block_size)
+            found = self.pool.find(index, hashes[first:count])
+            if first + len(found) == count:
+                tables[index] = array("i", [RELEASED]) * first + found
+            else:  # the prefix must end before the missing block, which moves every window
+                count, unchecked = first + len(found), list(enumerate(self._groups))
+        return tables if count else self.no_prefix()
 
-    def plan(self, request: Request, cached_length: int, running: list[Request]) -> list[Table]:
-        """Its tables with the cached prefix, if the rest fits beside what `running` still needs."""
-        hashes = self._hashes(request, cached_length // self._block_size)
-        tables = []
-        for group, pool in enumerate(self.pools):
-            first = self._first_needed(group, cached_length)
-            hits = [block for key in hashes[first:] if (block := pool.find(key)) is not None]
-            table = array("i", [RELEASED] * first + hits)
-            span = self._groups[group].span
-            needed = min(span, self._lacking(table, request.known) + sum(map(pool.is_free, hits)))
-            promised = (min(span, self._lacking(x.block_tables[group], x.known)) for x in running)
-            if needed + sum(promised) > pool.free:
-                return []
-            tables.append(table)
-        return tables
+    def fits(
+        self,
+        request: Request,
+        prefix: list[Table],
+        running: Collection[Request],
+        without: Sequence[Request] = (),
+    ) -> bool:
+        """Whether its tokens fit beside those of `running`, if those `without` were preempted."""
+        references, free = self.pool.references, self.pool.free
+        if without:
+            pages = np.concatenate([part for each in without for part in self._held(each)])
+            references = references - np.bincount(pages, minlength=self.pool.size)
+            free = self.pool.size - int(np.count_nonzero(references))
+            running = set(running).difference(without)
 
-    def open(self, request: Request, tables: list[Table]) -> None:
-        for pool, table in zip(self.pools, tables, strict=True):
-            for block in table:
-                if block != RELEASED:
-                    pool.share(block)
-        request.block_tables = tables
+        needed, lacking = 0, -(-request.known // self._block_size) - len(prefix[0])
+        for group, table in zip(self._groups, prefix, strict=True):
+            most, pages_taken = group.span, -(-lacking // group.blocks_per_page)
+            if table:
+                hits = self._pages(group, table, len(table) * self._block_size)
+                distinct = hits[np.diff(hits, prepend=-1) != 0]
+                pages_taken += int(np.count_nonzero(references[distinct] == 0))
+                most += len(distinct) - len(hits) // group.blocks_per_page  # some are part empty
+            needed += min(most, pages_taken)
+        return needed <= free and needed + sum(map(self._promised, running)) <= free
+
+    def open(self, request: Request, prefix: list[Table]) -> None:
+        request.block_tables, request.prefix_blocks, request.blocks_sent = prefix, len(prefix[0]), 0
+        request.scheduled = request.computed = request.prefix_blocks * self._block_size
+        if request.prefix_blocks:
+            self.pool.share(np.concatenate(self._held(request)))
 
     def grow(self, request: Request, length: int) -> bool:
         """Makes room for `length` positions in every group, or changes nothing."""
-        if length > len(request.block_tables[0]) * self._block_size:
-            lacking = self._lacking(request.block_tables[0], length)
-            if any(pool.free < lacking for pool in self.pools):
-                return False
-            for pool, table in zip(self.pools, request.block_tables, strict=True):
-                table.extend(pool.allocate() for _ in range(lacking))
+        count = -(-length // self._block_size)
+        if count <= len(request.block_tables[0]):
+            return True
+        if sum(self._lacking(request, count)) > self.pool.free:
+            return False
+        for index, table in enumerate(request.block_tables):
+            per_page = self._groups[index].blocks_per_page
+            while len(table) < count:
+                if per_page > 1 and _left_in_page(request, table, per_page):
+                    self.pool.retain(table[-1] // per_page)
+                    table.append(table[-1] + 1)
+                else:
+                    table.append(self.pool.allocate(index) * per_page)
         return True
 
     def commit(self, request: Request, start: int, end: int) -> None:
         """Publishes the blocks that these positions filled, and frees what left a window."""
-        if end % self._block_size >= end - start and not self._slides:
-            return
-        filled = range(start // self._block_size, end // self._block_size)
-        for group, pool in enumerate(self.pools):
-            table = request.block_tables[group]
-            for index in filled:
-                pool.publish(table[index], self._hash(request, index))
-            for index in range(self._first_needed(group, start), self._first_needed(group, end)):
-                pool.release(table[index])
-                table[index] = RELEASED
+        size, tables = self._block_size, request.block_tables
+        if end % size < end - start:
+            for index in range(start // size, end // size):
+                key = self._hashes.at(request, index)
+                for group, table in zip(self._groups, tables, strict=True):
+                    self.pool.publish(table[index] // group.blocks_per_page, table[index], key)
+        if self._windows and any((end + 1 - each) % size < end - start for each in self._windows):
+            for group, table in zip(self._groups, tables, strict=True):
+                for index in range(group.first_block(start, size), group.first_block(end, size)):
+                    self.pool.release(table[index] // group.blocks_per_page)
+                    table[index] = RELEASED
 
     def close(self, request: Request) -> None:
-        for pool, table in zip(self.pools, request.block_tables, strict=True):
-            # The end is evicted first, since it is of no use without the beginning.
-            for block in reversed(table):
-                if block != RELEASED:
-                    pool.release(block)
+        # The end is evicted first, since it is of no use without the beginning.
+        self.pool.release_all(np.concatenate([pages[::-1] for pages in self._held(request)]))
         request.block_tables = []
 
-    def _reusable_blocks(self, request: Request) -> int:
-        needs_logits = request.unscored.start if request.unscored else len(request.tokens) - 1
-        return needs_logits // self._block_size
+    def _held(self, request: Request) -> list[Pages]:
+        pairs = zip(self._groups, request.block_tables, strict=True)
+        return [self._pages(group, table, request.computed) for group, table in pairs]
 
-    def _hash(self, request: Request, index: int) -> bytes:
-        if index >= len(request.block_hashes):
-            self._hashes(request, index + 1)
-        return request.block_hashes[index]
+    def _pages(self, group: CacheGroup, table: Table, position: int) -> Pages:
+        """The page of each block, from the window of the token at `position` on."""
+        blocks = np.frombuffer(table[group.first_block(position, self._block_size) :], np.int32)
+        return blocks // group.blocks_per_page
 
-    def _lacking(self, table: Table, length: int) -> int:
-        return max(0, -(-length // self._block_size) - len(table))
+    def _lacking(self, request: Request, count: int) -> list[int]:
+        """The pages that each group would add, for tables of `count` blocks."""
+        lacking = []
+        for group, table in zip(self._groups, request.block_tables, strict=True):
+            blocks = count - len(table) - _left_in_page(request, table, group.blocks_per_page)
+            lacking.append(-(-blocks // group.blocks_per_page))
+        return lacking
 
-    def _first_needed(self, group: int, position: int) -> int:
-        return self._groups[group].first_block(position, self._block_size)
+    def _promised(self, request: Request) -> int:
+        """The most pages that a running request will add before its next token is drawn."""
+        size = self._block_size
+        count, have = -(-request.known // size), len(request.block_tables[0])
+        if count <= have:
+            return 0
+        promised = 0
+        for group, lacking in zip(self._groups, self._lacking(request, count), strict=True):
+            own = have - max(request.prefix_blocks, group.first_block(request.computed, size))
+            promised += min(lacking, group.span - own // group.blocks_per_page)
+        return promised
 
-    def _hashes(self, request: Request, count: int) -> list[bytes]:
-        """Each hash covers a block and all before it. No one can make two of them collide."""
-        hashes, size = request.block_hashes, self._block_size
-        for index in range(len(hashes), count):
-            parent = hashes[-1] if hashes else blake2b(request.cache_salt.encode()).digest()
-            tokens = request.tokens[index * size : (index + 1) * size]
-            hashes.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
-        return hashes[:count]
+
+def _left_in_page(request: Request, table: Table, blocks_per_page: int) -> int:
+    """The unused blocks in a table's last page. Only the request that took a page may fill it."""
+    return -(table[-1] + 1) % blocks_per_page if len(table) > request.prefix_blocks else 0

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from pipeline.engine_proc.backends import build_cache
-from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.collectives import Gloo
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
 from pipeline.engine_proc.models.weights import Weights
@@ -42,7 +41,7 @@ class Rank(Stage[ToRank]):
             limits = msgspec.msgpack.decode(plan, type=Limits)
             gpu = start.load_device(settings, model, limits, assignment.meeting_file, rank)
             # The first rank keeps the logits.
-            return lambda inputs: deque(gpu.run(as_tensors(inputs)), maxlen=0)
+            return lambda inputs: deque(gpu.run(inputs), maxlen=0)
         ranks = Gloo(assignment.meeting_file, rank, settings.ranks)
         weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
         return load_device(

@@ -20,7 +20,7 @@ Table: TypeAlias = "array[int]"  # a request's blocks, in order
 class Request:
     """Tokens known and tokens computed. A step narrows the gap, whatever caused it."""
 
-    def __init__(self, id: str, prompt: list[int], sampling: Sampling) -> None:
+    def __init__(self, id: str, prompt: Sequence[int], sampling: Sampling) -> None:
         self.id = id
         self.sampling = sampling
         self.wants_only_a_token = sampling.logprobs is None and not (
@@ -28,8 +28,10 @@ class Request:
         )
         self.tenant = ""
         self.cache_salt = ""
+        self.probe = False
         self.prompt_length = len(prompt)
-        self.tokens = array("i", prompt)  # the prompt, then the committed output
+        # The prompt, then the committed output. Choices share one array until they first run.
+        self.tokens: array[int] = prompt if isinstance(prompt, array) else array("i", prompt)
         self.tokens_in_flight = 0
         self.steps_in_flight = 0
         self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
@@ -39,7 +41,11 @@ class Request:
         self.output_counts: TokenCounts | None = None  # for the presence and frequency penalties
         self.drafter = Drafter()
         self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
-        self.block_hashes: list[bytes] = []
+        self.prefix_blocks = 0  # how many of each table's first blocks came from the cache
+        self.table_row = 0  # where the device keeps its tables
+        self.blocks_sent = 0  # how much of each table the device has
+        self.prompt_hashes: list[bytes] = []  # of the prompt's full blocks; choices share the list
+        self.output_hashes: list[bytes] = []  # of the blocks after those
         self.scheduled_at: float | None = None  # until it is reported
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         # The positions whose logits are still needed, to score the prompt token that follows.
@@ -49,18 +55,21 @@ class Request:
     @classmethod
     def submitted(cls, submit: Submit) -> list[Self]:
         """One request for each of the message's choices."""
-        requests = []
+        requests, prompt, hashes = [], array("i", submit.prompt), list[bytes]()
         for choice in (Sibling(submit.id, submit.sampling.seed, submit.output), *submit.siblings):
-            request = cls(
-                choice.id, submit.prompt, structs.replace(submit.sampling, seed=choice.seed)
-            )
+            request = cls(choice.id, prompt, structs.replace(submit.sampling, seed=choice.seed))
+            request.prompt_hashes, request.probe = hashes, submit.probe
             request.tenant, request.cache_salt = submit.tenant, submit.cache_salt
             if choice.output:  # the prompt's scores went out with the first token
-                request.tokens.extend(choice.output)
+                request.tokens = prompt + array("i", choice.output)
                 request.unscored = range(0)
                 request.drafter.pause(len(request.tokens))
             requests.append(request)
         return requests
+
+    @property
+    def has_run(self) -> bool:
+        return self.cached_tokens is not None
 
     @property
     def known(self) -> int:

@@ -3,7 +3,6 @@
 import logging
 from bisect import bisect_right
 from dataclasses import dataclass
-from operator import mul
 from typing import NamedTuple
 
 from pipeline.checkpoint.architecture import Architecture
@@ -11,6 +10,7 @@ from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.sizing.buckets import Bucket, plan_buckets
+from pipeline.sizing.kv_layout import KvLayout
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,11 @@ CPU_SEQUENCES, GPU_SEQUENCES, FAKE_SEQUENCES, MOST_BATCHED_TOKENS = 64, 256, 256
 
 
 class CacheGroup(NamedTuple):
-    """The layers that share a window, and so a pool of blocks."""
+    """Layers that are alike, and share a block table. kv_layout.py has the details."""
 
     window: int | None
-    blocks: int
-    span: int  # the most blocks that one request holds at a time
+    span: int  # the most pages that one request holds at a time
+    blocks_per_page: int = 1
 
     def first_block(self, position: int, block_size: int) -> int:
         """The first one that the token at `position` attends to."""
@@ -39,6 +39,7 @@ class Limits:
     """What a back end can take."""
 
     block_size: int
+    pages: int  # of the KV cache, for all the groups
     groups: tuple[CacheGroup, ...]
     max_model_len: int
     max_num_seqs: int
@@ -49,7 +50,18 @@ class Limits:
 
     @property
     def cached_tokens(self) -> int:
-        return max(group.blocks for group in self.groups) * self.block_size
+        """How many tokens the cache holds for every layer."""
+        return int(self.pages / sum(1 / x.blocks_per_page for x in self.groups)) * self.block_size
+
+    @property
+    def table_shape(self) -> tuple[int, int, int]:
+        """Of a device's block tables: groups, rows and blocks. The last row is for padding."""
+        return len(self.groups), self.max_num_seqs + 1, -(-self.max_model_len // self.block_size)
+
+    @property
+    def spare_blocks(self) -> list[int]:
+        """For each group, the block that padding uses. It is in a page after the pool's."""
+        return [self.pages * group.blocks_per_page for group in self.groups]
 
     def most_scored(self, position: int) -> int:
         """Prompt tokens to score in one step. In batch buckets they take a pass for every few."""
@@ -97,18 +109,21 @@ class Demand:
         # Every running request gets a token in every step.
         self.sequences = min(sequences, self.batched_tokens)
         self._ahead = self.batched_tokens * steps_in_flight + BLOCK_SIZE
-        self._windows = shape.windows
-        self._block_bytes = [
-            shape.kv_values_per_token(window, settings.ranks) * BLOCK_SIZE * kv_value_bytes
-            for window in shape.windows
-        ]
+        self._layout = KvLayout(shape, settings.ranks)
+        self.page_bytes = self._layout.page_width * BLOCK_SIZE * kv_value_bytes
 
-    def spans(self, length: int) -> list[int]:
-        held = (min(length, window + self._ahead if window else length) for window in self._windows)
-        return [-(-tokens // BLOCK_SIZE) for tokens in held]
+    def groups(self, length: int) -> tuple[CacheGroup, ...]:
+        """For requests of up to `length` tokens."""
+        groups, layout = [], self._layout
+        for window, per_page in zip(layout.windows, layout.blocks_per_page, strict=True):
+            # A window can begin in the last block of a page.
+            held = window + self._ahead + (per_page - 1) * BLOCK_SIZE if window else length
+            span = -(-min(held, length) // (per_page * BLOCK_SIZE))
+            groups.append(CacheGroup(window, span, per_page))
+        return tuple(groups)
 
     def request_bytes(self, length: int) -> int:
-        return sum(map(mul, self.spans(length), self._block_bytes))
+        return sum(group.span for group in self.groups(length)) * self.page_bytes
 
     @property
     def useful_bytes(self) -> int:
@@ -132,7 +147,7 @@ def plan_limits(
     steps_in_flight = 2 if overlaps and not drafts else 1  # a draft needs the token before it
     demand = Demand(settings, shape, kv_value_bytes, sequences, batched_tokens, steps_in_flight)
     length, sequences, batched_tokens = demand.length, demand.sequences, demand.batched_tokens
-    spans, request_bytes = demand.spans, demand.request_bytes
+    request_bytes = demand.request_bytes
     cache_bytes = int((settings.kv_cache_gb or 0) * GIB) or min(cache_bytes, demand.useful_bytes)
 
     if request_bytes(length) > cache_bytes:
@@ -154,11 +169,8 @@ def plan_limits(
     rows = max((each.sequences for each in buckets), default=draft_rows)
     return Limits(
         block_size=BLOCK_SIZE,
-        # Each pool has room for the same number of the longest requests.
-        groups=tuple(
-            CacheGroup(window, span * cache_bytes // request_bytes(length), span)
-            for window, span in zip(shape.windows, spans(length), strict=True)
-        ),
+        pages=cache_bytes // demand.page_bytes,
+        groups=demand.groups(length),
         max_model_len=length,
         max_num_seqs=sequences,
         max_num_batched_tokens=batched_tokens,

@@ -7,6 +7,7 @@ from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.neuron_host import CORE_BYTES
+from pipeline.sizing.kv_layout import KvLayout
 from pipeline.sizing.limits import Limits, compute_dtype, dtype_bytes, plan_limits, weight_bytes
 
 # An estimate for the compiled code, the graphs' scratch space and the DMA rings.
@@ -28,11 +29,8 @@ class Plan(Struct, frozen=True):
 
     @property
     def cache_bytes(self) -> int:
-        values = sum(
-            (group.blocks + 1) * self.architecture.kv_values_per_token(group.window, self.ranks)
-            for group in self.limits.groups
-        )
-        return values * self.limits.block_size * dtype_bytes(self.dtype)
+        page_values = KvLayout(self.architecture, self.ranks).page_width * self.limits.block_size
+        return (self.limits.pages + 1) * page_values * dtype_bytes(self.dtype)
 
     @property
     def host_bytes(self) -> int:

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from pipeline.checkpoint.architecture import Experts
 from pipeline.engine_proc.backends.collectives import Collectives
-from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from pipeline.engine_proc.backends.cuda.kernels.draw import draw
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
@@ -30,7 +30,7 @@ def only_compile(kernel, grid):
 def launch_all(dtype):
     ops, inputs = (
         CudaOps(CPU, 128, dtype, Collectives(), False),
-        Inputs(make_limits(max_num_batched_tokens=1024), CPU),
+        GraphInputs(make_limits(max_num_batched_tokens=1024), CPU),
     )
     int8 = CudaOps(CPU, 128, dtype, Collectives(), True)
     gate_up, down = torch.ones(2, 1408, 1024), torch.ones(2, 1024, 704)
@@ -47,7 +47,7 @@ def launch_all(dtype):
         ops.experts(x, x[:, :2].contiguous(), bank)
         for size in (64, 128, 256, 512):
             layout, qkv = CacheLayout(1, size, 0, 1024), x.new_empty(rows, 10 * size)
-            cache, angles = ops.cache(layout, 1), torch.empty(1, size)
+            cache, angles = ops.cache([layout], 1), torch.empty(1, size)
             queries, _ = ops.rope_and_store(qkv, angles, cache, layout, batch)
             ops.attention(queries, cache, layout, 1.0, batch)
     draw(torch.empty(1, 262144), torch.empty(1, 6).double(), torch.empty(1).int())

@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from pipeline.engine_proc.backends.batch import as_tensors
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
-from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from tests.support import accuracy
 from tests.support.cuda import DEVICE, DTYPES, cuda_ops
 from tests.support.engine import make_limits
@@ -21,8 +20,8 @@ class Cuda(accuracy.Kernels):
         super().__init__(partial(cuda_ops, dtype, int8, cores=4), dtype, int8)
 
     def batch(self, inputs, window):
-        on_device = Inputs(make_limits(accuracy.BLOCKS, (window,), max_num_seqs=1), DEVICE)
-        on_device.fill(as_tensors(inputs), rows := len(inputs.token_ids))
+        on_device = GraphInputs(make_limits(accuracy.BLOCKS, (window,), max_num_seqs=1), DEVICE)
+        on_device.fill(inputs, rows := len(inputs.token_ids))
         return on_device.batch(rows)
 
 

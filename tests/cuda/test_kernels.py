@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
-from pipeline.engine_proc.backends.batch import make_batch
-from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from pipeline.engine_proc.backends.batch import make_batch, make_inputs
+from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.request import Chunk, Request
@@ -98,9 +98,9 @@ def test_experts(dtype, count, active, mine, normalize, int8):
         assert rows == 1 or ours[1].isnan().all()
 
 
-def chunk(start, end, table):
+def chunk(start, end, table, row=0):
     request = Request("a", [0], Sampling(max_tokens=1))
-    request.block_tables = [array("i", table)]
+    request.block_tables, request.table_row = [array("i", table)], row
     return Chunk(request, start, end, [0] * (end - start), True)
 
 
@@ -124,17 +124,18 @@ def test_rope_and_attention_in_any_chunks(dtype, heads, kv_heads, size, window):
         return ops.attention(queries, cache, layout, size**-0.5, batch)
 
     expected = [
-        attend(TORCH, x, TORCH.cache(layout, 30), make_batch([chunk(0, len(x), table)], whole))
+        attend(TORCH, x, TORCH.cache([layout], 30), make_batch([chunk(0, len(x), table)], whole))
         for x, table in sequences
         for whole in [make_limits(30)]
     ]
     # A slot that was never written must not count. The steps: prompts, a mix, and decoding.
-    cache, inputs = ops.cache(layout, 31).fill_(torch.nan), Inputs(limits, DEVICE)
+    cache, inputs = ops.cache([layout], 31).fill_(torch.nan), GraphInputs(limits, DEVICE)
     done = [0, 0, 0]
     for counts, rows in (((100, 29, 0), 260), ((47, 1, 2), 56), ((2, 2, 1), 8), ((1, 1, 1), 4)):
         spans = [(i, done[i], done[i] + count) for i, count in enumerate(counts) if count]
         done = [before + count for before, count in zip(done, counts, strict=True)]
-        inputs.fill(make_batch([chunk(a, b, sequences[i][1]) for i, a, b in spans], limits), rows)
+        chunks = [chunk(a, b, sequences[i][1], 2 - i) for i, a, b in spans]
+        inputs.fill(make_inputs(chunks, limits), rows)
         qkv = [sequences[i][0][a:b] for i, a, b in spans] + [torch.ones(rows - sum(counts), width)]
         ours = attend(ops, torch.cat(qkv).to(DEVICE, dtype), cache, inputs.batch(rows))
         assert_near(ours[: sum(counts)], torch.cat([expected[i][a:b] for i, a, b in spans]), dtype)

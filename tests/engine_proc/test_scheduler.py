@@ -31,8 +31,11 @@ class CheckedBackend(FakeBackend):
         ]
         assert len(self._ends) < limits.max_steps_in_flight
         writers = {(group, block): request for group, block, request, writes in uses if writes}
+        owners = {}
         for group, block, request, _ in uses:
             assert writers.get((group, block), request) is request
+            assert owners.setdefault(block // limits.groups[group].blocks_per_page, group) == group
+        assert len({chunk.request.table_row for chunk in chunks}) == len(chunks)
         self.steps.append({chunk.request.id: len(chunk.tokens) for chunk in chunks})
         super().forward(chunks)
 
@@ -41,16 +44,27 @@ def driver(choices=40, **limits):
     return Driver(CheckedBackend(make_limits(**{"block_size": 4} | limits), choices))
 
 
+# Each group's window, and its blocks to a page.
+LAYOUTS = [
+    ((None,), (1,)),
+    ((9,), (1,)),
+    ((None, 6), (1, 1)),
+    ((6, 6, None), (1, 1, 2)),
+    ((9, None), (3, 2)),
+]
+
+
 def play(seed, choices=40, drafts=False):
     """With few choices, tokens repeat, and so drafts are made and some are right."""
     chance = random.Random(seed)
-    windows = chance.choice([(None,), (None,), (None, 6), (9,)])
+    windows, per_page = chance.choice(LAYOUTS)
     budget = chance.choice([1, 3, 8, 50])
     busy = driver(
         choices,
         draft_rows=min(budget, 12) * drafts,
         windows=windows,
-        blocks=chance.choice([12, 15, 60]),
+        per_page=per_page,
+        blocks=chance.choice([12, 12, 15, 60]),
         max_num_seqs=min(budget, chance.choice([1, 3, 8])),
         max_num_batched_tokens=budget,
         max_steps_in_flight=chance.choice([1, 2 - drafts]),
@@ -188,8 +202,8 @@ def test_blocks_of_an_aborted_request_are_freed_only_when_its_last_step_ends():
 
 
 def test_a_request_far_longer_than_its_windows_pool_runs():
-    group = CacheGroup(window=8, blocks=6, span=6)
-    small = driver(groups=(group,), max_num_batched_tokens=12)
+    group = CacheGroup(window=8, span=6)
+    small = driver(pages=6, groups=(group,), max_num_batched_tokens=12)
     assert small.run("a", [5] * 300, 40) == driver(windows=(8,)).run("a", [5] * 300, 40)
 
 

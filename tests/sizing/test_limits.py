@@ -24,9 +24,9 @@ def plan(smollm):
 
 
 def test_the_default_cache_is_what_can_be_used_within_the_memory(plan):
-    assert plan().groups[0].blocks == 100 * 64
-    assert plan(max_model_len=32).groups[0].blocks == 64 * 2
-    assert plan(kv_cache_gb=9).groups[0].blocks == 9 * 64
+    assert plan().pages == 100 * 64
+    assert plan(max_model_len=32).pages == 64 * 2
+    assert plan(kv_cache_gb=9).pages == 9 * 64
 
 
 def test_a_small_cache_shortens_the_default_context_and_says_so(plan, caplog):
@@ -48,14 +48,12 @@ def test_every_running_request_fits_in_a_step(plan):
     assert plan(max_num_batched_tokens=8).max_num_seqs == 8
 
 
-def test_a_window_needs_a_pool_of_its_own_size_and_not_the_contexts(smollm):
+def test_a_window_needs_pages_for_its_own_size_and_not_the_contexts(smollm):
     shape = read_architecture(smollm)
     shape = replace(shape, layers=(replace(shape.layers[0], window=256), shape.layers[0]))
     limits = plan_limits(Settings(model_dir="m"), shape, kv_value_bytes=4, cache_bytes=2**40)
-    assert [(group.span, group.blocks) for group in limits.groups] == [
-        (49, 49 * 32),
-        (512, 512 * 32),
-    ]
+    assert [group.span for group in limits.groups] == [49, 512]
+    assert limits.pages == (49 + 512) * 32
 
 
 def test_default_buckets_are_few_and_flags_replace_them(smollm):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
-from pipeline.engine_proc.backends.batch import as_tensors, make_inputs
+from pipeline.engine_proc.backends.batch import DeviceTables, make_inputs
 from pipeline.engine_proc.backends.torch_ops import quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.request import Chunk, Request
@@ -71,6 +71,10 @@ def step(start, rows, window=None):
     return make_inputs([chunk], make_limits(BLOCKS, (window,)))
 
 
+def tables(window):
+    return DeviceTables(make_limits(BLOCKS, (window,)))
+
+
 class Kernels:
     """Runs operations of a back end that computes at once, and says where it may round."""
 
@@ -93,7 +97,7 @@ class Kernels:
         return x
 
     def batch(self, inputs, window):
-        return as_tensors(inputs)
+        return tables(window).batch(inputs)
 
     def prepare(self, ops, operation, widths, window=None):
         """Returns a function from a first position and the inputs' rows to the result."""
@@ -217,7 +221,7 @@ class AttentionAccuracy:
             (queries, keys), (values, _) = make(length, length, size), make(length, 1, size)
             queries, keys, values = (each.to(dtype) for each in (queries, keys, values))
             layout, ops = CacheLayout(1, size, 0, window), kernels.make_ops()
-            cache = ops.cache(layout, BLOCKS + 1)
+            cache = ops.cache([layout], BLOCKS + 1)
 
             def attend(ops, batch, qkv, cache=cache, layout=layout, size=size, length=length):
                 still = torch.tensor([1.0, 0.0]).repeat_interleave(size // 2).repeat(length, 1)

@@ -9,7 +9,7 @@ from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models.weights import Weights
-from tests.support.engine import Driver, make_limits
+from tests.support.engine import Driver, limits_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -32,7 +32,7 @@ def cuda_ops(dtype=torch.float32, int8=False, cores=None, ranks=None):
 def cuda_driver(folder, ops=None, **limits):
     shape = read_architecture(folder)
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_steps_in_flight": 2} | limits
-    limits = make_limits(windows=shape.windows, **limits)
+    limits = limits_for(shape, **limits)
     return Driver(
         CudaBackend(limits, CudaDevice(ops or cuda_ops(), Weights(folder), shape, limits))
     )

@@ -14,24 +14,35 @@ from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.guide import Guides
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.messages import Sampling, Submit
+from pipeline.messages import Sampling, Sibling, Submit
 from pipeline.notes import Notes
 from pipeline.sizing.buckets import Bucket
+from pipeline.sizing.kv_layout import KvLayout
 from pipeline.sizing.limits import BLOCK_SIZE, CacheGroup, Limits
 
 BEST = supported_variants()[0]
+NO_TEXT = msgspec.Raw(b"")
 
 
-def make_limits(blocks=256, windows=(None,), **changes):
+def make_limits(blocks=256, windows=(None,), per_page=None, **changes):
+    """The pool has room for `blocks` in each group, and there is a group for each window."""
+    pairs = zip(windows, per_page or [1] * len(windows), strict=True)
+    groups = tuple(CacheGroup(window, -(-blocks // count), count) for window, count in pairs)
     defaults = {
         "block_size": BLOCK_SIZE,
-        "groups": tuple(CacheGroup(window, blocks, blocks) for window in windows),
+        "pages": sum(group.span for group in groups),
+        "groups": groups,
         "max_model_len": 2048,
         "max_num_seqs": 16,
         "max_num_batched_tokens": 512,
         "max_steps_in_flight": 1,
     }
     return Limits(**defaults | changes)
+
+
+def limits_for(shape, blocks=256, ranks=1, **changes):
+    layout = KvLayout(shape, ranks)
+    return make_limits(blocks, layout.windows, layout.blocks_per_page, **changes)
 
 
 def static_limits(prefill=(8, 32), batch=(1, 4), contexts=(32, 256), **changes):
@@ -69,7 +80,7 @@ def cpu_driver(
     **limits,
 ):
     shape = read_architecture(folder, rope_scaling)
-    limits = make_limits(windows=shape.windows, **limits)
+    limits = limits_for(shape, **limits)
     plan = Plan(limits, variant, threads, format, cache_dtype)
     device = load_device(shape, Weights(folder, dtype), plan, Collectives())
     return Driver(RecordingBackend(limits, shape.vocab_size, device, variant is None))
@@ -86,8 +97,17 @@ class Driver:
 
     def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):
         sampling = Sampling(max_tokens=max_tokens, **sampling)
-        text = msgspec.Raw(b"")
-        self.engine.handle(Submit(id, list(prompt), sampling, text, tenant, tenant, list(output)))
+        self.engine.handle(Submit(id, list(prompt), sampling, NO_TEXT, tenant, tenant, [*output]))
+
+    def submit_choices(self, ids, prompt, max_tokens, tenant="", **sampling):
+        """Each choice's seed is its index."""
+        submit = Submit(ids[0], list(prompt), Sampling(max_tokens=max_tokens, **sampling), NO_TEXT)
+        submit.siblings = [Sibling(id, seed) for seed, id in enumerate(ids)][1:]
+        submit.tenant = submit.cache_salt = tenant
+        self.engine.handle(submit)
+
+    def probe(self, id):
+        self.engine.handle(Submit(id, [1], Sampling(max_tokens=1), NO_TEXT, "probe", probe=True))
 
     def step(self):
         for _, report in self.engine.work():

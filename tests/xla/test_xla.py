@@ -12,7 +12,7 @@ from pipeline.engine_proc.backends.batch import make_batch
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.engine_proc.models.weights import Weights
-from tests.support.engine import make_limits, static_limits
+from tests.support.engine import limits_for, static_limits
 from tests.support.families import write_family
 from tests.support.neuron import command
 from tests.support.scoring import SMALL_BUCKETS, assert_scores_as_transformers
@@ -63,7 +63,7 @@ def test_served_it_scores_as_transformers_with_no_recompilation_or_fallback(laun
 @pytest.mark.parametrize("name", ["gemma4 moe", "llama", "mistral", "qwen3", "qwen3 moe"])
 def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dtype, int8):
     shape = read_architecture(write_family(tmp_path, name))
-    limits = make_limits(20, shape.windows, **static_limits(contexts=(64,)))
+    limits = limits_for(shape, 20, **static_limits(contexts=(64,)))
     ops = FunctionalOps(dtype, int8=int8)
     graph = StepGraph(ops, Weights(tmp_path), shape, limits).to(torch_xla.device())
     for bucket in limits.buckets:

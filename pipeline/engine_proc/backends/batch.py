@@ -1,24 +1,25 @@
 """A pass's inputs, as plain numbers and as the tensors that a model takes."""
 
-from array import array
-
 import numpy as np
 import torch
 
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.request import Chunk
 from pipeline.engine_proc.sampler import temperature_of
-from pipeline.messages import Inputs
+from pipeline.messages import Inputs, TableUpdate
 from pipeline.sizing.buckets import Bucket
 from pipeline.sizing.limits import Limits
 
 
 def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Batch:
-    return as_tensors(make_inputs(chunks, limits, bucket))
+    return DeviceTables(limits).batch(make_inputs(chunks, limits, bucket))
 
 
 def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Inputs:
-    """In a bucket each sequence has one output row. Padding uses a spare block after the pool's."""
+    """The next pass to run: it brings only the blocks that no earlier one did.
+
+    In a bucket each sequence has one output row, and padding uses a spare block.
+    """
     size = limits.block_size
     width = -(-(bucket.context if bucket else max(chunk.end for chunk in chunks)) // size)
     token_ids: list[int] = []
@@ -46,44 +47,80 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
         row_starts.append(len(token_ids))
     temperatures += [1.0] * (len(output_rows) - len(temperatures))
 
-    sequences = len(row_starts) - 1
-    slots, tables, table_starts = [], b"", []
-    for index, group in enumerate(limits.groups):
-        its_slots = [group.blocks * size] * len(token_ids)
-        its_tables, its_starts = array("i", [group.blocks]) * (sequences * width), [0] * sequences
-        for sequence, chunk in enumerate(chunks):
-            table, row = chunk.request.block_tables[index], row_starts[sequence]
-            first = group.first_block(chunk.start, size) if group.window else 0
-            visible = table[first : (chunk.end - 1) // size + 1]
-            its_tables[sequence * width : sequence * width + len(visible)] = visible
-            its_starts[sequence] = first * size
-            for position in range(chunk.start, chunk.end):
-                its_slots[row] = table[position // size] * size + position % size
-                row += 1
+    slots: list[int] = []
+    for index, spare in enumerate(limits.spare_blocks):
+        its_slots = [spare * size] * len(token_ids)
+        for chunk, first_row in zip(chunks, row_starts, strict=False):
+            table, start = chunk.request.block_tables[index], chunk.start
+            if chunk.end - start == 1:
+                its_slots[first_row] = table[start // size] * size + start % size
+            else:
+                own = [table[at // size] * size + at % size for at in range(start, chunk.end)]
+                its_slots[first_row : first_row + len(own)] = own
         slots += its_slots
-        tables += its_tables
-        table_starts += its_starts
+    table_rows = [chunk.request.table_row for chunk in chunks]
+    table_rows += [limits.max_num_seqs] * (len(row_starts) - 1 - len(chunks))
     by_row = (token_ids, positions, output_rows, temperatures, slots)
-    return Inputs(*by_row, tables, table_starts, row_starts, width)
+    return Inputs(*by_row, row_starts, table_rows, _take_updates(chunks, limits), width)
 
 
-def as_tensors(inputs: Inputs) -> Batch:
-    sequences = len(inputs.row_starts) - 1
-    groups, tables = len(inputs.table_starts) // sequences, np.frombuffer(inputs.block_tables, "i")
+def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
+    """The blocks that the device has yet to get, which now count as sent."""
+    updates = []
+    for chunk in chunks:
+        request = chunk.request
+        if request.blocks_sent < len(request.block_tables[0]):
+            for index, table in enumerate(request.block_tables):
+                window_start = limits.groups[index].first_block(chunk.start, limits.block_size)
+                start = max(request.blocks_sent, window_start)
+                updates.append(
+                    TableUpdate(index, request.table_row, start, table[start:].tobytes())
+                )
+            request.blocks_sent = len(request.block_tables[0])
+    return updates
 
-    def tensor(values: list[int] | list[float], *shape: int, kind: str = "i") -> torch.Tensor:
-        return torch.from_numpy(np.array(values, kind).reshape(*shape, -1))
 
-    return Batch(
-        tensor(inputs.token_ids),
-        tensor(inputs.positions),
-        tensor(inputs.output_rows),
-        tensor(inputs.temperatures, kind="f"),
-        tensor(inputs.slots, groups),
-        torch.from_numpy(tables.reshape(groups, sequences, -1).copy()),
-        tensor(inputs.table_starts, groups),
-        tensor(inputs.row_starts),
-    )
+class DeviceTables:
+    """One rank's copy of the running requests' block tables, in the host's memory.
+
+    Outside a request's context a row may still name another's blocks, which attention never reads.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.blocks = np.zeros(limits.table_shape, np.int32)
+        self.blocks[:, -1, 0] = limits.spare_blocks
+
+    def update(self, inputs: Inputs) -> None:
+        for each in inputs.table_updates:
+            blocks = np.frombuffer(each.blocks, np.int32)
+            self.blocks[each.group, each.row, each.start : each.start + len(blocks)] = blocks
+
+    def batch(self, inputs: Inputs) -> Batch:
+        """Updates the tables, and returns the pass with a table for each sequence."""
+        self.update(inputs)
+        groups, size = self._limits.groups, self._limits.block_size
+        starts = [inputs.positions[row] for row in inputs.row_starts[:-1]]
+        firsts = np.array([[each.first_block(at, size) for at in starts] for each in groups], "i")
+        columns = firsts[:, :, None] + np.arange(inputs.table_width)
+        tables = self.blocks[
+            np.arange(len(groups))[:, None, None],
+            np.array(inputs.table_rows)[:, None],
+            np.minimum(columns, self.blocks.shape[2] - 1),
+        ]
+
+        def tensor(values: list[int] | list[float], *shape: int, kind: str = "i") -> torch.Tensor:
+            return torch.from_numpy(np.array(values, kind).reshape(*shape, -1))
+
+        return Batch(
+            tensor(inputs.token_ids),
+            tensor(inputs.positions),
+            tensor(inputs.output_rows),
+            tensor(inputs.temperatures, kind="f"),
+            tensor(inputs.slots, len(groups)),
+            torch.from_numpy(tables),
+            torch.from_numpy(firsts * size),
+        )
 
 
 def check_inputs(inputs: Inputs, limits: Limits, vocab_size: int) -> None:
@@ -92,13 +129,14 @@ def check_inputs(inputs: Inputs, limits: Limits, vocab_size: int) -> None:
     shape = Bucket(sequences, tokens // sequences, inputs.table_width * limits.block_size)
     if shape not in limits.buckets:
         raise ValueError(f"the shape {shape} was not planned")
-    blocks = np.array([[group.blocks + 1] for group in limits.groups])
+    blocks = np.array(limits.spare_blocks)[:, None] + 1
+    tables = [(np.frombuffer(x.blocks, "i"), blocks[x.group]) for x in inputs.table_updates]
     for name, values, ends in (
         ("token_ids", inputs.token_ids, [vocab_size]),
         ("positions", inputs.positions, [limits.max_model_len]),
         ("output_rows", inputs.output_rows, [tokens]),
         ("slots", inputs.slots, blocks * limits.block_size),
-        ("block_tables", np.frombuffer(inputs.block_tables, "i"), blocks),
+        *(("block_tables", *each) for each in tables),
     ):
         indices = np.reshape(values, (len(ends), -1))
         if ((indices < 0) | (indices >= ends)).any():

@@ -5,11 +5,14 @@ seed and the sum of those numbers along the request's block table. So a wrong ca
 freed too early or a token written twice changes the text.
 """
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from pipeline.checkpoint.model import Model
 from pipeline.checkpoint.vocabulary import read_vocabulary
@@ -22,6 +25,8 @@ from pipeline.engine_proc.passes import Passes
 from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Result
 from pipeline.messages import Watch
 from pipeline.sizing.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
+
+LONG_TABLE = 64  # from this many blocks on, numpy is quicker
 
 
 class FakeBackend(Backend):
@@ -38,7 +43,11 @@ class FakeBackend(Backend):
         self._choices = choices
         self._step_seconds = step_seconds
         self._script = script
-        self._hashes = [[0] * group.blocks for group in limits.groups]
+        # Groups share the memory, as on a real device. A block's hash is in its first cell.
+        cells = math.lcm(*(group.blocks_per_page for group in limits.groups))
+        memory = np.zeros(limits.pages * cells, np.uint64)
+        self._arrays = [memory[:: cells // group.blocks_per_page] for group in limits.groups]
+        self._hashes = [each.data for each in self._arrays]  # quicker for one block at a time
         self._latest: dict[str, int] = {}  # the tokens that the previous step drew
         self._results: deque[list[Result]] = deque()
         self._ends: deque[float] = deque()
@@ -118,11 +127,13 @@ class FakeBackend(Backend):
             return reply[index]
 
         context = 0
-        for group, hashes, table in zip(
-            self.limits.groups, self._hashes, request.block_tables, strict=True
-        ):
-            first = group.first_block(chunk.end - 1, size)
-            context += sum(map(hashes.__getitem__, table[first : (chunk.end - 1) // size + 1]))
+        for n, table in enumerate(request.block_tables):
+            first = self.limits.groups[n].first_block(chunk.end - 1, size)
+            blocks = table[first : (chunk.end - 1) // size + 1]
+            if len(blocks) < LONG_TABLE:
+                context += sum(map(self._hashes[n].__getitem__, blocks))
+            else:  # the sum wraps around, as it does in `scramble`
+                context += int(self._arrays[n][np.asarray(blocks)].sum())
         choices = self._choices
         pick = scramble(sampling.seed, context)
         if choices[pick % len(choices)] in banned:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.engine_proc.backends.batch import as_tensors
+from pipeline.engine_proc.backends.batch import DeviceTables
 from pipeline.engine_proc.backends.torch_ops import TorchOps, count_up, masked
 from pipeline.engine_proc.logits import Floats, Logits
 from pipeline.engine_proc.models import load_network
@@ -33,8 +33,8 @@ class StepGraph(nn.Module):
         self.ops = ops
         self.network = load_network(ops, weights, shape, limits.max_model_len)
         self.caches = nn.ParameterList(
-            parameter(ops.cache(layout, limits.groups[layout.group].blocks + 1))
-            for layout in self.network.cache_layouts
+            parameter(ops.cache(layouts, limits.pages + 1))
+            for layouts in self.network.cache_layouts
         )
 
     def forward(
@@ -76,8 +76,8 @@ class StepGraph(nn.Module):
 
 
 def graph_inputs(batch: Batch) -> tuple[Tensor, ...]:
-    """All but the row starts, which follow from the shapes."""
-    return batch[:-1]
+    """All but the last two fields, which sequences of one shape do not need."""
+    return batch[:-2]
 
 
 def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:
@@ -89,11 +89,11 @@ def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:
 class EagerDevice:
     """The graph, run by torch itself on the CPU. The caches are updated in place."""
 
-    def __init__(self, graph: StepGraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: StepGraph, limits: Limits) -> None:
+        self._graph, self._tables = graph, DeviceTables(limits)
 
     def __call__(self, inputs: Inputs) -> Logits:
-        summary, logits, *_ = self._graph(*graph_inputs(as_tensors(inputs)))
+        summary, logits, *_ = self._graph(*graph_inputs(self._tables.batch(inputs)))
         shards = self._graph.ops.ranks.gather(logits).unbind()
         vocab_size = self._graph.network.shape.vocab_size
         return Logits(lambda: join_ranks(shards, vocab_size), summary.numpy())

@@ -5,6 +5,7 @@ Only constructs that Neuron compiles appear: masks are `where` with a finite num
 scalar (which lowers to fp64), and no index can be out of range.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -59,11 +60,14 @@ class TorchOps(Ops):
         weight = weight.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
         return Matrix(weight, bias, rows, gate)
 
-    def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
-        return torch.empty(blocks * BLOCK_SIZE, 2, layout.heads, layout.head_size, dtype=self.dtype)
+    def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
+        """A token takes whole rows in any layer, so no graph reshapes them, which could copy."""
+        widths = [layout.width for layout in layouts]
+        row = math.gcd(*widths)
+        return torch.empty(pages * BLOCK_SIZE * math.lcm(*widths) // row, row, dtype=self.dtype)
 
-    def store(self, cache: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
-        return cache.index_put_((slots,), entries)
+    def store(self, cache: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
+        return cache.index_put_((rows,), entries)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, indices = torch.topk(x, k, dim=1)
@@ -107,10 +111,11 @@ class TorchOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         width = layout.heads * layout.head_size
         rotated = self.rope(qkv[:, :-width], angles, batch)
-        entries = torch.cat([rotated[:, -width:], qkv[:, -width:]], dim=1).view(
-            -1, *cache.shape[1:]
-        )
-        return rotated[:, :-width], self.store(cache, batch.slots[layout.group], entries)
+        entries = torch.cat([rotated[:, -width:], qkv[:, -width:]], dim=1).view(-1, cache.shape[1])
+        rows, rows_each = batch.slots[layout.group], layout.width // cache.shape[1]
+        if rows_each > 1:
+            rows = (rows[:, None] * rows_each + count_up(rows_each, rows)).flatten()
+        return rotated[:, :-width], self.store(cache, rows, entries)
 
     def attention(
         self, queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch
@@ -124,9 +129,9 @@ class TorchOps(Ops):
         distance = batch.positions.view(sequences, rows, 1) - key_positions
         visible = (distance >= 0) & (distance < layout.window) if layout.window else distance >= 0
 
-        entry = cache.shape[1:]
-        context = cache.view(-1, BLOCK_SIZE, *entry).index_select(0, tables.flatten())
-        keys, values = context.view(sequences, length, *entry).unbind(2)
+        blocks = cache.view(-1, BLOCK_SIZE * layout.width // cache.shape[1], cache.shape[1])
+        context = blocks.index_select(0, tables.flatten())
+        keys, values = context.view(sequences, length, 2, layout.heads, -1).unbind(2)
         # A slot that no query sees may hold anything, and zero times NaN is still NaN.
         values = masked(visible.any(dim=1)[:, :, None, None], values)
 
@@ -211,11 +216,11 @@ class TorchOps(Ops):
 class FunctionalOps(TorchOps):
     """For tracers, which must see the new cache as a result, and alias it themselves."""
 
-    def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
-        return super().cache(layout, blocks).zero_()
+    def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
+        return super().cache(layouts, pages).zero_()
 
-    def store(self, cache: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
-        return cache.index_put((slots,), entries)
+    def store(self, cache: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
+        return cache.index_put((rows,), entries)
 
 
 def _scaled(product: Tensor, scales: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
-from pipeline.engine_proc.backends.batch import as_tensors
+from pipeline.engine_proc.backends.batch import DeviceTables
 from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
@@ -34,6 +34,7 @@ class XlaBackend(HostBackend):
             shape,
             limits,
         )
+        self._tables = DeviceTables(limits)
         self.graph = graph.to(xla.device())
         xla.sync()
 
@@ -47,7 +48,7 @@ class XlaBackend(HostBackend):
         }
 
     def _run_graph(self, inputs: Inputs) -> Logits:
-        tensors = [each.to(self._xla.device()) for each in graph_inputs(as_tensors(inputs))]
+        tensors = [each.to(self._xla.device()) for each in graph_inputs(self._tables.batch(inputs))]
         summary, logits, *caches = self.graph(*tensors)
         for cache, updated in zip(self.graph.caches, caches, strict=True):
             cache.copy_(updated)  # so that XLA reuses the memory

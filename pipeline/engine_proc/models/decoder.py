@@ -1,5 +1,6 @@
 """What surrounds any family's layers: the embedding, RoPE's tables, the caches and the head."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -34,18 +35,21 @@ class Decoder(nn.Module):
         ropes = [(layer.rope, layer.head_size) for layer in shape.layers]
         distinct = list(dict.fromkeys(ropes))
         self.angles = nn.ParameterList(parameter(rope_angles(*each, length)) for each in distinct)
-        storing = [n for n, layer in enumerate(shape.layers) if layer.kv_source is None]
+        self._attentions = [each for each in self.modules() if isinstance(each, Attention)]
         # For each layer, which table of angles and which cache it uses.
         self.wiring = [
-            (distinct.index(ropes[n]), storing.index(n if x.kv_source is None else x.kv_source))
-            for n, x in enumerate(shape.layers)
+            (distinct.index(rope), attention.cache_index)
+            for rope, attention in zip(ropes, self._attentions, strict=True)
         ]
 
     @property
-    def cache_layouts(self) -> list[CacheLayout]:
-        return [
-            each.layout for each in self.modules() if isinstance(each, Attention) and each.stores
-        ]
+    def cache_layouts(self) -> list[list[CacheLayout]]:
+        """For each cache, the layers that store their keys and values in it."""
+        layouts = defaultdict(list)
+        for each in self._attentions:
+            if each.stores:
+                layouts[each.cache_index].append(each.layout)
+        return [layouts[index] for index in range(len(layouts))]
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Returns this rank's logits for the output rows, and the caches with the tokens added."""

@@ -78,7 +78,7 @@ class Layer(nn.Module):
         self.ops, weights, shape = parts
         name, layer = f"{shape.prefix}.layers.{index}", shape.layers[index]
         self.before_attention = Norm(parts, f"{name}.input_layernorm")
-        self.attention = Attention(parts, f"{name}.self_attn", layer)
+        self.attention = Attention(parts, f"{name}.self_attn", index)
         self.after_attention = Norm(parts, f"{name}.post_attention_layernorm")
         self.before_mlp = Norm(parts, f"{name}.pre_feedforward_layernorm")
         self.mlp = GatedMLP(parts, f"{name}.mlp", layer.mlp_size)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipeline.checkpoint.architecture import Activation, Architecture, Layer
+from pipeline.checkpoint.architecture import Activation, Architecture
 from pipeline.engine_proc.models.ops import (
     Batch,
     CacheLayout,
@@ -19,6 +19,7 @@ from pipeline.engine_proc.models.ops import (
     parameter,
 )
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.sizing.kv_layout import KvLayout
 
 
 class Parts(NamedTuple):
@@ -80,12 +81,13 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, parts: Parts, name: str, layer: Layer) -> None:
+    def __init__(self, parts: Parts, name: str, index: int) -> None:
         super().__init__()
         self.ops, weights, shape = parts
+        layer = shape.layers[index]
         size = layer.head_size
         queries, keys = weights.part(shape.heads, size), weights.kv_part(layer.kv_heads, size)
-        group = shape.windows.index(layer.window)
+        group, self.cache_index = KvLayout(shape).places[index]
         self.layout = CacheLayout(len(keys) // size, size, group, layer.window)
         self.scale: float = shape.attention_scale or size**-0.5
         self.epsilon = shape.norm_epsilon

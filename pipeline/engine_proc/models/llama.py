@@ -13,7 +13,7 @@ class Layer(nn.Module):
         name, layer = f"{parts.shape.prefix}.layers.{index}", parts.shape.layers[index]
         self.ops = parts.ops
         self.attention_norm = Norm(parts, f"{name}.input_layernorm")
-        self.attention = Attention(parts, f"{name}.self_attn", layer)
+        self.attention = Attention(parts, f"{name}.self_attn", index)
         self.mlp_norm = Norm(parts, f"{name}.post_attention_layernorm")
         self.mlp = (
             MixtureOfExperts(parts, f"{name}.mlp.experts", router=f"{name}.mlp.gate")

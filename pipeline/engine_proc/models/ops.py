@@ -24,7 +24,9 @@ class Batch(NamedTuple):
     slots: Tensor  # [cache groups, tokens]: where each token's keys and values go
     block_tables: Tensor  # [cache groups, sequences, blocks]
     table_starts: Tensor  # [cache groups, sequences]: the position at which each table begins
-    row_starts: Tensor | None = None  # [sequences + 1], unless all have the same number of rows
+    # For kernels that take any mix of sequences. Their tables all begin at position 0.
+    row_starts: Tensor | None = None  # [sequences + 1]
+    table_rows: Tensor | None = None  # [sequences]: which of the block tables is each one's
 
 
 class CacheLayout(NamedTuple):
@@ -34,6 +36,11 @@ class CacheLayout(NamedTuple):
     head_size: int
     group: int
     window: int | None
+
+    @property
+    def width(self) -> int:
+        """The numbers in one token's keys and values."""
+        return 2 * self.heads * self.head_size
 
 
 def parameter(value: Tensor) -> nn.Parameter:
@@ -92,8 +99,11 @@ class Ops(Protocol):
         An `exact` one is never quantized.
         """
 
-    def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
-        """Allocates one layer's keys and values."""
+    def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
+        """Allocates keys and values for layers that share their pages, one of each cache group.
+
+        A page is the least memory that holds a whole number of blocks for each of the layers.
+        """
 
     def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
         """The table's rows are the ids from `first_id` on. Any other id gives zeros."""

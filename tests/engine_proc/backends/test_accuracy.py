@@ -49,7 +49,7 @@ class Native(Kernels):
             rows = len(inputs[0])
             for buffer, x in zip(buffers, inputs, strict=True):
                 buffer.numpy()[:rows] = x.float()
-            ops.program.run(accuracy.step(start, rows, window))
+            ops.program.run(accuracy.step(start, rows, window), accuracy.tables(window))
             return out[:rows].clone()
 
         return run

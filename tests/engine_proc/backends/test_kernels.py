@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
-from pipeline.engine_proc.backends.batch import as_tensors, make_inputs
+from pipeline.engine_proc.backends.batch import DeviceTables, make_inputs
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
@@ -48,7 +48,17 @@ def chunk(start, tokens, table=None, samples=True):
 
 
 def batch(*chunks, window=None):
+    for row, each in enumerate(chunks):
+        each.request.table_row = row
     return make_inputs(list(chunks), make_limits(blocks=29, windows=(window,)))
+
+
+def tables():
+    return DeviceTables(make_limits(blocks=29))
+
+
+def as_tensors(inputs):
+    return tables().batch(inputs)
 
 
 STEP = batch(chunk(7, [0] * 9))
@@ -199,9 +209,9 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
     sequences = [(torch.randn(n, width), blocks[i::3]) for i, n in enumerate((150, 33, 1))]
 
     def attend(ops, qkv, step):
-        cache = ops.cache(layout, 30).fill_(torch.nan)
+        cache = ops.cache([layout], 30).fill_(torch.nan)
         if ops is not TORCH:
-            ops.first_touch([cache], [layout])
+            ops.first_touch([cache], [[layout]])
         queries, cache = ops.rope_and_store(qkv, angles, cache, layout, step)
         if ops is TORCH:
             queries, cache = queries.to(dtype).float(), cache.to(dtype).float()
@@ -217,7 +227,7 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
             sizes = list(map(len, parts))
             pairs = list(zip(todo, sizes, strict=True))
             chunks = [chunk(len(results[i]), [0] * n, sequences[i][1]) for i, n in pairs]
-            ops.program.run(batch(*chunks, window=window))
+            ops.program.run(batch(*chunks, window=window), tables())
             for i, rows in zip(todo, out[: sum(sizes)].split(sizes), strict=True):
                 results[i] = torch.cat([results[i], rows])
         return results
@@ -235,11 +245,11 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
 
 def test_first_touch_reaches_the_end_of_each_block_that_the_step_opens_and_no_other(native):
     ops, layout = native(), CacheLayout(2, 8, 0, None)
-    cache = ops.cache(layout, 30).fill_(1)
-    ops.first_touch([cache], [layout])
+    cache = ops.cache([layout], 30).fill_(1)
+    ops.first_touch([cache], [[layout]])
     ops.program.run(batch(chunk(5, [0] * 30, [3, 29, 7])))
-    blocks, words = (cache.flatten(1) == 0).nonzero().T.tolist()
-    assert (blocks, words) == ([7, 29], [cache[0].numel() - 1] * 2)
+    blocks, words = (cache.view(30, -1) == 0).nonzero().T.tolist()
+    assert (blocks, words) == ([7, 29], [cache.numel() // 30 - 1] * 2)
 
 
 @pytest.mark.parametrize("wanted", [0, 7])
@@ -249,11 +259,11 @@ def test_rows_after_the_last_output_fill_the_cache_and_go_no_further(native, wan
     for samples in (True, False):
         ops = native()
         qkv = fill(ops.program.buffer(24), x)
-        queries, cache = ops.rope_and_store(qkv, angles, ops.cache(layout, 30), layout, None)
+        queries, cache = ops.rope_and_store(qkv, angles, ops.cache([layout], 30), layout, None)
         outs.append(fill(ops.attention(queries, cache, layout, 1.0, None), torch.zeros(20, 8)))
         caches.append(cache)
         finished = [chunk(0, [0] * wanted, [2])] if wanted else []
-        ops.program.run(batch(*finished, chunk(0, [0] * (20 - wanted), samples=samples)))
+        ops.program.run(batch(*finished, chunk(0, [0] * (20 - wanted), samples=samples)), tables())
     assert torch.equal(*caches)
     assert outs[0][:20].all()
     assert torch.equal(outs[1][:wanted], outs[0][:wanted])

@@ -12,7 +12,7 @@ from pipeline.engine_proc.backends.neuron import backend
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.sizing.buckets import Bucket
 from pipeline.sizing.neuron import Plan
-from tests.support.engine import Driver, RecordingBackend, make_limits, static_limits
+from tests.support.engine import Driver, RecordingBackend, limits_for, static_limits
 from tests.support.families import prompt_of, snap_to_int8, write_family
 from tests.support.neuron import STAND_IN
 from tests.support.oracle import load_oracle, oracle_logprobs
@@ -35,7 +35,7 @@ def sdk(monkeypatch, tmp_path):
 def on_cores(sdk, tmp_path):
     def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32", int8=False):
         shape = read_architecture(folder)
-        limits = make_limits(20, shape.windows, **static_limits((16,), (1, 2), (96,)))
+        limits = limits_for(shape, 20, ranks, **static_limits((16,), (1, 2), (96,)))
         graph = StepGraph(
             ops(dtype, ranks, int8), Weights(folder, rank=0, ranks=ranks), shape, limits
         )
@@ -114,7 +114,7 @@ def test_a_missing_alias_is_caught(sdk, on_cores, gemma, monkeypatch):
         return module, aliases
 
     monkeypatch.setattr(sdk._Instance, "get", without_the_last)
-    with pytest.raises(RuntimeError, match=r"missing weight tensor with key caches\.1"):
+    with pytest.raises(RuntimeError, match=r"missing weight tensor with key caches\.0"):
         on_cores(gemma[0], 1)
 
 

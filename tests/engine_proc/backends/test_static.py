@@ -24,7 +24,7 @@ LIMITS = make_limits(blocks=20, **static_limits())
 
 def chunk_of(start, count, scored=False):
     request = Request("a", list(range(start + count)), Sampling(max_tokens=1))
-    request.block_tables = [array("i", range(20))]
+    request.block_tables = [array("i", range(16))]
     scores = range(start, start + count - 1) if scored else range(0)
     return Chunk(request, start, start + count, list(range(start, start + count)), True, scores)
 
@@ -65,9 +65,10 @@ def test_an_index_out_of_range_never_reaches_the_device(field, value):
     inputs = make_inputs([chunk_of(0, 3)], LIMITS, Bucket(1, 8, 32))
 
     def starting_with(index):
-        indices = array("i", getattr(inputs, field))
-        indices[0] = index
-        return replace(inputs, **{field: type(getattr(inputs, field))(indices)})
+        if field == "block_tables":
+            update = replace(inputs.table_updates[0], blocks=bytes(array("i", [index])))
+            return replace(inputs, table_updates=[update])
+        return replace(inputs, **{field: [index, *getattr(inputs, field)[1:]]})
 
     check_inputs(starting_with(value - 1), LIMITS, 256)
     for wrong in (value, -1):

@@ -12,6 +12,7 @@ from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
 from pipeline.engine_proc.backends.base import Team
+from pipeline.engine_proc.backends.batch import DeviceTables
 from pipeline.engine_proc.backends.collectives import Collectives, Gloo
 from pipeline.engine_proc.backends.cpu import speed
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
@@ -85,24 +86,24 @@ def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collec
     limits, variant, threads, format, cache_dtype = plan
     torch.set_num_threads(threads)
     if variant is None:
-        return EagerDevice(
-            StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, shape, limits)
-        )
+        graph = StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, shape, limits)
+        return EagerDevice(graph, limits)
 
     max_rows = limits.max_num_batched_tokens
     ops = NativeOps(variant, threads, max_rows, ranks, format, getattr(torch, cache_dtype))
     network = load_network(ops, weights, shape, limits.max_model_len)
-    caches = [ops.cache(each, limits.groups[each.group].blocks) for each in network.cache_layouts]
+    caches = [ops.cache(layouts, limits.pages) for layouts in network.cache_layouts]
     ops.first_touch(caches, network.cache_layouts)
     # The recording does not read its batch: each replay brings its own inputs.
     logits, _ = network(Batch(*(torch.empty(0) for _ in Batch._fields)), caches)
+    tables = DeviceTables(limits)
     program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
         program.append("best_tokens", logits, program.pin(best))
         own, best_tokens = logits.numpy(), best.numpy()
 
     def replay(inputs: Inputs) -> Logits:
-        program.run(inputs)
+        program.run(inputs, tables)
         rows = len(inputs.output_rows)
         if ranks.size == 1:
             return Logits(lambda: own, best=best_tokens[:rows].tolist(), draw=program.draw)

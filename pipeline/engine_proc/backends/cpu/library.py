@@ -8,15 +8,7 @@ from pathlib import Path
 
 from pipeline.engine_proc.backends.cpu.build import Variant, build
 
-STEP_ARRAYS = (
-    "token_ids",
-    "positions",
-    "output_rows",
-    "slots",
-    "block_tables",
-    "table_starts",
-    "row_starts",
-)
+STEP_ARRAYS = ("token_ids", "positions", "output_rows", "slots", "row_starts", "table_rows")
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -24,8 +16,10 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Step(ctypes.Structure):
-    _fields_ = _fields(c_int64, "tokens sequences outputs table_width") + _fields(
-        c_void_p, " ".join(STEP_ARRAYS)
+    _fields_ = (
+        _fields(c_int64, "tokens sequences outputs")
+        + _fields(c_void_p, " ".join([*STEP_ARRAYS, "block_tables"]))
+        + _fields(c_int64, "table_height table_width")
     )
 
 
@@ -39,7 +33,7 @@ class Matrix(ctypes.Structure):
 
 class Cache(ctypes.Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(
-        c_int64, "heads head_size padded_size packing group window"
+        c_int64, "heads head_size padded_size block_stride packing group window"
     )
 
 

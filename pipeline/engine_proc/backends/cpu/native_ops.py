@@ -4,6 +4,7 @@ Calling an operation computes nothing. It appends a kernel to a program, and ret
 the kernel will fill. The number of rows is an input of each replay, so one recording fits any step.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -53,15 +54,19 @@ class NativeOps(Ops):
         packed.depth, packed.format = weight.shape[-1], format
         return packed
 
-    def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
-        padded_size = -(-layout.head_size // self._lanes) * self._lanes
-        shape = (blocks, layout.heads, 2, BLOCK_SIZE, padded_size)
-        return self.program.arena.zeros(*shape, dtype=self._cache_dtype)
+    def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
+        """A block has a row for each number of a token, with room for any layer's padding."""
+        row = max(-(-BLOCK_SIZE * self._padded(each) // each.head_size) for each in layouts)
+        rows = pages * math.lcm(*(each.width for each in layouts))
+        return self.program.arena.zeros(rows, row, dtype=self._cache_dtype)
 
-    def first_touch(self, caches: Sequence[Tensor], layouts: Sequence[CacheLayout]) -> None:
+    def first_touch(
+        self, caches: Sequence[Tensor], layouts: Sequence[Sequence[CacheLayout]]
+    ) -> None:
         """Maps the memory that the step's keys and values will go to."""
-        described = (library.Cache * len(caches))(*map(self._cache, caches, layouts))
-        self.program.append("first_touch", described, len(caches))
+        pairs = zip(caches, layouts, strict=True)
+        layers = [self._cache(cache, layout) for cache, sharing in pairs for layout in sharing]
+        self.program.append("first_touch", (library.Cache * len(layers))(*layers), len(layers))
 
     def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
         out = self.program.buffer(self._matrix(table).depth)
@@ -147,8 +152,13 @@ class NativeOps(Ops):
         bias = None if matrix.bias is None else pin(matrix.bias)
         return library.Matrix(pin(weight), bias, weight.shape[1], matrix.depth, *kinds)
 
+    def _padded(self, layout: CacheLayout) -> int:
+        return -(-layout.head_size // self._lanes) * self._lanes
+
     def _cache(self, cache: Tensor, layout: CacheLayout) -> library.Cache:
-        sizes = (layout.heads, layout.head_size, cache.shape[-1], 4 // cache.element_size())
+        packing = 4 // cache.element_size()
+        stride = layout.width * cache.shape[1] // packing
+        sizes = (layout.heads, layout.head_size, self._padded(layout), stride, packing)
         return library.Cache(self.program.pin(cache), *sizes, layout.group, layout.window or 0)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.engine_proc.backends.batch import DeviceTables
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
@@ -46,14 +47,18 @@ class Program:
         """The latest kernel writes to the cache, so it must run for every row."""
         self._last_store = self._size()
 
-    def run(self, inputs: Inputs) -> None:
-        """It makes no tensors, which would be a fifth of the host's work in a step."""
+    def run(self, inputs: Inputs, tables: DeviceTables | None = None) -> None:
+        """Attention needs `tables`. It makes no tensors, a fifth of the host's work in a step."""
         tokens, outputs = len(inputs.token_ids), len(inputs.output_rows)
         if tokens > self._max_rows:
             raise ValueError(f"a step of {tokens} tokens was not planned")
         arrays = [array("i", getattr(inputs, name)) for name in library.STEP_ARRAYS]
-        sizes = (tokens, len(inputs.row_starts) - 1, outputs, inputs.table_width)
+        sizes = (tokens, len(inputs.row_starts) - 1, outputs)
         step = library.Step(*sizes, *[each.buffer_info()[0] for each in arrays])
+        if tables:
+            tables.update(inputs)
+            step.block_tables = tables.blocks.ctypes.data
+            _, step.table_height, step.table_width = tables.blocks.shape
         begin = self._last_store if outputs < tokens else 0
         if begin:
             self._run_between(step, 0, begin)

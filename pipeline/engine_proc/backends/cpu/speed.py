@@ -28,7 +28,7 @@ def multiplies_per_second(variant: Variant | None) -> float:
         return PLAIN_TORCH_RATE
     ops = NativeOps(variant, 1, ROWS)
     ops.linear(ops.program.buffer(SIZE), ops.matrix(torch.ones(SIZE, SIZE, dtype=torch.bfloat16)))
-    rows = Inputs([0] * ROWS, [], [], [], [], b"", [], [0, ROWS], 0)  # a product reads no more
+    rows = Inputs([0] * ROWS, [], [], [], [], [0, ROWS])  # a product reads no more
     return ROWS * SIZE**2 / min(timeit.repeat(lambda: ops.program.run(rows), number=1, repeat=20))
 
 

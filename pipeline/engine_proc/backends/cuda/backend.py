@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.base import Backend, DeviceClock
-from pipeline.engine_proc.backends.batch import as_tensors, make_inputs
+from pipeline.engine_proc.backends.batch import make_inputs
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
@@ -57,7 +57,7 @@ class CudaBackend(Backend):
             self._share(inputs)
         step, first = _Step(chunks, [stream.Mark()], rows), 0
         scored = [(chunk.request, position) for chunk in chunks for position in chunk.scored]
-        for logits in self._device.run(as_tensors(inputs)):
+        for logits in self._device.run(inputs):
             if not first:
                 step.logits = logits[:draws]
             start, first = max(first, draws), first + len(logits)

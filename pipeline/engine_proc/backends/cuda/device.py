@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.inputs import Inputs
+from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.messages import Inputs
 from pipeline.sizing.limits import Limits
 
 FEWEST_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
@@ -34,11 +35,10 @@ class CudaDevice:
         # The tokens that were last drawn. A token id of -1 - n stands for the nth.
         most_draws = max(limits.max_num_seqs, limits.draft_rows, FEWEST_HEAD_ROWS)
         self.drawn = torch.zeros(most_draws, dtype=torch.int32, device=ops.device)
-        self._ranks, self._inputs = ops.ranks, Inputs(limits, ops.device)
+        self._ranks, self._inputs = ops.ranks, GraphInputs(limits, ops.device)
         self._network = load_network(ops, weights, shape, limits.max_model_len).to(ops.device)
         torch.cuda.empty_cache()  # of the weights in the type that they came in
-        layouts = self._network.cache_layouts
-        self._caches = [ops.cache(each, limits.groups[each.group].blocks + 1) for each in layouts]
+        self._caches = [ops.cache(each, limits.pages + 1) for each in self._network.cache_layouts]
         falling = self.sizes[::-1]  # the smaller ones fit in the largest's memory
         self._graphs = dict(zip(falling, stream.capture(map(self._padding, falling)), strict=True))
         self._output_rows = self._inputs.batch(0).output_rows
@@ -48,10 +48,10 @@ class CudaDevice:
     def size_for(self, rows: int) -> int:
         return self.sizes[bisect_left(self.sizes, rows)]
 
-    def run(self, batch: Batch) -> Iterator[Tensor]:
+    def run(self, inputs: Inputs) -> Iterator[Tensor]:
         """Yields the outputs' logits in parts, since a long prompt's would not fit at once."""
-        rows, outputs = self.size_for(len(batch.token_ids)), len(batch.output_rows)
-        self._inputs.fill(batch, rows)
+        rows, outputs = self.size_for(len(inputs.token_ids)), len(inputs.output_rows)
+        self._inputs.fill(inputs, rows)
         hidden, most = self._graphs[rows](), len(self.drawn)
         for first in range(0, outputs, most):
             yield self._logits(hidden, self._output_rows[first : min(first + most, outputs)])

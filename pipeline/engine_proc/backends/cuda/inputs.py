@@ -5,25 +5,27 @@ import torch
 
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.models.ops import Batch
+from pipeline.messages import Inputs, TableUpdate
 from pipeline.sizing.limits import Limits
 
-# Rows of one table, so that one copy brings them all. Each cache group adds two.
-TOKEN_IDS, POSITIONS, OUTPUT_ROWS, ROW_STARTS, GROUPS = range(5)
+# Rows of one table, so that one copy brings them all. There are slots for each cache group.
+TOKEN_IDS, POSITIONS, OUTPUT_ROWS, ROW_STARTS, TABLE_ROWS, SLOTS = range(6)
 
 
-class Inputs:
+class GraphInputs:
     """Padding is one more sequence, whose rows all write and read one slot of a spare block."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        self._sequences, groups = limits.max_num_seqs + 1, limits.groups
-        self._slots, self._table_starts = (slice(GROUPS + n, None, 2) for n in (0, 1))
-        spare = np.array([group.blocks for group in groups], np.int32)[:, None]
+        self._sequences = limits.max_num_seqs + 1
+        spare = np.array(limits.spare_blocks, np.int32)[:, None]
         width = -(-(limits.max_num_batched_tokens + 2) // 16) * 16  # every row is aligned alike
-        self._blank = np.zeros((GROUPS + 2 * len(groups), width), np.int32)
-        self._blank[self._slots] = spare * limits.block_size
+        self._blank = np.zeros((SLOTS + len(spare), width), np.int32)
+        self._blank[TABLE_ROWS], self._blank[SLOTS:] = (
+            self._sequences - 1,
+            spare * limits.block_size,
+        )
         self._table = torch.tensor(self._blank, device=device)
-        blocks = -(-limits.max_model_len // limits.block_size)
-        self._block_tables = self._table.new_zeros(len(groups), self._sequences, blocks)
+        self._block_tables = self._table.new_zeros(limits.table_shape)
         self._block_tables[:, -1] = torch.from_numpy(spare)
 
     def batch(self, rows: int) -> Batch:
@@ -33,27 +35,36 @@ class Inputs:
             positions=table[POSITIONS, :rows],
             output_rows=table[OUTPUT_ROWS],
             temperatures=table.new_empty(0),
-            slots=table[self._slots, :rows],
+            slots=table[SLOTS:, :rows],
             block_tables=self._block_tables,
-            table_starts=table[self._table_starts],
+            table_starts=table.new_empty(0),
             row_starts=table[ROW_STARTS],
+            table_rows=table[TABLE_ROWS],
         )
 
-    def fill(self, batch: Batch | None, rows: int) -> None:
-        """With no batch, all the rows are padding."""
+    def fill(self, inputs: Inputs | None, rows: int) -> None:
+        """With no inputs, all the rows are padding."""
         table = self._blank.copy()
-        if batch and batch.row_starts is not None:
-            table[ROW_STARTS] = len(batch.token_ids)
-            for at, field in (
-                (TOKEN_IDS, batch.token_ids),
-                (POSITIONS, batch.positions),
-                (OUTPUT_ROWS, batch.output_rows),
-                (ROW_STARTS, batch.row_starts),
-                (self._slots, batch.slots),
-                (self._table_starts, batch.table_starts),
+        if inputs:
+            table[ROW_STARTS] = tokens = len(inputs.token_ids)
+            for at, values in (
+                (TOKEN_IDS, inputs.token_ids),
+                (POSITIONS, inputs.positions),
+                (OUTPUT_ROWS, inputs.output_rows),
+                (ROW_STARTS, inputs.row_starts),
+                (TABLE_ROWS, inputs.table_rows),
             ):
-                table[at, : field.shape[-1]] = field.numpy()
-            _, sequences, blocks = batch.block_tables.shape
-            self._block_tables[:, :sequences, :blocks] = stream.upload(batch.block_tables.numpy())
+                table[at, : len(values)] = values
+            table[SLOTS:, :tokens] = np.reshape(inputs.slots, (-1, tokens))
+            if inputs.table_updates:
+                self._update_block_tables(inputs.table_updates)
         table[ROW_STARTS, self._sequences] = rows
         self._table.copy_(stream.upload(table))
+
+    def _update_block_tables(self, updates: list[TableUpdate]) -> None:
+        _, height, width = self._block_tables.shape
+        blocks = [np.frombuffer(each.blocks, np.int32) for each in updates]
+        firsts = ((each.group * height + each.row) * width + each.start for each in updates)
+        cells = [np.arange(at, at + len(run)) for at, run in zip(firsts, blocks, strict=True)]
+        indices, values = (stream.upload(np.concatenate(each)) for each in (cells, blocks))
+        self._block_tables.view(-1).index_copy_(0, indices, values)

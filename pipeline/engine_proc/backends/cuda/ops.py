@@ -1,5 +1,7 @@
 """The operations on a GPU. What has no kernel here is one or two of torch's."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -34,9 +36,9 @@ class CudaOps(TorchOps):
         """It goes to the device at once, so that the host never holds them all."""
         return super().matrix(weight.to(self.device), bias, gate, exact).to(self.device)
 
-    def cache(self, layout: CacheLayout, blocks: int) -> Tensor:
+    def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
         with self.device:
-            return super().cache(layout, blocks)
+            return super().cache(layouts, pages)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return super().linear(x, matrix) if matrix.scales is None else product.product(x, matrix)
@@ -57,7 +59,8 @@ class CudaOps(TorchOps):
     def rope_and_store(
         self, qkv: Tensor, angles: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        rowwise.rope(qkv, angles, batch.positions, cache, batch.slots[layout.group])
+        by_slot = cache.view(-1, 2, layout.heads, layout.head_size)
+        rowwise.rope(qkv, angles, batch.positions, by_slot, batch.slots[layout.group])
         return qkv[:, : -2 * layout.heads * layout.head_size], cache
 
     def attention(

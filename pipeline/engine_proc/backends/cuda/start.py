@@ -81,7 +81,8 @@ def _warm_up(backend: CudaBackend) -> None:
     """The widest step, with most options, so that no request is the first to load a kernel."""
     sampling = Sampling(max_tokens=1, temperature=1, logprobs=1, repetition_penalty=1.1)
     requests = [Request("warm-up", [0], sampling) for _ in range(backend.limits.max_num_seqs)]
-    for request in requests:
+    for row, request in enumerate(requests):
+        request.table_row = row
         request.block_tables = [array("i", [0]) for _ in backend.limits.groups]
     chunks = [Chunk(request, 0, 1, [0], samples=True) for request in requests]
     backend.forward(chunks)

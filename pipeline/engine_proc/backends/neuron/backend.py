@@ -11,7 +11,7 @@ from pipeline import machine, neuron_host
 from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
-from pipeline.engine_proc.backends.batch import as_tensors
+from pipeline.engine_proc.backends.batch import DeviceTables
 from pipeline.engine_proc.backends.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
@@ -60,10 +60,10 @@ def load_device(path: Path, folder: str, plan: Plan) -> Device:
     from pipeline.engine_proc.backends.neuron.sdk import LoadedModel
 
     loaded = LoadedModel(path, [_rank_weights(folder, plan, n) for n in range(plan.ranks)])
-    vocab_size = plan.architecture.vocab_size
+    vocab_size, tables = plan.architecture.vocab_size, DeviceTables(plan.limits)
 
     def run(inputs: Inputs) -> Logits:
-        ranks = loaded(graph_inputs(as_tensors(inputs)))
+        ranks = loaded(graph_inputs(tables.batch(inputs)))
         summary = ranks[0][0].cpu().numpy()
         return Logits(lambda: join_ranks([each[1].cpu() for each in ranks], vocab_size), summary)
 

@@ -33,8 +33,8 @@ class Attention : public Operation {
         const Span& span = spans[task % spans.size()];
         Tile tile;
         tile.head = task / spans.size();
-        Index table = cache.group * step.sequences + span.sequence;
-        tile.table = step.block_tables + table * step.table_width - step.table_starts[table] / block_size;
+        Index table = cache.group * step.table_height + step.table_rows[span.sequence];
+        tile.table = step.block_tables + table * step.table_width;
         Index total = span.tokens * sharing;
         for (Index first = 0; first < total; first += most_rows) {
             Index height = std::min<Index>(most_rows, total - first);

@@ -15,12 +15,13 @@ static_assert(block_size % lanes == 0);
 struct Cache {
     float* data;
     Index heads, head_size, padded_size;
+    Index block_stride;  // in words
     Index packing;  // numbers in a word
     Index group;    // which of the step's slot lists and block tables is this layer's
     Index window;   // 0 for full attention
 
     Index keys_to_values() const { return block_size * padded_size >> (packing - 1); }
-    float* keys(Index block, Index head) const { return data + (block * heads + head) * 2 * keys_to_values(); }
+    float* keys(Index block, Index head) const { return data + block * block_stride + head * 2 * keys_to_values(); }
     float* values(Index block, Index head) const { return keys(block, head) + keys_to_values(); }
     Index slot(const Step& step, Index row) const { return step.slots[group * step.tokens + row]; }
 

@@ -9,9 +9,10 @@
 
 // One engine step. The arrays are among those of `Batch` in models/ops.py; library.py mirrors the layout.
 struct Step {
-    Index tokens, sequences, outputs, table_width;
+    Index tokens, sequences, outputs;
     const int32_t *token_ids, *positions, *output_rows;
-    const int32_t *slots, *block_tables, *table_starts, *row_starts;
+    const int32_t *slots, *row_starts, *table_rows, *block_tables;
+    Index table_height, table_width;
 };
 
 // A matrix of activations, with a row for each token or for each output of the step. Rows are

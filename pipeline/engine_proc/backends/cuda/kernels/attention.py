@@ -61,7 +61,7 @@ def attention(
     most_tiles = min(rows, rows // (tile // group) + sequences)
     _attend[most_tiles * layout.heads, splits](
         queries, cache, parts, masses,
-        batch.row_starts, batch.positions, tables, batch.table_starts[layout.group],
+        batch.row_starts, batch.positions, tables, batch.table_rows,
         queries.stride(0), tables.stride(0), sequences, triton.next_power_of_2(sequences),
         layout.heads, group, size, padded, layout.window or 0, scale * math.log2(math.e),
         tile, tiling.keys, BLOCK_SIZE, num_warps=tiling.warps, num_stages=tiling.stages,
@@ -104,7 +104,7 @@ def _attend(
     row_starts: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
-    table_starts: tl.tensor,
+    table_rows: tl.tensor,
     query_stride: tl.constexpr,
     table_stride: tl.constexpr,
     sequences: tl.constexpr,
@@ -130,12 +130,12 @@ def _attend(
     at = (row * query_stride + head * size)[:, None] + feature
     query = tl.load(queries + at, feature < size, 0.0)
 
-    # Positions count from the table's start. No slot outside [low, high) is read.
-    origin, table = tl.load(table_starts + sequence), tables + sequence * table_stride
-    position = (tl.load(positions + row) - origin)[:, None]
-    low, high = 0, tl.load(positions + end - 1) - origin + 1
+    # No slot outside [low, high) is read.
+    table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
+    position = tl.load(positions + row)[:, None]
+    low, high = 0, tl.load(positions + end - 1) + 1
     if window:
-        low = tl.maximum(tl.load(positions + first) - origin + 1 - window, 0)
+        low = tl.maximum(tl.load(positions + first) + 1 - window, 0)
     share = tl.cdiv(high - low, splits * key_tile) * key_tile
     low += split * share
     high = tl.minimum(high, low + share)

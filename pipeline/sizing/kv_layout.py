@@ -1,0 +1,44 @@
+"""How a model's layers share one pool of KV memory.
+
+The cache is a few tensors, all divided into the same pages. Layers are dealt into cache groups,
+each of layers that are alike and with one layer in each tensor. Any group can take any page. A page
+holds one block of the group with the widest layers, or several of a narrower one.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from pipeline.checkpoint.architecture import Architecture
+
+
+class Place(NamedTuple):
+    """Where a layer's keys and values are."""
+
+    group: int
+    tensor: int
+
+
+class KvLayout:
+    """The groups and places are the same for any number of ranks. The sizes are one rank's."""
+
+    def __init__(self, shape: Architecture, ranks: int = 1) -> None:
+        alike = defaultdict(list)
+        for index, layer in enumerate(shape.layers):
+            if layer.kv_source is None:
+                alike[layer.window, layer.kv_heads, layer.head_size].append(index)
+        self.tensors = math.gcd(*map(len, alike.values()))
+        storing = [index for indices in alike.values() for index in indices]
+        places = {index: Place(*divmod(n, self.tensors)) for n, index in enumerate(storing)}
+        self.places = [
+            places[index if layer.kv_source is None else layer.kv_source]
+            for index, layer in enumerate(shape.layers)
+        ]
+
+        firsts = [shape.layers[index] for index in storing[:: self.tensors]]
+        widths = [layer.kv_values_per_token(ranks) for layer in firsts]
+        common = math.lcm(*widths)
+        self.page_width = self.tensors * common  # a page has this times a block's size in numbers
+        # For each group:
+        self.windows = [layer.window for layer in firsts]
+        self.blocks_per_page = [common // width for width in widths]
