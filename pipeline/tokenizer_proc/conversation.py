@@ -1,94 +1,148 @@
-"""Puts tools, calls and their results in the shape that a model's template expects."""
+"""Rewrites a chat so that its template renders every part of it, once and in order.
 
-import contextlib
-import hashlib
-import json
-from collections.abc import Callable
-from typing import Any
+Each step applies only where probing showed that the template would drop, move or refuse a part.
+"""
 
-import msgspec
+import re
+from collections.abc import Iterator
+from itertools import groupby
 
-from pipeline.checkpoint.markup import SYNTAX, Family
-from pipeline.messages import Chat
-from pipeline.tokenizer_proc.schemas import Json
+from pipeline.checkpoint.markup import CallSyntax
+from pipeline.tokenizer_proc.encoder import secret_digits
+from pipeline.tokenizer_proc.probing import Json, Support, as_parts
 
-INSTRUCTIONS = """You can call these functions:
-{tools}
-
-To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>
-Its result comes back in <tool_response> tags."""
+# Stands for no text while the template runs, for those that refuse an empty message.
+BLANK = secret_digits()
+# Before a call's name, with the number of the text that belongs before the call.
+TEXT_HERE = secret_digits()
 
 
-def for_template(
-    chat: Chat, family: Family, shield: Callable[[Any], Any]
-) -> tuple[list[Json], list[Json] | None]:
-    """The messages and the tools, shielded before any markers are added."""
-    messages = [_with_parsed_arguments(message) for message in chat.messages]
-    functions = [
-        {
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": json.loads(tool.parameters),
-        }
-        for tool in chat.tools
-    ]
-    messages, functions = shield([messages, functions])
-    if family == "generic":
-        return _as_plain_text(messages, functions), None
-    if family.startswith("mistral"):
-        _shorten_ids(messages)
-    return messages, [{"type": "function", "function": each} for each in functions] or None
+def fit_turns(messages: list[Json], support: Support, reply: bool) -> list[Json]:
+    """The messages in an order of roles that the template takes. `reply` opens a turn after them.
+
+    Neighbours of one role are joined, and a turn that the template insists on is added empty.
+    """
+    messages = _join_neighbours(_place_system_messages(messages, support), support)
+    no_user = not support.no_user and all(each["role"] != "user" for each in messages)
+    start = next((n for n, each in enumerate(messages) if not is_system(each)), len(messages))
+    turns = messages[:start]
+    first = messages[start]["role"] if start < len(messages) else None
+    if no_user or (first in ("assistant", "tool") and not support.assistant_first):
+        turns.append({"role": "user", "content": ""})
+    for message in messages[start:]:
+        after_result = turns and turns[-1]["role"] == "tool" and not support.user_after_result
+        if after_result and message["role"] not in ("assistant", "tool"):
+            turns.append({"role": "assistant", "content": ""})
+        turns.append(message)
+    stays_closed = (turns[-1]["role"] == "assistant" and not support.reply_after_assistant) or (
+        start < len(turns) and is_system(turns[-1]) and not support.reply_after_system
+    )
+    if reply and stays_closed:
+        turns.append({"role": "user", "content": ""})
+    _keep_system_message(turns, support)
+    return turns
 
 
-def _with_parsed_arguments(message: Json) -> Json:
-    """Templates expect an object. Arguments that are not JSON stay a string."""
-    for call in message.get("tool_calls", ()):
-        with contextlib.suppress(msgspec.DecodeError):
-            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
-    return message
+def is_system(message: Json) -> bool:
+    return message["role"] in ("system", "developer")
 
 
-def _shorten_ids(messages: list[Json]) -> None:
-    """Mistral's templates take only nine letters and digits."""
+def _place_system_messages(messages: list[Json], support: Support) -> list[Json]:
+    """Those at the start become one, and later ones the user's, where they stand."""
+    leading = True
     for message in messages:
-        owners = [(call, "id") for call in message.get("tool_calls", ())]
-        for owner, key in [(message, "tool_call_id")] if message["role"] == "tool" else owners:
-            id = owner.get(key, "")
-            if len(id) != 9 or not id.isalnum():
-                owner[key] = hashlib.sha256(id.encode()).hexdigest()[:9]
+        if not is_system(message):
+            leading = False
+        elif not leading and not support.later_system:
+            message["role"] = "user"
+        elif not support.developer:  # OpenAI's newer name for the system role
+            message["role"] = "system"
+    if support.several_systems:
+        return messages
+    count = next((n for n, each in enumerate(messages) if not is_system(each)), len(messages))
+    return [_joined(messages[:count]), *messages[count:]] if count > 1 else messages
 
 
-def _as_plain_text(messages: list[Json], functions: list[Json]) -> list[Json]:
-    """For a template that knows no tools, and would drop them."""
-    turns: list[tuple[Json, list[str]]] = []
-    for message in messages:
-        if message["role"] == "tool":
-            if not turns or turns[-1][0]["role"] != "tool":
-                turns.append(({"role": "tool"}, []))
-            turns[-1][1].append(f"<tool_response>\n{message['content']}\n</tool_response>")
-        else:
-            calls = map(_written_call, message.pop("tool_calls", ()))
-            turns.append((message, [*filter(None, [message["content"]]), *calls]))
-    plain = [
-        turn | {"role": turn["role"].replace("tool", "user"), "content": "\n".join(texts)}
-        for turn, texts in turns
-    ]
-    if functions:
-        instructions = INSTRUCTIONS.format(tools="\n".join(map(_dump, functions)))
-        if plain[0]["role"] in ("system", "developer"):
-            plain[0]["content"] += f"\n\n{instructions}"
-        else:
-            plain.insert(0, {"role": "system", "content": instructions})
-    return plain
+def _keep_system_message(turns: list[Json], support: Support) -> None:
+    """Moves it into a user's message: the first, or the last if the template puts it there."""
+    kept = support.system_unless_user_is_last or turns[-1]["role"] == "user"
+    if not is_system(turns[0]) or (support.system and kept):
+        return
+    candidates = reversed(turns) if support.system else turns[1:2]
+    if user := next((turn for turn in candidates if turn["role"] == "user"), None):
+        user["content"] = _paragraphs([turns.pop(0)["content"], user["content"]])
+    else:
+        turns[0]["role"] = "user"
 
 
-def _written_call(call: Json) -> str:
-    syntax = SYNTAX["generic"]
-    return f"{syntax.opening}\n{_dump(call['function'])}\n{syntax.closing}"
+def _join_neighbours(messages: list[Json], support: Support) -> list[Json]:
+    allowed = {"user": support.adjacent_users, "assistant": support.adjacent_assistants}
+    if all(allowed.values()):
+        return messages
+    joined: list[Json] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        joined += run if len(run) == 1 or allowed.get(role, True) else [_joined(run)]
+    return joined
 
 
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _joined(messages: list[Json]) -> Json:
+    joined = messages[0] | {"content": _paragraphs([each["content"] for each in messages])}
+    if reasoning := _paragraphs([each.get("reasoning_content", "") for each in messages]):
+        joined["reasoning_content"] = reasoning
+    if calls := [call for each in messages for call in each.get("tool_calls", ())]:
+        joined["tool_calls"] = calls
+    return joined
+
+
+def _paragraphs(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+class Contents:
+    """Puts each turn's content in the form that the template takes, and undoes it in the prompt."""
+
+    def __init__(self, turns: list[Json], support: Support, calls: CallSyntax) -> None:
+        self._support, self._calls = support, calls
+        self._texts: list[str] = []  # that the template would lose, each from before a call
+        self.turns = turns
+        if not support.text_with_calls and support.calls:
+            self.turns = [each for turn in turns for each in self._without_text(turn)]
+        if not support.empty_content:
+            for turn in self.turns:
+                if not turn["content"] and "tool_calls" not in turn:
+                    turn["content"] = BLANK
+        if not support.equal_users:
+            for index, turn in enumerate(self.turns):
+                turn["index"] = index
+        if support.reasoning_in_parts:
+            for turn in reversed(self.turns):
+                if turn["role"] == "user":  # earlier reasoning is left out, as others do
+                    break
+                if turn.get("reasoning_content"):
+                    turn.update(as_parts(turn))
+
+    def restore(self, rendered: str) -> str:
+        """The prompt without the markers, and with each text before the opening of its call."""
+        if self._texts:
+            texts = dict(enumerate(self._texts))
+            pieces = re.split(f"{TEXT_HERE}([0-9]{{8}})", rendered)
+            for place in range(1, len(pieces), 2):
+                # A template may write the name again, with the result.
+                text, pieces[place] = texts.pop(int(pieces[place]), ""), ""
+                before, opening, after = pieces[place - 1].rpartition(self._calls.opening)
+                pieces[place - 1] = before + text + opening + after if opening else after + text
+            rendered = "".join(pieces)
+        return rendered if self._support.empty_content else rendered.replace(BLANK, "")
+
+    def _without_text(self, turn: Json) -> Iterator[Json]:
+        if turn["content"] and "tool_calls" in turn:
+            if self._calls.opening:
+                function = turn["tool_calls"][0]["function"]
+                function["name"] = f"{TEXT_HERE}{len(self._texts):08}{function['name']}"
+                self._texts.append(turn["content"] + "\n" * (self._calls.separator == "\n"))
+            else:  # a call is a whole reply, so the text is a reply of its own
+                yield {key: value for key, value in turn.items() if key != "tool_calls"}
+                turn.pop("reasoning_content", None)
+            turn["content"] = ""
+        yield turn

@@ -2,13 +2,14 @@
 
 `shield` swaps the control tokens in a user's text for secret stand-ins before the template runs.
 `encode_chat` then gives the template's own control tokens secret aliases, puts the user's text
-back, and encodes with the real names switched off. So the text is split in one pass, as usual.
+back, and encodes with a tokenizer that knows the aliases and not the real names. So the text is
+split in one pass, as usual.
 """
 
 import re
 import secrets
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -23,103 +24,157 @@ CUT_SLACK = 256
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
-        """`markers` are control tokens too, even if the tokenizer does not call them special."""
+    """Threads can share one. It encodes in batches of one, since only those release the GIL."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, markers: Collection[str] = (), template_text: str = ""
+    ) -> None:
+        """The control tokens are the special ones, `markers`, and tags in `template_text`."""
         self._tokenizer = tokenizer
-        self._longest_token = max(64, *(len(token.encode()) for token in tokenizer.get_vocab()))
+        self.longest_token = max(64, *(len(token.encode()) for token in tokenizer.get_vocab()))
         added = tokenizer.get_added_tokens_decoder()
-        tokenizer.add_special_tokens([each for each in added.values() if each.content in markers])
-        added = tokenizer.get_added_tokens_decoder()
-        controls = {token.content: (id, token) for id, token in added.items() if token.special}
-        # Digits only, so that no template filter or normalizer changes them. A template could
-        # still give one away, so the aliases, which it never sees, have a secret of their own.
-        secret, other = (str(10**30 + secrets.randbits(96)) for _ in range(2))
-        self._stand_ins = {text: f"{secret}{id:08}" for text, (id, _) in controls.items()}
-        aliases = {text: f"{other}{id:08}" for text, (id, _) in controls.items()}
-        tokenizer.add_tokens(
-            [_renamed(controls[text][1], alias) for text, alias in aliases.items()]
-        )
-        self._real_ids = {
-            tokenizer.token_to_id(aliases[text]): controls[text][0] for text in aliases
+        controls = {
+            token.content: id
+            for id, token in added.items()
+            if token.special
+            or token.content in markers
+            or (_is_tag(token.content) and token.content in template_text)
         }
+        # The aliases have a secret of their own, since a template could give a stand-in away.
+        secret, other = secret_digits(), secret_digits()
+        self._stand_ins: dict[str, str] = {
+            text: f"{secret}{id:08}" for text, id in controls.items()
+        }
+        self._nothing = f"{secret}{'9' * 8}"  # the stand-in for no text
+        aliases = {text: f"{other}{id:08}" for text, id in controls.items()}
         self._swaps = aliases | {stand_in: text for text, stand_in in self._stand_ins.items()}
 
-        longest_first = sorted(controls, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        renamed = {
+            id: _renamed(token, aliases[token.content]) if token.content in aliases else token
+            for id, token in added.items()
+        }
+        self._aliased = Tokenizer(tokenizer.model)  # shares the vocabulary's memory
+        self._aliased.normalizer = tokenizer.normalizer
+        self._aliased.pre_tokenizer = tokenizer.pre_tokenizer
+        self._aliased.add_tokens(list(renamed.values()))
+        self._real_ids = {
+            self._aliased.token_to_id(token.content): id for id, token in renamed.items()
+        }
+
+        self._control = re.compile(_any_of(controls) if controls else "(?!)")
         self._stand_in = re.compile(rf"{secret}[0-9]{{8}}")
         self._either = re.compile(f"{self._stand_in.pattern}|{self._control.pattern}")
 
     def encode_prompt(self, text: str, limit: int, add_special_tokens: bool) -> list[int]:
         """A raw prompt is its author's to format: control tokens count, and BOS is added."""
-        return self._encode(text, limit, "prompt", add_special_tokens)
+        self.check_size(len(text), limit, "prompt")
+        return _encode(self._tokenizer, text, limit, "prompt", add_special_tokens)
 
     def encode_text(self, text: str, limit: int) -> list[int]:
+        """The ids of a user's text, with no control tokens."""
+        self.check_size(len(text), limit)
         return self.encode_chat(self.shield(text), limit)
+
+    def encode_chat(self, rendered: str, limit: int) -> list[int]:
+        """The ids of what a template made of shielded messages. It writes its own BOS."""
+        if not self._stand_in.search(rendered):
+            return _encode(self._tokenizer, rendered, limit, "messages")
+        text = self._either.sub(lambda match: self._swaps.get(match[0], ""), rendered)
+        ids = _encode(self._aliased, text, limit, "messages")
+        return [self._real_ids.get(id, id) for id in ids]
 
     def cut(self, text: str, tokens: int) -> tuple[str, str]:
         """As much of a user's text as has this many tokens, and for an error, how many it has."""
-        size = self._longest_token * (tokens + CUT_SLACK)
-        with self._controls_as_text():
-            offsets = self._tokenizer.encode(text[:size], add_special_tokens=False).offsets
-        count = str(len(offsets)) if size >= len(text) else f"over {len(offsets) - 1}"
-        return (text[: offsets[tokens][0]] if len(offsets) > tokens else text[:size]), count
+        for prefix in _prefixes(text, tokens):
+            [encoding] = self._aliased.encode_batch([prefix], add_special_tokens=False)
+            if len(encoding) >= tokens + CUT_SLACK:
+                break
+        count = len(encoding)
+        kept = text[: encoding.offsets[tokens][0]] if count > tokens else text
+        return kept, str(count) if len(prefix) == len(text) else f"over {count - CUT_SLACK}"
 
     def token_id(self, text: str) -> int | None:
         id: int | None = self._tokenizer.token_to_id(text)
         return id
 
     def decode(self, ids: list[int]) -> str:
-        """Ids past the vocabulary have no text, and must not give away the aliases."""
-        known = [id for id in ids if id not in self._real_ids]
-        text: str = self._tokenizer.decode(known, skip_special_tokens=False)
+        """The text of these ids. One past the vocabulary has none."""
+        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
         return text
 
-    def check_size(self, size: int, limit: int) -> None:
-        """Refuses a chat that cannot fit, before any work that grows with its bytes."""
-        if size > limit * self._longest_token:
-            raise context_overflow(limit, f"the prompt is too long: {size} bytes", "messages")
+    def check_size(self, size: int, limit: int, param: str = "messages") -> None:
+        """Refuses a text that cannot fit, before any work that grows with its size."""
+        if size > limit * self.longest_token:
+            raise context_overflow(limit, f"the prompt is too long: {size} bytes or more", param)
 
-    def shield(self, value: Any) -> Any:
+    def shield(self, value: Any, names: bool = False) -> Any:
+        """A copy of a JSON value, with stand-ins for the control tokens in its strings.
+
+        With `names`, its keys are shielded as names.
+        """
         if isinstance(value, str):
-            return self._control.sub(lambda match: self._stand_ins[match[0]], value)
+            return self._control.sub(self._stand_in_for, value)
         if isinstance(value, list):
-            return [self.shield(item) for item in value]
+            return [self.shield(item, names) for item in value]
         if isinstance(value, dict):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
+            shield_key = self.shield_name if names else self.shield
+            return {shield_key(key): self.shield(item, names) for key, item in value.items()}
         return value
 
-    def encode_chat(self, rendered: str, limit: int) -> list[int]:
-        """`rendered` comes from shielded messages. A template writes its own BOS."""
-        if not self._stand_in.search(rendered):
-            return self._encode(rendered, limit, "messages", add_special_tokens=False)
-        text = self._either.sub(lambda match: self._swaps.get(match[0], ""), rendered)
-        with self._controls_as_text():
-            ids = self._encode(text, limit, "messages", add_special_tokens=False)
-        return [self._real_ids.get(id, id) for id in ids]
+    def shield_name(self, name: str) -> str:
+        """Shields a name that a template may put in angle brackets, as in <parameter=NAME>."""
+        name = self.shield(name)
+        if self._control.match(f"<{name}"):
+            name = self._nothing + name
+        return name + self._nothing if self._control.search(f"<{name}>") else name
 
-    @contextmanager
-    def _controls_as_text(self) -> Iterator[None]:
-        self._tokenizer.encode_special_tokens = True
-        try:
-            yield
-        finally:
-            self._tokenizer.encode_special_tokens = False
+    def _stand_in_for(self, control: re.Match[str]) -> str:
+        return self._stand_ins[control[0]]
 
-    def _encode(self, text: str, limit: int, param: str, add_special_tokens: bool) -> list[int]:
-        """Tries a huge text's beginning first, so the work is bounded by the context's length."""
-        size = CHARACTERS_PER_TOKEN * (limit + CUT_SLACK)
-        while True:
-            with recorder.span("encode"):
-                ids: list[int] = self._tokenizer.encode(
-                    text[:size], add_special_tokens=add_special_tokens
-                ).ids
-            whole = size >= len(text)
-            if len(ids) >= limit + (0 if whole else CUT_SLACK):
-                count = len(ids) if whole else f"over {len(ids) - CUT_SLACK}"
-                raise context_overflow(limit, f"the prompt is too long: {count} tokens", param)
-            if whole:
-                return ids
-            size *= 4
+
+def secret_digits() -> str:
+    """A marker that no client can guess. No template filter or normalizer changes digits."""
+    return str(10**30 + secrets.randbits(96))
+
+
+def _encode(
+    tokenizer: Tokenizer, text: str, limit: int, param: str, add_special_tokens: bool = False
+) -> list[int]:
+    """Tries a huge text's beginning first, so the work is bounded by the context's length."""
+    for prefix in _prefixes(text, limit):
+        with recorder.span("encode"):
+            [encoding] = tokenizer.encode_batch_fast(
+                [prefix], add_special_tokens=add_special_tokens
+            )
+        whole = len(prefix) == len(text)
+        if len(encoding) >= limit + (0 if whole else CUT_SLACK):
+            count = len(encoding) if whole else f"over {len(encoding) - CUT_SLACK}"
+            raise context_overflow(limit, f"the prompt is too long: {count} tokens", param)
+    ids: list[int] = encoding.ids
+    return ids
+
+
+def _prefixes(text: str, tokens: int) -> Iterator[str]:
+    """Longer and longer beginnings of a text, from one that should have this many tokens to all."""
+    size = CHARACTERS_PER_TOKEN * (tokens + CUT_SLACK)
+    while size < len(text):
+        yield text[:size]
+        size *= 3
+    yield text
+
+
+def _is_tag(token: str) -> bool:
+    """Whether it can mark structure. Added tokens also include words and runs of whitespace."""
+    return bool(re.search(r"[^\W_]", token) and re.search(r"[^\w\s▁]", token))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of these, as a trie: `re` would try thousands one by one."""
+    branches = [
+        re.escape(first) + _any_of(text[1:] for text in group) if first else ""
+        for first, group in groupby(sorted(texts, reverse=True), lambda text: text[:1])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 
 def _renamed(token: AddedToken, content: str) -> AddedToken:

@@ -1,7 +1,7 @@
 """From a chat to its prompt."""
 
 import json
-import secrets
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,49 +10,70 @@ from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError
 from pipeline.messages import Chat, Reasoning
 from pipeline.telemetry.spans import recorder
-from pipeline.tokenizer_proc.conversation import for_template
-from pipeline.tokenizer_proc.encoder import Encoder
+from pipeline.tokenizer_proc.conversation import Contents, fit_turns
+from pipeline.tokenizer_proc.encoder import Encoder, secret_digits
 from pipeline.tokenizer_proc.loading import load_tokenizer
+from pipeline.tokenizer_proc.probing import Json, Support, probe
 from pipeline.tokenizer_proc.template import ChatTemplate
+from pipeline.tokenizer_proc.tool_history import explain_tools, fit_calls, shield_message
+from pipeline.tokenizer_proc.tool_schemas import simplify_tool
+
+# Marks the end of a message that the model is to continue.
+CUT = secret_digits()
 
 
 class Prompts:
+    """A model's chat templates and its encoder. Threads can share one."""
+
     def __init__(self, model: Model) -> None:
-        self.encoder = Encoder(load_tokenizer(Path(model.folder)), model.markup.tokens)
         self.markup = model.markup
+        self._templates = _load_templates(model)
+        written = "".join(t.source + support.sample for t, support in self._templates.values())
+        self.encoder = Encoder(load_tokenizer(Path(model.folder)), model.markup.tokens, written)
         declared = self.encoder.token_id(model.special_tokens.get("eos_token", ""))
         self.end_token = min(model.eos_token_ids, default=0) if declared is None else declared
-        source = model.chat_template
-        self._template = ChatTemplate(source, model.special_tokens) if source else None
-        self._cut = secrets.token_hex(12)
         closing = self.markup.thinking[1] if self.markup.thinking else ""
         self.reasoning_end = self.encoder.encode_chat(closing, limit=100)
 
     def encode(self, chat: Chat, limit: int) -> tuple[list[int], Reasoning]:
+        """The prompt's ids, and whether the reply begins in reasoning."""
         self.encoder.check_size(len(msgspec.msgpack.encode(chat)), limit)
         with recorder.span("render the template"):
-            rendered = self.render(chat)
+            rendered = self.render(chat, limit)
         return self.encoder.encode_chat(rendered, limit), self.reasoning_after(rendered, chat)
 
-    def render(self, chat: Chat) -> str:
-        if self._template is None:
+    def render(self, chat: Chat, limit: int) -> str:
+        """The prompt's text, shielded. One that is far over `limit` tokens is refused."""
+        if bool(chat.tools) not in self._templates:
             raise RequestError(
                 "This model has no chat template. Start the server with --chat-template, "
                 "or use /v1/completions.",
                 "messages",
             )
-        messages, tools = for_template(chat, self.markup.family, self.encoder.shield)
+        template, support = self._templates[bool(chat.tools)]
+        messages = [shield_message(each, self.encoder, support) for each in chat.messages]
+        tools = self._declare_tools(chat, messages, support)
+        if chat.ending == "continue":
+            if messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]:
+                message = "A message with tool calls, or a tool's result, cannot be continued."
+                raise RequestError(message, "continue_final_message")
+            messages[-1]["content"] += f"{CUT} "
+        reply = chat.ending == "reply"
+        turns = fit_turns(fit_calls(messages, support), support, reply)
+        contents = Contents(turns, support, self.markup.calls)
         variables = self.encoder.shield(json.loads(chat.variables))
+        check_size = partial(self.encoder.check_size, limit=limit)
+        rendered = template.render(contents.turns, tools, reply, variables, check_size)
+        rendered = contents.restore(rendered)
         if chat.ending != "continue":
-            return self._template.render(messages, tools, chat.ending == "reply", variables)
-        messages[-1]["content"] += f"{self._cut} "
-        rendered = self._template.render(messages, tools, False, variables)
-        before, found, after = rendered.rpartition(self._cut)
+            return rendered
+        before, found, after = rendered.rpartition(CUT)
         if not found:
             raise RequestError("The chat template drops the message to continue.", "messages")
         return before if after.startswith(" ") else before.rstrip()  # the template trims
 
     def reasoning_after(self, rendered: str, chat: Chat) -> Reasoning:
+        """Whether a reply to this prompt begins in reasoning, may do so, or cannot."""
         if not self.markup.thinking:
             return "none"
         opening, closing = self.markup.thinking
@@ -60,3 +81,40 @@ class Prompts:
         if end.endswith(opening):
             return "open"
         return "none" if end.endswith(closing) or chat.ending == "continue" else "possible"
+
+    def _declare_tools(
+        self, chat: Chat, messages: list[Json], support: Support
+    ) -> list[Json] | None:
+        """The template's `tools`. If it would not show them, they go into `messages` instead."""
+        if not chat.tools:
+            return None
+        functions = [
+            {
+                "name": self.encoder.shield_name(tool.name),
+                "description": self.encoder.shield(tool.description),
+                "parameters": self.encoder.shield(json.loads(tool.parameters), names=True),
+            }
+            for tool in chat.tools
+        ]
+        if not support.tools:
+            explain_tools(messages, functions)
+            return None
+        if not support.full_schemas:
+            functions = list(map(simplify_tool, functions))
+        return [{"type": "function", "function": each} for each in functions]
+
+
+def _load_templates(model: Model) -> dict[bool, tuple[ChatTemplate, Support]]:
+    """The template and what it supports, for chats without tools and for those with them."""
+    sources = {False: model.chat_template, True: model.tool_template or model.chat_template}
+    compiled = {s: ChatTemplate(s, model.special_tokens) for s in set(sources.values()) if s}
+    # The model is taught the generic format of calls, so it must not see the template's own.
+    native = model.markup.family != "generic"
+    templates = {}
+    for with_tools, source in sources.items():
+        if source:
+            support = probe(compiled[source], with_tools and native)
+            if not native:
+                support = msgspec.structs.replace(support, tools=False, calls=False)
+            templates[with_tools] = compiled[source], support
+    return templates

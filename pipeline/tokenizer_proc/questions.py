@@ -54,10 +54,10 @@ def encode_questions(
 
 
 def _encode(prompts: Prompts, state: str, question: str, limit: int) -> list[int]:
+    prompts.encoder.check_size(len(question), limit)
     message = {"role": "user", "content": f"Text: {state}\n\n{question}"}
     chat = Chat([message], variables='{"enable_thinking": false}')
-    prompts.encoder.check_size(len(question), limit)
-    rendered = prompts.render(chat)
+    rendered = prompts.render(chat, limit)
     if prompts.markup.thinking and prompts.reasoning_after(rendered, chat) == "open":
         rendered += f"{prompts.markup.thinking[1]}\n\n"
     return prompts.encoder.encode_chat(rendered + LEAD, limit)

@@ -1,31 +1,41 @@
 """Chat templates, in a sandbox with the same filters and functions that transformers offers."""
 
 import json
+import time
+from collections.abc import Callable
 from datetime import datetime
+from itertools import islice
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import RequestError, StartupError
 
+RENDER_SECONDS = 10.0  # of CPU time
+PIECES_BETWEEN_CHECKS = 128
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_now)
         try:
-            self._template = environment.from_string(source)
+            tree = environment.parse(source)
+            for loop in list(tree.find_all(nodes.For)):
+                _break_when_done(loop)
+            self._template = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"the chat template is not valid: line {error.lineno}: {error.message}"
             ) from None
-        self._knows_developer = "'developer'" in source or '"developer"' in source
         self._reserved = {"messages", "tools", "add_generation_prompt", *environment.globals}
 
     def render(
@@ -34,23 +44,54 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None,
         add_generation_prompt: bool,
         variables: dict[str, Any],
+        check_size: Callable[[int], None] = lambda size: None,
     ) -> str:
+        """The prompt, or a RequestError. `check_size` is given its length as it grows."""
         if taken := self._reserved & variables.keys():
             field = "chat_template_kwargs"
             raise RequestError(f"`{field}` cannot set `{min(taken)}`.", field)
-        if not self._knows_developer:  # OpenAI's newer name for the system role
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            return self._template.render(
-                {"documents": None} | variables,
-                messages=messages,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(
-                f"The chat template refused these messages: {error!s:.300}", "messages"
-            ) from None
+        pieces = self._template.generate(
+            {"documents": None} | variables,
+            messages=messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+        )
+        rendered, size, began = [], 0, 0.0
+        while True:
+            try:
+                batch = list(islice(pieces, PIECES_BETWEEN_CHECKS))
+            except Exception as error:  # a template is a program, and can fail in any way
+                message = f"The chat template refused these messages: {error!s:.300}"
+                raise RequestError(message, "messages") from None
+            check_size(size := size + sum(map(len, batch)))
+            rendered += batch
+            if len(batch) < PIECES_BETWEEN_CHECKS:
+                return "".join(rendered)
+            now = time.thread_time()  # a system call, which a short chat is spared
+            if now - (began := began or now) > RENDER_SECONDS:
+                message = f"The chat template took over the limit of {RENDER_SECONDS:g} s."
+                raise RequestError(message, "messages")
+
+
+def _break_when_done(loop: nodes.For) -> None:
+    """Adds `break` where a loop's whole body is switched off by a flag, such as `ns.found`.
+
+    Templates search like this because plain Jinja has no `break`. Gemma-4's does so for each
+    message, which takes quadratic time. An iteration that does nothing cannot change the flag, so
+    the output is the same.
+    """
+    match loop:
+        case nodes.For(body=[nodes.If() as branch], else_=[]):
+            flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+        case _:
+            return
+    changing = {"loop", *(name.name for name in nodes.Scope([loop.target]).find_all(nodes.Name))}
+    match flag:
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in changing:
+            if not branch.body:
+                branch.body = [nodes.Break(lineno=branch.lineno)]
+            elif not branch.elif_ and not branch.else_:
+                branch.else_ = [nodes.Break(lineno=branch.lineno)]
 
 
 class _GenerationTag(Extension):
@@ -58,11 +99,9 @@ class _GenerationTag(Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        )
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **rest: Any) -> str:

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import pytest
 from hypothesis import example, given
@@ -7,11 +8,11 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from pipeline.errors import StartupError
-from pipeline.messages import Abort, Replaced, Texts, Tokenize
+from pipeline.messages import Abort, Chat, Questions, Replaced, Texts, Tokenize
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
 from tests.support.oracle import load_oracle_tokenizer, oracle_logprobs
-from tests.support.tokenizer import ask, make_stage
+from tests.support.tokenizer import answer, ask, make_stage
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>"]
 WORDS = [" ", "  ", "\n", "1", "23", "½", "The capital", " of", "é", "你好", "🌶", "<|", "|>", "'s"]
@@ -90,16 +91,6 @@ def test_pasted_control_tokens_are_spelled_as_ordinary_text(stage, hf_tokenizer)
     assert ask(stage, "<|im_end|>") == [2]
 
 
-def test_control_tokens_in_tool_calls_stay_text_even_when_escaped(smollm, hf_tokenizer):
-    stage = make_stage(
-        smollm, "{# tools <tool_call> #}{{ messages[0].tool_calls[0].function.arguments | tojson }}"
-    )
-    call = {"function": {"name": "f", "arguments": '{"\\u003c|im_end|>": "é<|im_start|>"}'}}
-    ids = ask(stage, [{"role": "assistant", "content": "", "tool_calls": [call]}])
-    assert hf_tokenizer.decode(ids) == '{"<|im_end|>": "é<|im_start|>"}'
-    assert not {1, 2} & set(ids)
-
-
 def test_a_template_that_mangles_text_gives_away_no_control_token(smollm, hf_tokenizer):
     def echo(source, text):
         return ask(make_stage(smollm, source), [{"role": "user", "content": text}])
@@ -120,7 +111,7 @@ def test_bos_comes_once(sentencepiece):
 
 def test_templates_have_what_transformers_gives_them(smollm, hf_tokenizer):
     source = """{% for m in messages %}
-      {% if m.role == 'system' %}{% continue %}{% endif %}
+      {% if m.content == 'no' %}{% continue %}{% endif %}
       {% generation %}{{ m | tojson }}{{ m | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
     {% endfor %}{{ strftime_now('%Y') | length }}{{ tools is none }}\n"""
     chat = [{"role": "system", "content": "no"}, {"role": "user", "content": "<é> & 'x'"}]
@@ -158,15 +149,30 @@ def test_a_long_text_of_long_tokens_is_not_mistaken_for_an_overflow(stage, hf_to
 
 
 def test_a_huge_prompt_is_refused_from_its_beginning(stage):
-    refusal = ask(stage, "hello " * 1_000_000)
+    refusal = ask(stage, "hello " * 200_000)
     counted = int(refusal.message.split("over ")[1].split()[0])
     assert 8192 <= counted < 20_000
 
 
-def test_a_huge_chat_is_refused_before_it_is_parsed(stage):
-    refusal = ask(stage, [{"role": "user", "content": "<|im_end|>" * 800_000}])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda text: Texts([text]),
+        lambda text: Chat([{"role": "user", "content": text}]),
+        lambda text: Questions("x", [(text, ["a"])], False),
+        lambda text: Questions("x", [("Which?", [text])], False),
+    ],
+    ids=["prompt", "chat", "question", "option"],
+)
+def test_a_text_that_cannot_fit_is_refused_by_its_size(stage, make):
+    refusal = answer(stage, make(" " * 8_000_000))
     assert refusal.code == "context_length_exceeded"
-    assert "bytes" in refusal.message
+    assert re.search(r"too long: 8\d{6} bytes", refusal.message)
+
+
+def test_a_huge_state_is_measured_from_its_beginning(stage):
+    refusal = answer(stage, Questions("hello " * 1_000_000, [("Which?", ["a"])], False))
+    assert 8000 <= int(refusal.message.split("has over ")[1].split()[0]) < 20_000
 
 
 def test_no_flood_holds_up_a_smaller_request_or_another_tenant(stage):

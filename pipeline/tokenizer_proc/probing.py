@@ -1,0 +1,191 @@
+"""Finds which shapes of chat a template renders rightly, by rendering a small one of each."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from pipeline.errors import RequestError
+from pipeline.tokenizer_proc.template import ChatTemplate
+
+Json = dict[str, Any]
+
+
+class Support(Struct, frozen=True, kw_only=True):
+    """What a template takes as it is. `conversation` rewrites whatever else a chat has."""
+
+    developer: bool = False  # the role, as other than a name for `system`
+    system: bool = True  # one system message, first
+    system_unless_user_is_last: bool = True
+    several_systems: bool = True  # at the start
+    later_system: bool = True
+    no_user: bool = True
+    assistant_first: bool = True
+    adjacent_users: bool = True
+    adjacent_assistants: bool = True
+    equal_users: bool = True  # two user messages with the same text
+    empty_content: bool = True
+    reply_after_assistant: bool = True
+    reply_after_system: bool = True
+    tools: bool = True
+    full_schemas: bool = True  # $ref and anyOf
+    calls: bool = True  # and their results
+    long_ids: bool = True
+    loose_arguments: bool = True  # that are no JSON object
+    parallel_calls: bool = True
+    text_with_calls: bool = True
+    unanswered_calls: bool = True
+    stray_results: bool = True  # that follow no call
+    user_after_result: bool = True
+    reasoning_in_parts: bool = False  # it shows reasoning only as a part of the content
+    sample: str = ""  # all that it wrote for the probes
+
+
+def probe(template: ChatTemplate, with_tools: bool) -> Support:
+    """What the template supports in chats that declare tools, or in those that do not."""
+    probes = _Probes(template, [_tool({"type": "string"})] if with_tools else None)
+    render, keeps = probes.render, probes.keeps
+    if not keeps("u"):  # it needs something that no probe has, such as a variable
+        return Support()
+    developer = bool(re.search("""['"]developer['"]""", template.source)) and keeps("du")
+    later = ["uasu", "usu", "suaus", *(["uadu"] if developer else [])]
+    return Support(
+        developer=developer,
+        system=keeps("su") and keeps("suau"),
+        system_unless_user_is_last=keeps("sua"),
+        several_systems=keeps("ssu") and render(_chat("ssu")) != render(_chat("suu")),
+        later_system=all(map(keeps, later)),
+        no_user=keeps("s") and probes.opens_a_turn_after("s") and probes.shows_tools_in("s"),
+        assistant_first=keeps("au") and render(_chat("au")) != render(_chat("uu")),
+        adjacent_users=keeps("uu"),
+        adjacent_assistants=keeps("uaau") and probes.opens_a_second_turn(),
+        equal_users=probes.shows_tools_once(),
+        empty_content=bool(render([each | {"content": ""} for each in _chat("uau")])),
+        reply_after_assistant=probes.opens_a_turn_after("ua"),
+        reply_after_system=probes.opens_a_turn_after("us"),
+        tools=TOOL in render(_chat("u")),
+        full_schemas=probes.shows_full_schemas(),
+        calls=keeps("ucr") and keeps("ucraucr"),
+        long_ids=probes.takes_long_ids(),
+        loose_arguments=all(map(probes.shows_arguments, ('{"cut": "qz9x', ["qz9x"]))),
+        parallel_calls=keeps("uprr"),
+        text_with_calls=keeps("utr") and keeps("utra"),
+        unanswered_calls=keeps("ucu") and probes.opens_a_turn_after("uc"),
+        stray_results=keeps("ur") and keeps("uar") and keeps("uaur"),
+        user_after_result=keeps("ucru") and probes.closes_the_turn_of_a_result(),
+        reasoning_in_parts=probes.needs_reasoning_in_parts(),
+        sample="".join(probes.rendered),
+    )
+
+
+def as_parts(message: Json) -> Json:
+    """An assistant's message with its reasoning in the content, as Mistral's templates take it."""
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
+
+
+TOOL = "qztoolx"
+ROLES = {"s": "system", "d": "developer", "u": "user", "r": "tool"}
+
+
+def _tool(parameter: Json, **more: Json) -> Json:
+    parameters = {"type": "object", "properties": {"p": parameter}, "required": ["p"], **more}
+    function = {"name": TOOL, "description": "A tool.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _chat(shape: str) -> list[Json]:
+    """A message for each letter, whose text is `qzNx` for its place N.
+
+    The letters are s(ystem), d(eveloper), u(ser), a(ssistant) and r(esult), and for the assistant's
+    calls c (one), p (two in parallel) and t (one, with text).
+    """
+    messages: list[Json] = []
+    waiting: list[str] = []
+    for place, letter in enumerate(shape):
+        text = "" if letter in "cp" else f"qz{place}x"
+        message: Json = {"role": ROLES.get(letter, "assistant"), "content": text}
+        messages.append(message)
+        if letter == "r":
+            message["tool_call_id"] = waiting.pop(0) if waiting else "callnone0"
+        for number in range({"c": 1, "t": 1, "p": 2}.get(letter, 0)):
+            waiting.append(id := f"call{place}{number}000")
+            function = {"name": f"qz{place}f{number}", "arguments": {"p": "v"}}
+            call = {"id": id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+    return messages
+
+
+class _Probes:
+    def __init__(self, template: ChatTemplate, tools: list[Json] | None) -> None:
+        self._template, self._tools = template, tools
+        self.rendered: list[str] = []
+
+    def render(self, messages: list[Json], reply: bool = True, tool: Json | None = None) -> str:
+        """The prompt, or nothing if the template refuses the chat."""
+        try:
+            text = self._template.render(messages, [tool] if tool else self._tools, reply, {})
+        except RequestError:
+            return ""
+        self.rendered.append(text)
+        return text
+
+    def keeps(self, shape: str) -> bool:
+        """Whether each text is there once, and all texts and calls are in order."""
+        text, places = self.render(messages := _chat(shape)), []
+        for message in messages:
+            if message["content"]:
+                if text.count(message["content"]) != 1:
+                    return False
+                # Some templates move the system message to the user's last turn on purpose.
+                if message is not messages[0] or message["role"] != "system":
+                    places.append(text.find(message["content"]))
+            places += [text.find(c["function"]["name"]) for c in message.get("tool_calls", ())]
+        return -1 not in places and places == sorted(places)
+
+    def opens_a_turn_after(self, shape: str) -> bool:
+        return self.render(_chat(shape)) != self.render(_chat(shape), reply=False)
+
+    def opens_a_second_turn(self) -> bool:
+        """Whether the second of two assistant messages begins as the first does."""
+        first, second = (self._between("uaau", place).rstrip() for place in (0, 1))
+        return second.endswith(first[-2:])
+
+    def closes_the_turn_of_a_result(self) -> bool:
+        return self._between("ucru", 2).endswith(self._between("uau", 1))
+
+    def shows_tools_in(self, shape: str) -> bool:
+        return (TOOL in self.render(_chat(shape))) == (TOOL in self.render(_chat("u")))
+
+    def shows_tools_once(self) -> bool:
+        """A template may find the user's last message by comparing it with each."""
+        user, assistant, _ = different = _chat("uau")
+        equal = [user, assistant, user.copy()]
+        return self.render(equal).count(TOOL) == self.render(different).count(TOOL)
+
+    def shows_full_schemas(self) -> bool:
+        inner = {"type": "object", "properties": {"qz9x": {"type": "string"}}}
+        tools = [_tool({"$ref": "#/$defs/D"}, **{"$defs": {"D": inner}}), _tool({"anyOf": [inner]})]
+        return all("qz9x" in self.render(_chat("u"), tool=tool) for tool in tools)
+
+    def takes_long_ids(self) -> bool:
+        _, turn, result = messages = _chat("ucr")
+        turn["tool_calls"][0]["id"] = result["tool_call_id"] = "call_" + "7" * 24
+        return bool(self.render(messages))
+
+    def shows_arguments(self, arguments: object) -> bool:
+        messages = _chat("ucr")
+        messages[1]["tool_calls"][0]["function"]["arguments"] = arguments
+        return "qz9x" in self.render(messages)
+
+    def needs_reasoning_in_parts(self) -> bool:
+        user, turn, result = _chat("utr")
+        turn["reasoning_content"] = "qz9x"
+        as_key, in_parts = (self.render([user, each, result]) for each in (turn, as_parts(turn)))
+        # A template that knows no parts prints the list.
+        return "qz9x" not in as_key and "qz9x" in in_parts and "'thinking'" not in in_parts
+
+    def _between(self, shape: str, place: int) -> str:
+        """What the template writes between the text at this place and the next."""
+        after = self.render(_chat(shape)).partition(f"qz{place}x")[2]
+        return after.partition(f"qz{place + 1}x")[0]

@@ -1,0 +1,174 @@
+"""Puts earlier tool calls and their results in a form that a template renders rightly."""
+
+import hashlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import groupby
+
+import msgspec
+
+from pipeline.checkpoint.markup import SYNTAX
+from pipeline.tokenizer_proc.conversation import is_system
+from pipeline.tokenizer_proc.encoder import Encoder
+from pipeline.tokenizer_proc.probing import Json, Support
+
+INSTRUCTIONS = """You can call these functions:
+{tools}
+
+To call one, write:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>
+Its result comes back in <tool_response> tags."""
+NO_RESULT = "(no result)"
+_MISSING = {"role": "tool", "content": NO_RESULT}
+
+
+def shield_message(message: Json, encoder: Encoder, support: Support) -> Json:
+    """A copy with no control tokens, and with its calls' arguments as templates expect them."""
+    shielded = {key: encoder.shield(value) for key, value in message.items() if key != "tool_calls"}
+    for call in message.get("tool_calls", ()):
+        arguments = _parsed(call["function"]["arguments"], support)
+        function = {
+            "name": encoder.shield_name(call["function"]["name"]),
+            "arguments": encoder.shield(arguments, names=True),
+        }
+        call = encoder.shield(call | {"function": None}) | {"function": function}
+        shielded.setdefault("tool_calls", []).append(call)
+    return shielded
+
+
+def _parsed(text: str, support: Support) -> object:
+    """A call that was cut off or malformed keeps its text, so that the model can try again."""
+    try:
+        arguments = msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        arguments = text
+    if isinstance(arguments, dict) or support.loose_arguments or not support.calls:
+        return arguments
+    return {"INVALID_JSON": text}
+
+
+def fit_calls(messages: list[Json], support: Support) -> list[Json]:
+    """The messages with each result in the place of its call, since few templates write ids."""
+    if not any("tool_calls" in each or each["role"] == "tool" for each in messages):
+        return messages
+    for place, message in enumerate(messages):
+        for number, call in enumerate(message.get("tool_calls", ())):
+            call.setdefault("id", f"call_{place}_{number}")
+    fitted: list[Json] = []
+    waiting: list[Json] = []  # a run of the assistant's messages
+    for role, run in groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            fitted += _answer(waiting, list(run), support)
+            waiting = []
+        elif role == "assistant":
+            waiting = list(run)
+        else:
+            fitted += [*_answer(waiting, [], support), *run]
+            waiting = []
+    fitted += _answer(waiting, [], support)
+    if not support.calls:
+        return _as_plain_text(fitted)
+    if not support.long_ids:
+        _shorten_ids(fitted)
+    return fitted
+
+
+def _answer(turns: list[Json], results: list[Json], support: Support) -> Iterator[Json]:
+    """A run of the assistant's messages, and the results that follow it."""
+    calls = [call for turn in turns for call in turn.get("tool_calls", ())]
+    answers, strays = _match(calls, results)
+    in_order = iter([answers.get(number) for number in range(len(calls))])
+    takes_gaps = support.unanswered_calls or not support.calls
+    if support.calls and not support.parallel_calls and len(calls) > 1:
+        turns, takes_gaps = [part for turn in turns for part in _one_call_each(turn)], False
+    due: list[Json] = []
+    for turn in turns:
+        if "tool_calls" in turn or not takes_gaps:
+            yield from due
+            own = [(call, next(in_order)) for call in turn.get("tool_calls", ())]
+            # A gap before a result is always filled, or that would be read as the wrong call's.
+            while takes_gaps and own and own[-1][1] is None:
+                own.pop()
+            due = [(result or _MISSING) | {"tool_call_id": call["id"]} for call, result in own]
+        yield turn
+    yield from due
+    for stray in strays:
+        if support.stray_results or not support.calls:
+            yield {"tool_call_id": ""} | stray
+        else:
+            yield {"role": "user", "content": _written_result(stray)}
+
+
+def _one_call_each(turn: Json) -> list[Json]:
+    if len(calls := turn.get("tool_calls", ())) < 2:
+        return [turn]
+    later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return [turn | {"tool_calls": calls[:1]}, *later]
+
+
+def _match(calls: list[Json], results: list[Json]) -> tuple[dict[int, Json], list[Json]]:
+    """The results by the number of their call, and those left over.
+
+    One whose id names no call answers the first call that has no other result.
+    """
+    numbers: dict[str | None, deque[int]] = defaultdict(deque)
+    for number, call in enumerate(calls):
+        numbers[call["id"]].append(number)
+    answers, unknown = {}, deque[Json]()
+    for result in results:
+        if open_calls := numbers[result.get("tool_call_id")]:
+            answers[open_calls.popleft()] = result
+        else:
+            unknown.append(result)
+    for number in range(len(calls)):
+        if unknown and number not in answers:
+            answers[number] = unknown.popleft()
+    return answers, list(unknown)
+
+
+def _shorten_ids(messages: list[Json]) -> None:
+    """Mistral's templates take only nine letters and digits."""
+    for message in messages:
+        owners = [(call, "id") for call in message.get("tool_calls", ())]
+        for owner, key in [(message, "tool_call_id")] if message["role"] == "tool" else owners:
+            if len(owner[key]) != 9 or not owner[key].isalnum():
+                owner[key] = hashlib.sha256(owner[key].encode()).hexdigest()[:9]
+
+
+def _as_plain_text(messages: list[Json]) -> list[Json]:
+    """Calls become the assistant's text, and results the user's."""
+    plain: list[Json] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            plain.append({"role": "user", "content": "\n".join(map(_written_result, run))})
+            continue
+        for message in run:
+            calls = map(_written_call, message.pop("tool_calls", ()))
+            message["content"] = "\n".join([*filter(None, [message["content"]]), *calls])
+            plain.append(message)
+    return plain
+
+
+def explain_tools(messages: list[Json], functions: list[Json]) -> None:
+    """Lists the tools in the system message, for a template that has no place for them."""
+    instructions = INSTRUCTIONS.format(tools="\n".join(map(_dump, functions)))
+    if is_system(messages[0]):
+        messages[0]["content"] += f"\n\n{instructions}"
+    else:
+        messages.insert(0, {"role": "system", "content": instructions})
+
+
+def _written_call(call: Json) -> str:
+    syntax = SYNTAX["generic"]
+    return f"{syntax.opening}\n{_dump(call['function'])}\n{syntax.closing}"
+
+
+def _written_result(result: Json) -> str:
+    return f"<tool_response>\n{result['content']}\n</tool_response>"
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

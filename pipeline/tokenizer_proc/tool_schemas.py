@@ -1,0 +1,155 @@
+"""Simplifies a tool's schema for a template that writes out a few keywords and drops the rest.
+
+References are expanded, each value gets one type name, and whatever else the schema says of a
+value goes into its description, as JSON.
+"""
+
+import json
+from typing import Any
+from urllib.parse import unquote
+
+Json = dict[str, Any]
+
+DEFINITIONS = ("$defs", "definitions")
+ANNOTATIONS = {"title", "$schema", "$id", "$comment"}  # they say nothing about a valid value
+# References can multiply a schema's size, so their expansion ends here.
+MAX_GROWTH, MIN_ROOM, MAX_DEPTH = 8, 4096, 32
+TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+def simplify_tool(function: Json) -> Json:
+    """A function's declaration with the same meaning, in the keywords that any template writes."""
+    schema = function["parameters"]
+    expander = _Expander(schema)
+    expanded = expander.expand({k: v for k, v in schema.items() if k not in DEFINITIONS}, ("#",))
+    if expander.incomplete:
+        expanded |= {key: schema[key] for key in DEFINITIONS if key in schema}
+    parameters = _simplify(expanded | {"type": "object"})
+    about = dict.fromkeys([function["description"], parameters.pop("description", "")])
+    return function | {"description": " ".join(filter(None, about)), "parameters": parameters}
+
+
+class _Expander:
+    def __init__(self, root: Json) -> None:
+        self.incomplete = False  # some reference is left, so the model needs the definitions
+        self._root = root
+        self._room = MIN_ROOM + MAX_GROWTH * len(json.dumps(root))
+
+    def expand(self, node: Any, within: tuple[str, ...], depth: int = 0) -> Any:
+        """A copy with each reference replaced, except those to the definitions `within`."""
+        if isinstance(node, list):
+            return [self.expand(each, within, depth + 1) for each in node]
+        if not isinstance(node, dict):
+            return node
+        own = {key: self.expand(value, within, depth + 1) for key, value in node.items()}
+        if not isinstance(reference := node.get("$ref"), str):
+            return own
+        target = self._find(reference)
+        if target is None or reference in within or depth > MAX_DEPTH or not self._fits(target):
+            self.incomplete = True
+            return {"type": target["type"]} | own if target and "type" in target else own
+        del own["$ref"]
+        return _merged(self.expand(target, (*within, reference), depth + 1), own)
+
+    def _find(self, reference: str) -> Json | None:
+        node: Any = self._root if reference.partition("/")[0] == "#" else None
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            if isinstance(node, list):
+                node = {str(index): each for index, each in enumerate(node[:MAX_DEPTH])}
+            node = node.get(key) if isinstance(node, dict) else None
+        return node if isinstance(node, dict) else None
+
+    def _fits(self, target: Json) -> bool:
+        if self._room > 0:
+            self._room -= len(json.dumps(target))
+        return self._room > 0
+
+
+def _merged(inner: Json, outer: Json) -> Json:
+    """One schema for a value that must match both."""
+    merged = inner | outer
+    for key in inner.keys() & outer.keys() - ANNOTATIONS:
+        match key, inner[key], outer[key]:
+            case _, first, second if first == second:
+                pass
+            case "description", str(first), str(second):
+                merged[key] = f"{second} {first}"
+            case "properties", dict(first), dict(second) if first.keys().isdisjoint(second):
+                merged[key] = first | second
+            case "required", list(first), list(second):
+                merged[key] = first + second
+            case _:
+                return {"allOf": [inner, outer]} | {"type": inner.get("type", outer.get("type"))}
+    return merged
+
+
+def _simplify(schema: object) -> Json:
+    node = _without_wrappers(schema) if isinstance(schema, dict) else {}
+    names = _type_names(node)
+    if "null" in names and len(names) > 1:
+        names.remove("null")
+        node["nullable"] = True
+    kind = node["type"] = " | ".join(names) or "any"
+    if kind == "string" and "const" in node and "enum" not in node:
+        node["enum"] = [node.pop("const")]
+
+    shown = {"type", "nullable", *ANNOTATIONS}
+    if kind == "string" and isinstance(node.get("enum"), list):
+        shown.add("enum")
+    if kind == "array" and isinstance(node.get("items"), dict):
+        node["items"] = node["items"] and _simplify(node["items"])
+        shown.add("items")
+    if kind == "object" and isinstance(node.setdefault("properties", {}), dict):
+        node["properties"] = {key: _simplify(each) for key, each in node["properties"].items()}
+        shown.add("properties")
+    if kind == "object" and isinstance(node.get("required"), list):
+        shown.add("required")
+    if isinstance(node.get("additionalProperties"), bool):
+        shown.add("additionalProperties")
+    if isinstance(node.get("description"), str):
+        shown.add("description")
+    simple = {key: value for key, value in node.items() if key in shown}
+    if rest := {key: value for key, value in node.items() if key not in shown}:
+        note = f"JSON Schema: {json.dumps(rest, ensure_ascii=False)}"
+        simple["description"] = f"{simple.get('description', '')} {note}".lstrip()
+    return simple
+
+
+def _without_wrappers(schema: Json) -> Json:
+    """A copy in which `allOf`, and a choice of one schema or null, are part of the schema."""
+    node = dict(schema)
+    for key in ("anyOf", "oneOf", "allOf"):
+        options = node.get(key)
+        if not isinstance(options, list) or not all(isinstance(each, dict) for each in options):
+            continue
+        others = [each for each in options if each != {"type": "null"}]
+        rest = {name: value for name, value in node.items() if name != key}
+        if len(others) == 1:
+            nullable = {"nullable": True} if len(options) > 1 else {}
+            node = _merged(_without_wrappers(others[0]), rest) | nullable
+        elif key != "allOf" and "type" not in node and all(o.keys() == {"type"} for o in options):
+            node = rest | {"type": _type_names(node)}
+    return node
+
+
+def _type_names(node: Json) -> list[str]:
+    """The types that a schema declares, or else those that its other keywords imply."""
+    declared = node.get("type")
+    if isinstance(declared, str | list):
+        names = [declared] if isinstance(declared, str) else list(map(str, declared))
+    elif isinstance(options := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
+        names = [name for each in options if isinstance(each, dict) for name in _type_names(each)]
+    elif isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
+        names = [TYPE_NAMES[type(value)] for value in values]
+    else:
+        names = ["object"] * ("properties" in node) or ["array"] * ("items" in node)
+    return list(dict.fromkeys(names))
