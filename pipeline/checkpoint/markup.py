@@ -6,7 +6,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-Family = Literal["gemma", "llama", "mistral", "mistral-list", "hermes", "generic"]
+Family = Literal[
+    "gemma", "llama", "mistral", "mistral-list", "hermes", "qwen-xml", "glm", "generic"
+]
 
 GEMMA_QUOTE = '<|"|>'
 GEMMA_RESULT = "<|tool_response>"  # the model's turn ends with this when it has called
@@ -16,6 +18,7 @@ MARKERS = (
     *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"),
     *("<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", GEMMA_QUOTE, GEMMA_RESULT),
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
 
 
@@ -44,6 +47,11 @@ SYNTAX: dict[Family, CallSyntax] = {
     "mistral": CallSyntax("[TOOL_CALLS]", "", "[ARGS]", ""),
     "mistral-list": CallSyntax("[TOOL_CALLS]", separator=", ", listed=True),
     "hermes": _HERMES,
+    # These two also have a tag for each argument, which a grammar replaces by one JSON object.
+    "qwen-xml": CallSyntax(
+        "<tool_call>", "\n<function=", ">\n", "\n</function>\n", "</tool_call>", "\n"
+    ),
+    "glm": CallSyntax("<tool_call>", "", "\n", "\n", "</tool_call>", "\n"),
     # With a newline to choose in place of the end, a small model goes on calling.
     "generic": replace(_HERMES, separator=""),
 }
@@ -86,6 +94,8 @@ def _family(source: str) -> Family:
         return "gemma"
     if "[TOOL_CALLS]" in source:
         return "mistral" if "[ARGS]" in source else "mistral-list"
-    if "<tool_call>" in source and not re.search("<function=|<arg_key>", source):
-        return "hermes"
+    if "<tool_call>" in source:
+        if "<function=" in source:
+            return "qwen-xml"
+        return "glm" if "<arg_key>" in source else "hermes"
     return "llama" if "ipython" in source and '"parameters"' in source else "generic"

@@ -1,14 +1,21 @@
-"""The detokenizer stage: one engine step in, one message for each frontend out."""
+"""The detokenizer stage: one engine step in, one message for each frontend out.
+
+A request with much work, such as a long replay or many echoes, does it in slices between steps.
+"""
 
 import logging
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import msgspec
 
 from pipeline.checkpoint.markup import Markup
 from pipeline.checkpoint.vocabulary import Vocabulary
-from pipeline.detok_proc.reply import Symbols
-from pipeline.detok_proc.scores import describe, echo_prompt
+from pipeline.detok_proc.scores import TOKENS_AT_A_TIME, EchoedPrompt, describe
+from pipeline.detok_proc.stop_strings import StopList
+from pipeline.detok_proc.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
 from pipeline.messages import (
     Delta,
@@ -28,6 +35,30 @@ from pipeline.stage import SUPERVISOR, Outgoing, Stage
 
 log = logging.getLogger(__name__)
 
+SLICE_SECONDS = 0.01  # of one request in a step, and of all backlogs between two steps
+SLICE_ECHO = 2**20  # in characters, since sending them is not part of that time
+SCORE_WEIGHT = 50  # an echoed logprob costs as much to send as so many characters
+
+
+class _Request:
+    """What the choices of one prompt share."""
+
+    def __init__(self, vocabulary: Vocabulary, options: TextOptions) -> None:
+        self.options = options
+        self.stop_list = StopList(options.stop) if options.stop else None
+        self.echo = EchoedPrompt(vocabulary, options.echo) if options.echo else None
+        self.plain = not (options.stop or options.parsing)  # so that every token is cheap
+        self.behind: deque[_Choice] = deque()  # the choices with a backlog, which take turns
+
+
+@dataclass(slots=True)
+class _Choice:
+    id: str
+    request: _Request
+    stream: TextStream
+    unsent_echo: EchoedPrompt | None
+    backlog: deque[Iterator[None]] = field(default_factory=deque)  # each job yields to pause
+
 
 class Detokenizer(Stage[ToDetokenizer]):
     def __init__(
@@ -39,72 +70,159 @@ class Detokenizer(Stage[ToDetokenizer]):
         self._symbols = Symbols(markup, vocabulary)
         self._notes = notes
         self._options = msgspec.msgpack.Decoder(TextOptions)
-        self._streams: dict[str, TextStream] = {}
+        self._choices: dict[str, _Choice] = {}
+        self._behind: deque[_Request] = deque()  # those with a backlog, which take turns
+        self._deltas: dict[str, list[Delta]] = defaultdict(list)  # unsent, by frontend
+        self._echoed = 0  # the size of the echoes among them
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._behind)
 
     def load(self) -> dict[str, int]:
-        return {"streams": len(self._streams)}
+        return {"streams": len(self._choices)}
 
     def handle(self, message: ToDetokenizer) -> Outgoing:
         match message:
             case Step(self._engine):  # a dead engine's last steps can come after the news
-                return self._step(message)
+                was_behind = bool(self._behind)
+                if message.opened:
+                    self._open(message.opened)
+                self._read(message.outputs)
+                # Steps that have piled up must not each wait for a slice.
+                return self.work() if self._behind and not was_behind else self._send()
             case Replaced("engine", self._engine, successor):
                 self._engine = successor
-                self._streams.clear()
+                self._choices.clear()
+                self._behind.clear()
                 return [(SUPERVISOR, Paired(self._name, successor))]
         return ()
 
-    def _step(self, step: Step) -> Outgoing:
-        deltas = defaultdict(list)
-        for opened in step.opened:
-            self._notes.write({opened.id: len(opened.output)})
-            try:
-                self._streams[opened.id] = self._open(opened)
-            except Exception:
-                deltas[frontend_of(opened.id)].append(_failure(opened.id))
-        for output in step.outputs:
-            stream = self._streams.get(output.id)
-            if stream is None:  # it met a stop string, and the engine has not yet heard
-                continue
-            self._notes.write({output.id: stream.tokens})
-            try:
-                delta = self._delta(stream, output)
-            except Exception:
-                delta = _failure(output.id)
-            if delta.finish:
-                del self._streams[output.id]
-            if delta.finish != "abort":
-                deltas[frontend_of(output.id)].append(delta)
+    def work(self) -> Outgoing:
+        """Works on the backlogs for one slice."""
+        deadline = time.thread_time() + SLICE_SECONDS
+        while self._behind and self._echoed < SLICE_ECHO and time.thread_time() < deadline:
+            self._take_turn(self._behind.popleft())
+        return self._send()
+
+    def _send(self) -> Outgoing:
         self._notes.write({})
-        return [(frontend, Deltas(its_own)) for frontend, its_own in deltas.items()]
+        outgoing = [(frontend, Deltas(its_own)) for frontend, its_own in self._deltas.items()]
+        self._deltas.clear()
+        self._echoed = 0
+        return outgoing
 
-    def _open(self, opened: Opened) -> TextStream:
-        """A resumed request's output is replayed in silence, to hold back what was held before."""
-        stream = TextStream(
-            self._vocabulary, self._symbols, self._options.decode(opened.text_options)
-        )
-        if opened.output and stream.echo:
-            prompt, _ = echo_prompt(self._vocabulary, stream.echo, [])
-            stream.echo, stream.length = None, len(prompt)
-        for token in opened.output:
-            stream.push(token, None)
-        return stream
+    def _open(self, opened: list[Opened]) -> None:
+        request, options = None, None
+        for each in opened:
+            self._notes.write({each.id: len(each.output)})
+            try:
+                if request is None or each.text_options != options:
+                    request = _Request(self._vocabulary, self._options.decode(each.text_options))
+                    options = each.text_options
+                stream = TextStream(
+                    self._vocabulary, self._symbols, request.options, request.stop_list
+                )
+            except Exception:
+                self._fail(each.id)
+                continue
+            choice = self._choices[each.id] = _Choice(each.id, request, stream, request.echo)
+            if each.output:
+                self._defer(choice, self._replay(choice, each.output))
 
-    def _delta(self, stream: TextStream, output: Output) -> Delta:
-        prompt, pieces = "", None
-        if stream.echo:
-            prompt, pieces = echo_prompt(self._vocabulary, stream.echo, output.scores or [])
-            stream.echo, stream.length = None, len(prompt)
-        if output.scores and output.token is not None:
-            pieces = [*(pieces or ()), describe(self._vocabulary, output.scores[-1], stream.length)]
-        parts, finish = stream.push(output.token, output.finish)
-        if prompt:
-            parts.insert(0, Part("text", prompt))
+    def _read(self, outputs: list[Output]) -> None:
+        spent: dict[_Request, float] = {}
+        for output in outputs:
+            choice = self._choices.get(output.id)
+            if choice is None:  # it met a stop string, and the engine has not yet heard
+                continue
+            waits = choice.backlog or choice.unsent_echo
+            if output.finish == "abort":
+                del self._choices[output.id]
+            elif choice.request.plain and not waits:
+                self._push(choice, output)
+            elif waits or (so_far := spent.get(choice.request, 0.0)) > SLICE_SECONDS:
+                self._defer(choice, self._push_later(choice, output))
+            else:
+                began = time.perf_counter()
+                self._push(choice, output)
+                spent[choice.request] = so_far + time.perf_counter() - began
+
+    def _defer(self, choice: _Choice, job: Iterator[None]) -> None:
+        if not choice.backlog:
+            if not choice.request.behind:
+                self._behind.append(choice.request)
+            choice.request.behind.append(choice)
+        choice.backlog.append(job)
+
+    def _take_turn(self, request: _Request) -> None:
+        choice = request.behind.popleft()
+        if choice.id in self._choices:
+            try:
+                next(choice.backlog[0])
+            except StopIteration:
+                choice.backlog.popleft()
+            except Exception:
+                self._fail(choice.id)
+            if choice.backlog:
+                request.behind.append(choice)
+        if request.behind:
+            self._behind.append(request)
+
+    def _replay(self, choice: _Choice, output: list[int]) -> Iterator[None]:
+        """Rebuilds a resumed choice's state from its output, and sends none of that again."""
+        if echo := choice.unsent_echo:
+            yield from echo.prepare()
+            choice.unsent_echo, choice.stream.length = None, len(echo.text)
+        for start in range(0, len(output), TOKENS_AT_A_TIME):
+            if start:
+                yield
+            self._notes.write({choice.id: len(output)})
+            for token in output[start : start + TOKENS_AT_A_TIME]:
+                choice.stream.push(token, None)
+
+    def _push_later(self, choice: _Choice, output: Output) -> Iterator[None]:
+        if choice.unsent_echo:
+            yield from choice.unsent_echo.prepare(output.scores)
+        self._push(choice, output)
+
+    def _push(self, choice: _Choice, output: Output) -> None:
+        stream, echo, pieces = choice.stream, choice.unsent_echo, None
+        self._notes.write({output.id: stream.tokens})
+        try:
+            if echo:
+                choice.unsent_echo, stream.length, pieces = None, len(echo.text), echo.pieces[:]
+                entries = len(pieces) * (1 + len(pieces[-1].top)) if pieces else 0
+                self._echoed += len(echo.text) + entries * SCORE_WEIGHT
+            length = stream.length
+            parts, finish = stream.push(output.token, output.finish)
+            if output.scores and output.token is not None:
+                offset = length if stream.answer_tokens is None else stream.tokens - 1
+                pieces = [*(pieces or ()), describe(self._vocabulary, output.scores[-1], offset)]
+        except Exception:
+            return self._fail(output.id)
+        if echo and echo.text:
+            parts.insert(0, Part("text", echo.text))
+        if finish:
+            del self._choices[output.id]
         matched = stream.stops.matched if stream.stops else None
-        ending = finish, pieces, matched, output.scheduled_at, stream.reasoning
-        return Delta(output.id, output.token, parts, output.cached_tokens, *ending)
+        self._deltas[frontend_of(output.id)].append(
+            Delta(
+                output.id,
+                output.token,
+                parts,
+                output.cached_tokens,
+                finish,
+                pieces,
+                matched,
+                output.scheduled_at,
+                stream.reasoning,
+                stream.answer_tokens,
+            )
+        )
+        return None
 
-
-def _failure(request: str) -> Delta:
-    log.exception("could not detokenize request %s", request)
-    return Delta(request, None, [], 0, "error")
+    def _fail(self, id: str) -> None:
+        log.exception("could not detokenize request %s", id)
+        self._choices.pop(id, None)
+        self._deltas[frontend_of(id)].append(Delta(id, None, [], 0, "error"))

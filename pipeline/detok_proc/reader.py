@@ -1,62 +1,135 @@
 """Lets a parser be written as if it had the whole text, though that arrives in pieces.
 
-Each method is a generator, which yields when it needs another character.
+Each reading method is a generator, which yields when it needs more text.
 """
 
-from collections.abc import Callable, Generator
+import re
+from collections.abc import Callable, Generator, Iterable
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+Write = Callable[[str], None]
+
+SHORTEST_STUMP = 3
+ANYTHING = re.compile(".*", re.DOTALL)
+SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class Reader:
-    def __init__(self) -> None:
-        self.ended = False
-        # At the end, this much of a literal is taken for that literal, cut short.
-        self.shortest_stump: int | None = None
-        self.record: list[str] | None = None  # what has been read, while a parser wants to know
-        self._unread: list[str] = []  # the next character is last
+    """A pattern given to a method is a class of characters with `*`, so it fits any split."""
 
-    def feed(self, text: str) -> None:
-        self._unread[:0] = reversed(text)
+    def __init__(self, position: int = 0) -> None:
+        self.ended = False
+        self.cut = False  # whether a limit ended the text
+        # At the end of a cut text, this much of a literal is dropped. Less is likelier to be text.
+        self.shortest_stump = SHORTEST_STUMP
+        self.record: list[str] | None = None  # what has been read, while a parser wants to know
+        self._text = ""
+        self._index = 0  # in `_text`
+        self._before = position  # how many characters came before `_text`
+
+    @property
+    def position(self) -> int:
+        """How many characters have been read."""
+        return self._before + self._index
+
+    @property
+    def has_unread(self) -> bool:
+        return self._index < len(self._text)
+
+    def feed(self, text: str, last: bool, cut: bool) -> None:
+        self.ended, self.cut = last, cut
+        self._before += self._index
+        self._text, self._index = self._text[self._index :] + text, 0
 
     def peek(self) -> Reading[str]:
-        """Raises EOFError at the end."""
-        while not self._unread:
+        """Returns the next character without reading it, or "" at the end."""
+        while self._index == len(self._text):
             if self.ended:
-                raise EOFError
+                return ""
             yield
-        return self._unread[-1]
+        return self._text[self._index]
 
     def take(self) -> Reading[str]:
+        """Reads one character, or "" at the end."""
+        return self._advance(len((yield from self.peek())))
+
+    def take_some(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Reads as much of a run as has arrived. Returns "" only if the run is over."""
         yield from self.peek()
-        if self.record is not None:
-            self.record.append(self._unread[-1])
-        return self._unread.pop()
+        match = pattern.match(self._text, self._index)
+        return self._advance(match.end() - self._index if match else 0)
 
-    def take_while(self, wanted: Callable[[str], bool]) -> Reading[str]:
-        taken = []
-        while wanted((yield from self.peek())):
-            taken.append((yield from self.take()))
-        return "".join(taken)
+    def take_while(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Reads a whole run."""
+        pieces = []
+        while piece := (yield from self.take_some(pattern)):
+            pieces.append(piece)
+        return "".join(pieces)
 
-    def skip_space(self) -> Reading[str]:
-        """Returns the character after it, unread."""
-        yield from self.take_while(str.isspace)
-        return (yield from self.peek())
+    def sees(self, literal: str) -> Reading[bool]:
+        """Returns whether the literal is next. The empty one never is."""
+        while not self._text.startswith(literal, self._index):
+            rest = self._text[self._index : self._index + len(literal)]
+            if not literal.startswith(rest):
+                return False
+            if self.ended:
+                if self.cut and len(rest) >= self.shortest_stump:
+                    self._text = self._text[: self._index]
+                return False
+            yield
+        return bool(literal)
+
+    def sees_any(self, literals: Iterable[str]) -> Reading[str]:
+        """Returns the first of the literals that is next, or ""."""
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return literal
+        return ""
 
     def accept(self, literal: str) -> Reading[bool]:
-        """Reads it if it is next, and otherwise nothing."""
-        for count, character in enumerate(literal):
-            while len(self._unread) <= count:
-                if self.ended:
-                    if self.shortest_stump is not None and count >= self.shortest_stump:
-                        raise EOFError
-                    return False
-                yield
-            if self._unread[-1 - count] != character:
-                return False
-        for _ in literal:
-            yield from self.take()
-        return bool(literal)
+        """Reads the literal if it is next, and otherwise nothing."""
+        return (yield from self.sees(literal)) and bool(self._advance(len(literal)))
+
+    def copy_until(
+        self, markers: tuple[str, ...], write: Callable[[str, int], None], space: str = ""
+    ) -> Reading[tuple[str, str]]:
+        """Writes `space` and the text up to a marker or the end, each piece with its position.
+
+        Returns the whitespace before the marker, which is not written, and the unread marker.
+        """
+        plain, held, start = _without_initials(markers), [space], self.position - len(space)
+        while True:
+            if not (run := (yield from self.take_some(plain))):
+                if marker := (yield from self.sees_any(markers)):
+                    return "".join(held), marker
+                if not (run := (yield from self.take())):
+                    write("".join(held), start)
+                    return "", ""
+            if solid := run.rstrip() if markers else run:
+                write(text := "".join(held) + solid, start)
+                held, start = [], start + len(text)
+            held.append(run[len(solid) :])
+
+    def _advance(self, count: int) -> str:
+        text = self._text[self._index : self._index + count]
+        self._index += count
+        if self.record is not None:
+            self.record.append(text)
+        return text
+
+
+def read_whole(text: str, parse: Callable[[Reader], Reading[object]]) -> bool:
+    """Runs a parser on a whole text, and returns whether it read all of it."""
+    reader = Reader()
+    reader.feed(text, last=True, cut=False)
+    next(parse(reader), None)
+    return not reader.has_unread
+
+
+@cache
+def _without_initials(markers: tuple[str, ...]) -> re.Pattern[str]:
+    initials = re.escape("".join(marker[:1] for marker in markers))
+    return re.compile(f"[^{initials}]*") if initials else ANYTHING

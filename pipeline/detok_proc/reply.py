@@ -1,170 +1,115 @@
 """Splits a reply into reasoning, text and tool calls. How it was chunked makes no difference."""
 
-from contextlib import suppress
+import re
 
-from pipeline.checkpoint.markup import GEMMA_QUOTE, MARKERS, Markup
-from pipeline.checkpoint.vocabulary import Vocabulary
-from pipeline.detok_proc.calls import CallReader, NotACallError
-from pipeline.detok_proc.reader import Reader, Reading
-from pipeline.messages import Parsing, Part, PartKind, merge_parts
+from pipeline.detok_proc.answer import AnswerParser, Span
+from pipeline.detok_proc.reader import ANYTHING, SPACE, Reader, Reading
+from pipeline.detok_proc.reasoning import ReasoningCalls
+from pipeline.detok_proc.symbols import Symbols
+from pipeline.messages import Parsing
 
-# Of a marker, in a reply that is cut off. Less is likelier to be text.
-SHORTEST_STUMP = 3
-
-
-class Symbols:
-    """A marker token is read as a lone surrogate, which no decoded text can contain."""
-
-    def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
-        self.markup = markup
-        ids = [id for name, id in markup.tokens.items() if name in MARKERS]
-        self.of_token = {id: chr(0xD800 + n) for n, id in enumerate(ids)}
-        self.texts = {
-            ord(symbol): vocabulary.pieces[id].decode() for id, symbol in self.of_token.items()
-        }
-
-    def spell(self, text: str) -> str:
-        parts = self.markup.split(text)
-        return "".join(self.of_token[part] if isinstance(part, int) else part for part in parts)
+NEWLINES = re.compile("\n*")
 
 
 class ReplyParser:
+    """Reads the reasoning, and passes the rest of the reply to an AnswerParser."""
+
     def __init__(self, symbols: Symbols, options: Parsing) -> None:
-        self._symbols = symbols
+        self.thinking = False  # whether the reasoning is open
         self.satisfied = False  # it has the one call that the request allows
-        self.thinking = options.reasoning == "open"  # whether the reasoning is open
+        self._symbols = symbols
         self._options = options
-        self._calling = options.must_call  # whether a call has been made, or must be
-        self._syntax = syntax = symbols.markup.calls
-        self._opening, self._closing = symbols.spell(syntax.opening), symbols.spell(syntax.closing)
-        self._parts: list[Part] = []
         self._reader = Reader()
-        quote = symbols.spell(GEMMA_QUOTE) if symbols.markup.family == "gemma" else ""
-        self._calls = CallReader(self._reader, self._emit, self._closing, quote)
-        self._reading = self._reply()
+        self._spans: list[Span] = []
+        self._in_gap = False  # between the reasoning and the answer
+        self._answer = AnswerParser(symbols, options, 0)
+        self._reading: Reading[None] | None = None  # until the answer is all that is left
+        if symbols.thinking and options.reasoning != "none":
+            self.thinking = options.reasoning == "open"
+            self._reading = self._reply()
 
-    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Part]:
-        self._reader.feed(text)
-        self._reader.ended = last
-        if cut:
-            self._reader.shortest_stump = 1 if self._calling else SHORTEST_STUMP
-        with suppress(EOFError):
-            next(self._reading, None)
-        parts, self._parts = merge_parts(self._parts), []
-        return parts
-
-    def _emit(self, kind: PartKind, text: str) -> None:
-        if text := text.translate(self._symbols.texts):
-            self._parts.append(Part(kind, text))
-            self._calling |= kind == "call"
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Span]:
+        """Returns what the text settles. The reply is `cut` if a limit ended it."""
+        if self._reading is None:
+            spans = self._answer.feed(text, last=last, cut=cut)
+            self.satisfied = self._answer.satisfied
+            return spans
+        self._reader.feed(text, last, cut)
+        try:
+            next(self._reading)
+        except StopIteration:
+            self._reading = None
+        # The frontend may close the reasoning itself, with tokens that are replayed in silence.
+        # So what such a token would release waits for the next one.
+        may_close = self._reader.has_unread or not text.strip("\n \ufffd")
+        if not last and (self._in_gap or (self.thinking and may_close)):
+            return []
+        spans, self._spans = self._spans, []
+        return spans
 
     def _reply(self) -> Reading[None]:
-        reader, options = self._reader, self._options
-        space = ""
-        if thinking := options.reasoning != "none" and self._symbols.markup.thinking:
-            opening, closing = map(self._symbols.spell, thinking)
-            space = yield from self._space()
-            # Gemma's opening is a token and a word, and the token already counts.
-            self.thinking |= (
-                (yield from reader.peek()) == opening[0] in self._symbols.of_token.values()
-            )
-            self.thinking = options.reasoning == "open" or (yield from reader.accept(opening))
-            if self.thinking:
-                yield from reader.skip_space()
-                yield from self._text_until(closing, "reasoning")
-                self.thinking = False
-                if options.formatted:
-                    yield from reader.accept(self._symbols.markup.gap_after_thinking)
-                else:
-                    yield from reader.take_while("\n".__eq__)
-                space = ""
-        if options.tools and self._opening and not options.formatted:
-            while not self.satisfied:
-                space = yield from self._text_until(self._opening, "text", space)
-                yield from self._calls_or_text(space + self._opening)
-                space = ""
-        elif options.tools:  # only the start of the reply can be a call
-            space += yield from self._space()
-            if not self._opening:
-                yield from self._calls_or_text(space)
-                space = ""
-            while not self.satisfied and (yield from reader.accept(self._opening)):
-                yield from self._calls_or_text(self._opening)
-                space = ""
-        if self.satisfied:
-            return
-        self._emit("text", space)
-        while True:
-            self._emit("text", (yield from reader.take()))
-
-    def _calls_or_text(self, opening: str) -> Reading[None]:
-        """What turns out to be no call is text, `opening` included."""
-        reader = self._reader
-        reader.record = [opening]
-        try:
-            yield from self._read_calls()
-        except NotACallError:
-            self._emit("text", "".join(reader.record))
-        except EOFError:
-            if reader.record is not None and not self._is_a_stump("".join(reader.record)):
-                self._emit("text", "".join(reader.record))
-            raise
-        reader.record = None
-
-    def _is_a_stump(self, text: str) -> bool:
-        """Whether it is a call that was cut off before its name was given out."""
-        if self._reader.shortest_stump is None:
-            return False
-        compact = "".join(text.split())
-        heads = (self._syntax.head(name).replace(" ", "") for name in self._options.tools)
-        return bool(self._opening) or any(head.startswith(compact) for head in heads)
-
-    def _read_calls(self) -> Reading[None]:
-        reader, syntax = self._reader, self._syntax
-        single = not self._options.parallel or syntax.separator is None
-        yield from reader.skip_space()
-        if syntax.listed and (yield from reader.accept("[")):
-            while (yield from reader.skip_space()) == "{":
-                yield from self._calls.read_object()
-                if single:
-                    break
-                yield from reader.take_while(lambda character: character in ", \n")
-                reader.record = []
-            reader.record = None
-            if not single:
-                yield from reader.accept("]")
-        elif "{" in syntax.before_name:
-            yield from self._calls.read_object(None if self._opening else self._options.tools)
+        reader, (opening, _) = self._reader, self._symbols.thinking
+        space = yield from reader.take_while(SPACE)
+        was_open, first = self.thinking, (yield from reader.peek())
+        # Gemma's opening is a token and then a word, and the token already counts.
+        self.thinking |= first == opening[0] and ord(first) in self._symbols.names
+        self.thinking = (yield from reader.accept(opening)) or was_open
+        if self.thinking:
+            yield from reader.take_while(SPACE)
+            calls = yield from self._reasoning()
+            self._answer = AnswerParser(self._symbols, self._options, reader.position)
+            if calls:
+                yield from self._settle(calls)
         else:
-            yield from self._calls.read_named(syntax.before_name)
-        self.satisfied = single
-        if not single:
-            yield from reader.take_while(lambda each: each == "}" or each.isspace())  # one too many
-            yield from reader.accept(self._closing)
-            yield from reader.skip_space()
+            self._spans += self._answer.feed(space)
+        if reader.has_unread or reader.ended:
+            rest = yield from reader.take_some(ANYTHING)
+            self._spans += self._answer.feed(rest, last=reader.ended, cut=reader.cut)
+        self.satisfied |= self._answer.satisfied
 
-    def _space(self) -> Reading[str]:
-        """Leading whitespace, which is text if the reply has nothing else."""
-        space: list[str] = []
-        self._reader.record = space
-        try:
-            yield from self._reader.skip_space()
-        except EOFError:
-            self._emit("text", "".join(space))
-            raise
-        self._reader.record = None
-        return "".join(space)
+    def _reasoning(self) -> Reading[ReasoningCalls | None]:
+        """Reads the reasoning and the gap after it. Returns what it has of calls, if anything."""
+        reader, options, (_, closing) = self._reader, self._options, self._symbols.thinking
+        calls = None
+        # Under a grammar, the answer that the client asked for is still to come.
+        if options.tools and not (options.must_call or options.formatted or options.strict):
+            calls = ReasoningCalls(self._symbols, options, reader.position, self._emit)
+        yield from reader.copy_until(
+            (closing,),
+            lambda text, _: calls.feed(text) if calls else self._emit(Span("reasoning", text)),
+        )
+        if calls:
+            calls.feed("", last=True)
+        if (yield from reader.accept(closing)):
+            self.thinking, self._in_gap = False, True
+            if options.formatted:
+                yield from reader.accept(self._symbols.markup.gap_after_thinking)
+            else:
+                yield from reader.take_while(NEWLINES)
+            yield from reader.peek()
+            self._in_gap = False
+        return calls if calls and (calls.names or calls.broken) else None
 
-    def _text_until(self, marker: str, kind: PartKind, space: str = "") -> Reading[str]:
-        """Returns the whitespace before the marker, which belongs to that."""
-        held = [space]
-        try:
-            while not (yield from self._reader.accept(marker)):
-                held.append(character := (yield from self._reader.take()))
-                if not character.isspace():
-                    self._emit(kind, "".join(held))
-                    held = []
-        except EOFError:
-            self._emit(kind, "".join(held))
-            raise
-        return "".join(held)
+    def _settle(self, calls: ReasoningCalls) -> Reading[None]:
+        """Holds the answer back until it is known whether the reasoning's calls were drafts."""
+        reader, answer, held = self._reader, self._answer, []
+        # The closing marker may have been part of an argument, and the call's own is then to come.
+        answer.after_a_call = calls.broken and bool(calls.names)
+        drafts, text = False, " "
+        while text and not (drafts or answer.satisfied):
+            text = yield from reader.take_some(ANYTHING)
+            spans = answer.feed(text, last=not text, cut=reader.cut and not text)
+            drafts = calls.overruled_by(spans)
+            held += spans
+        if drafts or (reader.cut and (self.thinking or not calls.conclusive)):
+            self._emit(Span("reasoning", calls.take()))
+        elif calls.names:
+            parser = AnswerParser(self._symbols, self._options, calls.start)
+            self._spans += parser.feed(calls.take(), last=True)
+            self.satisfied = parser.satisfied
+        else:  # the reply has nothing but an attempt at a call
+            self._emit(Span("broken", ""))
+        self._spans += held
+
+    def _emit(self, span: Span) -> None:
+        self._spans.append(span)

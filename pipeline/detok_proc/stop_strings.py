@@ -3,30 +3,41 @@
 from bisect import bisect_left
 
 
-class StopStrings:
-    """A sorted list, not an automaton: building one for a long list would pause other streams."""
+class StopList:
+    """A request's stop strings, prepared once for all its choices.
+
+    They are sorted. Building an automaton for a long list would pause other streams.
+    """
 
     def __init__(self, stops: list[str]) -> None:
+        self.sorted = tuple(sorted(set(stops)))
+        self.initials = frozenset(stop[0] for stop in stops)
+        self.finals = frozenset(stop[-1] for stop in stops)
+
+    def begins_with(self, text: str) -> bool:
+        """Returns whether any stop string begins with the text."""
+        index = bisect_left(self.sorted, text)
+        return index < len(self.sorted) and self.sorted[index].startswith(text)
+
+
+class StopStrings:
+    def __init__(self, stops: StopList) -> None:
         self.held = ""  # the longest end of the text that begins a stop string
         self.matched: str | None = None
-        self._stops = tuple(sorted(stops))
-        self._initials = frozenset(stop[0] for stop in stops)
+        self._stops = stops
 
     def scan(self, text: str) -> tuple[str, bool]:
         """Returns the text that is now safe to send, and whether a stop string follows it."""
-        if not self.held and self._initials.isdisjoint(text):
+        stops = self._stops
+        if not self.held and stops.initials.isdisjoint(text):
             return text, False
         start, scanned, text = 0, len(self.held), self.held + text
         for end in range(scanned + 1, len(text) + 1):
-            while not self._begins_a_stop(text[start:end]):
+            while not stops.begins_with(text[start:end]):
                 start += 1
-            if text.endswith(self._stops, start, end):
-                ending = (stop for stop in self._stops if text.endswith(stop, start, end))
+            if text[end - 1] in stops.finals and text.endswith(stops.sorted, start, end):
+                ending = (stop for stop in stops.sorted if text.endswith(stop, start, end))
                 self.matched = max(ending, key=len)
                 return text[: end - len(self.matched)], True
         self.held = text[start:]
         return text[:start], False
-
-    def _begins_a_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)
-        return index < len(self._stops) and self._stops[index].startswith(text)

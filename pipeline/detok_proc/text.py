@@ -1,78 +1,123 @@
-"""One request's text, a token at a time."""
+"""One choice's text, a token at a time."""
 
 import codecs
 from typing import Literal
 
 from pipeline.checkpoint.vocabulary import Vocabulary
-from pipeline.detok_proc.reply import ReplyParser, Symbols
-from pipeline.detok_proc.stop_strings import StopStrings
-from pipeline.messages import FinishReason, Part, TextOptions
+from pipeline.detok_proc.answer_tokens import AnswerTokens
+from pipeline.detok_proc.reply import ReplyParser
+from pipeline.detok_proc.stop_strings import StopList, StopStrings
+from pipeline.detok_proc.symbols import Symbols
+from pipeline.messages import FinishReason, Part, TextOptions, merge_parts
 
 
 class TextStream:
-    """Holds back only an unfinished character, or what could become a stop string or a marker."""
+    """Holds back only an unfinished character, or what could become a stop string or a call."""
 
-    def __init__(self, vocabulary: Vocabulary, symbols: Symbols, options: TextOptions) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        symbols: Symbols,
+        options: TextOptions,
+        stop_list: StopList | None = None,
+    ) -> None:
+        """A request's choices can share one `stop_list`, made from the options."""
+        parsing = options.parsing
         self.tokens = 0
         self.length = 0  # characters so far, sent or held
-        self.reasoning: Literal["open", "closed"] | None = None  # as in Delta, for the last token
-        self.echo = options.echo  # until it is sent
-        self.stops = StopStrings(options.stop) if options.stop else None
+        self.stops = StopStrings(stop_list or StopList(options.stop)) if options.stop else None
+        # As in Delta, for the last token:
+        self.reasoning: Literal["open", "closed"] | None = None
+        self.answer_tokens: list[tuple[int, bytes]] | None = None
         self._pieces = vocabulary.pieces
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._parser = ReplyParser(symbols, options.parsing) if options.parsing else None
-        self._symbols = symbols.of_token if options.parsing else {}
+        self._parser = ReplyParser(symbols, parsing) if parsing else None
+        self._symbols = symbols
+        self._symbol_of = symbols.of_token if parsing else {}
+        self._sources = AnswerTokens(symbols.texts) if parsing and parsing.scored else None
+        self._broken = False  # whether a call so far is not whole
         self._min_tokens = options.min_tokens
         self._drop_first_space = vocabulary.pads_text and not options.continues_prompt
 
     def push(
         self, token: int | None, finish: FinishReason | None
     ) -> tuple[list[Part], FinishReason | None]:
-        """Returns what to send, and the finish reason, which a stop string can bring about."""
+        """Returns what to send, and the finish reason, which the text can bring about."""
         text = self._decode(token, finish)
         if self._parser:
-            cut = finish in ("length", "timeout")
-            thought = self._parser.thinking
-            parts = self._parser.feed(text, last=finish is not None, cut=cut)
-            self.reasoning = "open" if self._parser.thinking else "closed" if thought else None
-            if token is None or finish == "stop":
-                self.reasoning = None
-            finish = "stop" if self._parser.satisfied else finish
-        else:
-            parts = [Part("text", text)] if text else []
-        if self.stops and self.tokens > self._min_tokens:
-            return _until_a_stop(self.stops, parts, finish)
-        return parts, finish
+            return self._parse(self._parser, text, finish, token is not None)
+        if self.stops:
+            text, stopped = self._until_a_stop(text)
+            if stopped:
+                finish = "stop"
+            elif finish:
+                text += self._release()
+        return [Part("text", text)] if text else [], finish
 
     def _decode(self, token: int | None, finish: FinishReason | None) -> str:
         piece, symbol = b"", ""
         if token is not None:
             self.tokens += 1
             if finish != "stop":  # the token that ends a reply is not part of it
-                symbol = self._symbols.get(token, "")
+                symbol = self._symbol_of.get(token, "")
                 piece = b"" if symbol else self._pieces[token]
         if self._drop_first_space and piece:
             piece, self._drop_first_space = piece.removeprefix(b" "), False
+        if self._sources:
+            start = None if self._utf8.getstate()[0] else self.length
+            self._sources.add(self.tokens - 1, piece, symbol, finish is not None, start)
         text = self._utf8.decode(piece, final=bool(finish or symbol)) + symbol
         self.length += len(text)
         return text
 
+    def _parse(
+        self, parser: ReplyParser, text: str, finish: FinishReason | None, has_token: bool
+    ) -> tuple[list[Part], FinishReason | None]:
+        """Stop strings apply to the answer's text, and not to reasoning or to calls."""
+        thought, parts = parser.thinking, []
+        spans = parser.feed(text, last=finish is not None, cut=finish not in (None, "stop"))
+        self.reasoning = None
+        if has_token and finish != "stop" and (thought or parser.thinking):
+            self.reasoning = "open" if parser.thinking else "closed"
+        if parser.satisfied and finish in (None, "length", "timeout"):
+            finish = "stop"
+        for span in spans:
+            if span.kind == "broken":
+                self._broken = True
+            elif span.kind == "text":
+                if self._sources:
+                    self._sources.keep(span)
+                safe, stopped = self._until_a_stop(span.text.translate(self._symbols.texts))
+                parts.append(Part("text", safe))
+                if stopped:
+                    finish = "stop"
+                    break
+            else:
+                if self.stops:
+                    parts.append(Part("text", self._release()))
+                parts.append(Part(span.kind, span.text.translate(self._symbols.texts)))
+        if finish:
+            parts.append(Part("text", self._release()))
+        parts = [part for part in parts if part.text]
+        if self._sources:
+            count = sum(len(part.text) for part in parts if part.kind == "text")
+            self.answer_tokens = self._sources.send(count, finish is not None)
+        if finish == "stop" and self._broken:
+            finish = "broken_call"
+        return merge_parts(parts) if len(parts) > 1 else parts, finish
 
-def _until_a_stop(
-    stops: StopStrings, parts: list[Part], finish: FinishReason | None
-) -> tuple[list[Part], FinishReason | None]:
-    """Stop strings apply to the answer's text, and not to reasoning or to calls."""
-    safe = []
-    for part in parts:
-        if part.kind != "text":
-            safe += [Part("text", stops.held), part]
-            stops.held = ""
-            continue
-        text, stopped = stops.scan(part.text)
-        safe.append(Part("text", text))
+    def _until_a_stop(self, text: str) -> tuple[str, bool]:
+        """Returns the text that is now safe to send, and whether a stop string follows it."""
+        if not self.stops or self.tokens <= self._min_tokens:
+            return text, False
+        safe, stopped = self.stops.scan(text)
         if stopped:
-            stops.held, finish = "", "stop"
-            break
-    if finish:
-        safe.append(Part("text", stops.held))
-    return [part for part in safe if part.text], finish
+            self.stops.held = ""
+        return safe, stopped
+
+    def _release(self) -> str:
+        """Returns the text that was held as the possible start of a stop string."""
+        if not self.stops:
+            return ""
+        held, self.stops.held = self.stops.held, ""
+        return held

@@ -1,222 +1,155 @@
-"""The one parser of reasoning and tool calls, in every format, however its input is split."""
-
-import json
+"""Reasoning, the calls that begin in it, and which tokens make up the answer."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.checkpoint.markup import MARKERS, SYNTAX, Markup
-from pipeline.checkpoint.vocabulary import Vocabulary
-from pipeline.detok_proc.reply import ReplyParser, Symbols
-from pipeline.detok_proc.text import TextStream
-from pipeline.messages import Parsing, TextOptions, merge_parts
+from pipeline.checkpoint.markup import SYNTAX
+from tests.detok_proc.test_calls import JSON_F, JSON_G, F, G, as_json, damaged, tagged
+from tests.support.parsing import Reply, call, pairs, parse, symbols
 
-VOCABULARY = Vocabulary([bytes([n]) for n in range(256)] + [b""] * len(MARKERS), False, {})
-F = [("call", "f"), ("arguments", '{"a": 1}')]
-G = [("call", "g"), ("arguments", "{}")]
-HERMES_F = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-Q = '<|"|>'
-
-CASES = [
-    ("hermes", "Just text, a < b.\n", [("text", "Just text, a < b.\n")]),
-    ("hermes", " \n", [("text", " \n")]),
-    ("hermes", "<think>\nHm.\n</think>\n\n  Yes", [("reasoning", "Hm."), ("text", "  Yes")]),
-    ("hermes", "<think>\n\n</think>\n\nYes", [("text", "Yes")]),
-    ("hermes", f"<think>Hm.</think>\n\n{HERMES_F}", [("reasoning", "Hm."), *F]),
-    (
-        "hermes",
-        f'Sure.\n{HERMES_F}\n<tool_call>{{"name": "g"}}</tool_call>\n',
-        [("text", "Sure."), *F, *G],
-    ),
-    ("hermes", f"{HERMES_F}\nDone.", [*F, ("text", "Done.")]),
-    ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', F),
-    ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', F),
-    ("hermes", '<tool_call>{"name": "g", "arguments": null}', G),
-    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1}</tool_call>', F),
-    (
-        "hermes",
-        '<tool_call>{"name":"f","arguments":{"a":"}\\"\\\\"}}',
-        [F[0], ("arguments", '{"a":"}\\"\\\\"}')],
-    ),
-    ("gemma", "<|channel>thought\nHm.<channel|>Yes", [("reasoning", "Hm."), ("text", "Yes")]),
-    ("gemma", '<|tool_call>call:f{"a": 1}<tool_call|><|tool_call>call:g{}<tool_call|>', F + G),
-    (
-        "gemma",
-        f'<|tool_call>call:f{{a:{Q}x, "y"}}\n{Q},b c:[1.5,true,{{d:{Q}{Q}}}],e:None}}<tool_call|>',
-        [F[0], ("arguments", '{"a":"x, \\"y\\"}\\n","b c":[1.5,true,{"d":""}],"e":null}')],
-    ),
-    ("llama", ' {"name": "f", "parameters": {"a": 1}}', F),
-    ("llama", '{"type": "function", "name": "g", "parameters": {}}; more', G),
-    ("llama", '{"name": "Bob", "age": 3}', [("text", '{"name": "Bob", "age": 3}')]),
-    ("llama", '{"name": "f", "age": 3}', [("text", '{"name": "f", "age": 3}')]),
-    ("llama", '{"parameters": {}, "name": "g"}', G),
-    ("hermes", '<tool_call>{"name": "g", "arguments": {}}}\n</tool_call>', G),
-    ("llama", '{"city": "f"}', [("text", '{"city": "f"}')]),
-    ("llama", ' Say {"name": "f"}', [("text", ' Say {"name": "f"}')]),
-    ("mistral", 'Hm[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}', [("text", "Hm"), *F, *G]),
-    (
-        "mistral-list",
-        '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "x"}, {"name": "g"}]',
-        F + G,
-    ),
-    ("generic", "Write <tool_call> and go on", [("text", "Write <tool_call> and go on")]),
-]
-
-
-def symbols(family, as_tokens):
-    thinking = ("<|channel>thought", "<channel|>") if family == "gemma" else ("<think>", "</think>")
-    tokens = {name: 256 + n for n, name in enumerate(MARKERS)} if as_tokens else {}
-    return Symbols(Markup(family, thinking, tokens), VOCABULARY)
-
-
-def parse(made, pieces, cut=False, **options):
-    parser = ReplyParser(made, Parsing(**{"reasoning": "possible", "tools": ["f", "g"]} | options))
-    parts = [part for piece in pieces for part in parser.feed(piece)]
-    return [(p.kind, p.text) for p in merge_parts(parts + parser.feed("", last=True, cut=cut))]
-
-
-@pytest.mark.parametrize(("family", "text", "expected"), CASES)
-def test_what_models_write(family, text, expected):
-    for as_tokens in {False, family != "generic"}:
-        made = symbols(family, as_tokens)
-        spelled = made.spell(text)
-        assert parse(made, spelled) == expected
-        for place in range(len(spelled) + 1):
-            assert parse(made, [spelled[:place], spelled[place:]]) == expected
-
-
-@pytest.mark.parametrize("as_tokens", [False, True])
-@pytest.mark.parametrize(("family", "text", "expected"), [c for c in CASES if c[2][:2] == F])
-def test_a_call_that_is_cut_anywhere_leaks_no_markup(family, text, expected, as_tokens):
-    made = symbols(family, as_tokens)
-    spelled = made.spell(text.strip().removesuffix("\nDone."))
-    for length in range(len(spelled)):
-        parts = parse(made, [spelled[:length]], cut=True, must_call=True)
-        for (kind, cut), (whole_kind, whole) in zip(parts, expected, strict=False):
-            assert kind == whole_kind
-            assert cut == whole or (kind == "arguments" and whole.startswith(cut))
-        assert len(parts) <= len(expected)
-
-
-FRAGMENTS = [
-    *MARKERS,
-    *'{}[]:,"\\ \n',
-    "thought",
-    "call:",
-    '{"name": "f"',
-    ', "arguments": ',
-    "é",
-    "<",
-]
-soup = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
-flags = st.fixed_dictionaries(dict.fromkeys(["cut", "parallel", "formatted"], st.booleans()))
-
-
-@given(st.sampled_from(list(SYNTAX)), st.booleans(), soup, flags)
-def test_any_text_gives_the_same_parts_split_at_every_place(family, as_tokens, text, options):
-    made = symbols(family, as_tokens)
-    spelled = made.spell(text)
-    whole = parse(made, [spelled], **options)
-    assert parse(made, spelled, **options) == whole
-    for place in range(len(spelled)):
-        assert parse(made, [spelled[:place], spelled[place:]], **options) == whole
-    for index, (kind, content) in enumerate(whole):
-        assert content.encode()  # no stand-in for a token gets out
-        assert kind != "arguments" or whole[index - 1][0] == "call"
-
-
-values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(allow_nan=False, allow_infinity=False)
-    | st.text(),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "b_c"]), inner)
-    ),
-    max_leaves=6,
-)
-
-
-@given(values)
-def test_any_arguments_come_back_from_json_and_from_gemmas_notation(value):
-    gemma, hermes = symbols("gemma", True), symbols("hermes", True)
-    quote = gemma.spell(Q)
-
-    def written(each):
-        if isinstance(each, dict):
-            return "{" + ",".join(f"{key}:{written(item)}" for key, item in each.items()) + "}"
-        if isinstance(each, list):
-            return f"[{','.join(map(written, each))}]"
-        return quote + each + quote if isinstance(each, str) else json.dumps(each)
-
-    arguments = {"x": value}
-    for made, opening, call in (
-        (gemma, "<|tool_call>", f"call:f{written(arguments)}"),
-        (gemma, "<|tool_call>", f"call:f{json.dumps(arguments)}"),
-        (hermes, "<tool_call>", json.dumps({"name": "f", "arguments": arguments})),
-    ):
-        [name, (_, text)] = parse(made, [made.spell(opening), call])
-        assert (name, json.loads(text)) == (F[0], arguments)
-
-
-def test_an_answer_that_only_begins_like_a_call_survives_a_cut():
-    text = '{"name": "Alice Wonder'
-    assert parse(symbols("llama", True), text, cut=True) == [("text", text)]
-
-
-def test_a_constrained_answer_keeps_its_own_newlines():
-    parts = parse(symbols("hermes", False), "<think>a</think>\n\n\nb", formatted=True)
-    assert parts == [("reasoning", "a"), ("text", "\nb")]
-
-
-def test_mistrals_call_id_is_no_part_of_the_name():
-    made = symbols("mistral", True)
-    assert parse(made, made.spell('[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": 1}')) == F
-
-
-def test_a_marker_that_is_a_token_is_only_text_when_spelled_out():
-    assert parse(symbols("hermes", True), [HERMES_F]) == [("text", HERMES_F)]
-
-
-def test_a_constrained_answer_is_never_searched_for_calls():
-    answer = json.dumps({"note": HERMES_F})
-    assert parse(symbols("generic", False), answer, formatted=True) == [("text", answer)]
-    assert parse(symbols("generic", False), HERMES_F * 2, formatted=True) == F + F
-
-
-@pytest.mark.parametrize(
-    ("text", "options", "expected"),
-    [
-        (f"<think>a</think>{HERMES_F}ba!", {}, [("reasoning", "a"), *F, ("text", "b")]),
-        (HERMES_F * 2, {"parallel": False}, F),
-    ],
-)
-def test_stop_strings_end_only_text_and_one_call_can_be_the_limit(text, options, expected):
-    parsing = Parsing("possible", ["f"], **options)
-    stream = TextStream(VOCABULARY, symbols("generic", False), TextOptions(["a"], parsing=parsing))
-    parts, finish, tokens = [], None, iter(text.encode())
-    while not finish:
-        more, finish = stream.push(next(tokens), None)
-        parts += more
-    assert ([(part.kind, part.text) for part in merge_parts(parts)], finish) == (expected, "stop")
+CALL_F, CALL_G = tagged(JSON_F), tagged(JSON_G)
+HM = ("reasoning", "Hm.")
 
 
 @pytest.mark.parametrize(
     ("family", "text", "expected"),
     [
-        ("hermes", "<think>a\n\nb🌶</think>ok", ["open"] * 9 + ["closed", None, None]),
-        ("gemma", "<|channel>thought<channel|>a", ["open"] * 8 + ["closed", None]),
-        ("hermes", "<b>", [None] * 3),
+        ("hermes", "<think>\nHm.\n</think>\n\n  Yes", [HM, ("text", "  Yes")]),
+        ("hermes", "<think>\n\n</think>\n\nYes", [("text", "Yes")]),
+        ("hermes", f"<think>Hm.</think>\n\n{CALL_F}", [HM, *F]),
+        ("hermes", "<think>Hm.", [HM]),
+        ("hermes", " <b>", [("text", " <b>")]),
+        ("glm", "\n<think>Hm.</think>\nYes", [HM, ("text", "Yes")]),
+        ("gemma", "<|channel>thought\nHm.<channel|>Yes", [HM, ("text", "Yes")]),
+    ],
+)
+def test_reasoning_is_split_from_the_answer(family, text, expected):
+    assert parse(family, text) == (expected, "stop")
+
+
+def test_a_constrained_answer_keeps_its_own_newlines():
+    parts, _ = parse("hermes", "<think>a</think>\n\n\nb", formatted=True)
+    assert parts == [("reasoning", "a"), ("text", "\nb")]
+
+
+@pytest.mark.parametrize("family", SYNTAX)
+def test_a_call_that_begins_in_the_reasoning_is_made(family):
+    opening, closing = symbols(family, False).thinking
+    written = as_json(family, "f", '{"a": 1}')
+    for ending in ("", f"\n{closing}\n\n"):
+        assert parse(family, f"{opening}\nHm.\n{written}{ending}") == ([HM, *F], "stop")
+    assert parse(family, f"Hm.{written}\n{written}", reasoning="open") == ([HM, *F, *F], "stop")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "finish"),
+    [
+        (f"Hm.{CALL_F}\nDone.", [HM, *F, ("text", "Done.")], "stop"),
+        (f"Hm.{CALL_F}</think>One moment.", [HM, *F, ("text", "One moment.")], "stop"),
+        (f"Hm.{CALL_F}</think>{CALL_G}", [HM, *F, *G], "stop"),
+        (f"<tool_call> it is.{CALL_F}", [("reasoning", "<tool_call> it is."), *F], "stop"),
+        (f"{CALL_G} No.{CALL_F}", [("reasoning", f"{CALL_G} No."), *F], "stop"),
+        (f"Hm.{CALL_F[:-16]}", [HM, *call("f", '{"a": ')], "broken_call"),
+        (tagged('{"name": "x"}'), [("reasoning", tagged('{"name": "x"}'))], "broken_call"),
+    ],
+)
+def test_the_last_calls_in_the_reasoning_count(text, expected, finish):
+    assert parse("hermes", text, reasoning="open") == (expected, finish)
+
+
+@pytest.mark.parametrize(
+    ("thought", "answer", "expected"),
+    [
+        ("I could use <tool_call> tags.", "Four.", [("text", "Four.")]),
+        ("It ends in <tool_call>", "Four.", [("text", "Four.")]),
+        ('Like <tool_call>{"name": "f", "arguments": {...}}', "Four.", [("text", "Four.")]),
+        (f"Perhaps {CALL_F}, but there is no need.", "Four.", [("text", "Four.")]),
+        (f"Perhaps {CALL_F}, or rather:", CALL_G, G),
+        (f"I will write {CALL_F}", f"Now.{CALL_F}", [("text", "Now."), *F]),
+    ],
+)
+def test_a_mention_or_a_draft_stays_in_the_reasoning(thought, answer, expected):
+    text = f"<think>{thought}</think>\n\n{answer}"
+    assert parse("hermes", text) == ([("reasoning", thought), *expected], "stop")
+
+
+def test_reasoning_that_is_cut_off_makes_no_call():
+    assert parse("hermes", f"<think>{CALL_F}", "length") == ([("reasoning", CALL_F)], "length")
+
+
+def test_a_call_that_the_closing_marker_tears_is_marked():
+    text = "<think>" + as_json("hermes", "f", '{"a": "</think>"}')
+    assert parse("hermes", text)[1] == "broken_call"
+
+
+def test_reasoning_still_streams_after_a_mention():
+    steps = list(Reply("hermes", "<think>Use <tool_call> or not, I wonder").steps())
+    sent = pairs([part for parts, _ in steps[:-1] for part in parts])
+    assert sent == [("reasoning", "Use <tool_call> or not, I wonder")]
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("hermes", "<think>a\n\nb🌶</think>ok", ["open"] * 9 + ["closed"] + [None] * 3),
+        ("gemma", "<|channel>thought<channel|>a", ["open"] * 8 + ["closed", None, None]),
+        ("hermes", "<b>", [None] * 4),
     ],
 )
 def test_every_token_of_the_reasoning_is_marked(family, text, expected):
-    made = symbols(family, True)
-    stream = TextStream(VOCABULARY, made, TextOptions(parsing=Parsing("possible")))
-    marks = []
-    for part in made.markup.split(text):
-        for token in [part] if isinstance(part, int) else part.encode():
-            stream.push(token, None)
-            marks.append(stream.reasoning)
-    assert marks == expected
+    reply = Reply(family, text)
+    assert [reply.stream.reasoning for _ in reply.steps()] == expected
+
+
+@pytest.mark.parametrize("as_tokens", [False, True])
+@pytest.mark.parametrize("closing", ["</think>", "\n</think>\n\n"])
+def test_reasoning_that_the_frontend_closes_loses_and_repeats_nothing(as_tokens, closing):
+    reply = Reply("hermes", f"a </th <b 🌶\n{CALL_F} c", as_tokens, reasoning="open")
+    forced, rest = reply.tokenize(closing, 3), reply.tokenize("Yes", 2)
+    thought = reply.tokens
+    for budget in range(len(thought) + 1):
+        first, second, sent = reply.new_stream(), reply.new_stream(), []
+        for token in thought[:budget]:
+            sent += first.push(token, None)[0]
+        for token in thought[:budget] + forced:
+            second.push(token, None)
+        for token, finish in [*((token, None) for token in rest), (0, "stop")]:
+            sent += second.push(token, finish)[0]
+            assert second.reasoning is None
+        reply.tokens, reply.stream = thought[:budget] + forced + rest, reply.new_stream()
+        assert pairs(sent) == reply.read()[0]
+        assert pairs(sent)[-1] == ("text", "Yes")
+
+
+def answer_tokens(reply, ending="stop"):
+    entries, text = [], ""
+    for parts, _ in reply.steps(ending):
+        text += "".join(part.text for part in parts if part.kind == "text")
+        entries += reply.stream.answer_tokens
+    return entries, text
+
+
+def test_only_the_answers_tokens_are_listed_and_each_is_trimmed_to_it():
+    reply = Reply("hermes", f"<think>Hm</think>\n\nFour.\n{CALL_F}é END", size=3, scored=True)
+    reply.options.stop = ["END"]
+    reply.stream, end = reply.new_stream(), len(reply.tokens)
+    entries = [(3, b"F"), (4, b"our"), (5, b"."), (end - 2, "é ".encode())]
+    assert answer_tokens(reply) == (entries, "Four.é ")
+
+
+@given(
+    damaged(),
+    st.sampled_from(["", "🌶 a\n", "<think>é</think>\n\n", "\udcf0\udc9f\udcc3a\udcff"]),
+    st.booleans(),
+    st.integers(1, 6),
+    st.sampled_from(["stop", "length", "timeout"]),
+)
+def test_the_answers_tokens_add_up_to_its_text(written, before, as_tokens, size, ending):
+    family, text = written
+    reply = Reply(family, before + text, as_tokens, size, stop=["a\n;", "ue"], scored=True)
+    entries, text = answer_tokens(reply, ending)
+    assert b"".join(piece for _, piece in entries).decode(errors="replace") == text
+    indices = [index for index, _ in entries]
+    assert indices == sorted(set(indices))
+    assert all(piece in reply.pieces[reply.tokens[index]] for index, piece in entries)

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 from pipeline.checkpoint.markup import Markup
 from pipeline.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from pipeline.detok_proc.detokenizer import Detokenizer
-from pipeline.detok_proc.reply import Symbols
-from pipeline.detok_proc.stop_strings import StopStrings
+from pipeline.detok_proc.stop_strings import StopList, StopStrings
+from pipeline.detok_proc.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
 from pipeline.messages import Delta, Deltas, Opened, Output, Part, Step, TextOptions
 from pipeline.notes import Notes
@@ -88,7 +88,7 @@ letters = st.text("abé", max_size=5)
 @given(parts=st.lists(letters, max_size=8), stops=st.lists(letters.filter(bool), max_size=4))
 def test_stop_strings_match_a_plain_search_however_text_is_split(parts, stops):
     stops = stops or ["z"]
-    scanner, seen, sent = StopStrings(stops), "", ""
+    scanner, seen, sent = StopStrings(StopList(stops)), "", ""
     for part in parts:
         seen += part
         text, stopped = scanner.scan(part)

@@ -63,6 +63,16 @@ FORMATS = {
         {"CALL": NINE + "[TOOL_CALLS]{{ f.name }}[ARGS]{}"},
     ),
     "mistral-list": (["[TOOL_CALLS]"], [], {"CALL": f"{NINE}[TOOL_CALLS][{AS_JSON}]"}),
+    "qwen-xml": (
+        [],
+        ["<tool_call>", "</tool_call>"],
+        {"CALL": "<tool_call><function={{ f.name }}></function></tool_call>"},
+    ),
+    "glm": (
+        [],
+        ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        {"CALL": "<tool_call>{{ f.name }}{# <arg_key> #}</tool_call>"},
+    ),
     "generic": ([], [], None),
 }
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from pipeline.checkpoint.markup import detect_markup
 from pipeline.checkpoint.matchers import Matchers
 from pipeline.checkpoint.vocabulary import read_vocabulary
-from pipeline.detok_proc.reply import Symbols
+from pipeline.detok_proc.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
 from pipeline.frontend.openai.requests import ChatBody
 from pipeline.frontend.parsing import parse
@@ -204,8 +204,6 @@ def test_a_tool_loop_reaches_every_template_and_results_stay_text(family):
     "source",
     [
         "{{ messages }}",
-        "tools <tool_call><function=f>",
-        "tools <tool_call>f<arg_key>",
         "<tool_call>",
         None,
     ],
