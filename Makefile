@@ -12,9 +12,11 @@ run: .venv/installed-bench
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Real clients, in an environment of their own, against the server from .venv.
+# Real clients, in an environment of their own, against the server from .venv. Some would call
+# home, so they run with only loopback, and the download comes first.
 test-clients: .venv/installed-dev .venv-clients/installed tests/clients/node_modules/installed
-	.venv-clients/bin/python -m pytest tests/clients
+	$(BIN)/python -c 'from tests.conftest import SMOLLM, locate_model; locate_model(SMOLLM)'
+	tests/clients/isolated .venv-clients/bin/python -m pytest tests/clients $(ARGS)
 
 # The GPU's kernels and back end. With no GPU they run in Triton's interpreter, and are only compiled.
 test-cuda: .venv/installed-dev .venv/installed-cuda

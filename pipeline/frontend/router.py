@@ -19,7 +19,7 @@ class Router:
         self._taken = ledger.counters(replicas)  # the prompt tokens that it was not known to hold
         self._index = index
         # Of the latest request, since its choices come in a row and share their prompt.
-        self._prompt: list[int] = []
+        self._salt_and_prompt: tuple[str, list[int]] = "", []
         self._prefixes: Prefixes = []
 
     def trials(self, copy: int) -> Tallies:
@@ -30,8 +30,8 @@ class Router:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""
         if len(self.open) == 1:
             return 0
-        if submit.prompt is not self._prompt:
-            self._prompt = submit.prompt
+        if (submit.cache_salt, submit.prompt) != self._salt_and_prompt:
+            self._salt_and_prompt = submit.cache_salt, submit.prompt.copy()
             self._prefixes = prefixes_of(submit.prompt, submit.cache_salt)
         prefixes = self._prefixes
         held = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}

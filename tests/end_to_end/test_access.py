@@ -101,6 +101,15 @@ def test_keys_share_no_cached_prefix(guarded):
     assert [cached_tokens(guarded, key, [7] * 40) for key in (FIRST, SECOND, FIRST)] == [0, 0, 32]
 
 
+@pytest.mark.parametrize("field", ["cache_salt", "prompt_cache_key"])
+def test_users_of_one_key_share_no_cached_prefix_if_they_have_salts(fake, field):
+    def cached(**salt):
+        reply = fake.post(COMPLETIONS, prompt=[len(field)] * 40, max_tokens=1, **salt)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(**{field: user}) for user in "aba"] + [cached()] == [0, 0, 32, 0]
+
+
 def test_quotas_are_for_each_key_and_a_shared_cache_is_for_all(launch, smollm):
     flags = ["--requests-per-minute", 3, "--tokens-per-minute", 200, "--share-prefix-cache"]
     server = launch(smollm, "--device", "fake", "--api-key", *KEYS, *flags).ready()

@@ -79,6 +79,13 @@ def test_a_call_that_is_cut_off_does_not_pass_for_one_with_no_arguments(agent):
     assert block["text"].startswith('get_weather({"city"')
 
 
+def test_the_end_of_the_context_is_told_from_max_tokens(fake):
+    messages = [{"role": "user", "content": " a" * 8150}]
+    room = 8192 - fake.post(f"{PATH}/count_tokens", messages=messages)["input_tokens"]
+    reasons = [fake.post(PATH, messages=messages, max_tokens=n)["stop_reason"] for n in (room, 999)]
+    assert reasons == ["max_tokens", "model_context_window_exceeded"]
+
+
 def test_only_the_billing_line_is_dropped(fake):
     systems = ["x-anthropic-billing-header: cch=1;\nBe brief.", "Be brief."]
     first, second = (

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import openai
@@ -142,7 +143,16 @@ def test_too_many_logprobs(real):
     assert refusal(real, COMPLETIONS, body)["param"] == "logprobs"
 
 
+def test_a_gzip_body_must_be_whole(fake):
+    whole = gzip.compress(json.dumps(GOOD[COMPLETIONS]).encode())
+    for body, status in ((whole, 200), (whole[:-4], 400), (whole + whole, 400)):
+        assert fake.exchange("POST", COMPLETIONS, body, Content_Encoding="gzip")[0] == status
+
+
 def test_a_body_over_the_limit(fake):
+    many = {"chat_template_kwargs": dict.fromkeys(map(str, range(300_000)), 0)}
+    assert "250000 keys" in refusal(fake, CHAT, GOOD[CHAT] | many, 413)["message"]
+    assert "1250000 values" in refusal(fake, COMPLETIONS, {"prompt": [1] * 2**21}, 413)["message"]
     assert "250000 lists" in refusal(fake, COMPLETIONS, {"prompt": [[]] * 300_000}, 413)["message"]
     assert "8 MiB" in refusal(fake, COMPLETIONS, {"prompt": "x" * 9_000_000}, 413)["message"]
 

@@ -45,12 +45,20 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(real):
     def sample(seed):
         return real.text(prompt="Once upon a time", temperature=1, top_p=0.95, seed=seed)
 
-    seeds = [0, 1, -1, 2**63, 10**30 + 1, 42]
+    seeds = [0, 1, -2, 2**63, 10**30 + 1, 42]
     with ThreadPoolExecutor(12) as pool:
         crowd = list(pool.map(sample, seeds * 2))
     assert crowd == list(map(sample, seeds)) * 2
     assert len(set(crowd)) == len(seeds)
     assert sample(None) != sample(None)
+    assert sample(-1) != sample(-1)
+
+
+def test_do_sample_false_is_greedy(real):
+    greedy = real.text(prompt="Once upon a time", max_tokens=8)
+    assert (
+        real.text(prompt="Once upon a time", max_tokens=8, temperature=2, do_sample=False) == greedy
+    )
 
 
 @pytest.mark.parametrize("narrowest", [{"top_p": 0}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}])

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.server import COMPLETIONS, Launched, eventually, read_reply, strict_json
+from tests.support.server import COMPLETIONS, HI, Launched, eventually, read_reply, strict_json
 
 LONG = {"prompt": "Hi", "max_tokens": 8000, "temperature": 0}
 
@@ -63,21 +63,28 @@ def test_a_timeout_ends_a_generation_with_all_that_it_has(crowded, fake):
     [choice], tokens = reply["choices"], reply["usage"]["completion_tokens"]
     assert (choice["text"], choice["finish_reason"]) == (
         fake.text(prompt="Hi", max_tokens=tokens),
-        "length",
+        "timeout",
     )
 
-    *_, last = crowded.chunks(COMPLETIONS, **LONG, timeout=0.1)
-    assert last["choices"][0]["finish_reason"] == "length"
+    *_, last = crowded.chunks(COMPLETIONS, **LONG, timeout=0.3)
+    assert last["choices"][0]["finish_reason"] == "timeout"
+    response = crowded.post("/v1/responses", input="Hi", timeout=0.3)
+    assert (response["status"], response["incomplete_details"]) == (
+        "incomplete",
+        {"reason": "timeout"},
+    )
+    message = crowded.post("/v1/messages", messages=HI, max_tokens=4000, timeout=0.3)
+    assert message["stop_reason"] == "timeout"
     with crowded.open_socket(COMPLETIONS, **LONG, n=2):
         eventually(lambda: crowded.load("engine", "running") == 2)
-        [queued] = crowded.post(COMPLETIONS, **LONG, timeout=0.1)["choices"]
-    assert (queued["text"], queued["finish_reason"]) == ("", "length")
+        status, raw = crowded.request("POST", COMPLETIONS, LONG | {"timeout": 0.1})
+    assert (status, strict_json(raw)["error"]["code"]) == (504, "timeout")
     crowded.assert_becomes_idle()
 
 
 def test_a_request_cannot_outlast_the_servers_timeout_and_waiting_is_not_slowness(impatient):
     reply = impatient.post(COMPLETIONS, **LONG, timeout=1000)
-    assert reply["choices"][0]["finish_reason"] == "length"
+    assert reply["choices"][0]["finish_reason"] == "timeout"
     assert 0 < reply["usage"]["completion_tokens"] < 8000
 
 

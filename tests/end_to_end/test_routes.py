@@ -68,8 +68,8 @@ def test_tokenize_and_detokenize_equal_transformers(fake, hf_tokenizer):
     for messages, given, meant in (
         (HI, {}, {"add_generation_prompt": True}),
         (HI, {"add_generation_prompt": False}, {}),
-        (prefilled, {}, {"continue_final_message": True}),
-        (prefilled, {"add_generation_prompt": True}, {"add_generation_prompt": True}),
+        (prefilled, {"continue_final_message": True}, {"continue_final_message": True}),
+        (prefilled, {}, {"add_generation_prompt": True}),
     ):
         expected = hf_tokenizer.apply_chat_template(messages, **meant)["input_ids"]
         assert fake.post("/tokenize", messages=messages, **given)["tokens"] == expected
@@ -77,7 +77,7 @@ def test_tokenize_and_detokenize_equal_transformers(fake, hf_tokenizer):
 
 def test_a_prefilled_turn_is_continued(real):
     messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
-    assert real.text(messages=messages, max_tokens=3) == " 4,"
+    assert real.text(messages=messages, max_tokens=3, continue_final_message=True) == " 4,"
 
 
 def test_choices_share_their_prompts_prefill(fake):

@@ -20,6 +20,7 @@ from pipeline.messages import (
     Replaced,
     Replica,
     Shutdown,
+    Submit,
     Tokenized,
 )
 from tests.support.frontend import serving, switchboard
@@ -174,3 +175,41 @@ async def test_a_detokenizer_that_dies_idle_blames_nobody(board, sent):
         board.handle(SERVING)
     board.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
     assert await task == [Event(0, text("fine"), "length", [])]
+
+
+@in_a_loop
+async def test_a_prompt_is_sent_once_for_all_its_choices_also_after_a_crash(board, sent):
+    task = await started(board, prompt=[[5], [6]], n=3, seed=0)
+    board.handle(Deltas([Delta("f/1/1", 7, text("a"), 0)]))
+    board.handle(Replaced("engine", "engine", "next", {}, from_outside=True))
+    board.handle(SERVING)
+    submits = [message for _, message in sent if isinstance(message, Submit)]
+    assert [(each.prompt, len(each.siblings)) for each in submits] == [([5], 2), ([6], 2)] * 2
+    assert [(x.seed, x.output) for x in submits[2].siblings] == [(1 << 48, [7]), (2 << 48, [])]
+    task.cancel()
+
+
+@in_a_loop
+async def test_an_exception_over_one_streams_token_fails_that_stream_alone(board):
+    bad, good = await started(board, prompt=[5]), await started(board, prompt=[6])
+    board.handle(Deltas([Delta("f/1/0", 7, [None], 0), Delta("f/1/1", 7, text("ok"), 0, "stop")]))
+    assert await good == [Event(0, text("ok"), "stop", [])]
+    with pytest.raises(RequestError, match="failed unexpectedly"):
+        await bad
+
+
+@in_a_loop
+async def test_a_reply_that_grows_past_the_limit_is_refused(board, sent):
+    task = await started(board, prompt=[5], max_tokens=90)
+    board.handle(Deltas([Delta("f/1/0", 7, text("x" * 2**20), 0)] * 33))
+    with pytest.raises(RequestError, match="over the limit of 32 MiB"):
+        await task
+    assert sent[-1] == ("engine", Abort("f/1/0"))
+
+
+def test_the_fingerprint_follows_the_engines_arithmetic(board):
+    status = serving([Replica("engine", "old", "ready")])
+    status.copies[1].capacity.arithmetic = "other kernels"
+    other = switchboard("f", board.serving["m"].model, lambda *_: None)
+    other.handle(status)
+    assert other.serving["m"].fingerprint != board.serving["m"].fingerprint

@@ -6,6 +6,7 @@ import pytest
 
 from pipeline.frontend import writes as module
 from pipeline.frontend.http import Channel, send_events
+from pipeline.frontend.stream import Stream
 
 
 class Client:
@@ -81,5 +82,7 @@ def test_what_a_request_sends_itself_comes_after_what_was_waiting():
         yield b"b"
         writes.pieces[client].append(b"c")
 
-    asyncio.run(send_events(Channel(send, None, partial(writes.flush, client)), events()))
+    asyncio.run(
+        send_events(Channel(send, None, partial(writes.flush, client)), Stream(1, 1), events())
+    )
     assert client.chunks == [b"framing", b"a", b"b", b"c", b"framing"]

@@ -59,6 +59,7 @@ class Reply {
       this.#append(".text", delta.content);
     }
     if (reason === "length") this.#ending = "cut off at a limit";
+    if (reason === "timeout") this.#ending = "cut off by a timeout";
     const tokens = chunk.usage?.completion_tokens ?? 0;
     if (tokens > (this.#latest?.tokens ?? 0)) {
       this.#latest = { time, tokens };
