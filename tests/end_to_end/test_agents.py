@@ -71,12 +71,7 @@ def test_a_custom_tool_gets_plain_text_and_its_call_is_taken_back(server):
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
     tools = [{"type": "web_search"}, {"type": "custom", "name": "edit", "format": grammar}]
     [item] = output(server, "Patch it", tools=tools, text={"verbosity": "low"})
-    assert item == {
-        "type": "custom_tool_call",
-        "name": "edit",
-        "input": PATCH,
-        "status": "completed",
-    }
+    assert item == {"type": "custom_tool_call", "name": "edit", "input": PATCH}
     result = {"type": "custom_tool_call_output", "call_id": "c", "output": "Done"}
     as_function = {"type": "function_call", "name": "edit", "call_id": "c"}
     as_function["arguments"] = json.dumps({"input": PATCH})

@@ -19,6 +19,7 @@ class OutputItem:
     """Takes text, from `open` to `close`. Encode each event before asking for the next."""
 
     prefix: ClassVar[str]  # of its id
+    has_status = True  # in OpenAI's type. Any item says if it is not complete
 
     def __init__(self, response_id: str, index: int, **fields: object) -> None:
         self.item: Json = {"id": item_id(self.prefix, response_id, index), **fields}
@@ -42,6 +43,8 @@ class OutputItem:
         self._fill(text := "".join(self._texts))
         yield from self._closed(text)
         self.item["status"] = "completed" if self._is_whole(text, cut_short) else "incomplete"
+        if self.item["status"] == "completed" and not self.has_status:
+            del self.item["status"]
         yield response_event("output_item.done", output_index=self._index, item=self.item)
 
     def _event(self, name: str, **fields: object) -> Json:
@@ -157,6 +160,7 @@ class CustomCall(FunctionCall):
 
     prefix = "ctc"
     type = "custom_tool_call"
+    has_status = False
 
     def _fill(self, text: str) -> None:
         self.item["input"] = custom_input(text) or ""

@@ -112,7 +112,7 @@ class Reply:
 
     async def _end(self, last: Event, usage: Usage) -> None:
         self.response |= {"status": "completed", "usage": _usage(usage)}
-        if last.cut_short or any(item["status"] == "incomplete" for item in self._output):
+        if last.cut_short or any(item.get("status") == "incomplete" for item in self._output):
             reason = "timeout" if last.finish == "timeout" else "max_output_tokens"
             self.response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         await self._on_end(self.response)
