@@ -78,6 +78,9 @@ FORMATS = {
 
 PARIS = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 REPLIES = [
+    {"when": "Call too early", "say": f"<think>\nI need the tool.\n{PARIS}"},
+    {"when": "Call halfway", "say": PARIS.partition("ris")[0]},
+    {"when": "Call in Python", "say": "<tool_call>{'name': 'now', 'at': 1.10, 'utc': True,}"},
     {"when": "21 degrees", "say": "It is warm in Paris."},
     {"when": "<think></think>", "say": "Hello there!"},
     {
