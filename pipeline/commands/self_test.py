@@ -1,96 +1,155 @@
-"""`doctor --self-test`: serves a tiny model on the chosen device and on the CPU, and compares."""
+"""The self-test: serves a tiny model on the chosen device and on the CPU, and compares logprobs.
+
+`doctor --self-test` prints its report. An engine runs this module before a device's first use.
+"""
 
 import json
+import secrets
 import statistics
+import sys
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from pipeline import neuron_host
+from pipeline import logs, neuron_host
 from pipeline.commands.doctor import report_host
-from pipeline.commands.tiny_model import write_tiny_model
+from pipeline.commands.tiny_model import CONTEXT, write_tiny_model
 from pipeline.config import Config, Settings
+from pipeline.engine_proc.backends.first_use import CAUSE_FILE
 from pipeline.errors import StageDiedError, StartupError
+from pipeline.stage import die_with_parent
 from pipeline.supervisor.placement import choose_device
 from pipeline.supervisor.server import Server
 
 # Longer than the window and than the prefill bucket, with a shared start for the prefix cache.
-PROMPTS = [[n * 337 for n in range(length)] for length in (90, 50, 3)]
-OUTPUT_TOKENS = 12
+# The first is long enough for the GPU's tiling for prompts.
+PROMPTS = [[n * 337 % 32768 for n in range(length)] for length in (270, 40, 3)]
+OUTPUT_TOKENS = 16
+# In order, each with its prompts and whether their tokens are scored too.
+CASES = {
+    "one request": (PROMPTS[:1], False),
+    "a cached batch": (PROMPTS, False),
+    "scored prompts": (PROMPTS[1:], True),
+}
+
+Differences = dict[str, list[float]]  # by case, how far each logprob is from the CPU's
 
 
 def self_test(settings: Settings) -> int:
+    """Prints the report, and returns the exit status."""
     settings = choose_device(settings)
     several = settings.device == "neuron" and len(neuron_host.visible_cores()) > 1
     ranks = settings.tensor_parallel_size or (2 if several else 1)
     report_host()
     print(f"{'tested':<21}--device {settings.device} --tensor-parallel-size {ranks}", end=" ")
     print(f"--dtype {settings.dtype}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        write_tiny_model(Path(folder), ranks)
-        common = Settings(
-            model_dir=folder,
-            port=0,
-            dtype=settings.dtype,
-            quantization=settings.quantization,
-            log_level=settings.log_level,
-            log_format=settings.log_format,
-        )
-        tested = replace(
-            common,
-            device=settings.device,
-            tensor_parallel_size=ranks,
-            artifact_dir=folder if settings.device == "neuron" else None,
-        )
-        if settings.device != "cuda":
-            tested = replace(
-                tested, static_shapes=True, prefill_buckets=(32,), batch_buckets=(1, 4)
-            )
-        try:
-            differences = _compare(tested, replace(common, device="cpu"))
-        except (StartupError, StageDiedError, OSError) as error:
-            print(f"{'result':<21}FAILED: {error}")
-            return 1
-
-    largest, median = max(differences), statistics.median(differences)
-    print(f"{'logprob difference':<21}largest {largest:.1e}, median {median:.1e}")
-    # In 16 bits a near-tie can pick another expert, so single tokens may differ by much.
-    passed = (
-        largest < 1e-3
-        if settings.dtype in ("auto", "float32") and not settings.int8
-        else median < 0.1
-    )
-    print(f"{'result':<21}{'PASSED' if passed else 'FAILED: the device disagrees with the CPU'}")
-    return int(not passed)
-
-
-def _compare(tested: Settings, reference: Settings) -> list[float]:
     began = time.monotonic()
-    replies: list[tuple[list[int], Any]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = {"model_dir": folder, "artifact_dir": folder}
+        differences, fault = _test(replace(settings, tensor_parallel_size=ranks, **scratch))
+    print(f"{'took':<21}{time.monotonic() - began:.0f} s")
+    for case, each in differences.items():
+        print(f"{case:<21}{_summary(each)}")
+    print(f"{'result':<21}{f'FAILED: {fault}' if fault else 'PASSED'}")
+    return int(bool(fault))
+
+
+def main() -> int:
+    """For first_use.py, which sends the settings and reads the cause of a failure."""
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    die_with_parent(leftovers=settings.model_dir)
+    if settings.log_level == "info":  # its servers' lines would pass for the real one's
+        settings = replace(settings, log_level="warning")
+    logs.configure("self-test", settings.log_level, settings.log_format)
+    logs.set_title("self-test")
+    if fault := _test(settings)[1]:
+        Path(settings.model_dir, CAUSE_FILE).write_text(fault)
+    return int(bool(fault))
+
+
+def _test(settings: Settings) -> tuple[Differences, str | None]:
+    """Returns the differences, and the fault if any. `model_dir` must be an empty folder."""
+    try:
+        write_tiny_model(Path(settings.model_dir), settings.ranks)
+        differences = _compare(*_tested_and_reference(settings))
+    except (StartupError, StageDiedError, OSError) as error:
+        return {}, str(error)
+    in_fp32 = settings.dtype in ("auto", "float32") and not settings.int8
+    for case, each in differences.items():
+        # In 16 bits a near-tie can pick another expert, so single tokens may differ by much.
+        if not (max(each) < 1e-3 if in_fp32 else statistics.median(each) < 0.1):
+            return differences, f"the device disagrees with the CPU on {case}: {_summary(each)}"
+    return differences, None
+
+
+def _summary(differences: list[float]) -> str:
+    largest, median = max(differences), statistics.median(differences)
+    return f"logprobs differ by up to {largest:.1e}, with a median of {median:.1e}"
+
+
+def _tested_and_reference(settings: Settings) -> tuple[Settings, Settings]:
+    common = Settings(
+        model_dir=settings.model_dir,
+        port=0,
+        api_key=(secrets.token_hex(),),
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        max_num_seqs=4,
+        log_level=settings.log_level,
+        log_format=settings.log_format,
+    )
+    tested = replace(
+        common, device=settings.device, tensor_parallel_size=settings.ranks, skip_self_test=True
+    )
+    if settings.device == "cuda":
+        tested = replace(tested, max_num_batched_tokens=CONTEXT)
+    else:
+        tested = replace(
+            tested,
+            static_shapes=True,
+            prefill_buckets=(32,),
+            batch_buckets=(1, 4),
+            context_buckets=(CONTEXT,),
+        )
+    if settings.device == "neuron":
+        tested = replace(tested, artifact_dir=settings.artifact_dir)
+    return tested, replace(common, device="cpu")
+
+
+def _compare(tested: Settings, reference: Settings) -> Differences:
     with Server(Config.of_one_model(tested)) as server:
-        print(f"{'ready after':<21}{time.monotonic() - began:.0f} s", flush=True)
-        # Cold, then from the cache in a batch, then with every prompt token scored.
-        for prompts, echo in ((PROMPTS[:1], False), (PROMPTS, False), (PROMPTS, True)):
-            scored = _logprobs(server, prompts, max_tokens=OUTPUT_TOKENS, echo=echo)
-            replies += zip(prompts, scored, strict=True)
-    differences = []
+        replies = {
+            case: _logprobs(server, prompts, max_tokens=OUTPUT_TOKENS, echo=echo)
+            for case, (prompts, echo) in CASES.items()
+        }
+    differences: Differences = {case: [] for case in CASES}
     with Server(Config.of_one_model(reference)) as server:
-        for prompt, reply in replies:
-            tokens = prompt + [int(token) for token in reply["tokens"][-OUTPUT_TOKENS:]]
-            [expected] = _logprobs(server, [tokens], max_tokens=0, echo=True)
-            pairs = zip(
-                reply["token_logprobs"][::-1], expected["token_logprobs"][::-1], strict=False
-            )
-            differences += [abs(theirs - ours) for theirs, ours in pairs if theirs is not None]
+        for case, (prompts, _) in CASES.items():
+            for prompt, reply in zip(prompts, replies[case], strict=True):
+                tokens = prompt + [int(token) for token in reply["tokens"][-OUTPUT_TOKENS:]]
+                [expected] = _logprobs(server, [tokens], max_tokens=0, echo=True)
+                # From the end, since a reply may lack the prompt. A first token has no logprob.
+                ours = expected["token_logprobs"][:0:-1]
+                pairs = zip(reply["token_logprobs"][::-1], ours, strict=False)
+                differences[case] += [abs(first - second) for first, second in pairs]
     return differences
 
 
 def _logprobs(server: Server, prompts: list[list[int]], **options: object) -> list[Any]:
     body = {"prompt": prompts, "logprobs": 0, "temperature": 1, "seed": 0} | options
+    [key] = server.config.server.api_key
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    url = f"{server.url}/v1/completions"
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{server.url}/v1/completions", json.dumps(body).encode(), 600) as reply:
+    with direct.open(request, timeout=600) as reply:
         return [choice["logprobs"] for choice in json.load(reply)["choices"]]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

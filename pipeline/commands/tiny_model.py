@@ -14,6 +14,8 @@ from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.weights import Weights
 
+CONTEXT = 320
+
 
 class _Invented(Weights):
     """Makes up each weight that the network asks for."""
@@ -41,7 +43,7 @@ def write_tiny_model(folder: Path, ranks: int) -> None:
         "vocab_size": vocab_size,
         "hidden_size": 128,
         "intermediate_size": 256,
-        "max_position_embeddings": 128,
+        "max_position_embeddings": CONTEXT,
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "full_attention", "full_attention"],
         "sliding_window": 32,

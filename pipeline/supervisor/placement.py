@@ -1,7 +1,9 @@
 """Settles each model's name, device and ranks, and refuses flags that could not take effect."""
 
 import logging
-from collections.abc import Iterator
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -14,9 +16,12 @@ from pipeline.config import Config, Settings, flag_for
 from pipeline.errors import NoRoomError, StartupError
 from pipeline.neuron_host import INSTANCES, SDK_VERSIONS
 from pipeline.sizing.limits import compute_dtype
+from pipeline.stage import spawn
 from pipeline.supervisor.download import default_name, locate_model
 
 log = logging.getLogger(__name__)
+
+BUCKET_SETTINGS = ("prefill_buckets", "batch_buckets", "context_buckets")
 
 
 @contextmanager
@@ -39,9 +44,12 @@ def naming(model: str, config: Config) -> Iterator[None]:
 def settle_models(config: Config) -> Config:
     """Gives each its name and its device. Needs none of their files."""
     server, models = config.server, []
+    auto = _auto_device([each.settings for each in config.models])
     for each in config.models:
         names = each.settings.served_model_name or (default_name(each.settings.model_dir),)
         settings = replace(each.settings, served_model_name=names, api_key=server.api_key)
+        if settings.device == "auto":
+            settings = replace(settings, device=auto)
         with naming(names[0], config):
             models.append(replace(each, settings=choose_device(settings)))
             if not (each.load_at_start or server.admin_key):
@@ -62,19 +70,18 @@ def find_model(settings: Settings) -> tuple[Settings, Model]:
 def choose_device(settings: Settings) -> Settings:
     """Needs no model, so it comes before any download."""
     if settings.device == "auto":
-        settings = replace(settings, device="neuron" if neuron_host.chips() else "cpu")
-    buckets = "prefill_buckets batch_buckets context_buckets"
+        settings = replace(settings, device=_auto_device([settings]))
     if settings.device == "cuda":
-        for name in ("static_shapes", *buckets.split()):
+        for name in ("static_shapes", *BUCKET_SETTINGS):
             if getattr(settings, name):
                 raise StartupError(f"{flag_for(name)} is not for --device cuda: it pads by itself")
         gpu_host.visible_gpus()
     for names, apply, needed in (
-        ("fake_step_ms fake_script", settings.device == "fake", "--device fake"),
-        ("instance_type artifact_dir", settings.device == "neuron", "--device neuron"),
-        (buckets, settings.bucketed, "--static-shapes"),
+        (("fake_step_ms", "fake_script"), settings.device == "fake", "--device fake"),
+        (("instance_type", "artifact_dir"), settings.device == "neuron", "--device neuron"),
+        (BUCKET_SETTINGS, settings.bucketed, "--static-shapes"),
     ):
-        for name in names.split():
+        for name in names:
             if getattr(settings, name) and not apply:
                 raise StartupError(f"{flag_for(name)} needs {needed}")
     if settings.device != "neuron":
@@ -83,6 +90,32 @@ def choose_device(settings: Settings) -> Settings:
     if instance_type and instance_type not in INSTANCES:
         raise StartupError(f"{instance_type} is not supported; these are: {', '.join(INSTANCES)}")
     return replace(settings, instance_type=instance_type)
+
+
+def _auto_device(models: Sequence[Settings]) -> str:
+    """Returns what `auto` means for these models: CUDA only if it can run all of them."""
+    if neuron_host.chips():
+        return "neuron"
+    undecided = [each for each in models if each.device == "auto"]
+    if not undecided or any(each.static_shapes for each in undecided):
+        return "cpu"
+    try:
+        gpus = len(gpu_host.visible_gpus())
+    except StartupError:
+        return "cpu"
+    on_gpus = [each for each in models if each.device in ("auto", "cuda")]
+    needed = sum(each.ranks * each.data_parallel_size for each in on_gpus)
+    obstacle = f"{needed} are needed, and {gpus} are visible" if needed > gpus else _cuda_obstacle()
+    if obstacle:
+        log.warning("--device auto is using the CPU, and not the GPUs: %s", obstacle)
+    return "cpu" if obstacle else "cuda"
+
+
+def _cuda_obstacle() -> str | None:
+    """Returns why torch and Triton cannot use the visible GPUs, if they cannot."""
+    with spawn("pipeline.engine_proc.backends.cuda", os.environ, stderr=subprocess.PIPE) as probe:
+        said = probe.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
+    return (said or f"the check ended with status {probe.returncode}") if probe.returncode else None
 
 
 def for_neuron(settings: Settings) -> Settings:

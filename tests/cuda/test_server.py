@@ -16,7 +16,7 @@ from tests.support.oracle import load_oracle
 from tests.support.scoring import assert_scores_as_transformers, complete
 from tests.support.server import COMPLETIONS, HI, ROOT, SMOLLM
 
-CUDA = ("--device", "cuda", "--kv-cache-gb", 0.5)  # tests share the GPU
+CUDA = ("--device", "cuda", "--kv-cache-gb", 0.5, "--skip-self-test")  # tests share the GPU
 
 
 @pytest.mark.skipif(ON_GPU, reason="the next test does this on the GPU")

@@ -22,6 +22,7 @@ def sdk_environment(folder, cores=None, **versions):
     return {
         "PYTHONPATH": os.pathsep.join(map(str, (STAND_IN, site))),
         "PIPELINE_ARTIFACT_DIR": str(folder / "artifacts"),
+        "PIPELINE_SKIP_SELF_TEST": "1",  # which stress/test_first_use.py runs
         "SPT_NOENV": "1",  # or a process's title overwrites the environment that others can read
         "STAND_IN_LOG": str(folder / "sdk.log"),
         "NEURON_RT_VISIBLE_CORES": f"0-{cores - 1}" if cores else "",

@@ -28,9 +28,11 @@ def interpret():
 def pass_for_a_gpu():
     """For an engine or a rank, which then talk through gloo."""
     interpret()
-    gpu = SimpleNamespace(major=8, multi_processor_count=1)
+    major = int(os.environ.get("STAND_IN_GPU_GENERATION", 8))
+    gpu = SimpleNamespace(name="stand-in", major=major, multi_processor_count=1)
     torch.cuda.is_available, torch.cuda.set_device = lambda: True, lambda _: None
     torch.cuda.get_device_properties, torch.cuda.get_device_name = lambda _: gpu, lambda: "stand-in"
+    torch.cuda.device_count = lambda: 1
     from pipeline.engine_proc.backends import collectives
     from pipeline.engine_proc.backends.cuda import ops, start
 

@@ -13,3 +13,6 @@ def require_cuda() -> None:
         raise StartupError(f"--device cuda: torch {torch.__version__} cannot use a GPU")
     if not find_spec("triton"):
         raise StartupError("--device cuda needs Triton: pip install '.[cuda]'")
+    for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        if gpu.major < 8:
+            raise StartupError(f"--device cuda needs an Ampere GPU or later, not {gpu.name}")

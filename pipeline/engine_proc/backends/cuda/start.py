@@ -18,6 +18,7 @@ from pipeline.engine_proc.backends.collectives import Collectives, Nccl
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
+from pipeline.engine_proc.backends.first_use import require_self_test
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.request import Chunk, Request
 from pipeline.errors import StartupError
@@ -39,13 +40,15 @@ def create_cuda_backend(settings: Settings, model: Model, team: Team) -> CudaBac
         draft_rows=sizing.GPU_DRAFT_ROWS,
         overlaps=True,
     )
+    arithmetic = cuda_arithmetic(settings, dtype)
+    require_self_test(settings, dtype, arithmetic)
     team.load(limits)
     device = load_device(settings, model, limits, team.meeting_file, 0)
     with _naming_memory():
         _warm_up(CudaBackend(limits, device, team.tell))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
     backend = CudaBackend(limits, device, team.tell)
-    backend.arithmetic = cuda_arithmetic(settings, dtype)
+    backend.arithmetic = arithmetic
     return backend
 
 
@@ -65,8 +68,6 @@ def load_device(
 ) -> CudaDevice:
     torch.cuda.set_device(gpu := torch.device("cuda", rank))
     properties = torch.cuda.get_device_properties(gpu)
-    if properties.major < 8:
-        raise StartupError(f"--device cuda needs an Ampere GPU or later, not {properties.name}")
     if "TRITON_CACHE_DIR" not in os.environ:
         os.environ["TRITON_CACHE_DIR"] = str(build_cache.writable_folder("triton", executable=True))
     ranks = Nccl(meeting_file, rank, settings.ranks) if settings.ranks > 1 else Collectives()

@@ -12,6 +12,7 @@ from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
 from pipeline.engine_proc.backends.batch import DeviceTables
+from pipeline.engine_proc.backends.first_use import require_self_test
 from pipeline.engine_proc.backends.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
@@ -29,15 +30,22 @@ log = logging.getLogger(__name__)
 def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
     plan = make_plan(settings, model.architecture)
     plan.check_host(machine.available_memory())
+    arithmetic = neuron_arithmetic(settings, plan.dtype)
+    require_self_test(settings, plan.dtype, arithmetic)
     path = ensure_artifact(settings, model.folder, plan)
 
     os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", "600")
     backend = HostBackend(
         plan.limits, model.architecture.vocab_size, load_device(path, model.folder, plan)
     )
-    backend.arithmetic = neuron_arithmetic(settings, plan.dtype)
+    backend.arithmetic = arithmetic
     backend.warm_up()
-    if (model.defaults.repetition_penalty or 1) != 1:
+    if model.rules:
+        log.warning(
+            "generation_config.json has rules such as suppress_tokens, so all the logits leave "
+            "the device for each request"
+        )
+    elif (model.defaults.repetition_penalty or 1) != 1:
         log.warning(
             "generation_config.json sets a repetition_penalty, so all the logits leave the device "
             "for each request that does not set it to 1"

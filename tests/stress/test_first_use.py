@@ -1,0 +1,47 @@
+"""The self-test before Neuron's first use, against the stand-in."""
+
+import psutil
+import pytest
+
+from pipeline.machine import cache_folder
+from tests.support.neuron import sdk_environment, sdk_events
+from tests.support.server import eventually, is_gone
+
+FLAGS = ["--device", "neuron", "--prefill-buckets", 8, "--batch-buckets", 1]
+FLAGS += ["--max-model-len", 64, "--tensor-parallel-size", 2, "--dtype", "bfloat16"]
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """No result is recorded yet, but the CPU's kernels need not be compiled again."""
+    (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "neuron-pipeline").mkdir()
+    (tmp_path / "neuron-pipeline/kernels").symlink_to(kernels)
+    own = {"XDG_CACHE_HOME": str(tmp_path), "PIPELINE_SKIP_SELF_TEST": "0"}
+    return sdk_environment(tmp_path, cores=2) | own
+
+
+@pytest.mark.timeout(600)
+def test_a_device_that_adds_wrongly_stops_the_start_and_a_pass_is_remembered(
+    launch, gemma, environment, tmp_path
+):
+    faulty = launch(gemma[0], *FLAGS, env=environment | {"STAND_IN_DRIFT": "0.2"})
+    assert faulty.process.wait(300) == 1
+    assert "failed its self-test: the device disagrees with the CPU" in faulty.log.splitlines()[-1]
+    assert not (tmp_path / "artifacts").exists()
+
+    server = launch(gemma[0], *FLAGS, env=environment).ready()
+    assert server.text(prompt=[5, 6], max_tokens=2)
+    server.kill("engine")
+    eventually(lambda: server.log.count("NeuronCores;") == 2, 120)
+    assert server.log.count("running the self-test") == 1
+    assert server.log.count("the self-test passed") == 1
+
+
+def test_a_stop_during_the_self_test_leaves_no_process(launch, gemma, environment, tmp_path):
+    server = launch(gemma[0], *FLAGS, env=environment)
+    eventually(lambda: (tmp_path / "sdk.log").exists() and sdk_events(tmp_path), 120)
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    server.process.terminate()
+    eventually(lambda: all(is_gone(each.pid) for each in family), 30)
+    assert "the self-test passed" not in server.log
