@@ -13,7 +13,7 @@ Json = dict[str, Any]
 DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = {"title", "$schema", "$id", "$comment"}  # they say nothing about a valid value
 # References can multiply a schema's size, so their expansion ends here.
-MAX_GROWTH, MIN_ROOM, MAX_DEPTH = 8, 4096, 32
+MAX_GROWTH, MAX_DEPTH = 4, 32
 TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -41,7 +41,7 @@ class _Expander:
     def __init__(self, root: Json) -> None:
         self.incomplete = False  # some reference is left, so the model needs the definitions
         self._root = root
-        self._room = MIN_ROOM + MAX_GROWTH * len(json.dumps(root))
+        self._room = MAX_GROWTH * len(json.dumps(root))
 
     def expand(self, node: Any, within: tuple[str, ...], depth: int = 0) -> Any:
         """A copy with each reference replaced, except those to the definitions `within`."""

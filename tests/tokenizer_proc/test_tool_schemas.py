@@ -45,7 +45,7 @@ def test_references_that_recur_or_multiply_keep_their_definitions():
     for definitions in ({"0": tree}, doubling, chain):
         function = simplified({"$ref": "#/$defs/0"}, **{"$defs": definitions})
         assert json.dumps(definitions) in function["description"]
-        assert len(json.dumps(function)) < 30 * len(json.dumps(definitions))
+        assert len(json.dumps(function)) < 10 * len(json.dumps(definitions))
 
 
 KEYWORDS = ["type", "properties", "items", "required", "anyOf", "allOf", "$ref", "enum", "const"]
