@@ -1,6 +1,7 @@
 """From a JSON schema to llguidance's grammar. Whatever that allows, the schema allows too."""
 
 import json
+import re
 from functools import partial
 
 from pipeline.checkpoint.matchers import Matchers
@@ -12,8 +13,12 @@ JSON_OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    "json_allow_general_unicode_escapes": False,  # or "\u0061" could repeat the key "a"
+    "json_allow_general_unicode_escapes": False,
 }
+# Even so, an additional key may be "\u0061", and escape what the schema says of "a". Only this
+# prevents that, but a string then cannot have the rarer control characters.
+NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+RARE_CONTROL_CHARACTER = re.compile(r"\\(u00|x)(0|1|7[fF])|\x7f")  # in a schema's JSON
 SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 EXACT = 2**53  # llguidance holds numbers as floats
@@ -29,7 +34,15 @@ def json_grammar(matchers: Matchers, schema: Json) -> Json:
 
 
 def _with_options(schema: Json) -> Json:
-    return {"json_schema": schema | {"x-guidance": JSON_OPTIONS}}
+    options, source = JSON_OPTIONS, json.dumps(schema, ensure_ascii=False)
+    if any(map(_has_two_kinds_of_key, subschemas(schema))):
+        options = options if RARE_CONTROL_CHARACTER.search(source) else options | NO_UNICODE_ESCAPES
+    return {"json_schema": schema | {"x-guidance": options}}
+
+
+def _has_two_kinds_of_key(node: Json) -> bool:
+    declares = node.get("properties") or node.get("patternProperties") or node.get("required")
+    return bool(declares) and node.get("additionalProperties") is not False
 
 
 def _compiles(matchers: Matchers, schema: Json, prefix: str) -> bool:

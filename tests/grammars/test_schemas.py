@@ -15,7 +15,7 @@ from pipeline.messages import Chat, Constraint, Tool
 from tests.support.tokenizer import load_model
 
 NAMES = ["a", "b", "ab", 'q"', "é", ""]
-PATTERNS = ["^a$", "^(a|b)$", "^a", "b$", ".*", "^.*$", "^[ab]{2}$", "^[0-9]+$", "", "^$", "^\\\\$"]
+PATTERNS = ["^a$", "^(a|b)$", "^a", "b$", ".*", "^.*$", "^[ab]{2}$", "^[0-9]+$", "^$", "^\\\\$"]
 VALUES = [None, True, 0, 1, 10, -1, 1.5, "", "a", "ab", "\n", [], [1], {}, {"a": 1}]
 TYPES = ["object", "array", "string", "integer", "number", "boolean", "null"]
 
@@ -105,7 +105,7 @@ class Grammars:
         start = self.matchers.compile(grammar)
         for _ in range(count):
             matcher, text = start.deep_copy(), b""
-            while len(text) < 80:
+            while len(text) < 120:
                 liked = chance.sample(self.favourites, 4) + chance.sample(self.bytes, 3)
                 token = next((id for id in liked if matcher.validate_tokens([id])), None)
                 if token is None:
@@ -152,3 +152,93 @@ def test_generated_schemas(grammars):
             continue
         ended += assert_valid(grammars, schema, grammar, chance, 6)
     assert ended > 300
+
+
+AGE = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
+CLOSED = {"additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        AGE | CLOSED | {"patternProperties": {"^age$": {"minimum": 0}}},
+        AGE | CLOSED | {"patternProperties": {"^(age|id)$": {"type": "integer", "minimum": 0}}},
+        {"allOf": [AGE, CLOSED | {"patternProperties": {"^age$": {"minimum": 0}}}]},
+        {"type": "object", "properties": {"age": AGE}, "patternProperties": {".*": False}},
+    ],
+)
+def test_an_object_with_room_for_no_further_key_ends(grammars, schema):
+    assert assert_valid(grammars, schema, grammars.of_schema(schema), random.Random(0), 20) > 15
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        ({"$ref": "#/$defs/x"}, "refers only to itself"),
+        ({"$anchor": "me", "anyOf": [False, {"$ref": "#me"}]}, "refers only to itself"),
+        (AGE | {"properties": {"age": {"$ref": "#/$defs/x"}}}, "contain itself"),
+        ({"type": "array", "items": {"$ref": "#/$defs/x"}, "minItems": 1}, "contain itself"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+    ],
+)
+def test_a_part_that_cannot_end_well_is_refused(grammars, definition, cause):
+    schema = {"properties": {"a": {"$ref": "#/$defs/x"}}, "$defs": {"x": definition}}
+    with pytest.raises(RequestError, match=cause):
+        grammars.of_schema(schema)
+
+
+def test_a_recursive_schema_that_can_end_is_kept(grammars):
+    schema = AGE | {"properties": {"age": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}}
+    assert grammars.accepts(grammars.of_schema(schema), '{"age": {"age": null}}')
+
+
+def test_an_escape_cannot_make_a_declared_key_an_additional_one(grammars):
+    schema = AGE | {"additionalProperties": True}
+    assert grammars.accepts(grammars.of_schema(schema), '{"age": 1, "é\\n": "old"}')
+    assert not grammars.accepts(grammars.of_schema(schema), '{"age": 1, "\\u0061ge": "old"}')
+    schema["properties"] = {"age": {"const": "\x1b"}}
+    assert grammars.accepts(grammars.of_schema(schema), '{"age": "\\u001B"}')
+
+
+WORD = {"type": "string"}
+PETS = {name: {"properties": {name: WORD}, "required": [name]} for name in ("cat", "dog")}
+
+
+@pytest.mark.parametrize(
+    ("own", "valid", "invalid"),
+    [
+        ({"type": "array", "items": WORD, "uniqueItems": True}, ["a"], [1]),
+        (WORD | {"format": "path", "maxLength": 3}, "/a", "/long"),
+        (WORD | {"pattern": "^(?!x)", "minLength": 1}, "a", ""),
+        (WORD | {"not": {"const": "x"}}, "a", 1),
+        ({"additionalProperties": WORD, "propertyNames": {"maxLength": 1}}, {"a": "b"}, {"a": 1}),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, "a"),
+        ({"oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}]}, {"dog": "a"}, {}),
+        (AGE | CLOSED | {"patternProperties": {"(?=x)": WORD}}, {"age": 1, "x": "a"}, {}),
+        (AGE | {"if": AGE, "then": PETS["cat"]}, {"age": 1, "cat": "a"}, {}),
+        ({"additionalProperties": WORD, "minProperties": 2}, {"a": "", "b": ""}, {"a": 1}),
+        (AGE | {"required": True}, {"age": 1}, {"age": "a"}),
+        ({"type": "integer", "enum": [2**60]}, 2**60, "a"),
+        (WORD | {"$ref": "#/$defs/absent"}, "a", 1),
+        ({"type": "str", "maxLength": 1}, "a", "ab"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, 1, None),
+    ],
+)
+def test_a_required_call_is_held_to_what_can_be_enforced(grammars, own, valid, invalid):
+    schema = {"properties": {"a": own, "b": WORD}, "required": ["a", "b"], "$defs": PETS}
+    grammar = grammars.of_tool(schema)
+    assert grammars.accepts_call(grammar, {"a": valid, "b": ""})
+    assert not grammars.accepts_call(grammar, {"a": valid, "b": 1})
+    assert invalid is None or not grammars.accepts_call(grammar, {"a": invalid, "b": ""})
+    with pytest.raises(RequestError, match="The schema of f"):
+        grammars.of_tool(schema, strict=True)
+
+
+def test_a_required_call_takes_any_generated_schema(grammars):
+    texts = []
+    for seed in range(40):
+        chance = random.Random(seed)
+        grammar = grammars.of_tool({"properties": {"a": random_schema(chance)}, "required": ["a"]})
+        texts += grammars.walks(grammar, chance, 1)
+    assert len(texts) > 10
+    assert all('"arguments": {"a": ' in text for text in texts)

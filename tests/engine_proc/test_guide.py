@@ -1,0 +1,60 @@
+"""The engine with real grammar workers, on the fake device."""
+
+import psutil
+import pytest
+
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.engine_proc.backends.fake import FakeBackend
+from pipeline.messages import Abort
+from tests.support.engine import Driver, make_limits
+from tests.support.server import paused
+from tests.support.tokenizer import load_model
+
+END = frozenset([2])
+LETTERS = "start: /([a-c][d-f]){200}/"
+
+
+@pytest.fixture(scope="module")
+def matchers(smollm):
+    return Matchers(load_model(smollm))
+
+
+def start(matchers, **limits):
+    """An engine, and its broker."""
+    others = psutil.Process().children()
+    choices = [matchers.load().tokenize_str(letter)[0] for letter in "abe"]
+    driver = Driver(FakeBackend(make_limits(**limits), choices), matchers)
+    driver.run("first", [5], 1, grammar=LETTERS)
+    [broker] = [each for each in psutil.Process().children() if each not in others]
+    return driver, broker
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_steps_in_flight": 2}, {"draft_rows": 8}])
+def test_a_late_mask_holds_up_no_other_request_and_changes_no_token(matchers, limits):
+    driver, broker = start(matchers, **limits)
+    expected = driver.run("undisturbed", [5], 90, grammar=LETTERS, stop_token_ids=END)
+    assert len(expected) == 90
+    for id in ("late", "aborted"):
+        driver.submit(id, [5], 90, grammar=LETTERS, stop_token_ids=END)
+    for count in (1, 20, 40, 60):
+        while len(driver.tokens("late")) < count:
+            driver.step()
+        with paused(broker.pid):
+            driver.submit(plain := f"plain {count}", [6], 30)
+            while len(driver.tokens(plain)) < 30:
+                driver.step()
+            driver.engine.handle(Abort("aborted"))
+    driver.finish()
+    assert driver.tokens("late") == expected
+    assert [output.finish for output in driver.outputs["aborted"] if output.finish] == ["abort"]
+    assert driver.engine.load()["kv_blocks_used"] == 0
+
+
+def test_a_grammar_that_fails_ends_only_its_own_request(matchers):
+    driver, _ = start(matchers)
+    expected = driver.run("whole", [5], 20, grammar=LETTERS)
+    driver.submit("resumed", [5], 20, output=expected[:7], grammar=LETTERS)
+    driver.submit("wrong", [5], 20, output=expected[1:7], grammar=LETTERS)
+    driver.finish()
+    assert driver.tokens("resumed") == expected[7:]
+    assert [output.finish for output in driver.outputs["wrong"]] == ["grammar"]
