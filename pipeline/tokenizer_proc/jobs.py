@@ -2,10 +2,15 @@
 
 from collections.abc import Generator
 
+import msgspec
+
 from pipeline.checkpoint.model import Model
+from pipeline.errors import MAX_REPLY_BYTES, reply_too_large
 from pipeline.messages import Chat, Ids, Questions, Texts, Tokenize, Tokenized
 from pipeline.tokenizer_proc.prompts import Prompts
 from pipeline.tokenizer_proc.questions import encode_questions
+
+IDS_PER_STEP = 8192
 
 Steps = Generator[None, None, None]
 
@@ -30,4 +35,16 @@ class Jobs:
             case Questions() as asked:
                 yield from encode_questions(self._prompts, asked, limit, done)
             case Ids(ids):
+                if len(ids) > IDS_PER_STEP:
+                    yield from self._check_text_size(ids)
                 done.text = encoder.decode(ids)
+
+    def _check_text_size(self, ids: list[int]) -> Steps:
+        """The pieces give only the size, since a character can span two of them."""
+        size = 0
+        for start in range(0, len(ids), IDS_PER_STEP):
+            piece = self._prompts.encoder.decode(ids[start : start + IDS_PER_STEP])
+            size += len(msgspec.json.encode(piece))
+            if size > MAX_REPLY_BYTES:
+                raise reply_too_large()
+            yield

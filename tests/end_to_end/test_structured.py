@@ -122,15 +122,24 @@ def test_a_number_may_have_any_length_and_one_that_never_ends_is_cut_short(real,
     assert real.both_ways(**body, max_tokens=30) == ("7" * 30, "length")
 
 
-def test_characters_are_whole_and_nothing_but_a_limit_cuts_a_constraint_short(real, hf_tokenizer):
+def test_characters_are_whole_and_the_model_cannot_end_a_constraint_early(real):
     body = {"messages": HI, **formatted({"const": "ď你好🌶"})}
-    cutters = {
-        "stop": ['"', "好"],
-        "stop_token_ids": hf_tokenizer.encode('"ď'),
-        "logit_bias": {"2": 100},
-    }
-    assert real.both_ways(**body, **cutters) == ('"ď你好🌶"', "stop")
+    assert real.both_ways(**body, logit_bias={"2": 100}) == ('"ď你好🌶"', "stop")
     assert real.both_ways(**body, max_tokens=4) == ('"ď\ufffd', "length")
+
+
+def test_the_clients_stops_apply_beside_a_grammar(real, hf_tokenizer):
+    body = {"prompt": "Hi", "regex": "111X222"}
+    assert real.both_ways(**body, stop="X") == ("111", "stop")
+    assert real.both_ways(**body, stop_token_ids=hf_tokenizer.encode("X")) == ("111", "stop")
+    control = hf_tokenizer.convert_tokens_to_ids("<|im_start|>")
+    strict = [{"type": "function", "function": CLOCK | {"strict": True}}]
+    fields = {"stop_token_ids": [control], "logit_bias": {str(control): 100}}
+    reply = real.post(CHAT, messages=HI, tools=strict, max_tokens=5, **fields)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "stop",
+        1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,7 +148,14 @@ def test_characters_are_whole_and_nothing_but_a_limit_cuts_a_constraint_short(re
         ({"ignore_eos": True, "regex": "a"}, "ignore_eos"),
         ({"min_tokens": 1, "tools": TOOLS, "tool_choice": "required"}, "min_tokens"),
         ({"regex": "a", "guided_choice": ["a"]}, "regex"),
-        ({"regex": "a", "messages": [*HI, {"role": "assistant", "content": "b"}]}, "regex"),
+        (
+            {
+                "regex": "a",
+                "messages": [*HI, {"role": "assistant", "content": "b"}],
+                "continue_final_message": True,
+            },
+            "regex",
+        ),
         (
             {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]},
             "tools",
