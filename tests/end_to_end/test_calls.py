@@ -51,3 +51,22 @@ def test_a_call_to_an_undeclared_tool_is_text(agent):
     assert "tool_calls" not in choice["message"]
     assert '"get_weather"' in choice["message"]["content"]
     assert choice["finish_reason"] == "length"
+
+
+def test_a_chats_logprobs_add_up_to_its_content_and_leave_out_a_call(real):
+    def spelled(choices):
+        entries = [e for each in choices for e in (each["logprobs"] or {}).get("content", ())]
+        return b"".join(bytes(entry["bytes"]) for entry in entries).decode()
+
+    body = {"messages": user("Hi"), "logprobs": True, "max_tokens": 8}
+    text = real.text(**body)
+    stop = text[-5:]
+    for options, expected in (
+        ({"stop": stop}, text.partition(stop)[0]),
+        ({"tools": TOOLS, "tool_choice": "required"}, ""),
+    ):
+        [whole] = real.post(CHAT, **body, **options)["choices"]
+        chunks = [each["choices"][0] for each in real.chunks(CHAT, **body, **options)]
+        assert (
+            spelled([whole]) == spelled(chunks) == (whole["message"]["content"] or "") == expected
+        )
