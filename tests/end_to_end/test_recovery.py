@@ -257,7 +257,7 @@ def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tm
         "4 s",
     ]
     assert "gave up after 6 failed starts" in last
-    assert "tokenizer.json: No such file" in last
+    assert "have changed since they were loaded: tokenizer.json" in last
 
 
 def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
