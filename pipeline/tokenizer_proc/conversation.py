@@ -120,7 +120,9 @@ class Contents:
                 if turn["role"] == "user":  # earlier reasoning is left out, as others do
                     break
                 if turn.get("reasoning_content"):
-                    turn.update(as_parts(turn))
+                    turn.update(as_parts(turn, reasoning=True))
+        if support.text_in_parts:
+            self.turns = list(map(as_parts, self.turns))
 
     def restore(self, rendered: str) -> str:
         """The prompt without the markers, and with each text before the opening of its call."""

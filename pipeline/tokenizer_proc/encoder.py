@@ -31,7 +31,7 @@ class Encoder:
     ) -> None:
         """The control tokens are the special ones, `markers`, and tags in `template_text`."""
         self._tokenizer = tokenizer
-        self.longest_token = max(64, *(len(token.encode()) for token in tokenizer.get_vocab()))
+        self._longest_token = max(64, *(len(token.encode()) for token in tokenizer.get_vocab()))
         added = tokenizer.get_added_tokens_decoder()
         controls = {
             token.content: id
@@ -85,12 +85,12 @@ class Encoder:
 
     def cut(self, text: str, tokens: int) -> tuple[str, str]:
         """As much of a user's text as has this many tokens, and for an error, how many it has."""
-        for prefix in _prefixes(text, tokens):
+        for prefix in _prefixes(text[: _max_characters(tokens)], tokens):
             [encoding] = self._aliased.encode_batch([prefix], add_special_tokens=False)
             if len(encoding) >= tokens + CUT_SLACK:
                 break
         count = len(encoding)
-        kept = text[: encoding.offsets[tokens][0]] if count > tokens else text
+        kept = text[: encoding.offsets[tokens][0]] if count > tokens else prefix
         return kept, str(count) if len(prefix) == len(text) else f"over {count - CUT_SLACK}"
 
     def token_id(self, text: str) -> int | None:
@@ -104,7 +104,7 @@ class Encoder:
 
     def check_size(self, size: int, limit: int, param: str = "messages") -> None:
         """Refuses a text that cannot fit, before any work that grows with its size."""
-        if size > limit * self.longest_token:
+        if size > limit * self._longest_token:
             raise context_overflow(limit, f"the prompt is too long: {size} bytes or more", param)
 
     def shield(self, value: Any, names: bool = False) -> Any:
@@ -141,6 +141,9 @@ def _encode(
     tokenizer: Tokenizer, text: str, limit: int, param: str, add_special_tokens: bool = False
 ) -> list[int]:
     """Tries a huge text's beginning first, so the work is bounded by the context's length."""
+    if len(text) > (most := _max_characters(limit)):
+        detail = f"the prompt is too long: {len(text)} characters, where the limit is {most}"
+        raise context_overflow(limit, detail, param)
     for prefix in _prefixes(text, limit):
         with recorder.span("encode"):
             [encoding] = tokenizer.encode_batch_fast(
@@ -152,6 +155,11 @@ def _encode(
             raise context_overflow(limit, f"the prompt is too long: {count} tokens", param)
     ids: list[int] = encoding.ids
     return ids
+
+
+def _max_characters(tokens: int) -> int:
+    """Far above any real text. Only runs such as spaces reach it, and those are slow to encode."""
+    return 2**20 + 2 * CHARACTERS_PER_TOKEN * tokens
 
 
 def _prefixes(text: str, tokens: int) -> Iterator[str]:

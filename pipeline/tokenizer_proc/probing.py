@@ -37,6 +37,7 @@ class Support(Struct, frozen=True, kw_only=True):
     unanswered_calls: bool = True
     stray_results: bool = True  # that follow no call
     user_after_result: bool = True
+    text_in_parts: bool = False  # it takes content only as a list, as some for images do
     reasoning_in_parts: bool = False  # it shows reasoning only as a part of the content
     sample: str = ""  # all that it wrote for the probes
 
@@ -45,6 +46,7 @@ def probe(template: ChatTemplate, with_tools: bool) -> Support:
     """What the template supports in chats that declare tools, or in those that do not."""
     probes = _Probes(template, [_tool({"type": "string"})] if with_tools else None)
     render, keeps = probes.render, probes.keeps
+    probes.text_in_parts = not keeps("u")
     if not keeps("u"):  # it needs something that no probe has, such as a variable
         return Support()
     developer = bool(re.search("""['"]developer['"]""", template.source)) and keeps("du")
@@ -73,15 +75,18 @@ def probe(template: ChatTemplate, with_tools: bool) -> Support:
         unanswered_calls=keeps("ucu") and probes.opens_a_turn_after("uc"),
         stray_results=keeps("ur") and keeps("uar") and keeps("uaur"),
         user_after_result=keeps("ucru") and probes.closes_the_turn_of_a_result(),
+        text_in_parts=probes.text_in_parts,
         reasoning_in_parts=probes.needs_reasoning_in_parts(),
         sample="".join(probes.rendered),
     )
 
 
-def as_parts(message: Json) -> Json:
-    """An assistant's message with its reasoning in the content, as Mistral's templates take it."""
-    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
-    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
+def as_parts(message: Json, reasoning: bool = False) -> Json:
+    """The message with its content as a list of parts, which may begin with its reasoning."""
+    if isinstance(message["content"], list):
+        return message
+    parts = [{"type": "thinking", "thinking": message["reasoning_content"]}] if reasoning else []
+    return message | {"content": [*parts, {"type": "text", "text": message["content"]}]}
 
 
 TOOL = "qztoolx"
@@ -120,9 +125,12 @@ class _Probes:
     def __init__(self, template: ChatTemplate, tools: list[Json] | None) -> None:
         self._template, self._tools = template, tools
         self.rendered: list[str] = []
+        self.text_in_parts = False
 
     def render(self, messages: list[Json], reply: bool = True, tool: Json | None = None) -> str:
         """The prompt, or nothing if the template refuses the chat."""
+        if self.text_in_parts:
+            messages = list(map(as_parts, messages))
         try:
             text = self._template.render(messages, [tool] if tool else self._tools, reply, {})
         except RequestError:
@@ -181,7 +189,8 @@ class _Probes:
     def needs_reasoning_in_parts(self) -> bool:
         user, turn, result = _chat("utr")
         turn["reasoning_content"] = "qz9x"
-        as_key, in_parts = (self.render([user, each, result]) for each in (turn, as_parts(turn)))
+        as_key = self.render([user, turn, result])
+        in_parts = self.render([user, as_parts(turn, reasoning=True), result])
         # A template that knows no parts prints the list.
         return "qz9x" not in as_key and "qz9x" in in_parts and "'thinking'" not in in_parts
 

@@ -87,6 +87,7 @@ HABITS = {
         "open": "{% if tools and m == last %}{{ tools | tojson }}{% endif %}<t>{{ m.role }}\n",
     },
     "writes a few keywords of a schema": {"tools": _PARAMETERS},
+    "takes content only as parts": {"text": "{% for p in m.content %}{{ p.text }}{% endfor %}"},
     "drops text beside calls": {"text": "{{ m.content if not m.tool_calls }}"},
     "writes text after calls": {"text": "", "close": "{{ m.content }}</t>"},
     "writes one bare call a turn": {

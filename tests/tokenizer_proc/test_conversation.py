@@ -73,7 +73,9 @@ def test_a_chat_that_the_template_renders_rightly_equals_transformers(render):
     assert compared > 40
 
 
-@pytest.mark.parametrize("habit", [each for each in HABITS if each != "refuses any system message"])
+@pytest.mark.parametrize(
+    "habit", sorted(HABITS.keys() - {"refuses any system message", "takes content only as parts"})
+)
 def test_a_plain_chat_equals_transformers(render, habit):
     chat = Chat([{"role": "system", "content": "S"}, user("A"), assistant("B"), user("C")])
     source = template(**HABITS[habit])

@@ -149,7 +149,7 @@ def test_a_long_text_of_long_tokens_is_not_mistaken_for_an_overflow(stage, hf_to
 
 
 def test_a_huge_prompt_is_refused_from_its_beginning(stage):
-    refusal = ask(stage, "hello " * 200_000)
+    refusal = ask(stage, "hello " * 150_000)
     counted = int(refusal.message.split("over ")[1].split()[0])
     assert 8192 <= counted < 20_000
 
@@ -164,10 +164,11 @@ def test_a_huge_prompt_is_refused_from_its_beginning(stage):
     ],
     ids=["prompt", "chat", "question", "option"],
 )
-def test_a_text_that_cannot_fit_is_refused_by_its_size(stage, make):
-    refusal = answer(stage, make(" " * 8_000_000))
+@pytest.mark.parametrize("limit", [8192, 131072])
+def test_a_huge_text_is_refused_by_its_size(stage, make, limit):
+    refusal = answer(stage, make(" " * 8_000_000), limit)
     assert refusal.code == "context_length_exceeded"
-    assert re.search(r"too long: 8\d{6} bytes", refusal.message)
+    assert re.search(r"too long: 8\d{6} (bytes|characters)", refusal.message)
 
 
 def test_a_huge_state_is_measured_from_its_beginning(stage):
