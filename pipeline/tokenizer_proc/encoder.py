@@ -123,7 +123,7 @@ class Encoder:
 
     def shield_name(self, name: str) -> str:
         """Shields a name that a template may put in angle brackets, as in <parameter=NAME>."""
-        name = self.shield(name)
+        name = self._control.sub(self._stand_in_for, name)
         if self._control.match(f"<{name}"):
             name = self._nothing + name
         return name + self._nothing if self._control.search(f"<{name}>") else name
