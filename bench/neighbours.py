@@ -28,7 +28,7 @@ def chain(rule: str, count: int) -> str:
 
 
 def tool(number: int) -> Json:
-    properties = {f"p{n}": {"type": "string"} for n in range(100)}
+    properties = {f"p{n}": {"type": "string"} for n in range(50)}
     return {"function": {"name": f"f{number}", "parameters": {"properties": properties}}}
 
 
@@ -44,13 +44,13 @@ REQUESTS: dict[str, Callable[[], tuple[str, Json]]] = {
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}] * 8000},
     ),
     "16,000 items": lambda: ("/v1/responses", {"input": HI * 16_000}),
-    "1,024 tools of 100 fields": lambda: (
+    "1,024 tools of 50 fields": lambda: (
         CHAT,
         {"messages": HI, "tools": list(map(tool, range(1024)))},
     ),
-    "240,000 keys in a variable": lambda: (
+    "119,000 keys in a variable": lambda: (
         CHAT,
-        {"messages": HI, "chat_template_kwargs": {"x": dict.fromkeys(range(240_000), 0)}},
+        {"messages": HI, "chat_template_kwargs": {"x": dict.fromkeys(range(119_000), 0)}},
     ),
     "240,000 lists in a variable": lambda: (
         CHAT,
