@@ -35,7 +35,7 @@ class BlockPool:
     def find(self, group: int, hashes: Iterable[bytes]) -> "array[int]":
         """The group's blocks with these hashes, up to the first that is not cached."""
         blocks = takewhile(partial(is_not, None), map(self._block_of[group].get, hashes))
-        return array("i", blocks)  # type: ignore[type-var, return-value]
+        return array("i", blocks)  # type: ignore[arg-type]  # None has ended them
 
     def allocate(self, group: int) -> int:
         """Returns a page, with one reference."""

@@ -7,7 +7,15 @@ from transformers import AutoModelForCausalLM
 from pipeline.engine_proc.backends.cuda.device import graph_sizes
 from tests.support.cuda import ON_GPU, cuda_driver, cuda_ops, needs_gpus
 from tests.support.engine import cpu_driver
-from tests.support.families import FAMILIES, WINDOW, prompt_of, snap_to_int8, write_family
+from tests.support.families import (
+    FAMILIES,
+    FULL,
+    SLIDING,
+    WINDOW,
+    prompt_of,
+    snap_to_int8,
+    write_family,
+)
 from tests.support.oracle import load_oracle, oracle_logprobs
 
 INTERPRETED = ("llama", "qwen3 moe", "gemma4 moe")  # between them, every kernel
@@ -35,6 +43,18 @@ def errors(driver, oracle, prompts):
 def test_every_family_equals_transformers(tmp_path, name):
     folder, prompts = write_family(tmp_path, name), [prompt_of(2 * WINDOW + 3), prompt_of(45, 9)]
     assert errors(cuda_driver(folder), load_oracle(folder), [*prompts, prompt_of(3)]).max() < 1e-3
+
+
+def test_layers_of_different_widths_take_each_others_pages(tmp_path):
+    """The second prompt's cached prefix ends inside a page, and it reuses a page of the first."""
+    layers = {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_attention_heads": 2}
+    folder = write_family(tmp_path, "gemma4", num_key_value_heads=1, **layers)
+    driver, oracle = cuda_driver(folder, blocks=5), load_oracle(folder)
+    for id, prompt in (("a", prompt_of(55)), ("b", prompt_of(48) + prompt_of(9, 1))):
+        tokens = driver.run(id, prompt, STEPS // 2 + 1, logprobs=0)
+        expected = oracle_logprobs(oracle, prompt, tokens)[range(len(tokens)), tokens].tolist()
+        assert [score.logprob for score in driver.scores(id)] == pytest.approx(expected, abs=1e-3)
+    assert driver.cached("b") == 48
 
 
 @needs_gpus(1)

@@ -60,7 +60,9 @@ def test_served_it_scores_as_transformers_with_no_recompilation_or_fallback(laun
 @pytest.mark.parametrize(
     ("dtype", "int8"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
-@pytest.mark.parametrize("name", ["gemma4 moe", "llama", "mistral", "qwen3", "qwen3 moe"])
+@pytest.mark.parametrize(
+    "name", ["gemma4 moe", "gemma4, untied", "llama", "mistral", "qwen3", "qwen3 moe"]
+)
 def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dtype, int8):
     shape = read_architecture(write_family(tmp_path, name))
     limits = limits_for(shape, 20, **static_limits(contexts=(64,)))

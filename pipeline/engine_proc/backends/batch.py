@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.request import Chunk
@@ -130,14 +131,15 @@ def check_inputs(inputs: Inputs, limits: Limits, vocab_size: int) -> None:
     if shape not in limits.buckets:
         raise ValueError(f"the shape {shape} was not planned")
     blocks = np.array(limits.spare_blocks)[:, None] + 1
-    tables = [(np.frombuffer(x.blocks, "i"), blocks[x.group]) for x in inputs.table_updates]
-    for name, values, ends in (
+    updates = ((np.frombuffer(x.blocks, "i"), blocks[x.group]) for x in inputs.table_updates)
+    checks: list[tuple[str, ArrayLike, ArrayLike]] = [
         ("token_ids", inputs.token_ids, [vocab_size]),
         ("positions", inputs.positions, [limits.max_model_len]),
         ("output_rows", inputs.output_rows, [tokens]),
         ("slots", inputs.slots, blocks * limits.block_size),
-        *(("block_tables", *each) for each in tables),
-    ):
-        indices = np.reshape(values, (len(ends), -1))
+        *(("block_tables", *each) for each in updates),
+    ]
+    for name, values, ends in checks:
+        indices = np.reshape(values, (np.size(ends), -1))
         if ((indices < 0) | (indices >= ends)).any():
             raise IndexError(f"{name} is out of range in a pass of shape {shape}")

@@ -8,7 +8,15 @@ from pipeline.checkpoint.families import read_architecture
 from pipeline.errors import StartupError
 from tests.support.checkpoints import edit_json
 from tests.support.engine import BEST, cpu_driver, static_limits
-from tests.support.families import FAMILIES, WINDOW, prompt_of, snap_to_int8, write_family
+from tests.support.families import (
+    FAMILIES,
+    FULL,
+    SLIDING,
+    WINDOW,
+    prompt_of,
+    snap_to_int8,
+    write_family,
+)
 from tests.support.oracle import load_oracle, oracle_logprobs
 
 PROMPTS = {"long": prompt_of(3 * WINDOW + 3), "short": prompt_of(5, 9), "scored": prompt_of(41, 4)}
@@ -87,6 +95,22 @@ def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):
     alone.run("again", PROMPTS["long"], 50)
     assert alone.cached("again") == 64
     assert torch.equal(alone.logits("again"), alone.logits("long"))
+
+
+@pytest.mark.parametrize("full_head_size", [8, 24])
+def test_layers_of_different_widths_take_each_others_pages(tmp_path, full_head_size):
+    """Prefixes end inside a page, requests are preempted, and every page is used many times."""
+    layers = {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]}
+    folder = write_family(tmp_path, "gemma4", global_head_dim=full_head_size, **layers)
+    oracle = load_oracle(folder)
+    sharing = {f"shared {n}": prompt_of(48) + prompt_of(5 + 9 * n, n + 1) for n in range(3)}
+    crowd = {f"other {n}": prompt_of(28, 100 + n) for n in range(4)}
+    for variant, limits in ((BEST, {}), (None, static_limits(max_steps_in_flight=2))):
+        driver = cpu_driver(folder, variant, blocks=8, max_num_batched_tokens=40, **limits)
+        for prompts in (crowd, sharing):
+            assert_equals_transformers(driver, oracle, prompts)
+        assert driver.cached("shared 1") == 48
+        assert driver.engine.load()["preemptions"]
 
 
 def test_scoring_resumes_after_a_preemption_in_the_middle_of_a_prompt(gemma):
