@@ -70,6 +70,7 @@ class Broker:
             task.requests.add(message.id)
             self._by_request[message.id] = task
         if task.idle:
+            task.arrived = time.monotonic()
             (self._slow if task.slow else self._quick).add(task)
         task.unsent.append(message)
 
@@ -116,7 +117,7 @@ class Broker:
         if task.sent:
             process.pause()
         else:
-            task.seconds = 0.0
+            task.finish_jobs()
         if not task.idle:
             (self._slow if task.slow else self._quick).add(task)
         task.unmeasured_seconds += seconds

@@ -7,7 +7,10 @@ from pipeline.grammars.process import WorkerProcess
 from pipeline.grammars.protocol import Job
 
 # Of one tenant's tasks in a queue, this many may hold a process. The rest wait for one.
-MAX_STARTED = 16
+MAX_STARTED = 256
+# Tasks that have run for this long go in order of arrival, so that few hold much memory at once.
+LONG_SECONDS = 0.25
+CREDIT_SECONDS, MAX_CREDIT_SECONDS = 0.002, 0.1
 
 
 @dataclass(eq=False)
@@ -20,13 +23,20 @@ class Task:
     process: WorkerProcess | None = None
     unsent: list[Job] = field(default_factory=list)
     sent: deque[Job] = field(default_factory=deque)  # the worker is on the first
-    seconds: float = 0.0  # that it has run since it was last idle
+    arrived: float = 0.0  # when it was last idle
+    seconds: float = 0.0  # that it has run since then
     unmeasured_seconds: float = 0.0  # that it has run since its memory was read
     slow: bool = True  # its last jobs were, or it has yet to compile
+    credit: float = 0.0  # seconds, earned by quick jobs, so that a stream goes before new tasks
 
     @property
     def idle(self) -> bool:
         return not (self.unsent or self.sent)
+
+    def finish_jobs(self) -> None:
+        self.seconds = 0.0
+        earned = min(self.credit + CREDIT_SECONDS, MAX_CREDIT_SECONDS)
+        self.credit = self.credit / 2 if self.slow else earned
 
 
 class RunQueue:
@@ -56,6 +66,9 @@ class RunQueue:
         tenant = next(iter(self._waiting))
         tasks = self._waiting[tenant] = self._waiting.pop(tenant)
         started = [task for task in tasks if task.process]
-        task = min(tasks if len(started) < MAX_STARTED else started, key=lambda task: task.seconds)
+        task = min(
+            tasks if len(started) < MAX_STARTED else started,
+            key=lambda task: (min(task.seconds - task.credit, LONG_SECONDS), task.arrived),
+        )
         self.discard(task)
         return task

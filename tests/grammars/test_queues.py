@@ -9,9 +9,24 @@ def filled(tasks):
 
 
 def test_tenants_take_turns_and_each_runs_first_what_has_run_least():
-    slow, slower, new = (Task("a", None, seconds=seconds) for seconds in (1, 2, 0))
+    slow, slower, new = (Task("a", None, seconds=seconds) for seconds in (0.1, 0.2, 0))
     other = Task("b", None, seconds=3)
     assert list(iter(filled([slower, slow, new, other]).pop, None)) == [new, other, slow, slower]
+
+
+def test_a_stream_with_quick_masks_goes_before_new_tasks_until_they_turn_slow():
+    stream, new = Task("a", None, slow=False), Task("a", None)
+    for slow, first in ((False, stream), (True, new)):
+        for _ in range(20):
+            stream.slow = slow
+            stream.finish_jobs()
+        stream.seconds = 0.01
+        assert filled([new, stream]).pop() is first
+
+
+def test_long_tasks_end_one_after_another():
+    first, second = Task("a", None, arrived=1, seconds=3), Task("a", None, arrived=2, seconds=1)
+    assert filled([second, first]).pop() is first
 
 
 def test_one_tenant_cannot_start_workers_without_bound():

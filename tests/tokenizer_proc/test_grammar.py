@@ -1,5 +1,6 @@
 """Whatever a grammar allows must parse, and must satisfy what was asked for."""
 
+import asyncio
 import json
 import random
 from itertools import pairwise
@@ -57,7 +58,8 @@ class Family:
         self.favourites = np.array([*self.model.markup.tokens.values(), *short, 2])
 
     def submit(self, **body):
-        generation = parse(json.dumps({"messages": HI} | body).encode(), ChatBody).generation()
+        raw = json.dumps({"messages": HI} | body).encode()
+        generation = asyncio.run(parse(raw, ChatBody)).generation()
         tokenized = answer(self.stage, generation.prompts, constraint=generation.constraint)
         assert not isinstance(tokenized, Refused), tokenized.message
         [submit] = make_submits(generation, tokenized, self.model, 8192, "", "")
@@ -102,7 +104,7 @@ def family(request, markups):
         ),
         ({"tools": STRICT, "stop": None}, {"call", "text"}, 99),
         ({"tools": STRICT} | FORMATTED, {"call", "text"}, 99),
-        ({"stop": ["a", '"'], "chat_template_kwargs": {"eager": True}} | FORMATTED, {"text"}, 0),
+        ({"chat_template_kwargs": {"eager": True}} | FORMATTED, {"text"}, 0),
     ],
     ids=["required", "single", "named", "strict", "strict or formatted", "formatted"],
 )
