@@ -9,9 +9,12 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from pipeline.messages import Chat, Tool
+from pipeline.checkpoint.matchers import Matchers
+from pipeline.engine_proc.backends.fake import FakeBackend
+from pipeline.messages import Chat, Constraint, Tool
+from tests.support.engine import Driver, make_limits
 from tests.support.server import COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
-from tests.support.tokenizer import answer, make_stage
+from tests.support.tokenizer import answer, load_model, make_stage
 
 SLOW_MASK = {"regex": "xy" + "a?" * 30000 + "b"}
 SLOW_COMPILE = {
@@ -107,3 +110,37 @@ def test_a_stream_outlives_its_broker_and_its_worker(server, victims):
         status, _, raw = read_reply(link)
     assert (status, json.loads(raw)["choices"][0]["text"]) == (200, expected)
     eventually(lambda: all(is_gone(each.pid) for each in family[1:]))
+
+
+@pytest.fixture
+def lower_limit(tmp_path, monkeypatch):
+    """Changes a constant in the brokers that the test starts."""
+
+    def lower(name, value):
+        source = f"from pipeline.grammars import broker\nbroker.{name} = {value}\n"
+        (tmp_path / "sitecustomize.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return lower
+
+
+def test_past_the_total_of_memory_the_largest_grammar_fails(smollm, lower_limit):
+    lower_limit("TOTAL_MEMORY_BYTES", 20 << 20)
+    stage = make_stage(smollm)
+    large = Constraint("choice", json.dumps([f"choice {n} " * 20 for n in range(16384)]), "field")
+    assert "too much memory" in answer(stage, Chat(HI), constraint=large).message
+    assert answer(stage, Chat(HI), constraint=Constraint("regex", "a", "field")).grammar
+
+
+def test_more_grammars_than_workers_give_the_same_tokens(smollm, lower_limit):
+    def run():
+        driver = Driver(FakeBackend(make_limits(), range(300, 900)), Matchers(load_model(smollm)))
+        for id in "abc":
+            driver.submit(id, [5], 12, grammar=f"start: /([d-z]+{id} )+/")
+        while driver.engine.busy:
+            driver.step()
+        return [driver.tokens(id) for id in "abc"]
+
+    expected = run()
+    lower_limit("MAX_WORKERS", 1)
+    assert (run(), list(map(len, expected))) == (expected, [12, 12, 12])
