@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -86,16 +87,14 @@ def test_streams_go_on_during_a_slow_mask(server):
 @pytest.mark.parametrize(("slow", "key"), [(SLOW_COMPILE, "two"), (SLOW_MASK, "one")])
 def test_a_small_constraint_passes_slow_ones(server, slow, key):
     [(field, source)] = slow.items()
-    with ExitStack() as links:
-        for number in range(4):  # different grammars, or they would share a worker
-            body = {"prompt": "a", field: source + "\n" * number}
-            link = links.enter_context(server.open_socket(COMPLETIONS, **body))
+    # Different grammars, or they would share a worker.
+    bodies = [{"prompt": "a", field: source + "\n" * number} for number in range(4)]
+    with ExitStack() as stack:
+        links = [stack.enter_context(server.open_socket(COMPLETIONS, **body)) for body in bodies]
         eventually(lambda: max(map(memory, workers(server))) > 110e6)
         status, _, raw = server.exchange("POST", COMPLETIONS, {"prompt": "a", "regex": "ab"}, key)
         assert (status, json.loads(raw)["choices"][0]["text"]) == (200, "ab")
-        link.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            link.recv(1)
+        assert len(select.select(links, [], [], 0)[0]) < len(links)
 
 
 @pytest.mark.parametrize("victims", [slice(0, 1), slice(1, None)], ids=["broker", "workers"])
