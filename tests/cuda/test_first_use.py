@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cache import fresh_cache
 from tests.support.cuda import ON_GPU
 from tests.support.families import write_family
 from tests.support.server import ROOT, eventually
@@ -23,10 +24,16 @@ def model(tmp_path, four_gpus):
     return write_family(tmp_path / "model", "llama", num_hidden_layers=1)
 
 
-@pytest.mark.timeout(1200)
+def test_a_gpu_that_disagrees_with_the_cpu_stops_the_start(launch, model, tmp_path):
+    faulty = STAND_IN | fresh_cache(tmp_path) | {"STAND_IN_DRIFT": "0.01"}
+    server = launch(model, *FLAGS, env=faulty)
+    assert server.process.wait(230) == 1
+    assert "cuda failed its self-test: the device disagrees" in server.log.splitlines()[-1]
+
+
 def test_auto_takes_a_gpu_that_passes(launch, model, tmp_path):
-    server = launch(model, *FLAGS, env=STAND_IN | {"XDG_CACHE_HOME": str(tmp_path)})
-    eventually(lambda: "self-test passed" in server.log or server.process.poll() is not None, 1100)
+    server = launch(model, *FLAGS, env=STAND_IN | fresh_cache(tmp_path))
+    eventually(lambda: "self-test passed" in server.log or server.process.poll() is not None, 200)
     assert server.ready().text(prompt=[5, 6], max_tokens=2)
     assert "on 1 x stand-in" in server.log
     [record] = (path for path in tmp_path.glob("*/self-tests/*") if not path.suffix)

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from pipeline.machine import cache_folder
+from tests.support.cache import fresh_cache
 from tests.support.neuron import sdk_environment, sdk_events
 from tests.support.server import eventually, is_gone
 
@@ -13,11 +13,7 @@ FLAGS += ["--max-model-len", 64, "--tensor-parallel-size", 2, "--dtype", "bfloat
 
 @pytest.fixture
 def environment(tmp_path):
-    """No result is recorded yet, but the CPU's kernels need not be compiled again."""
-    (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
-    (tmp_path / "neuron-pipeline").mkdir()
-    (tmp_path / "neuron-pipeline/kernels").symlink_to(kernels)
-    own = {"XDG_CACHE_HOME": str(tmp_path), "PIPELINE_SKIP_SELF_TEST": "0"}
+    own = fresh_cache(tmp_path) | {"PIPELINE_SKIP_SELF_TEST": "0"}
     return sdk_environment(tmp_path, cores=2) | own
 
 

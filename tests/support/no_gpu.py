@@ -33,8 +33,12 @@ def pass_for_a_gpu():
     torch.cuda.is_available, torch.cuda.set_device = lambda: True, lambda _: None
     torch.cuda.get_device_properties, torch.cuda.get_device_name = lambda _: gpu, lambda: "stand-in"
     torch.cuda.device_count = lambda: 1
-    from pipeline.engine_proc.backends import collectives
+    from pipeline.engine_proc.backends import collectives, first_use
     from pipeline.engine_proc.backends.cuda import ops, start
 
     start.CudaOps = lambda _, *rest: ops.CudaOps(torch.device("cpu"), *rest)
     collectives.Nccl.library = "gloo"
+    first_use.SELF_TEST_MODULE = "short_self_test"
+    if drift := float(os.environ.get("STAND_IN_DRIFT", 0)):  # plays a kernel that is wrong
+        attention = ops.CudaOps.attention
+        ops.CudaOps.attention = lambda *operands: attention(*operands) + drift

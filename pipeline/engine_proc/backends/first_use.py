@@ -18,6 +18,7 @@ from pipeline.stage import spawn
 
 log = logging.getLogger(__name__)
 
+SELF_TEST_MODULE = "pipeline.commands.self_test"
 FOLDER = "self-tests"  # in the cache folder
 CAUSE_FILE = "cause.txt"  # in the test's scratch folder, if it fails
 DRIVER_VERSIONS = {"cuda": "/sys/module/nvidia/version", "neuron": "/sys/module/neuron/version"}
@@ -57,7 +58,7 @@ def _run(settings: Settings) -> str | None:
     """Returns why the test failed, if it did. It inherits this engine's GPUs or cores."""
     with (
         tempfile.TemporaryDirectory() as scratch,
-        spawn("pipeline.commands.self_test", os.environ, stdout=2, bufsize=0) as child,
+        spawn(SELF_TEST_MODULE, os.environ, stdout=2, bufsize=0) as child,
     ):
         assert child.stdin
         child.stdin.write(msgspec.json.encode(replace(settings, model_dir=scratch)) + b"\n")
