@@ -66,8 +66,8 @@ class Engine(Stage[ToEngine]):
                     self._report.opened.append(Opened(request.id, message.text_options, output))
                     self._add(request)
             case Abort(id, finish):
-                if request := self._awaiting_mask.pop(id, None):
-                    self._report.outputs.append(request.report(None, finish))
+                if id in self._awaiting_mask:
+                    self._report.outputs.append(self._awaiting_mask.pop(id).report(None, finish))
                 elif last := self._scheduler.abort(id, finish):
                     self._report.outputs.append(last)
             case Replaced("frontend", dead):
