@@ -61,7 +61,10 @@ def test_open_uploads_share_a_budget_and_lock_out_nobody(server):
     ("path", "body"),
     [
         (COMPLETIONS, {"prompt": [LONGEST_TOKEN] * 7000, "n": 256, "echo": True, "stream": True}),
-        (COMPLETIONS, {"prompt": " responsibilities" * 8000, "n": 256, "echo": True, "max_tokens": 1}),
+        (
+            COMPLETIONS,
+            {"prompt": " responsibilities" * 8000, "n": 256, "echo": True, "max_tokens": 1},
+        ),
         ("/detokenize", {"tokens": [LONGEST_TOKEN] * 1_000_000}),
     ],
     ids=["ids", "text", "detokenize"],
