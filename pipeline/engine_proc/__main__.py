@@ -1,5 +1,4 @@
 import gc
-from contextlib import suppress
 from typing import Any
 
 from pipeline.checkpoint.matchers import Matchers
@@ -17,10 +16,9 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     build_cache.fall_back_to(assignment.socket_folder)
     team = Team(assignment.meeting_file, assignment.peers["rank"], mailbox.send)
     backend = create_backend(assignment.settings, assignment.model, team)
-    matchers = Matchers(assignment.model)
-    if assignment.model.has_logits:  # later, it would pause the streams
-        with suppress(ValueError):  # the tokenizer refuses every constraint, and says why
-            matchers.load()
+    guides = Guides(Matchers(assignment.model))
+    if assignment.model.has_logits:  # so that the first constraint need not wait for it
+        guides.preload()
     # A full collection of everything that torch imports would pause the streams.
     gc.collect()
     gc.freeze()
@@ -30,9 +28,7 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
         limits.max_model_len, limits.max_num_seqs, limits.cached_tokens, backend.arithmetic
     )
     mailbox.send(SUPERVISOR, Ready(name, capacity))
-    serve(
-        Engine(name, detokenizer, backend, Guides(matchers), assignment.open_notes()), mailbox, name
-    )
+    serve(Engine(name, detokenizer, backend, guides, assignment.open_notes()), mailbox, name)
 
 
 if __name__ == "__main__":
