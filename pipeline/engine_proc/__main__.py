@@ -1,7 +1,6 @@
 import gc
 from typing import Any
 
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.engine_proc.backends import build_cache, create_backend
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.engine import Engine
@@ -16,7 +15,7 @@ def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     build_cache.fall_back_to(assignment.socket_folder)
     team = Team(assignment.meeting_file, assignment.peers["rank"], mailbox.send)
     backend = create_backend(assignment.settings, assignment.model, team)
-    guides = Guides(Matchers(assignment.model))
+    guides = Guides(assignment.model)
     if assignment.model.has_logits:  # so that the first constraint need not wait for it
         guides.preload()
     # A full collection of everything that torch imports would pause the streams.

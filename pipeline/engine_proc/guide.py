@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from pipeline.checkpoint.matchers import Matchers
+from pipeline.checkpoint.model import Model
 from pipeline.grammars.client import GrammarClient
 from pipeline.grammars.protocol import Advance, Invalid, Lost, Mask, Open, OverLimit
 from pipeline.messages import Sampling
@@ -70,8 +70,8 @@ class Guide:
 class Guides:
     """The guides of an engine. Both its loop and the thread that draws tokens use them."""
 
-    def __init__(self, matchers: Matchers) -> None:
-        self._client = GrammarClient(matchers.model)
+    def __init__(self, model: Model) -> None:
+        self._client = GrammarClient(model)
         self._open: dict[str, Guide] = {}
         self._lock = threading.RLock()
         self.begin_step()

@@ -11,9 +11,9 @@ from contextlib import suppress
 import msgspec
 
 from pipeline import logs
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.checkpoint.model import Model
 from pipeline.grammars.broker import Broker
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Channel, wait
 
 

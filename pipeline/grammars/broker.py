@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
 from pipeline.grammars.protocol import Advance, Channel, Close, Job, Lost, Open, OverLimit, wait
 from pipeline.grammars.queues import RunQueue, Task

@@ -7,8 +7,8 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from pipeline.checkpoint.markup import LLAMA_CALL, Markup
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.errors import RequestError
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Check
 from pipeline.grammars.relaxing import relax
 from pipeline.grammars.schemas import json_grammar

@@ -9,7 +9,7 @@ from typing import NoReturn
 import psutil
 
 from pipeline import logs, machine
-from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Channel
 from pipeline.grammars.worker import CPU_SECONDS, Worker
 

@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import (
     NAMING,

@@ -4,8 +4,8 @@ import json
 import re
 from functools import partial
 
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.grammars.dead_ends import check_references, remove_empty_keys
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.subschemas import Json, listed, subschemas
 
 # No free whitespace, which a small model would write without end, and no approximations.

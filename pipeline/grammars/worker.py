@@ -7,9 +7,9 @@ from functools import lru_cache
 import msgspec
 from llguidance import LLMatcher
 
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.errors import RequestError
 from pipeline.grammars.build import build_grammar
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import (
     Advance,
     Channel,

@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.engine_proc.backends.fake import FakeBackend
+from pipeline.grammars.matchers import Matchers
 from pipeline.messages import Abort
 from tests.support.engine import Driver, make_limits
 from tests.support.server import paused
@@ -23,7 +23,7 @@ def start(matchers, **limits):
     """An engine, and its broker."""
     others = psutil.Process().children()
     choices = [matchers.load().tokenize_str(letter)[0] for letter in "abe"]
-    driver = Driver(FakeBackend(make_limits(**limits), choices), matchers)
+    driver = Driver(FakeBackend(make_limits(**limits), choices), matchers.model)
     driver.run("first", [5], 1, grammar=LETTERS)
     [broker] = [each for each in psutil.Process().children() if each not in others]
     return driver, broker

@@ -7,9 +7,9 @@ from decimal import Decimal
 import jsonschema
 import pytest
 
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.errors import RequestError
 from pipeline.grammars.build import build_grammar
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Check
 from pipeline.messages import Chat, Constraint, Tool
 from tests.support.tokenizer import load_model

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from pipeline.checkpoint.matchers import Matchers
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Check, Mask, Open
 from pipeline.grammars.worker import Worker
 from pipeline.messages import Chat, Constraint, Tool

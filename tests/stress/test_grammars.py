@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.engine_proc.backends.fake import FakeBackend
 from pipeline.messages import Chat, Constraint, Tool
 from tests.support.engine import Driver, make_limits
@@ -133,7 +132,7 @@ def test_past_the_total_of_memory_the_largest_grammar_fails(smollm, lower_limit)
 
 def test_more_grammars_than_workers_give_the_same_tokens(smollm, lower_limit):
     def run():
-        driver = Driver(FakeBackend(make_limits(), range(300, 900)), Matchers(load_model(smollm)))
+        driver = Driver(FakeBackend(make_limits(), range(300, 900)), load_model(smollm))
         for id in "abc":
             driver.submit(id, [5], 12, grammar=f"start: /([d-z]+{id} )+/")
         while driver.engine.busy:

@@ -6,7 +6,6 @@ import msgspec
 import torch
 
 from pipeline.checkpoint.families import read_architecture
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.backend import Plan, load_device
 from pipeline.engine_proc.backends.cpu.build import supported_variants
@@ -87,12 +86,10 @@ def cpu_driver(
 
 
 class Driver:
-    def __init__(self, backend, matchers=None):
+    def __init__(self, backend, model=None):
         self.backend = backend
         self.notes = Notes()
-        self.engine = Engine(
-            "engine", "detokenizer", backend, Guides(matchers or Matchers(None)), self.notes
-        )
+        self.engine = Engine("engine", "detokenizer", backend, Guides(model), self.notes)
         self.outputs = defaultdict(list)
 
     def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):

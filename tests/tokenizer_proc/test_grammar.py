@@ -13,13 +13,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from pipeline.checkpoint.markup import detect_markup
-from pipeline.checkpoint.matchers import Matchers
 from pipeline.checkpoint.vocabulary import read_vocabulary
 from pipeline.detok_proc.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
 from pipeline.frontend.openai.requests import ChatBody
 from pipeline.frontend.parsing import parse
 from pipeline.frontend.submits import make_submits
+from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.schemas import close_objects
 from pipeline.messages import (
     Chat,
