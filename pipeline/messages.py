@@ -326,7 +326,8 @@ class Delta(Record, gc=False):
     stop_string: str | None = None  # the one that ended it
     scheduled_at: float | None = None
     # The token is part of the reasoning: "open" if that goes on after it, "closed" if it ends it.
-    reasoning: Literal["open", "closed"] | None = None
+    # After "opening", the rest of its opening marker is to come, so it cannot be closed yet.
+    reasoning: Literal["opening", "open", "closed"] | None = None
     # With `Parsing.scored`, the tokens now known to be in the answer's text: for each, the offset
     # of its score, and its bytes in that text.
     answer_tokens: list[tuple[int, bytes]] | None = None

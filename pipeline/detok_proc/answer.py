@@ -17,7 +17,10 @@ SEPARATORS_AND_BRACKETS = re.compile(r"[]},;\s]*")  # a list's bracket, or one t
 
 
 class Span(NamedTuple):
-    """A piece of a reply, with its symbols still in it. "broken" says that a call is not whole."""
+    """A piece of a reply, with its symbols still in it.
+
+    "broken" says that a call is not whole. It has the call's name if that was given out.
+    """
 
     kind: PartKind | Literal["broken"]
     text: str
@@ -42,7 +45,7 @@ class AnswerParser:
         # only the exact format, and so would not hold a call that began in another way.
         anywhere, at_start = [symbols.opening], ["{"] * self._unmarked
         if not (options.strict or options.formatted):
-            anywhere += [FUNCTION] * (symbols.markup.family == "qwen-xml")
+            anywhere += [FUNCTION] * (symbols.markup.family in ("qwen-xml", "llama"))
             anywhere += ["{"] * (self._unmarked and in_reasoning)
             at_start += [FENCE, "[" * self._unmarked]
         self._at_start = (*anywhere, *at_start)
@@ -170,9 +173,10 @@ class AnswerParser:
     def _break_off(self) -> Reading[None]:
         """Marks a call as broken. If it was given out, the rest follows as the model wrote it."""
         reader, symbols = self._reader, self._symbols
-        self._spans.append(Span("broken", ""))
         if not self._calls.announced:
+            self._spans.append(Span("broken", ""))
             return self._write_record()
+        self._spans.append(Span("broken", self._calls.name or ""))
         _, marker = yield from reader.copy_until(
             (symbols.closing, symbols.opening), lambda text, _: self._arguments(text)
         )

@@ -172,7 +172,7 @@ class CallReader:
 
     def _arguments(self) -> Reading[None]:
         if (yield from self._reader.peek()) == "{":
-            yield from self._values.value(self._write, keys=self._schema().names or None)
+            yield from self._values.value(self._write, parameters=self._schema())
         else:
             self._write_object((yield from self._whole_value()))
 

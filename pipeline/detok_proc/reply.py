@@ -16,6 +16,7 @@ class ReplyParser:
 
     def __init__(self, symbols: Symbols, options: Parsing) -> None:
         self.thinking = False  # whether the reasoning is open
+        self.in_opening = False  # whether only a part of what opens it has come
         self.satisfied = False  # it has the one call that the request allows
         self._symbols = symbols
         self._options = options
@@ -53,7 +54,9 @@ class ReplyParser:
         was_open, first = self.thinking, (yield from reader.peek())
         # Gemma's opening is a token and then a word, and the token already counts.
         self.thinking |= first == opening[0] and ord(first) in self._symbols.names
+        self.in_opening = not was_open
         self.thinking = (yield from reader.accept(opening)) or was_open
+        self.in_opening = False
         if self.thinking:
             yield from reader.take_while(SPACE)
             calls = yield from self._reasoning()
@@ -101,6 +104,7 @@ class ReplyParser:
             spans = answer.feed(text, last=not text, cut=reader.cut and not text)
             drafts = calls.overruled_by(spans)
             held += spans
+        calls.release_earlier(made=not (reader.cut or any(span.text.strip() for span in held)))
         if drafts or (reader.cut and (self.thinking or not calls.conclusive)):
             self._emit(Span("reasoning", calls.take()))
         elif calls.names:

@@ -27,7 +27,7 @@ class TextStream:
         self.length = 0  # characters so far, sent or held
         self.stops = StopStrings(stop_list or StopList(options.stop)) if options.stop else None
         # As in Delta, for the last token:
-        self.reasoning: Literal["open", "closed"] | None = None
+        self.reasoning: Literal["opening", "open", "closed"] | None = None
         self.answer_tokens: list[tuple[int, bytes]] | None = None
         self._pieces = vocabulary.pieces
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -79,6 +79,8 @@ class TextStream:
         self.reasoning = None
         if has_token and finish != "stop" and (thought or parser.thinking):
             self.reasoning = "open" if parser.thinking else "closed"
+            if parser.in_opening:
+                self.reasoning = "opening"
         if parser.satisfied and finish in (None, "length", "timeout"):
             finish = "stop"
         for span in spans:

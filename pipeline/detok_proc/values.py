@@ -6,8 +6,8 @@ converted. Whatever could have two meanings raises BrokenCallError.
 
 import json
 import re
-from collections.abc import Container
 
+from pipeline.detok_proc.parameters import TYPES, Parameters, type_of
 from pipeline.detok_proc.reader import SPACE, Reader, Reading, Write, read_whole
 from pipeline.detok_proc.symbols import Symbols
 
@@ -36,16 +36,20 @@ class ValueReader:
         self._unquoted = False  # whether the last value was one of Gemma's strings without quotes
 
     def value(
-        self, write: Write, depth: int = 0, keys: Container[str] | None = None
+        self,
+        write: Write,
+        depth: int = 0,
+        parameters: Parameters | None = None,
+        types: set[str] = TYPES,
     ) -> Reading[None]:
-        """Reads any value. `keys` are those that an object is known to have."""
+        """Reads any value. An object may have known `parameters`, and a bare word known `types`."""
         if (yield from self._reader.peek()) in ("{", "["):
-            yield from self._container(write, depth, keys)
+            yield from self._container(write, depth, parameters)
             self._unquoted = False
         elif (yield from self._quoted(write)):
             self._unquoted = False
         else:
-            yield from self._scalar(write, depth)
+            yield from self._scalar(write, depth, types)
 
     def key(self) -> Reading[str]:
         """Reads an object's key, and returns it as JSON."""
@@ -57,24 +61,33 @@ class ValueReader:
             raise BrokenCallError
         return f'"{escape(word.rstrip(), self._symbols)}"'
 
-    def _container(self, write: Write, depth: int, keys: Container[str] | None) -> Reading[None]:
+    def _container(self, write: Write, depth: int, parameters: Parameters | None) -> Reading[None]:
         reader = self._reader
         if depth >= MAX_DEPTH:
             raise BrokenCallError
         write(opening := (yield from reader.take()))
         closing, self._unquoted = "}" if opening == "{" else "]", False
         gap = yield from reader.take_while(SPACE)  # held, since its comma may be a trailing one
+        names, seen = parameters.names if parameters else (), set()
         while not (yield from reader.accept(closing)):
             write(gap)
+            types = TYPES
             if opening == "{":
+                is_json = (yield from reader.peek()) == '"'
                 write(key := (yield from self.key()))
-                if self._unquoted and keys is not None and json.loads(key) not in keys:
+                name = json.loads(key)
+                if self._unquoted and names and name not in names:
                     raise BrokenCallError  # it may be more of that string
+                if name in seen and (self._unquoted or not is_json):
+                    raise BrokenCallError
+                seen.add(name)
+                if parameters and self._symbols.quote and not is_json:
+                    types = parameters.types(name)
                 write((yield from reader.take_while(SPACE)))
                 if not (yield from reader.accept(":")):
                     raise BrokenCallError
                 write(":" + (yield from reader.take_while(SPACE)))
-            yield from self.value(write, depth + 1)
+            yield from self.value(write, depth + 1, types=types)
             gap = yield from reader.take_while(SPACE)
             if (yield from reader.accept(",")):
                 gap += "," + (yield from reader.take_while(SPACE))
@@ -86,13 +99,17 @@ class ValueReader:
     def _word(self) -> Reading[str]:
         return self._reader.take_while(GEMMA_WORD if self._symbols.quote else WORD)
 
-    def _scalar(self, write: Write, depth: int) -> Reading[None]:
+    def _scalar(self, write: Write, depth: int, types: set[str]) -> Reading[None]:
         written = yield from self._word()
         word = CONSTANTS.get(solid := written.rstrip(), solid)
         self._unquoted = not SCALAR.fullmatch(word)
         if depth and not (yield from self._reader.peek()):  # it may be only the start of one
             raise BrokenCallError
-        if not self._unquoted:
+        kind = "number" if self._unquoted else type_of(word)  # what else the word could be
+        if word and "string" in types and kind not in types:
+            self._unquoted = True
+            write(f'"{escape(solid, self._symbols)}"')
+        elif not self._unquoted:
             write(word + written[len(solid) :])
         elif depth and word and self._symbols.quote and not ODD_NUMBER.fullmatch(word):
             write(f'"{escape(word, self._symbols)}"')
@@ -127,12 +144,13 @@ class ValueReader:
                 raise BrokenCallError
             pieces.append(piece)
             write(piece)
-        # In "C:\Users\new" one backslash is plainly itself, so the other may be too.
+        # In "C:\Users\new" one backslash is plainly itself, so the other may be too. The first
+        # is escaped already, so a closing quote would make valid JSON of a wrong value.
         if "" in escapes and not escapes.isdisjoint("\\bfnrtu"):
             raise BrokenCallError
+        write('"')
         if "u" in escapes and re.search("[\ud800-\udfff]", json.loads(f'"{"".join(pieces)}"')):
             raise BrokenCallError  # half of a surrogate pair is no character
-        write('"')
 
     def _escape(self) -> Reading[tuple[str, str]]:
         """Reads what follows a backslash. Returns its letter, or "" if it has none, and JSON."""

@@ -9,6 +9,7 @@ from tests.detok_proc.test_calls import JSON_F, JSON_G, F, G, as_json, damaged, 
 from tests.support.parsing import Reply, call, pairs, parse, symbols
 
 CALL_F, CALL_G = tagged(JSON_F), tagged(JSON_G)
+DRAFT = tagged('{"name": "f", "arguments": {...}}')
 HM = ("reasoning", "Hm.")
 
 
@@ -49,7 +50,15 @@ def test_a_call_that_begins_in_the_reasoning_is_made(family):
         (f"Hm.{CALL_F}</think>One moment.", [HM, *F, ("text", "One moment.")], "stop"),
         (f"Hm.{CALL_F}</think>{CALL_G}", [HM, *F, *G], "stop"),
         (f"<tool_call> it is.{CALL_F}", [("reasoning", "<tool_call> it is."), *F], "stop"),
-        (f"{CALL_G} No.{CALL_F}", [("reasoning", f"{CALL_G} No."), *F], "stop"),
+        (f"{CALL_G} Hm.{CALL_F}", [HM, *G, *F], "stop"),
+        (f"{CALL_G}Hm.{CALL_F}</think>\n", [HM, *G, *F], "stop"),
+        (f"{CALL_F.replace(' ', '')}{CALL_G}Hm.{CALL_F}", [HM, *G, *F], "stop"),
+        (f"{CALL_G}{DRAFT}Hm.{CALL_F}", [("reasoning", f"{CALL_G}{DRAFT}Hm."), *G, *F], "stop"),
+        (
+            f"{CALL_G} No.{CALL_F}</think>A",
+            [("reasoning", f"{CALL_G} No."), *F, ("text", "A")],
+            "stop",
+        ),
         (f"Hm.{CALL_F[:-16]}", [HM, *call("f", '{"a": ')], "broken_call"),
         (tagged('{"name": "x"}'), [("reasoning", tagged('{"name": "x"}'))], "broken_call"),
     ],
@@ -93,7 +102,7 @@ def test_reasoning_still_streams_after_a_mention():
     ("family", "text", "expected"),
     [
         ("hermes", "<think>a\n\nb🌶</think>ok", ["open"] * 9 + ["closed"] + [None] * 3),
-        ("gemma", "<|channel>thought<channel|>a", ["open"] * 8 + ["closed", None, None]),
+        ("gemma", "<|channel>thought<channel|>a", ["opening"] * 7 + ["open", "closed", None, None]),
         ("hermes", "<b>", [None] * 4),
     ],
 )
@@ -120,6 +129,13 @@ def test_reasoning_that_the_frontend_closes_loses_and_repeats_nothing(as_tokens,
         reply.tokens, reply.stream = thought[:budget] + forced + rest, reply.new_stream()
         assert pairs(sent) == reply.read()[0]
         assert pairs(sent)[-1] == ("text", "Yes")
+
+
+@given(st.lists(damaged(), min_size=2, max_size=3), st.booleans())
+def test_any_calls_in_the_reasoning_read_the_same_in_any_tokens(replies, as_tokens):
+    text = " Hm. ".join(text for _, text in replies)
+    parts, _ = parse(replies[0][0], text, "stop", [as_tokens], reasoning="open")
+    assert all(name in "fgh" for kind, name in parts if kind == "call")
 
 
 def answer_tokens(reply, ending="stop"):
