@@ -117,8 +117,8 @@ class Engine(Stage[ToEngine]):
             if (guide := request.guide) and guide.answered and not request.steps_in_flight:
                 del self._awaiting_mask[request.id]
                 guide.late = False
-                if guide.failed:
-                    self._report.outputs.append(request.report(None, "grammar"))
+                if guide.failure:
+                    self._report.outputs.append(request.report(None, guide.failure))
                 else:
                     self._scheduler.add(request)
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from pipeline.checkpoint.model import Model
 from pipeline.grammars.client import GrammarClient
-from pipeline.grammars.protocol import Advance, Invalid, Lost, Mask, Open, OverLimit
-from pipeline.messages import Sampling
+from pipeline.grammars.protocol import Advance, Failed, Invalid, Lost, Mask, Open, OverLimit
+from pipeline.messages import Failure, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,9 @@ MESSAGE_SECONDS = 0.0001  # about what it costs to ask a worker for a mask
 class GrammarError(Exception):
     """There is no mask: the grammar met a limit, or the guide is `late`."""
 
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
 
 class Guide:
     """One request's masks."""
@@ -27,7 +30,7 @@ class Guide:
     def __init__(self, guides: "Guides", opening: Open, prompt_length: int) -> None:
         self.opening = opening  # with all the output so far, to replay it in another worker
         self.mask: bytes | None = None
-        self.failed = False
+        self.failure: Failure | None = None
         self.late = False  # a step went on without its mask. The engine resets this
         self.seconds = 0.0  # for a mask, as a running mean
         self._guides = guides
@@ -35,7 +38,7 @@ class Guide:
 
     @property
     def answered(self) -> bool:
-        return self.failed or self.mask is not None
+        return self.failure is not None or self.mask is not None
 
     @property
     def slow(self) -> bool:
@@ -51,19 +54,19 @@ class Guide:
     def prefetch(self, tokens: Sequence[int]) -> None:
         """Asks for the mask that follows these tokens, unless that has been done."""
         output = self.opening.output
-        if new := list(tokens[self._prompt_length + len(output) :]):
+        if not self.failure and (new := list(tokens[self._prompt_length + len(output) :])):
             output += new
             self.mask = None
             self._guides.send(Advance(self.opening.id, new))
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
         """One bit for each token that may follow these, the lowest first."""
-        if not (self.failed or self.late):
+        if not (self.failure or self.late):
             self.prefetch(tokens)
             self._guides.wait_for(self)
             self.late = not self.answered
-        if self.failed or self.late or self.mask is None:
-            raise GrammarError
+        if self.failure or self.late or self.mask is None:
+            raise GrammarError(self.failure or "grammar")
         return self.mask
 
 
@@ -98,12 +101,13 @@ class Guides:
     def close(self, id: str) -> None:
         with self._lock:
             if guide := self._open.pop(id, None):
-                guide.failed = True  # a step in flight may still ask for its mask
+                guide.failure = "error"  # a step in flight may still ask for its mask
                 self._client.close(id)
 
     def send(self, job: Advance) -> None:
         with self._lock:
-            self._client.send(job)
+            if job.id in self._open:  # the other thread may have just closed it
+                self._client.send(job)
 
     def begin_step(self) -> None:
         self._wait_left, self._reserved = STEP_WAIT_SECONDS, 0.0
@@ -127,7 +131,8 @@ class Guides:
         """Sends the jobs that are queued, and takes the replies that come within this time."""
         with self._lock:
             for reply in self._client.receive(seconds):
-                guide = self._open[reply.id]
+                if not (guide := self._open.get(reply.id)):
+                    continue
                 match reply:
                     case Mask(_, bits, cpu_seconds):
                         guide.seconds += (cpu_seconds - guide.seconds) / 4
@@ -136,4 +141,6 @@ class Guides:
                         self._client.send(guide.opening)
                     case Invalid(id, cause) | OverLimit(id, cause):
                         log.debug("the grammar of request %s failed: %s", id, cause)
-                        guide.failed = True
+                        guide.failure = "grammar"
+                    case Failed():
+                        guide.failure = "error"

@@ -12,6 +12,7 @@ import msgspec
 
 from pipeline import logs
 from pipeline.checkpoint.model import Model
+from pipeline.errors import StartupError
 from pipeline.grammars.broker import Broker
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Channel, wait
@@ -26,7 +27,7 @@ def main() -> None:
             return
         wait([stage], None)
     matchers = Matchers(msgspec.msgpack.decode(frames[0], type=Model))
-    with suppress(ValueError):  # every Check then fails, and says why
+    with suppress(ValueError, StartupError):  # every job then fails, and says why
         matchers.load()
     gc.freeze()  # a collection in a worker would copy every page
     Broker(matchers, stage).serve(frames[1:])

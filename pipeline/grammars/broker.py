@@ -6,7 +6,19 @@ import msgspec
 
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
-from pipeline.grammars.protocol import Advance, Channel, Close, Job, Lost, Open, OverLimit, wait
+from pipeline.grammars.protocol import (
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    Advance,
+    Channel,
+    Close,
+    Failed,
+    Job,
+    Lost,
+    Open,
+    OverLimit,
+    wait,
+)
 from pipeline.grammars.queues import RunQueue, Task
 
 QUICK_SLICE_SECONDS, SLOW_SLICE_SECONDS = 0.005, 0.01
@@ -32,7 +44,11 @@ class Broker:
 
     def serve(self, frames: list[bytes]) -> None:
         """Until the stage ends. `frames` are those that it has sent already."""
+        next_heartbeat = 0.0
         while not self._stage.closed:
+            if (now := time.monotonic()) >= next_heartbeat:
+                self._stage.send(HEARTBEAT)
+                next_heartbeat = now + HEARTBEAT_SECONDS
             for frame in frames:
                 self._handle(self._decoder.decode(frame))
             for queue in (self._quick, self._slow):
@@ -90,7 +106,10 @@ class Broker:
         try:
             process = task.process = self._started.pop(task, None) or self._process_for(task)
         except OSError as error:  # the system's limit on processes or on files
-            return self._end(task, f"could not get a process ({error.strerror})")
+            for job in task.unsent:
+                self._stage.send(Failed(job.id, f"no worker could start ({error.strerror})"))
+            task.unsent = []
+            return self._end(task)
         self._started[task] = process
         if task.sent:
             process.resume()

@@ -5,15 +5,29 @@ import os
 import signal
 import socket
 import subprocess
+import time
 import weakref
 
 import msgspec
 
 from pipeline.checkpoint.model import Model
-from pipeline.grammars.protocol import Channel, Close, Job, Lost, OverLimit, Reply, wait
+from pipeline.grammars.protocol import (
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    Channel,
+    Close,
+    Failed,
+    Job,
+    Lost,
+    Reply,
+    wait,
+)
 from pipeline.stage import spawn
 
 log = logging.getLogger(__name__)
+
+# How long a broker that has jobs may send nothing, before it is killed.
+SILENCE_SECONDS, LOADING_SILENCE_SECONDS = 5.0, 30.0
 
 
 class GrammarClient:
@@ -30,6 +44,8 @@ class GrammarClient:
 
     def send(self, job: Job) -> None:
         """Queues it until `receive`. A request may have one job unanswered."""
+        if not self._unanswered:
+            self.receive()  # a broker that ended while idle must not fail this job
         self.start().send(job)
         self._unanswered.add(job.id)
 
@@ -46,18 +62,24 @@ class GrammarClient:
         broker.channel.flush()
         if seconds > 0:
             wait([broker.channel], seconds)
-        arrived = map(self._decoder.decode, broker.channel.receive())
+        frames = broker.channel.receive()
+        arrived = (self._decoder.decode(frame) for frame in frames if frame != HEARTBEAT)
         replies = [reply for reply in arrived if reply.id in self._unanswered]
         self._unanswered -= {reply.id for reply in replies}
         broker.has_worked |= any(not isinstance(reply, Lost) for reply in replies)
-        if broker.channel.closed:
-            log.warning("the grammar broker has ended, and the next constraint starts another")
+        broker.count_silence(heard=bool(frames), awaited=bool(self._unanswered))
+        if fault := broker.fault:
+            log.warning("the grammar broker %s, and will be replaced", fault)
             broker.stop()
-            cause = "could not be processed, since the grammar broker ended"
+            # The jobs are not retried on brokers that keep failing.
+            cause = f"the grammar broker {fault} before its first answer"
             replies += [
-                Lost(id) if broker.has_worked else OverLimit(id, cause) for id in self._unanswered
+                Lost(id) if broker.has_worked else Failed(id, cause) for id in self._unanswered
             ]
             self._broker, self._unanswered = None, set()
+        for reply in replies:
+            if isinstance(reply, Failed):
+                log.warning("could not constrain request %s: %s", reply.id, reply.cause)
         return replies
 
 
@@ -75,6 +97,23 @@ class _Broker:
         self.channel.flush()
         self.has_worked = False
         self.stop = weakref.finalize(self, _stop, process, ours)
+        self._loaded = False
+        self._silence, self._counted_at = 0.0, time.monotonic()
+
+    @property
+    def fault(self) -> str | None:
+        """Why it must be replaced, if it must."""
+        if self.channel.closed:
+            return "ended"
+        limit = SILENCE_SECONDS if self._loaded else LOADING_SILENCE_SECONDS
+        return f"was silent for {limit:g} s" if self._silence > limit else None
+
+    def count_silence(self, *, heard: bool, awaited: bool) -> None:
+        now = time.monotonic()
+        # A long gap is the stage's own, and it may not have sent all of a job before it.
+        gap, self._counted_at = min(now - self._counted_at, HEARTBEAT_SECONDS), now
+        self._silence = self._silence + gap if awaited and not heard else 0.0
+        self._loaded |= heard
 
 
 def _stop(process: subprocess.Popen[bytes], connection: socket.socket) -> None:

@@ -9,7 +9,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pipeline.checkpoint.files import read_text
 from pipeline.checkpoint.model import Model
-from pipeline.errors import StartupError
 
 
 class Matchers:
@@ -18,16 +17,16 @@ class Matchers:
         self._tokenizer: LLTokenizer | None = None
 
     def load(self) -> LLTokenizer:
-        """Takes a moment the first time. Raises ValueError if llguidance cannot use the model's."""
+        """Takes a moment the first time.
+
+        Raises ValueError if llguidance cannot use the model's, and StartupError if it has changed.
+        """
         model = self.model
         if not model.eos_token_ids:
             raise ValueError("the model has no end token")
         if self._tokenizer is None:
-            try:  # this can be long after the start
-                source = read_text(Path(model.folder, "tokenizer.json"))
-                model.check_tokenizer()
-            except StartupError as error:
-                raise ValueError(str(error)) from None
+            source = read_text(Path(model.folder, "tokenizer.json"))
+            model.check_tokenizer()  # this can be long after the start
             ends = sorted(model.eos_token_ids)
             self._tokenizer = LLTokenizer(source, model.architecture.vocab_size, ends)
         return self._tokenizer

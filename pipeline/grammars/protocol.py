@@ -9,6 +9,8 @@ import msgspec
 from pipeline.messages import Chat, Constraint, Message, Reasoning
 
 HEADER = 4  # bytes, for the length of a frame
+HEARTBEAT = b""  # a frame that the broker sends when it has loaded, and while it has jobs
+HEARTBEAT_SECONDS = 0.5
 
 
 class Check(Message):
@@ -79,6 +81,13 @@ class OverLimit(Message):
     cause: str  # completes "The schema or grammar ..."
 
 
+class Failed(Message):
+    """The job could not be done, through no fault of the request's."""
+
+    id: str
+    cause: str  # for the log
+
+
 class Lost(Message):
     """The worker ended for another reason. Send the Check again, or an Open with all the output."""
 
@@ -86,7 +95,7 @@ class Lost(Message):
 
 
 Job = Check | Open | Advance
-Reply = Checked | Mask | Invalid | OverLimit | Lost
+Reply = Checked | Mask | Invalid | OverLimit | Failed | Lost
 
 
 class Channel:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 from llguidance import LLMatcher
 
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, StartupError
 from pipeline.grammars.build import build_grammar
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import (
@@ -16,6 +16,7 @@ from pipeline.grammars.protocol import (
     Check,
     Checked,
     Close,
+    Failed,
     Invalid,
     Job,
     Mask,
@@ -58,6 +59,8 @@ class Worker:
                     return self._mask(id, tokens)
         except RequestError as error:
             return Invalid(job.id, error.message, error.param)
+        except StartupError as error:
+            return Failed(job.id, str(error))
 
     def _mask(self, id: str, tokens: list[int]) -> Mask:
         began = time.thread_time()

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from pipeline.checkpoint.model import Model
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, unexpected_failure
 from pipeline.grammars.client import GrammarClient
-from pipeline.grammars.protocol import Check, Checked, Invalid, Lost, OverLimit, Reply
+from pipeline.grammars.protocol import Check, Checked, Failed, Invalid, Lost, OverLimit, Reply
 from pipeline.messages import Chat, Refused, Tokenize, Tokenized
 
 
@@ -54,6 +54,8 @@ class GrammarChecks:
             case OverLimit(id, cause):
                 param = check.constraint.field if check.constraint else "tools"
                 return Refused.because(id, RequestError(f"The schema or grammar {cause}.", param))
+            case Failed(id):
+                return Refused.because(id, unexpected_failure())
             case Lost():
                 self._send(check, done)
         return None

@@ -4,8 +4,9 @@ import psutil
 import pytest
 
 from pipeline.engine_proc.backends.fake import FakeBackend
+from pipeline.engine_proc.guide import GrammarError, Guides
 from pipeline.grammars.matchers import Matchers
-from pipeline.messages import Abort
+from pipeline.messages import Abort, Sampling
 from tests.support.engine import Driver, make_limits
 from tests.support.server import paused
 from tests.support.tokenizer import load_model
@@ -58,3 +59,15 @@ def test_a_grammar_that_fails_ends_only_its_own_request(matchers):
     driver.finish()
     assert driver.tokens("resumed") == expected[7:]
     assert [output.finish for output in driver.outputs["wrong"]] == ["grammar"]
+
+
+def test_a_closed_guide_asks_for_no_mask(matchers):
+    guides, sampling = Guides(matchers.model), Sampling(max_tokens=9, grammar=LETTERS)
+    closed, other = (guides.open(id, "", sampling, [5], 1) for id in ("closed", "other"))
+    guides.close("closed")
+    closed.prefetch([5, 6])  # as when a step that was in flight is committed
+    while not other.answered:
+        guides.exchange(1)
+    assert other.allowed([5])
+    with pytest.raises(GrammarError):
+        closed.allowed([5, 6])

@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from pipeline.engine_proc.backends.fake import FakeBackend
+from pipeline.grammars import client
 from pipeline.messages import Chat, Constraint, Tool
 from tests.support.engine import Driver, make_limits
 from tests.support.server import COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
@@ -142,3 +144,54 @@ def test_more_grammars_than_workers_give_the_same_tokens(smollm, lower_limit):
     expected = run()
     lower_limit("MAX_WORKERS", 1)
     assert (run(), list(map(len, expected))) == (expected, [12, 12, 12])
+
+
+def both_stages(folder):
+    """Returns a function that gives each stage a constraint, and returns how each answered."""
+    stage = make_stage(folder)
+    driver = Driver(FakeBackend(make_limits(), range(300, 900)), load_model(folder))
+
+    def ask(id):
+        driver.submit(id, [5], 3, grammar="start: /[a-z ]+/")
+        while driver.engine.busy:
+            driver.step()
+        checked = answer(stage, Chat(HI), constraint=Constraint("regex", "a", "field"))
+        return getattr(checked, "status", 200), driver.outputs[id][-1].finish
+
+    return ask
+
+
+def test_a_frozen_broker_is_replaced(smollm, monkeypatch, caplog):
+    monkeypatch.setattr(client, "SILENCE_SECONDS", 1.5)
+    others, ask = psutil.Process().children(), both_stages(smollm)
+    assert ask("before") == (200, "length")
+    brokers = [each for each in psutil.Process().children() if each not in others]
+    for broker in brokers:
+        broker.suspend()
+    assert ask("after") == (200, "length")
+    assert [is_gone(broker.pid) for broker in brokers] == [True, True]
+    assert caplog.text.count("was silent") == 2
+
+
+def test_a_busy_broker_is_not_taken_for_frozen(smollm, monkeypatch, caplog):
+    monkeypatch.setattr(client, "SILENCE_SECONDS", 1.5)
+    slow = Constraint("grammar", SLOW_COMPILE["grammar"], "field")
+    assert answer(make_stage(smollm), Chat(HI), constraint=slow).status == 400
+    assert "was silent" not in caplog.text
+
+
+def test_a_broker_that_ends_while_loading_is_the_servers_fault(smollm, lower_limit, caplog):
+    lower_limit("Broker", None)
+    assert both_stages(smollm)("id") == (500, "error")
+    assert caplog.text.count("broker ended before its first answer") == 2
+
+
+def test_a_changed_tokenizer_is_the_servers_fault_until_it_is_restored(smollm, tmp_path, caplog):
+    folder = shutil.copytree(smollm, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    ask, file = both_stages(folder), folder / "tokenizer.json"
+    original = file.read_bytes()
+    file.write_bytes(original + b" ")
+    assert ask("changed") == (500, "error")
+    assert caplog.text.count("have changed since they were loaded: tokenizer.json") == 2
+    file.write_bytes(original)
+    assert ask("restored") == (200, "length")

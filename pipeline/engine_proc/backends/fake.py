@@ -109,8 +109,8 @@ class FakeBackend(Backend):
             return Result(token)
         try:
             allowed = int.from_bytes(request.guide.allowed(request.tokens), "little")
-        except GrammarError:
-            return Result(failure="grammar")
+        except GrammarError as error:
+            return Result(failure=error.failure)
         # The pick, or else an end, or else the next token that the grammar allows.
         ends = [end for end in request.sampling.stop_token_ids if allowed >> end & 1]
         if ends and not allowed >> token & 1:

@@ -166,8 +166,8 @@ class HostBackend(Backend):
     def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
         try:
             return self._result(chunk, index)
-        except GrammarError:
-            return Result(failure="grammar")
+        except GrammarError as error:
+            return Result(failure=error.failure)
         except Exception:  # if the device is at fault, the next pass will show it
             log.exception("could not draw a token for request %s", chunk.request.id)
             return Result(failure="error")

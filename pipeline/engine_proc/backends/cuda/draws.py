@@ -72,8 +72,8 @@ class Draws:
                 raise IndexError("a token id is past the vocabulary")
             if request.guide:
                 self._masks[row] = request.guide.allowed(request.tokens)
-        except GrammarError:
-            self._failures[row] = Result(failure="grammar")
+        except GrammarError as error:
+            self._failures[row] = Result(failure=error.failure)
         except Exception:
             log.exception("could not draw a token for request %s", request.id)
             self._failures[row] = Result(failure="error")
