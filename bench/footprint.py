@@ -14,7 +14,8 @@ from workloads import NAMED
 def resident_gb(pid: int) -> float:
     """Summed RSS, so a library that several processes share is counted for each."""
     supervisor = psutil.Process(pid)
-    return sum(each.memory_info().rss for each in (supervisor, *supervisor.children())) / 1e9
+    processes = supervisor, *supervisor.children(recursive=True)
+    return sum(each.memory_info().rss for each in processes) / 1e9
 
 
 def main() -> None:

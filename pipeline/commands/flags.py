@@ -12,7 +12,7 @@ from msgspec.structs import FieldInfo
 from pipeline import VERSION
 from pipeline.commands.config_file import Layers, read_file
 from pipeline.commands.values import convert_text
-from pipeline.commands.variables import VARIABLES, check_spelling
+from pipeline.commands.variables import VARIABLES, check_spelling, config_path
 from pipeline.config import ACCESS_SETTINGS, Config, Settings, flag_for
 from pipeline.errors import StartupError
 
@@ -94,7 +94,7 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
             given[field.name] = convert_text(field.name, flags[field.name], flag_for(field.name))
     if flags["config"] == "":  # an unset shell variable, and the file may hold the keys
         parser.error("--config is empty")
-    path = flags["config"] or environment.get("PIPELINE_CONFIG")
+    path = flags["config"] or config_path(environment)
     config = (read_file(path) if path else Layers()).under(given)
     if not config.models[0].settings.model_dir and name != "doctor":
         parser.error("--model-dir is required, or a --config file that declares a model")

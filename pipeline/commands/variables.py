@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from pipeline.commands.values import TYPES
 from pipeline.config import ACCESS_SETTINGS
@@ -23,6 +23,16 @@ SUBJECT_SYNONYMS = re.compile(
     r"|(TLS|SSL|HTTPS)(CERT|CRT|(PRIVATE)?KEY)"
     r"|^(KEY|CERT|CERTIFICATE)S?(FILE|PATH)?$"
 )
+# Any name that is about one letter from one of these is misspelt too.
+WHOLE_NAMES = [name for name in ACCESS_VARIABLES if name.startswith("PIPELINE_")]
+WHOLE_NAMES += [f"PIPELINE_CONFIG{suffix}" for suffix in ("", "_FILE", "_PATH")]
+
+
+def config_path(environment: Mapping[str, str]) -> str | None:
+    """PIPELINE_CONFIG. An empty one is refused, since the file may hold the keys."""
+    if (path := environment.get("PIPELINE_CONFIG")) == "":
+        raise StartupError("PIPELINE_CONFIG is empty: give it a path, or unset it")
+    return path
 
 
 def check_spelling(variables: Iterable[str]) -> None:
@@ -31,13 +41,16 @@ def check_spelling(variables: Iterable[str]) -> None:
         shown = re.split(r"(?<=\w)[^\w.-]", variable)[0]  # a key could follow a stray colon
         raise StartupError(
             f"the variable {shown!r} is not one that this server reads, so rename or unset it. "
-            f"Keys and TLS are set by exactly {', '.join(ACCESS_VARIABLES)}"
+            f"Keys and TLS are set by exactly {', '.join(ACCESS_VARIABLES)}, or by the file "
+            "in PIPELINE_CONFIG"
         )
 
 
 def _is_misspelt(variable: str) -> bool:
-    if variable in VARIABLES or SERVICE_LINK.fullmatch(variable):
+    if variable in (*VARIABLES, "PIPELINE_CONFIG") or SERVICE_LINK.fullmatch(variable):
         return False
+    if difflib.get_close_matches(variable.upper(), WHOLE_NAMES, cutoff=0.93):
+        return True
     words = re.findall(r"[A-Z0-9]+", variable.upper())
     whole = "".join(words)
     prefixes = [prefix for prefix in (*PREFIXES, "NEURON") if whole.startswith(prefix)]

@@ -11,13 +11,14 @@ from starlette.requests import Request
 
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.json_limits import check_shape
-from pipeline.frontend.visit import Visit, this_visit
+from pipeline.frontend.visit import this_visit
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large, yield_to_streams
 
 MAX_BODY_BYTES = 8 << 20
 BUDGET_BYTES = 192 << 20  # for the bodies of all open requests at one frontend
-# Beyond the budget, for small bodies and for keys that hold little, which a flood would lock out.
-RESERVE_BYTES = 64 << 20
+# So that a flood locks out nobody, small bodies may pass the budget by this much, and keys that
+# hold little by twice as much.
+RESERVE_BYTES = 32 << 20
 
 
 class BodyBudget:
@@ -32,16 +33,17 @@ class BodyBudget:
         """Gives the body's JSON, whose shape is within the limits. Raises RequestError."""
         visit, tenant = this_visit(), request.user
         try:
-            yield await self._read(request, visit)
+            yield await self._read(request)
         finally:
             self._total -= visit.body_bytes
             self._by_tenant[tenant] -= visit.body_bytes
 
-    async def _read(self, request: Request, visit: Visit) -> bytearray:
+    async def _read(self, request: Request) -> bytearray:
         _check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for part in request.stream():
-            self._take(len(part), visit, request.user)
+            _check_size(len(body) + len(part))
+            self.take(len(part), request.user)
             body += part
         if body.startswith(b"--") and "multipart/" in request.headers.get("content-type", ""):
             message = "The body must be JSON: forms, images, audio and files are not supported."
@@ -51,21 +53,29 @@ class BodyBudget:
             if len(plain := _decompressed(body, encoding, LARGE_BYTES)) > LARGE_BYTES:
                 await yield_to_streams()
                 plain = _decompressed(body, encoding, MAX_BODY_BYTES)
+            _check_size(len(plain))
+            self.take(len(plain) - len(body), request.user)
             body = bytearray(plain)
-            self._take(len(body) - visit.body_bytes, visit, request.user)
         await yield_if_large()
         check_shape(body, "The body")
         return body.removeprefix(codecs.BOM_UTF8)
 
-    def _take(self, size: int, visit: Visit, tenant: str) -> None:
-        _check_size(own := visit.body_bytes + size)
-        modest = own <= LARGE_BYTES or self._by_tenant[tenant] + size <= MAX_BODY_BYTES
-        if size > 0 and self._total + size > BUDGET_BYTES + RESERVE_BYTES * modest:
+    def take(self, size: int, tenant: str) -> None:
+        """Counts more bytes for the current request, such as stored ones that it refers to."""
+        visit, limit = this_visit(), BUDGET_BYTES
+        if self._by_tenant[tenant] + size <= MAX_BODY_BYTES:
+            limit += 2 * RESERVE_BYTES
+        elif visit.body_bytes + size <= LARGE_BYTES:
+            limit += RESERVE_BYTES
+        if size > 0 and self._total + size > limit:
             message = f"Open requests' bodies are over the limit of {BUDGET_BYTES >> 20} MiB."
             raise too_many_requests(message, "memory_full", 1)
-        visit.body_bytes = own
+        visit.body_bytes += size
         self._total += size
         self._by_tenant[tenant] += size
+
+
+budget = BodyBudget()
 
 
 def _decompressed(body: bytearray, encoding: str, limit: int) -> bytes:

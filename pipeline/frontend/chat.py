@@ -1,7 +1,6 @@
 """What every dialect's conversation becomes: turns as chat templates expect them, and tools."""
 
 import base64
-import mimetypes
 import re
 from typing import Annotated, Any, Literal
 
@@ -21,7 +20,7 @@ MAX_ITEMS = 16384  # messages, content parts and tool calls, in all
 MAX_TOOL_COUNT = 1024
 MAX_TOOLS = Meta(max_length=MAX_TOOL_COUNT)
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
-TEXT_MEDIA_TYPE = re.compile(r"text/|application/(\S*\+|x-)?(json|xml|yaml|toml|javascript|sh)\b")
+NULL = msgspec.Raw(b"null")
 VERBOSITY: dict[Verbosity | None, str] = {
     "low": "Keep your answers short.",
     "high": "Give thorough, detailed answers.",
@@ -50,14 +49,26 @@ def unsupported_part(kind: str, field: str) -> RequestError:
 def file_text(name: str | None, data: str | None, field: str) -> str:
     """The text of a file that is sent in base64, bare or as a data URL, below its name."""
     header, _, encoded = (data or "").rpartition(";base64,")
-    media_type = header.removeprefix("data:") or mimetypes.guess_type(name or "")[0] or "text/"
-    if not data or not TEXT_MEDIA_TYPE.match(media_type[:100]):
-        raise unsupported_part(media_type if data else "file", field)
+    media_type = header.removeprefix("data:")
+    if not data or media_type.startswith(("image/", "audio/", "video/")):
+        raise unsupported_part(media_type or "file", field)
     try:
-        text = base64.b64decode(encoded).decode("utf-8-sig")
+        text = base64.b64decode(encoded.replace("\n", ""), validate=True).decode("utf-8-sig")
     except ValueError:
-        raise RequestError(f"`{field}` is not UTF-8 text in base64.", field) from None
+        message = f"`{field}` is not UTF-8 text in base64, and other files are not supported."
+        raise RequestError(message, field) from None
+    if text.startswith("%PDF-"):
+        raise unsupported_part("application/pdf", field)
     return lines(name, text)
+
+
+def arguments_text(raw: msgspec.Raw, field: str) -> str | None:
+    """A call's arguments as the client wrote them, whether as an object or inside a string."""
+    try:
+        text = bytes(raw).decode()
+        return msgspec.json.decode(text, type=str | None) if text[0] in '"n' else text
+    except ValueError as error:
+        raise RequestError(f"`{field}` has a call with invalid text: {error}.", field) from None
 
 
 def lines(*texts: str | None) -> str:

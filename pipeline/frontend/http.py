@@ -12,14 +12,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from pipeline.frontend.bodies import BodyBudget
+from pipeline.frontend.bodies import budget
 from pipeline.frontend.parsing import Shape, parse
 from pipeline.frontend.stream import Stream, WriteNow, single_line
 from pipeline.frontend.yielding import yield_if_large
 
 Body = TypeVar("Body")
-
-_bodies = BodyBudget()
 
 
 class Channel(NamedTuple):
@@ -86,7 +84,7 @@ class Cancellable(Generic[Body]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            async with _bodies.reading(Request(scope, receive)) as raw:
+            async with budget.reading(Request(scope, receive)) as raw:
                 body = await parse(raw, self._shape)
                 del raw  # a stream can last long
                 await yield_if_large()

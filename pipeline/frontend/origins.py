@@ -32,7 +32,7 @@ def checks_host(address: str, settings: Settings) -> bool:
     try:
         loopback = ip_address(address).is_loopback
     except ValueError:
-        loopback = address == "localhost"
+        return False
     return loopback and not settings.api_key and "*" not in settings.allowed_hosts
 
 

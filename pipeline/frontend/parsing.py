@@ -28,14 +28,22 @@ async def parse(raw: bytes | bytearray, shape: Shape[T]) -> T:
         await yield_if_large()
         fields = msgspec.json.decode(raw, type=Fields)
         struct = cast(type[T], shape if isinstance(shape, type) else shape(fields))
-        check_unknown_fields(fields, cast(type[msgspec.Struct], struct).__struct_fields__)
+        known = cast(type[msgspec.Struct], struct).__struct_fields__
+        check_unknown_fields(fields, known)
         try:
-            return await _decode(raw, struct, strict=True)
+            body = await _decode(raw, struct, strict=True)
         except msgspec.ValidationError as error:
             if not _FLOAT_FOR_INTEGER.match(str(error)):
                 raise
-        # Many languages have one type of number, and write 6 as 6.0.
-        return await _decode(raw, struct, strict=False)
+            # Many languages have one type of number, and write 6 as 6.0.
+            body = await _decode(raw, struct, strict=False)
+            _check_only_floats_were_converted(body, fields)
+        for name in fields.keys() & known:
+            if isinstance(options := getattr(body, name), msgspec.Struct):
+                await yield_if_large()
+                inner = msgspec.json.decode(fields[name], type=Fields)
+                check_unknown_fields(inner, options.__struct_fields__, f"{name}.")
+        return body
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -46,6 +54,15 @@ async def _decode(raw: bytes | bytearray, struct: type[T], strict: bool) -> T:
     await yield_if_large()
     with recorder.span("parse a body"):
         return msgspec.json.decode(raw, type=struct, strict=strict)
+
+
+def _check_only_floats_were_converted(body: object, fields: Fields) -> None:
+    """msgspec's lax mode also takes "6" for a number, and 1 for true."""
+    for name, raw in fields.items():
+        value, first = getattr(body, name, ""), bytes(memoryview(raw)[:1])
+        quoted = first == b'"' and isinstance(value, int | float | None)
+        if quoted or (isinstance(value, bool) and first not in b"tf"):
+            raise RequestError(f"`{name}` is not valid: it has the wrong type.", name)
 
 
 def _invalid(message: str) -> RequestError:

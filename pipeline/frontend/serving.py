@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import uvicorn
+from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.frontend.app import create_app
@@ -46,7 +47,9 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     assert isinstance(reception, Reception)
     ledger = Ledger(reception.ledger_file, reception.seat, settings.frontend_workers)
     board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
-    app, observer = create_app(board, settings, ledger)
+    listener = socket.socket(fileno=reception.listener)
+    bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
+    app, observer = create_app(board, bound, ledger)
     Connection.client_timeout = settings.client_timeout
     Connection.writes = Writes()
     Connection.open_files = OpenFiles()
@@ -103,7 +106,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
         mailbox.wait(HEARTBEAT_SECONDS)
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)
-    serving = asyncio.create_task(server.serve([socket.socket(fileno=reception.listener)]))
+    serving = asyncio.create_task(server.serve([listener]))
     gc.freeze()  # a full collection of all that is imported would pause the streams
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():

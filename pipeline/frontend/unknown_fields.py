@@ -33,9 +33,9 @@ _GROUPS: list[tuple[str, tuple[Any, ...]]] = [
         (False,),
     ),
     (
-        "dry_multiplier dynatemp_range epsilon_cutoff eta_cutoff min_new_tokens mirostat "
-        "mirostat_mode n_indent n_probs no_repeat_ngram_size penalty_alpha smoothing_factor top_a "
-        "top_logprobs xtc_probability",
+        "dry_multiplier dynatemp_range epsilon_cutoff eta_cutoff min_length min_new_tokens "
+        "mirostat mirostat_mode n_indent n_probs no_repeat_ngram_size penalty_alpha "
+        "smoothing_factor top_a top_logprobs xtc_probability",
         (0,),
     ),
     (
@@ -60,6 +60,9 @@ _GROUPS: list[tuple[str, tuple[Any, ...]]] = [
     ),
     ("chat_template_kwargs extra_body options parameters vllm_xargs", ({},)),
     ("grammar instructions suffix system system_prompt", ("",)),
+    ("budget_tokens format guided_decoding output_config previous_response_id text", ()),
+    ("sequence_bias stop_words suppress_tokens", ([],)),
+    ("parallel_tool_calls", (True,)),
     ("function_call tool_choice", ("none", "auto")),
     ("min_keep", (0, 1)),
     ("modalities", (["text"],)),
@@ -76,7 +79,9 @@ NOT_IMPLEMENTED = {name: neutral for names, neutral in _GROUPS for name in names
 _LOOKALIKES = {"speed", "mode", "store"}
 
 
-def check_unknown_fields(fields: dict[str, msgspec.Raw], known: tuple[str, ...]) -> None:
+def check_unknown_fields(
+    fields: dict[str, msgspec.Raw], known: tuple[str, ...], prefix: str = ""
+) -> None:
     """Raises RequestError for an option that would be ignored, or a misspelling of one."""
     if len(fields) > MAX_FIELDS:
         raise RequestError(f"The body has over the limit of {MAX_FIELDS} fields.")
@@ -85,11 +90,11 @@ def check_unknown_fields(fields: dict[str, msgspec.Raw], known: tuple[str, ...])
             continue
         if name in NOT_IMPLEMENTED:
             if not _is_one_of(value, NOT_IMPLEMENTED[name]):
-                message = f"`{name}` is not supported."
-                raise RequestError(message, name, code="unsupported_parameter")
+                message = f"`{prefix}{name}` is not supported."
+                raise RequestError(message, prefix + name, code="unsupported_parameter")
         elif (meant := _misspelt(name, known)) and not _is_one_of(value, ()):
-            message = f"There is no field {name!r}. Did you mean `{meant}`?"
-            raise RequestError(message, name, code="unknown_parameter")
+            message = f"There is no field {prefix + name!r}. Did you mean `{prefix}{meant}`?"
+            raise RequestError(message, prefix + name, code="unknown_parameter")
 
 
 def _is_one_of(raw: msgspec.Raw, values: tuple[Any, ...]) -> bool:

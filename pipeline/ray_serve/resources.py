@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from pipeline.commands.config_file import FORMAT_VERSION, read_document, read_file
 from pipeline.commands.flags import from_environment
+from pipeline.commands.variables import config_path
 from pipeline.config import Config, Settings
 from pipeline.errors import StartupError
 from pipeline.neuron_host import CORES_PER_CHIP
@@ -20,7 +21,7 @@ RAYS_OWN = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address",
 def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
     if "config" in arguments and len(arguments) > 1:
         raise StartupError("give the application either `config` or settings, and not both")
-    path = arguments.get("config") or (not arguments and environment.get("PIPELINE_CONFIG"))
+    path = arguments.get("config") or (not arguments and config_path(environment))
     layers = (
         read_file(str(path)) if path else read_document({"version": FORMAT_VERSION, **arguments})
     )

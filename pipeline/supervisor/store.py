@@ -18,10 +18,9 @@ class Store:
     def answer(self, asked: Keep | Recall) -> Answer:
         tenant, id = asked.tenant, asked.response_id
         if isinstance(asked, Keep):
-            fits = _size(asked.stored) <= self._capacity
-            if fits:
+            if _size(asked.stored) <= self._capacity:
                 self._put(tenant, id, asked.stored)
-            return Answer(asked.id, kept=fits)
+            return Answer(asked.id, kept=id in self._shelves[tenant])
         if stored := self._shelves[tenant].get(id):
             self._shelves[tenant].move_to_end(id)
             if asked.delete:

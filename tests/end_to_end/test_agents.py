@@ -89,6 +89,12 @@ def test_a_call_names_the_namespace_of_its_tool(server):
     for prompt, names in (("Spawn one", "b"), ("Spawn twins", "ab")):
         [item] = output(server, prompt, tools=list(map(namespace, names)))
         assert (item["type"], item["name"], item["namespace"]) == ("function_call", "spawn", "b")
+    only = [{"type": "function", "name": "spawn", "namespace": "a"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": only}
+    reply = server.post(
+        RESPONSES, input="Spawn twins", tools=list(map(namespace, "ab")), tool_choice=choice
+    )
+    assert reply["output"][-1]["namespace"] == "a"
 
 
 def test_tools_that_the_conversation_adds_can_be_called_from_then_on(server):
@@ -162,7 +168,11 @@ def test_reasoning_ends_at_its_budget(server):
         return reply["content"][0]["thinking"]
 
     assert (thought_on_messages(4), thought_on_messages(99)) == ("one two three", LONG_THOUGHT)
-    for budget in ({"thinking_token_budget": 4}, {"reasoning": {"max_tokens": 4}}):
+    for budget in (
+        {"thinking_token_budget": 4},
+        {"reasoning": {"max_tokens": 4}},
+        {"thinking": {"type": "enabled", "budget_tokens": 4}},
+    ):
         reply = server.post(CHAT, messages=user("Ponder"), max_tokens=30, n=2, **budget)
         assert [x["message"]["reasoning"] for x in reply["choices"]] == ["one two three"] * 2
     cut = server.post(CHAT, messages=user("Ponder"), max_tokens=5, thinking_token_budget=4)
@@ -194,7 +204,7 @@ def test_a_text_file_is_text(server):
         on_chat = server.post("/tokenize", messages=user([{"type": "file", "file": file}]))
         assert on_chat == server.post("/tokenize", messages=plain)
         assert input_tokens(server, user([{"type": "input_file"} | file])) == on_chat["count"]
-    for file in ({"filename": "a.pdf", "file_data": data}, {"file_data": "/w=="}, {"file_id": "f"}):
+    for file in ({"file_data": each} for each in ("JVBERi0x", "/w==", "-> {} !!!", None)):
         body = {"messages": user([{"type": "file", "file": file}])}
         assert server.request("POST", CHAT, body)[0] == 400
 

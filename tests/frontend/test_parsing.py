@@ -42,6 +42,36 @@ def test_a_whole_number_may_be_written_as_a_float(shape):
     assert refused_field(shape, top_k=6.0, seed=6.5) == "seed"
 
 
+@pytest.mark.parametrize("bad", [{"temperature": "0.5"}, {"ignore_eos": 1}, {"seed": "null"}])
+def test_such_a_float_excuses_no_other_type(bad):
+    assert [refused_field(ChatBody, top_k=6.0, **bad)] == list(bad)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "param"),
+    [
+        (
+            MessagesBody,
+            {"thinking": {"type": "enabled", "budget_token": 3}},
+            "thinking.budget_token",
+        ),
+        (ChatBody, {"reasoning": {"budget_tokens": 3}}, "reasoning.budget_tokens"),
+        (ResponsesBody, {"text": {"fromat": {"type": "json_object"}}}, "text.fromat"),
+        (ChatBody, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (MessagesBody, {"parallel_tool_calls": False}, "parallel_tool_calls"),
+    ],
+)
+def test_a_nested_option_or_another_routes_is_not_ignored(shape, fields, param):
+    assert refused_field(shape, **fields) == param
+
+
+def test_a_calls_arguments_are_taken_back_as_they_were_written():
+    block = b'{"type": "tool_use", "name": "f", "input": {"x": 1e999, "y": 1.10}}'
+    raw = b'{"messages": [{"role": "assistant", "content": [%b]}]}' % block
+    [call] = asyncio.run(parse(raw, CountBody)).chat().messages[0]["tool_calls"]
+    assert call["function"]["arguments"] == '{"x": 1e999, "y": 1.10}'
+
+
 def test_a_schemas_floats_stay_floats():
     tool = {"function": {"name": "f", "parameters": {"default": 1.0}}}
     [made] = parsed(ChatBody, max_tokens=6.0, tools=[tool]).chat().tools

@@ -57,6 +57,21 @@ def test_open_uploads_share_a_budget_and_lock_out_nobody(server):
     eventually(lambda: server.request("POST", COMPLETIONS, large)[0] == 200)
 
 
+def test_stored_conversations_count_towards_that_budget(server):
+    tool = {"type": "function", "name": "f", "description": "x" * 6 * MIB}
+    items = [{"type": "additional_tools", "tools": [tool]}, *HI]
+    body = {"input": items, "tool_choice": "none", "max_output_tokens": 1}
+    body |= {"input": "Hi", "previous_response_id": server.post("/v1/responses", **body)["id"]}
+    with paused(server.pids()["engine"]), ExitStack() as stack:
+        links = [
+            stack.enter_context(server.open_socket("/v1/responses", **body)) for _ in range(50)
+        ]
+        [refused, *_], _, _ = select.select(links, [], [], 60)
+        assert read_reply(refused)[0] == 429
+        assert frontend_mib(server) < 500
+    server.assert_becomes_idle()
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [

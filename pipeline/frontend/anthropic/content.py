@@ -1,8 +1,6 @@
 """Anthropic's content blocks and tools, as the turns and tools of a chat."""
 
-from typing import Any
-
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend import chat
@@ -36,7 +34,7 @@ class Block(Struct):
     # Of a tool_use:
     id: str | None = None
     name: str | None = None
-    input: Any = None
+    input: Raw = chat.NULL
     # Of a tool_result:
     tool_use_id: str | None = None
     content: "str | list[Block] | None" = None
@@ -97,7 +95,7 @@ class Conversation:
                 f"`{field}` is a {block.type} block outside an assistant's turn.", field
             )
         if block.type == "tool_use":
-            arguments = chat.as_json(block.input or {})
+            arguments = chat.arguments_text(block.input, field)
             call = chat.make_call(block.id, block.name or "", arguments, "messages")
             turns[-1].setdefault("tool_calls", []).append(call)
         elif block.type == "thinking":

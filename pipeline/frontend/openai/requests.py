@@ -138,6 +138,13 @@ class _Reasoning(Struct):
     exclude: bool | None = None
 
 
+class _Thinking(Struct):
+    """Anthropic's form, which gateways pass on."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: chat.TokenBudget | None = None
+
+
 class ChatBody(Body, kw_only=True):
     messages: Annotated[list[_Message], chat.Items]
     logprobs: bool | None = None
@@ -147,6 +154,7 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     reasoning: _Reasoning | None = None
+    thinking: _Thinking | None = None
     enable_thinking: bool | None = None
     thinking_token_budget: chat.TokenBudget | None = None
     verbosity: chat.Verbosity | None = None
@@ -157,7 +165,8 @@ class ChatBody(Body, kw_only=True):
     def generation(self) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        budgets = self.thinking_token_budget, (self.reasoning or _Reasoning()).max_tokens
+        budgets = [self.thinking_token_budget, (self.reasoning or _Reasoning()).max_tokens]
+        budgets.append(self.thinking.budget_tokens if self.thinking else None)
         return self._generation(
             prompts=self.chat(),
             reasoning_budget=min((each for each in budgets if each is not None), default=None),
@@ -188,7 +197,8 @@ class ChatBody(Body, kw_only=True):
             message = "`reasoning.exclude` is not supported."
             raise RequestError(message, "reasoning", code="unsupported_parameter")
         variables = chat.thinking_variables(self.reasoning_effort or reasoning.effort)
-        for enabled in (reasoning.enabled, self.enable_thinking):
+        thinks = self.thinking.type != "disabled" if self.thinking else None
+        for enabled in (reasoning.enabled, thinks, self.enable_thinking):
             variables |= {} if enabled is None else {"enable_thinking": enabled}
         return variables | (self.chat_template_kwargs or {})
 
@@ -239,5 +249,4 @@ def _text(message: _Message, field: str) -> str:
 
 def chat_or_completion(fields: Fields) -> type[ChatBody | CompletionBody]:
     """For the routes that take both."""
-    null = msgspec.Raw(b"null")
-    return CompletionBody if fields.get("messages", null) == null else ChatBody
+    return CompletionBody if fields.get("messages", chat.NULL) == chat.NULL else ChatBody

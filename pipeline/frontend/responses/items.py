@@ -1,8 +1,8 @@
 """The items of a Responses conversation, as the turns of a chat."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend import chat
@@ -30,7 +30,7 @@ class Item(Struct):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: Any = None  # a tool search has an object, and a function has that in JSON
+    arguments: Raw = chat.NULL  # a tool search has an object, and a function has that in JSON
     input: str | None = None
     # Of a result:
     output: str | list[_Part] | None = None
@@ -72,8 +72,8 @@ def turns_of(items: list[Item], tools: ToolSet) -> list[Json]:
             case "function_call_output" | "custom_tool_call_output" | "tool_search_output", _:
                 text = _result(item, tools, field)
                 turns.append({"role": "tool", "content": text, "tool_call_id": item.call_id or ""})
-            case "additional_tools", _:
-                pass  # they are in `tools`
+            case "additional_tools" | "web_search_call", _:
+                pass  # the first is in `tools`, and the second holds no results
             case "message", None:
                 raise RequestError(f"`{field}.role` is required.", f"{field}.role")
             case kind, _:
@@ -84,11 +84,9 @@ def turns_of(items: list[Item], tools: ToolSet) -> list[Json]:
 
 def _call(item: Item, tools: ToolSet) -> Json:
     name = TOOL_SEARCH if item.kind == "tool_search_call" else item.name or ""
-    arguments = item.arguments
+    arguments = chat.arguments_text(item.arguments, "input")
     if item.kind == "custom_tool_call":
         arguments = custom_arguments(item.input or "")
-    elif not isinstance(arguments, str | None):
-        arguments = chat.as_json(arguments)
     return chat.make_call(item.call_id, tools.name(name, item.namespace), arguments, "input")
 
 

@@ -73,6 +73,7 @@ class Reply:
                 yield encoded
         except RequestError as error:
             code = "server_error" if error.status >= 500 else "invalid_prompt"
+            code = "rate_limit_exceeded" if error.status == 429 else code
             self.response |= {"status": "failed", "error": {"code": code, "message": error.message}}
             # The client raises only on a top-level `error`, and agents look for the other.
             details = {"code": error.code, "message": error.message, "param": error.param}

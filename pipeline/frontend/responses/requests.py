@@ -43,6 +43,7 @@ class _Reasoning(Struct):
     effort: Effort | None = None
     summary: Label | None = None
     generate_summary: Label | None = None  # its earlier name
+    max_tokens: chat.TokenBudget | None = None  # as on chat
 
 
 class ResponsesBody(Options, kw_only=True):
@@ -99,6 +100,7 @@ class ResponsesBody(Options, kw_only=True):
             options=self.single(),
             max_tokens=self.max_output_tokens,
             constraint=wanted.constraint("text.format") if wanted else None,
+            reasoning_budget=self.reasoning.max_tokens if self.reasoning else None,
             prompt_field="input",
             max_tokens_field="max_output_tokens",
         )
@@ -110,6 +112,5 @@ class ResponsesBody(Options, kw_only=True):
         if choice.type != "allowed_tools":
             named = [tools.name(choice.name or "", choice.namespace)]
             return chat.with_tools(made, tools.functions, "named", named, parallel)
-        distinct = {(x.type, x.name): x for x in choice.tools or () if not x.hosted}.values()
-        names = [name for each in distinct for name in tools.chosen(each)]
-        return chat.with_tools(made, tools.functions, choice.mode or "auto", names, parallel)
+        names = {name for x in choice.tools or () if not x.hosted for name in tools.chosen(x)}
+        return chat.with_tools(made, tools.functions, choice.mode or "auto", list(names), parallel)

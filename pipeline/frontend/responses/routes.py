@@ -1,10 +1,14 @@
 """The Responses routes."""
 
+from contextlib import suppress
+from functools import cache, partial
+
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from pipeline.errors import RequestError
 from pipeline.frontend.chat import Json
 from pipeline.frontend.http import Channel, json_response, post, send_events
 from pipeline.frontend.responses.items import Item, turns_of
@@ -16,21 +20,24 @@ from pipeline.frontend.yielding import yield_if_large
 
 
 def responses_routes(board: Switchboard) -> list[Route]:
+    store_of = cache(partial(ResponseStore, board))
+
     async def create(body: ResponsesBody, tenant: str, channel: Channel) -> Response | None:
-        store, previous = ResponseStore(board, tenant), body.previous_response_id
+        store, previous = store_of(tenant), body.previous_response_id
         history = await store.history(previous) if previous else History()
         tools = body.extend(history, await store.resolve(body.items))
         await yield_if_large()
 
         async def keep(response: Json) -> None:
             """Before the client has it, since its next request may go to another frontend."""
-            if body.store is not False:
-                output = msgspec.json.decode(
-                    msgspec.json.encode(response["output"]), type=list[Item]
-                )
+            if body.store is False:
+                return
+            output = msgspec.json.decode(msgspec.json.encode(response["output"]), type=list[Item])
+            with suppress(RequestError):  # a call's arguments can be over a request's limits
                 whole = History(history.turns + turns_of(output, tools), history.added_tools)
-                if not await store.keep(response, whole):
-                    response["store"] = False
+                if await store.keep(response, whole):
+                    return
+            response["store"] = False
 
         served, name = board.find(body.model)
         reply = Reply(body, name, tools, keep)
@@ -43,7 +50,7 @@ def responses_routes(board: Switchboard) -> list[Route]:
 
     async def stored(request: Request) -> Response:
         id, delete = request.path_params["id"], request.method == "DELETE"
-        response = await ResponseStore(board, request.user).response(id, delete)
+        response = await store_of(request.user).response(id, delete)
         if delete:
             return json_response({"id": id, "object": "response", "deleted": True})
         return Response(response, media_type="application/json")

@@ -6,12 +6,12 @@ import re
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.frontend.bodies import MAX_BODY_BYTES
+from pipeline.frontend.bodies import MAX_BODY_BYTES, budget
 from pipeline.frontend.chat import Json
 from pipeline.frontend.responses.items import Item
 from pipeline.frontend.responses.requests import History
 from pipeline.frontend.switchboard import Switchboard
-from pipeline.frontend.yielding import LARGE_BYTES, yield_to_streams
+from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
 from pipeline.messages import Keep, Recall, Stored
 
 STORE_SECONDS = 10.0
@@ -33,9 +33,12 @@ class ResponseStore:
     def __init__(self, board: Switchboard, tenant: str) -> None:
         self._board = board
         self._tenant = tenant
+        # One at a time, since an answer's size is not known until it has taken the memory.
+        self._recalling = asyncio.Lock()
 
     async def keep(self, response: Json, history: History) -> bool:
         """False if it is too large, or the store does not answer."""
+        await yield_if_large()
         stored = Stored(msgspec.json.encode(response), msgspec.json.encode(history))
         if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
             return False
@@ -53,8 +56,8 @@ class ResponseStore:
 
     async def history(self, id: str) -> History:
         if stored := await self._recall(id, with_history=True):
-            if len(stored.history) > LARGE_BYTES:
-                await yield_to_streams()
+            budget.take(len(stored.history) + len(stored.response), self._tenant)
+            await yield_if_large()
             return msgspec.json.decode(stored.history, type=History)
         raise _not_found("response", id, "previous_response_id", "previous_response_not_found")
 
@@ -73,6 +76,8 @@ class ResponseStore:
             if (size := size + len(raw)) > MAX_BODY_BYTES:
                 message = f"`input` refers to over {MAX_BODY_BYTES >> 20} MiB of stored items."
                 raise RequestError(message, "input", status=413, code="request_too_large")
+            if len(raw) > LARGE_BYTES:
+                await yield_if_large()
             resolved[index] = msgspec.json.decode(raw, type=Item)
             if resolved[index].id != item.id:
                 raise _not_found("item", item.id, field, "item_not_found")
@@ -86,14 +91,15 @@ class ResponseStore:
         if response not in outputs:
             if not (stored := await self._recall(response)):
                 return None
-            output = msgspec.json.decode(stored.response, type=_Output).output
-            outputs[response] = [raw.copy() for raw in output]
+            budget.take(len(stored.response), self._tenant)
+            outputs[response] = msgspec.json.decode(stored.response, type=_Output).output
         return outputs[response][index] if index < len(outputs[response]) else None
 
     async def _recall(self, id: str, **options: bool) -> Stored | None:
         question = Recall("", self._tenant, id[:80], **options)  # longer than any that exists
         try:
-            return (await asyncio.wait_for(self._board.ask(question), STORE_SECONDS)).stored
+            async with self._recalling:
+                return (await asyncio.wait_for(self._board.ask(question), STORE_SECONDS)).stored
         except TimeoutError:
             raise RequestError("The response store does not answer.", status=503) from None
 

@@ -1,6 +1,6 @@
 """The tools of a Responses request. The model sees each that the client runs as a function."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -31,6 +31,7 @@ class ToolDefinition(Struct):
     format: _Format | None = None  # of a custom tool's input
     execution: Literal["server", "client"] | None = None  # of a tool search
     tools: "list[ToolDefinition] | None" = None  # of a namespace
+    namespace: str | None = None  # in `tool_choice`
 
     @property
     def hosted(self) -> bool:
@@ -64,6 +65,9 @@ class ToolSet:
         flat = [each for each in _flattened(declared) if each[0] not in later] + list(later.items())
         self._uses = Counter(callee.name for callee, _ in flat)
         self.callees = {self.name(x.name, x.namespace): x for x, _ in flat}
+        self._by_namespace: defaultdict[str | None, list[str]] = defaultdict(list)
+        for name, callee in self.callees.items():
+            self._by_namespace[callee.namespace].append(name)
         self.functions = [_function(self.name(x.name, x.namespace), tool) for x, tool in flat]
 
     def name(self, name: str, namespace: str | None) -> str:
@@ -72,8 +76,8 @@ class ToolSet:
     def chosen(self, choice: ToolDefinition) -> list[str]:
         """The model's names for what an entry of `tool_choice` names."""
         if choice.type == "namespace":
-            return [name for name, each in self.callees.items() if each.namespace == choice.name]
-        return [choice.name or choice.type]
+            return self._by_namespace[choice.name]
+        return [self.name(choice.name or choice.type, choice.namespace)]
 
 
 def custom_arguments(text: str) -> str:
