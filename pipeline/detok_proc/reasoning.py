@@ -66,7 +66,7 @@ class ReasoningCalls:
                 spans = self._new_parser().feed(text, last=True)
                 calls |= _whole_calls(spans)
                 if not any(span.kind == "broken" for span in spans):
-                    text = "".join(span.text for span in spans if span.kind == "text")
+                    text = "\n" + "".join(span.text for span in spans if span.kind == "text")
             self._emit(Span("reasoning", text))
         if calls:
             latest = _whole_calls(self._new_parser().feed("".join(self._held), last=True))

@@ -50,9 +50,9 @@ def test_a_call_that_begins_in_the_reasoning_is_made(family):
         (f"Hm.{CALL_F}</think>One moment.", [HM, *F, ("text", "One moment.")], "stop"),
         (f"Hm.{CALL_F}</think>{CALL_G}", [HM, *F, *G], "stop"),
         (f"<tool_call> it is.{CALL_F}", [("reasoning", "<tool_call> it is."), *F], "stop"),
-        (f"{CALL_G} Hm.{CALL_F}", [HM, *G, *F], "stop"),
-        (f"{CALL_G}Hm.{CALL_F}</think>\n", [HM, *G, *F], "stop"),
-        (f"{CALL_F.replace(' ', '')}{CALL_G}Hm.{CALL_F}", [HM, *G, *F], "stop"),
+        (f"{CALL_G} Hm.{CALL_F}", [("reasoning", "\nHm."), *G, *F], "stop"),
+        (f"{CALL_G}Hm.{CALL_F}</think>\n", [("reasoning", "\nHm."), *G, *F], "stop"),
+        (f"{CALL_F.replace(' ', '')}{CALL_G}Hm.{CALL_F}", [("reasoning", "\nHm."), *G, *F], "stop"),
         (f"{CALL_G}{DRAFT}Hm.{CALL_F}", [("reasoning", f"{CALL_G}{DRAFT}Hm."), *G, *F], "stop"),
         (
             f"{CALL_G} No.{CALL_F}</think>A",
