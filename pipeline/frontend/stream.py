@@ -17,8 +17,8 @@ from pipeline.messages import Delta, FinishReason, Part, ScoredPiece, Tokenized,
 LOOSE_PIECES = 256
 MAX_LOGPROBS = 2**20  # entries in a reply, alternatives included
 LOGPROB_BYTES = 128  # about what one entry takes in memory
-# A stream that has sent nothing between two checks this far apart sends a keep-alive event.
-KEEP_ALIVE_SECONDS = 10.0
+# A stream sends a keep-alive event after so many checks in a row have found it silent.
+CHECK_SECONDS, SILENT_CHECKS = 5.0, 3
 
 WriteNow = Callable[[bytes], bool]  # false if the client is behind
 
@@ -189,14 +189,15 @@ class Stream:
         later = asyncio.get_running_loop().call_later
         timer: asyncio.TimerHandle
 
-        def check() -> None:
+        def check(silent_before: int) -> None:
             nonlocal timer
-            timer = later(KEEP_ALIVE_SECONDS, check)
-            self._keep_alive_due, self.sent = not self.sent, False
-            if self._keep_alive_due:
+            silent, self.sent = 0 if self.sent else silent_before + 1, False
+            timer = later(CHECK_SECONDS, check, silent)
+            if silent >= SILENT_CHECKS:
+                self._keep_alive_due = True
                 self.wake()
 
-        timer = later(KEEP_ALIVE_SECONDS, check)
+        timer = later(CHECK_SECONDS, check, 0)
         try:
             yield
         finally:

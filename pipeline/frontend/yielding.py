@@ -1,6 +1,7 @@
 """Lets the event loop serve streams between the steps of a large request or reply."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -12,16 +13,27 @@ from pipeline.frontend.visit import this_visit
 T = TypeVar("T")
 
 LARGE_BYTES = 64 << 10  # a smaller body takes a few milliseconds in all
+WORK_SECONDS = 0.01  # between pauses, beside the step that passes this
 PAUSE_SECONDS = 0.002  # for several turns of the loop, which a streamed event can need
 SLICE = 256  # tokens, each with up to 20 alternatives
 
-_locks: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+class _Turns:
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.paused_at = 0.0  # in this thread's CPU time
+
+
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = WeakKeyDictionary()
 
 
 async def yield_to_streams() -> None:
-    """Call before a slow step. Callers take turns, so their steps never run back to back."""
-    async with _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-        await asyncio.sleep(PAUSE_SECONDS)
+    """Call before a slow step. Callers take turns, so slow steps never run back to back."""
+    turns = _turns.setdefault(asyncio.get_running_loop(), _Turns())
+    async with turns.lock:
+        if time.thread_time() - turns.paused_at > WORK_SECONDS:
+            await asyncio.sleep(PAUSE_SECONDS)
+            turns.paused_at = time.thread_time()
 
 
 async def yield_if_large() -> None:

@@ -1,5 +1,6 @@
 """What one process does while a profile runs. Times are monotonic, which all processes share."""
 
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -72,7 +73,10 @@ class _Timed:
         pass
 
     def __exit__(self, *_: object) -> None:
-        recorder.add(self._name, LOOP, self.start, time.monotonic(), self._details)
+        # Another thread's spans overlap the loop's, so they need a track of their own.
+        thread = threading.current_thread()
+        track = LOOP if thread is recorder.loop_thread else thread.name
+        recorder.add(self._name, track, self.start, time.monotonic(), self._details)
 
 
 class Recorder:
@@ -80,12 +84,13 @@ class Recorder:
 
     def __init__(self) -> None:
         self.on = False
+        self.loop_thread = threading.current_thread()
         self._profile = ""
         self._batch = Batch(0.0)
         self._cpu = self._runnable = 0.0
 
     def start(self, profile: str) -> None:
-        self.on, self._profile = True, profile
+        self.on, self._profile, self.loop_thread = True, profile, threading.current_thread()
         self._next_batch()
 
     def stop(self, process: str) -> list[Spans]:

@@ -68,7 +68,7 @@ class Tokenizer(Stage[ToTokenizer]):
         self._open: dict[str, _Job] = {}
         self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and class, in turn
         self._running: dict[int, _Running] = {}  # by class
-        self._threads = ThreadPoolExecutor(len(SIZE_CLASSES))
+        self._threads = ThreadPoolExecutor(len(SIZE_CLASSES), "large jobs")
 
     @property
     def busy(self) -> bool:

@@ -28,7 +28,8 @@ async def stream_all(server, bodies):
             return reply.status
         *events, done, _ = raw.split(b"\n\n")
         assert done == b"data: [DONE]"
-        return "".join(json.loads(event[6:])["choices"][0]["text"] for event in events)
+        chunks = (json.loads(event[6:]) for event in events if event != b": keep-alive")
+        return "".join(chunk["choices"][0]["text"] for chunk in chunks)
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         return await asyncio.gather(*map(stream, bodies))

@@ -194,7 +194,7 @@ def test_a_request_that_times_out_in_the_queue_counts_its_wait(server):
     with server.open_socket(COMPLETIONS, **LONG, n=2):
         eventually(lambda: server.load("engine", "running") == 2)
         before = Scrape(server)("queue_seconds_sum")
-        server.post(COMPLETIONS, prompt=[5], timeout=0.3)
+        assert server.request("POST", COMPLETIONS, {"prompt": [5], "timeout": 0.3})[0] == 504
         assert Scrape(server)("queue_seconds_sum") - before > 0.25
         assert logged(server)[-1]["queue_ms"] > 250
     server.assert_becomes_idle()

@@ -45,7 +45,7 @@ if sys.orig_argv[-1] == "pipeline.detok_proc":
     from pipeline.detok_proc.stop_strings import StopStrings
     scan = StopStrings.scan
     StopStrings.scan = lambda self, text: (
-        os._exit(1) if "detokenizer" in self._stops else scan(self, text)
+        os._exit(1) if "detokenizer" in self._stops.sorted else scan(self, text)
     )
 """
 

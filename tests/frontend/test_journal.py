@@ -17,6 +17,7 @@ from pipeline.detok_proc.detokenizer import Detokenizer
 from pipeline.engine_proc.backends.fake import FakeBackend
 from pipeline.engine_proc.backends.fake_script import Reply, Script
 from pipeline.engine_proc.engine import Engine
+from pipeline.engine_proc.guide import Guides
 from pipeline.errors import RequestError
 from pipeline.frontend.openai.requests import CompletionBody
 from pipeline.frontend.suspicion import Suspicion
@@ -35,7 +36,7 @@ POISON = {b"early": Reply([], "crash"), b"late": Reply(list(b"abcab"), "crash")}
 
 class Pipeline:
     def __init__(self, model, chance, replicas=1, frontends=1):
-        self.chance = chance
+        self.model, self.chance = model, chance
         self.wires = defaultdict(deque)  # each keeps its order, and none keeps pace with another
         self.replicas = [{role: f"{role}-{n}" for role in ROLES} for n in range(replicas)]
         self.partners, self.notes, self.serials = {}, {}, itertools.count()
@@ -65,7 +66,7 @@ class Pipeline:
             limits = make_limits(40, block_size=4, max_num_seqs=4, max_steps_in_flight=2)
             backend = FakeBackend(limits, CHOICES, 0, Script(list(POISON.items()), BYTES.pieces))
             backend.replica = self.replicas.index(replica)
-            self.stages[name] = Engine(name, partner, backend, None, notes)
+            self.stages[name] = Engine(name, partner, backend, Guides(self.model), notes)
         else:
             self.stages[name] = Detokenizer(name, partner, BYTES, Markup(), notes)
 
