@@ -36,7 +36,7 @@ STOPS = [f"{n:04}" * 256 for n in range(256)]
 REQUESTS: dict[str, Callable[[], tuple[str, Json]]] = {
     "8 MB of spaces": lambda: (COMPLETIONS, {"prompt": " " * 8_000_000}),
     "8 MB of escapes": lambda: (COMPLETIONS, {"prompt": '"[\\' * 1_600_000}),
-    "1.2 million ids": lambda: (COMPLETIONS, {"prompt": [[1000] * 4800] * 250}),
+    "a million ids": lambda: (COMPLETIONS, {"prompt": [[1000] * 4000] * 250}),
     "a million ids as floats": lambda: (COMPLETIONS, {"prompt": [1000.0] * 1_000_000}),
     "16,000 messages": lambda: (CHAT, {"messages": HI * 16_000}),
     "16,000 blocks": lambda: (

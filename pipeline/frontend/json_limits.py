@@ -11,7 +11,7 @@ MAX_DEPTH = 128
 MAX_CONTAINERS = 250_000
 MAX_STRINGS = 500_000  # keys included
 MAX_MEMBERS = 120_000
-MAX_VALUES = 1_250_000  # a million token ids fit
+MAX_VALUES = 1_100_000  # a million token ids fit
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))

@@ -32,6 +32,7 @@ async def yield_to_streams() -> None:
     turns = _turns.setdefault(asyncio.get_running_loop(), _Turns())
     async with turns.lock:
         if time.thread_time() - turns.paused_at > WORK_SECONDS:
+            await asyncio.sleep(0)  # uvloop's timers count from the start of the current turn
             await asyncio.sleep(PAUSE_SECONDS)
             turns.paused_at = time.thread_time()
 

@@ -152,7 +152,7 @@ def test_a_gzip_body_must_be_whole(fake):
 def test_a_body_over_the_limit(fake):
     many = {"chat_template_kwargs": dict.fromkeys(map(str, range(300_000)), 0)}
     assert "120000 keys" in refusal(fake, CHAT, GOOD[CHAT] | many, 413)["message"]
-    assert "1250000 values" in refusal(fake, COMPLETIONS, {"prompt": [1] * 2**21}, 413)["message"]
+    assert "1100000 values" in refusal(fake, COMPLETIONS, {"prompt": [1] * 2**21}, 413)["message"]
     assert "250000 lists" in refusal(fake, COMPLETIONS, {"prompt": [[]] * 300_000}, 413)["message"]
     assert "8 MiB" in refusal(fake, COMPLETIONS, {"prompt": "x" * 9_000_000}, 413)["message"]
 
