@@ -105,7 +105,7 @@ def test_a_row_with_no_distribution_fails_alone(options):
 
 def test_a_broken_grammar_or_an_id_past_the_vocabulary_fails_alone():
     def give_up(_):
-        raise GrammarError
+        raise GrammarError("grammar")
 
     requests = [
         request(logit_bias={3: 50.0}),
