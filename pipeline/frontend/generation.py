@@ -41,6 +41,10 @@ class Options(Struct, kw_only=True):
     cache_salt: Label | None = None
     prompt_cache_key: Label | None = None
 
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
     def salt(self, tenant: str) -> str:
         """What requests must have in common to share cached prefixes."""
         own = self.cache_salt, self.prompt_cache_key
@@ -81,18 +85,13 @@ class Generation(Struct, kw_only=True):
     def asks_questions(self) -> bool:
         return isinstance(self.prompts, Questions)
 
-    @property
-    def stops(self) -> list[str]:
-        stop = self.options.stop or []
-        return [stop] if isinstance(stop, str) else stop
-
     def check(self) -> None:
         """Each choice has its own copy of the options, so their product is what a stage bears."""
         field, chat = self.prompt_field, self.chat
         choices = self.prompt_count * (self.options.n or 1)
         if choices > MAX_CHOICES:
             raise RequestError(f"`{field}` and `n` ask for over {MAX_CHOICES} choices.", field)
-        sizes = [("stop", sum(map(len, self.stops)), MAX_STOP_CHARACTERS)]
+        sizes = [("stop", sum(map(len, self.options.stops)), MAX_STOP_CHARACTERS)]
         if self.constraint:
             sizes.append(
                 (self.constraint.field, len(self.constraint.source), MAX_SCHEMA_CHARACTERS)

@@ -28,9 +28,7 @@ def make_submits(
     banned = {opening: BAN} if opening and chat and chat.restricted and not chat.tools else {}
     for index, ids in enumerate(tokenized.prompts):
         choices = admit(generation, ids, model, context)
-        options = _text_options(generation, tokenized, index)
-        if not generation.constraint:
-            options.stop = [*options.stop, *model.defaults.stop_strings]
+        options = _text_options(generation, tokenized, index, model.defaults)
         text = msgspec.Raw(msgspec.msgpack.encode(options))
         for sampling in choices:
             if tokenized.grammar:  # which decides the end itself, whatever the model's minimum
@@ -44,10 +42,12 @@ def make_submits(
     return submits
 
 
-def _text_options(generation: Generation, tokenized: Tokenized, index: int) -> TextOptions:
+def _text_options(
+    generation: Generation, tokenized: Tokenized, index: int, defaults: SamplingDefaults
+) -> TextOptions:
     chat, formatted = generation.chat, generation.constraint is not None
     options = TextOptions(
-        stop=generation.stops,
+        stop=[*generation.options.stops, *(() if formatted else defaults.stop_strings)],
         min_tokens=generation.options.min_tokens or 0,
         continues_prompt=not chat or chat.ending == "continue" or formatted,
     )

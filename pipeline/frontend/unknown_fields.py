@@ -13,16 +13,17 @@ MAX_FIELDS = 256
 # grouped by the values, beside null, that ask for nothing. A route that implements one is exempt.
 _GROUPS: list[tuple[str, tuple[Any, ...]]] = [
     (
-        "adapter_id allowed_token_ids assets audio audio_data chat_template compaction container "
-        "conversation custom_logit_processor custom_params do_sample ebnf enable_thinking "
-        "generation_config guided_choice guided_grammar guided_json guided_regex "
-        "guided_whitespace_pattern image_data input_embeds input_extra input_ids input_prefix "
-        "input_suffix json_schema logprob_token_ids lora_path lora_request max_completion_tokens "
-        "max_length max_new_tokens max_output_tokens max_thinking_tokens max_time max_tokens "
-        "mm_processor_kwargs moderation prompt_embeds prompt_logprobs reasoning regex "
-        "repetition_detection samplers sampling_params session_params stop_regex structural_tag "
-        "structured_outputs think thinking thinking_budget thinking_token_budget thread "
-        "token_ids_logprob truncate_prompt_tokens video_data web_search_options",
+        "adapter_id allowed_token_ids assets audio audio_data budget_tokens chat_template "
+        "compaction container conversation custom_logit_processor custom_params do_sample ebnf "
+        "enable_thinking format generation_config guided_choice guided_decoding guided_grammar "
+        "guided_json guided_regex guided_whitespace_pattern image_data input_embeds input_extra "
+        "input_ids input_prefix input_suffix json_schema logprob_token_ids lora_path lora_request "
+        "max_completion_tokens max_length max_new_tokens max_output_tokens max_thinking_tokens "
+        "max_time max_tokens mm_processor_kwargs moderation output_config previous_response_id "
+        "prompt_embeds prompt_logprobs reasoning regex repetition_detection samplers "
+        "sampling_params session_params stop_regex structural_tag structured_outputs text think "
+        "thinking thinking_budget thinking_token_budget thread token_ids_logprob "
+        "truncate_prompt_tokens video_data web_search_options",
         (),
     ),
     (
@@ -40,7 +41,7 @@ _GROUPS: list[tuple[str, tuple[Any, ...]]] = [
     ),
     (
         "bad_words bad_words_ids documents functions images logits_processors lora mcp_servers "
-        "stop_sequences stop_strings tools",
+        "sequence_bias stop_sequences stop_strings stop_words suppress_tokens tools",
         ([],),
     ),
     (
@@ -54,15 +55,12 @@ _GROUPS: list[tuple[str, tuple[Any, ...]]] = [
         (-1,),
     ),
     (
-        "add_generation_prompt include_reasoning parse_tool_calls separate_reasoning "
-        "skip_special_tokens",
+        "add_generation_prompt include_reasoning parallel_tool_calls parse_tool_calls "
+        "separate_reasoning skip_special_tokens",
         (True,),
     ),
     ("chat_template_kwargs extra_body options parameters vllm_xargs", ({},)),
     ("grammar instructions suffix system system_prompt", ("",)),
-    ("budget_tokens format guided_decoding output_config previous_response_id text", ()),
-    ("sequence_bias stop_words suppress_tokens", ([],)),
-    ("parallel_tool_calls", (True,)),
     ("function_call tool_choice", ("none", "auto")),
     ("min_keep", (0, 1)),
     ("modalities", (["text"],)),

@@ -88,8 +88,7 @@ class MessagesBody(CountBody, kw_only=True):
     stream: bool | None = None
 
     def generation(self) -> Generation:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        self.stop = [*(self.stop_sequences or ()), *stop]
+        self.stop = [*(self.stop_sequences or ()), *self.stops]
         wanted = (self.output_config and self.output_config.format) or self.output_format
         return Generation(
             prompts=self.chat(),
