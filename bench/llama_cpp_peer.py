@@ -22,8 +22,8 @@ import numpy as np
 import comparison
 import local_server
 from http_target import HttpTarget
+from pipeline.checkpoint.download import locate_model
 from pipeline.machine import usable_cores
-from pipeline.supervisor.download import locate_model
 from workloads import Trace, Workload
 
 try:

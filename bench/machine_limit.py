@@ -14,11 +14,11 @@ import torch
 
 from local_server import DEFAULT_MODEL
 from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.download import locate_model
 from pipeline.checkpoint.families import read_architecture
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.machine import usable_cores
-from pipeline.supervisor.download import locate_model
 from workloads import NAMED, Workload
 
 FLOATS = 1 << 26  # for each core, far more than a cache holds

@@ -14,25 +14,29 @@ from typing import Any
 import msgspec
 import uvloop
 
-from pipeline import machine, messages, notes
+from pipeline import machine
 from pipeline.commands.flags import parse_command
 from pipeline.detok_proc.__main__ import main as detokenizer
 from pipeline.engine_proc.__main__ import main as engine
-from pipeline.frontend.serving import serve_http
-from pipeline.messages import Capacity, CopyStatus, Heartbeat, ModelStatus, Process, Ready, Role
-from pipeline.stage import SUPERVISOR, Assignment, Reception
-from pipeline.supervisor.cores import Cores
+from pipeline.frontend.server import serve_http
+from pipeline.ipc.stage import SUPERVISOR, Assignment, Reception
+from pipeline.ipc.transport import Mailbox
+from pipeline.messages.base import Role
+from pipeline.messages.control import Found, Heartbeat, Progress, Ready
+from pipeline.messages.inboxes import ToDetokenizer, ToEngine, ToFrontend, ToSupervisor, ToTokenizer
+from pipeline.messages.status import Capacity, CopyStatus, ModelStatus, Process, Replica, Status
+from pipeline.planning.memory import InUse, fit
+from pipeline.storage import in_flight
 from pipeline.supervisor.listener import listen, url_of
-from pipeline.supervisor.memory import InUse, fit
-from pipeline.supervisor.placement import find_model, settle_models
+from pipeline.supervisor.models.placement import Cores
+from pipeline.supervisor.models.resolve import find_model, settle_models
 from pipeline.tokenizer_proc.__main__ import main as tokenizer
-from pipeline.transport import Mailbox
 
 STAGES: dict[Role, tuple[Callable[[Assignment, Mailbox[Any]], None], Any]] = {
-    "frontend": (lambda *given: uvloop.run(serve_http(*given)), messages.ToFrontend),
-    "tokenizer": (tokenizer, messages.ToTokenizer),
-    "engine": (engine, messages.ToEngine),
-    "detokenizer": (detokenizer, messages.ToDetokenizer),
+    "frontend": (lambda *given: uvloop.run(serve_http(*given)), ToFrontend),
+    "tokenizer": (tokenizer, ToTokenizer),
+    "engine": (engine, ToEngine),
+    "detokenizer": (detokenizer, ToDetokenizer),
 }
 
 
@@ -48,15 +52,15 @@ def main(folder: str) -> None:
     for role, (run, accepts) in STAGES.items():
         subject, file = (
             reception if role == "frontend" else model,
-            machine.shared_memory(notes.SIZE),
+            machine.shared_memory(in_flight.SIZE),
         )
         task = Assignment(role, role, peers | {"rank": []}, folder, settings, subject, file)
         threading.Thread(
             target=run, args=[task, Mailbox(folder, role, accepts)], daemon=True
         ).start()
 
-    mailbox: Mailbox[messages.ToSupervisor] = Mailbox(folder, SUPERVISOR, messages.ToSupervisor)
-    status, loads, announced = messages.Status(frontends=["frontend"]), {}, False
+    mailbox: Mailbox[ToSupervisor] = Mailbox(folder, SUPERVISOR, ToSupervisor)
+    status, loads, announced = Status(frontends=["frontend"]), {}, False
     while True:
         mailbox.wait(0.1)
         for message in mailbox.receive():
@@ -64,13 +68,13 @@ def main(folder: str) -> None:
                 case Heartbeat(name, load):
                     loads[name] = load
                 case Ready(_, Capacity() as capacity):
-                    replica = messages.Replica("engine", "detokenizer", "ready")
+                    replica = Replica("engine", "detokenizer", "ready")
                     status.copies = {1: CopyStatus(capacity, ["tokenizer"], [replica])}
                     status.models = {model.names[0]: ModelStatus("loaded", 1)}
                     status.started, status.revision = True, 1
-                    found = messages.Found(1, msgspec.Raw(msgspec.msgpack.encode(model)))
+                    found = Found(1, msgspec.Raw(msgspec.msgpack.encode(model)))
                     mailbox.send("frontend", found)
-                case messages.Progress(_, 1) if not announced:
+                case Progress(_, 1) if not announced:
                     print(f"Serving at {url_of(listener, 'http')}/v1", flush=True)
                     announced = True
         status.processes = [Process(x, os.getpid(), None, 0, 0, loads.get(x, {})) for x in STAGES]

@@ -15,7 +15,7 @@ import transformers
 import comparison
 import local_server
 from http_target import HttpTarget
-from pipeline.supervisor.download import locate_model
+from pipeline.checkpoint.download import locate_model
 from workloads import Trace, Workload
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from pipeline import logs
+from pipeline.checkpoint.download import locate_model
 from pipeline.commands.compile import compile_model
 from pipeline.commands.doctor import doctor
 from pipeline.commands.flags import PROGRAM, parse_command
@@ -15,7 +16,6 @@ from pipeline.commands.profile import profile
 from pipeline.config import Config
 from pipeline.errors import StageDiedError, StartupError
 from pipeline.supervisor.banner import banner
-from pipeline.supervisor.download import locate_model
 from pipeline.supervisor.server import Server
 
 

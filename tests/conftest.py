@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pipeline.supervisor.download import locate_model
+from pipeline.checkpoint.download import locate_model
 from tests.support.server import SMOLLM, Launched
 
 # Tests run side by side, where threads that spin while they wait would starve each other.
@@ -60,7 +60,7 @@ def gemma(tmp_path_factory):
 @pytest.fixture(scope="session")
 def markups(smollm, tmp_path_factory):
     """A folder without weights for each format of tool calls."""
-    from tests.support.markups import FORMATS, write_markup
+    from tests.support.text.chat_formats import FORMATS, write_markup
 
     return {name: write_markup(tmp_path_factory.mktemp(name), smollm, name) for name in FORMATS}
 
@@ -68,7 +68,7 @@ def markups(smollm, tmp_path_factory):
 @pytest.fixture(scope="session")
 def agent(markups, tmp_path_factory):
     """A scripted model that reasons and calls tools as Qwen3 does."""
-    from tests.support.markups import write_script
+    from tests.support.text.chat_formats import write_script
 
     script = write_script(tmp_path_factory.mktemp("script"))
     with Launched(markups["hermes"], "--device", "fake", "--fake-script", script) as server:

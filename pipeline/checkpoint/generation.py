@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from pipeline.checkpoint.files import read_config
 from pipeline.errors import StartupError
-from pipeline.messages import TokenRules
+from pipeline.messages.requests import TokenRules
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 TokenIds = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1)]

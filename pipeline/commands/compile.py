@@ -5,8 +5,8 @@ from pathlib import Path
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
-from pipeline.sizing.neuron import make_plan
-from pipeline.supervisor.placement import for_neuron, place, require_sdk
+from pipeline.planning.neuron import make_plan
+from pipeline.supervisor.models.resolve import for_neuron, place, require_sdk
 
 
 def compile_model(settings: Settings, folder: Path) -> None:

@@ -6,17 +6,17 @@ import shlex
 
 from msgspec.structs import replace
 
-from pipeline import neuron_host
+from pipeline.checkpoint.download import locate_model
 from pipeline.checkpoint.families import read_architecture
 from pipeline.commands.flags import PROGRAM
 from pipeline.config import Settings, flag_for
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.neuron_host import CORE_BYTES, INSTANCES, SDK_VERSIONS
-from pipeline.sizing import limits
-from pipeline.sizing.neuron import RESERVED_BYTES, Plan, make_plan
-from pipeline.supervisor.download import locate_model
-from pipeline.supervisor.placement import for_neuron, place, workable_sizes
+from pipeline.planning import limits
+from pipeline.planning.neuron import RESERVED_BYTES, Plan, make_plan
+from pipeline.platforms import neuron
+from pipeline.platforms.neuron import CORE_BYTES, INSTANCES, SDK_VERSIONS
+from pipeline.supervisor.models.resolve import for_neuron, place, workable_sizes
 
 SYSTEM_BYTES = 2 * GIB  # of host memory, for the system and the server itself
 # The flags that a plan depends on, beside those that the advice always names.
@@ -38,27 +38,27 @@ def doctor(models: list[Settings]) -> int:
     ready = report_host()
     if not models[0].model_dir:
         if not ready:
-            print(f"\nThis host cannot serve on Neuron. It needs the SDK. {neuron_host.INSTALL}")
+            print(f"\nThis host cannot serve on Neuron. It needs the SDK. {neuron.INSTALL}")
         return int(not ready)
     fits = [_report_fit(for_neuron(settings)) for settings in models]
     return int(not all(fits))
 
 
 def report_host() -> bool:
-    installed, cores = neuron_host.installed_versions(), len(neuron_host.visible_cores())
-    wrong = [name for name in installed if not neuron_host.is_expected(name, installed[name])]
+    installed, cores = neuron.installed_versions(), len(neuron.visible_cores())
+    wrong = [name for name in installed if not neuron.is_expected(name, installed[name])]
     rows = {"python": platform.python_version(), "system": platform.platform()}
     for name, version in installed.items():
         rows[name] = version or "not installed"
         rows[name] += f"  (expected {SDK_VERSIONS[name]})" if name in wrong else ""
-    rows["instance"] = neuron_host.this_instance_type() or "not one with Neuron chips"
-    rows["cores"] = str(cores or neuron_host.NO_CORES)
+    rows["instance"] = neuron.this_instance_type() or "not one with Neuron chips"
+    rows["cores"] = str(cores or neuron.NO_CORES)
     print("\n".join(f"{name:<21}{value}" for name, value in rows.items()))
     return bool(cores) and not wrong
 
 
 def _report_fit(settings: Settings) -> bool:
-    if not (settings.instance_type or neuron_host.visible_cores()):
+    if not (settings.instance_type or neuron.visible_cores()):
         raise StartupError(f"name the machine with --instance-type: {', '.join(INSTANCES)}")
     folder = locate_model(settings.model_dir, "config")
     shape = read_architecture(folder, settings.rope_scaling)
@@ -110,5 +110,5 @@ def _advise(settings: Settings, plan: Plan) -> None:
             words += [flag_for(name), *map(str, values)]
     print(f"\nIn {plan.dtype}, with {len(plan.limits.buckets)} buckets to compile:\n")
     print(f"  {shlex.join(words)}")
-    if not neuron_host.is_reported(settings.instance_type, plan.ranks):
+    if not neuron.is_reported(settings.instance_type, plan.ranks):
         print(f"\nNo one has reported {plan.ranks} cores to work on inf2: try --self-test first.")

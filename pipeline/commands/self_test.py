@@ -16,14 +16,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pipeline import logs, neuron_host
+from pipeline import logs
 from pipeline.commands.doctor import report_host
 from pipeline.commands.tiny_model import CONTEXT, write_tiny_model
 from pipeline.config import Config, Settings
-from pipeline.engine_proc.backends.first_use import CAUSE_FILE
+from pipeline.engine_proc.backends.self_test import CAUSE_FILE
 from pipeline.errors import StageDiedError, StartupError
-from pipeline.stage import die_with_parent
-from pipeline.supervisor.placement import choose_device
+from pipeline.ipc.stage import die_with_parent
+from pipeline.platforms import neuron
+from pipeline.supervisor.models.resolve import choose_device
 from pipeline.supervisor.server import Server
 
 # Longer than the window and than the prefill bucket, with a shared start for the prefix cache.
@@ -43,7 +44,7 @@ Differences = dict[str, list[float]]  # by case, how far each logprob is from th
 def self_test(settings: Settings) -> int:
     """Prints the report, and returns the exit status."""
     settings = choose_device(settings)
-    several = settings.device == "neuron" and len(neuron_host.visible_cores()) > 1
+    several = settings.device == "neuron" and len(neuron.visible_cores()) > 1
     ranks = settings.tensor_parallel_size or (2 if several else 1)
     report_host()
     print(f"{'tested':<21}--device {settings.device} --tensor-parallel-size {ranks}", end=" ")

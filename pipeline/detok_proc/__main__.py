@@ -1,11 +1,12 @@
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoint.vocabulary import read_vocabulary
 from pipeline.detok_proc.detokenizer import Detokenizer
-from pipeline.messages import Ready, ToDetokenizer
-from pipeline.stage import SUPERVISOR, Assignment, run_child, serve
-from pipeline.transport import Mailbox
+from pipeline.ipc.stage import SUPERVISOR, Assignment, run_child, serve
+from pipeline.ipc.transport import Mailbox
+from pipeline.messages.control import Ready
+from pipeline.messages.inboxes import ToDetokenizer
+from pipeline.text.vocabulary import read_vocabulary
 
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:

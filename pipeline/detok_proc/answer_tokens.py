@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from typing import NamedTuple
 
-from pipeline.detok_proc.answer import Span
+from pipeline.detok_proc.parsing.answer import Span
 
 
 class _Byte(NamedTuple):

@@ -11,27 +11,19 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pipeline.checkpoint.markup import Markup
-from pipeline.checkpoint.vocabulary import Vocabulary
-from pipeline.detok_proc.scores import TOKENS_AT_A_TIME, EchoedPrompt, describe
+from pipeline.detok_proc.logprobs import TOKENS_AT_A_TIME, EchoedPrompt, describe
+from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList
-from pipeline.detok_proc.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
-from pipeline.messages import (
-    Delta,
-    Deltas,
-    Opened,
-    Output,
-    Paired,
-    Part,
-    Replaced,
-    Step,
-    TextOptions,
-    ToDetokenizer,
-    frontend_of,
-)
-from pipeline.notes import Notes
-from pipeline.stage import SUPERVISOR, Outgoing, Stage
+from pipeline.ipc.stage import SUPERVISOR, Outgoing, Stage
+from pipeline.messages.base import frontend_of
+from pipeline.messages.control import Paired, Replaced
+from pipeline.messages.inboxes import ToDetokenizer
+from pipeline.messages.outputs import Delta, Deltas, Opened, Output, Part, Step
+from pipeline.messages.requests import TextOptions
+from pipeline.storage.in_flight import Notes
+from pipeline.text.chat_format import Markup
+from pipeline.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

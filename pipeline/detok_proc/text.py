@@ -3,12 +3,14 @@
 import codecs
 from typing import Literal
 
-from pipeline.checkpoint.vocabulary import Vocabulary
 from pipeline.detok_proc.answer_tokens import AnswerTokens
-from pipeline.detok_proc.reply import ReplyParser
+from pipeline.detok_proc.parsing.reply import ReplyParser
+from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList, StopStrings
-from pipeline.detok_proc.symbols import Symbols
-from pipeline.messages import FinishReason, Part, TextOptions, merge_parts
+from pipeline.messages.base import FinishReason
+from pipeline.messages.outputs import Part, merge_parts
+from pipeline.messages.requests import TextOptions
+from pipeline.text.vocabulary import Vocabulary
 
 
 class TextStream:

@@ -4,10 +4,12 @@ from typing import Any
 from pipeline.engine_proc.backends import build_cache, create_backend
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.engine import Engine
-from pipeline.engine_proc.guide import Guides
-from pipeline.messages import Capacity, Ready, ToEngine
-from pipeline.stage import SUPERVISOR, Assignment, run_child, serve
-from pipeline.transport import Mailbox
+from pipeline.engine_proc.sampling.grammar import Guides
+from pipeline.ipc.stage import SUPERVISOR, Assignment, run_child, serve
+from pipeline.ipc.transport import Mailbox
+from pipeline.messages.control import Ready
+from pipeline.messages.inboxes import ToEngine
+from pipeline.messages.status import Capacity
 
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:

@@ -5,23 +5,16 @@ from collections import deque
 from msgspec import structs
 
 from pipeline.engine_proc.backends.base import Backend
-from pipeline.engine_proc.guide import Guides
-from pipeline.engine_proc.request import Chunk, Request, Result
-from pipeline.engine_proc.scheduler import Scheduler
-from pipeline.messages import (
-    Abort,
-    Opened,
-    Output,
-    Paired,
-    Replaced,
-    Step,
-    Submit,
-    ToEngine,
-    Watch,
-    frontend_of,
-)
-from pipeline.notes import Notes
-from pipeline.stage import SUPERVISOR, Outgoing, Stage
+from pipeline.engine_proc.sampling.grammar import Guides
+from pipeline.engine_proc.scheduling.request import Chunk, Request, Result
+from pipeline.engine_proc.scheduling.scheduler import Scheduler
+from pipeline.ipc.stage import SUPERVISOR, Outgoing, Stage
+from pipeline.messages.base import frontend_of
+from pipeline.messages.control import Paired, Replaced, Watch
+from pipeline.messages.inboxes import ToEngine
+from pipeline.messages.outputs import Opened, Output, Step
+from pipeline.messages.requests import Abort, Submit
+from pipeline.storage.in_flight import Notes
 from pipeline.telemetry.spans import recorder
 
 

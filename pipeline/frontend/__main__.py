@@ -1,8 +1,8 @@
 import uvloop
 
-from pipeline.frontend.serving import serve_http
-from pipeline.messages import ToFrontend
-from pipeline.stage import run_child
+from pipeline.frontend.server import serve_http
+from pipeline.ipc.stage import run_child
+from pipeline.messages.inboxes import ToFrontend
 
 if __name__ == "__main__":
     run_child(ToFrontend, lambda assignment, mailbox: uvloop.run(serve_http(assignment, mailbox)))

@@ -10,24 +10,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.access import Access, may_see_totals
-from pipeline.frontend.admin import admin_routes
-from pipeline.frontend.anthropic.replies import error_body as anthropic_error
-from pipeline.frontend.anthropic.routes import anthropic_routes
-from pipeline.frontend.description import describe, describe_status
-from pipeline.frontend.health import health_routes
-from pipeline.frontend.http import json_response
-from pipeline.frontend.metrics import Metrics
-from pipeline.frontend.observer import ADDED_HEADERS, Observer
-from pipeline.frontend.openai.replies import error_body
-from pipeline.frontend.openai.routes import openai_routes
-from pipeline.frontend.plain import plain_routes
-from pipeline.frontend.responses.routes import responses_routes
-from pipeline.frontend.switchboard import Switchboard
-from pipeline.frontend.systemone import systemone_routes
-from pipeline.frontend.ui.routes import ui_routes
-from pipeline.frontend.visit import this_visit
-from pipeline.ledger import Ledger
+from pipeline.frontend.api.admin import admin_routes
+from pipeline.frontend.api.anthropic.replies import error_body as anthropic_error
+from pipeline.frontend.api.anthropic.routes import anthropic_routes
+from pipeline.frontend.api.generate import plain_routes
+from pipeline.frontend.api.health import health_routes
+from pipeline.frontend.api.metrics import Metrics
+from pipeline.frontend.api.openai.replies import error_body
+from pipeline.frontend.api.openai.routes import openai_routes
+from pipeline.frontend.api.responses.routes import responses_routes
+from pipeline.frontend.api.status import describe, describe_status
+from pipeline.frontend.api.systemone import systemone_routes
+from pipeline.frontend.api.ui.routes import ui_routes
+from pipeline.frontend.context import this_visit
+from pipeline.frontend.http.auth import Access, may_see_totals
+from pipeline.frontend.http.handlers import json_response
+from pipeline.frontend.http.middleware import ADDED_HEADERS, Observer
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.storage.shared_counters import Ledger
 
 
 def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[ASGIApp, Observer]:

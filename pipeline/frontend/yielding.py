@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from pipeline.frontend.visit import this_visit
+from pipeline.frontend.context import this_visit
 
 T = TypeVar("T")
 

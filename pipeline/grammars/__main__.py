@@ -11,11 +11,11 @@ from contextlib import suppress
 import msgspec
 
 from pipeline import logs
-from pipeline.checkpoint.model import Model
 from pipeline.errors import StartupError
 from pipeline.grammars.broker import Broker
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Channel, wait
+from pipeline.planning.model_info import Model
 
 
 def main() -> None:

@@ -6,14 +6,14 @@ import re
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from pipeline.checkpoint.markup import LLAMA_CALL, Markup
 from pipeline.errors import RequestError
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Check
 from pipeline.grammars.relaxing import relax
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import Json
-from pipeline.messages import Constraint, Tool
+from pipeline.messages.tokenize import Constraint, Tool
+from pipeline.text.chat_format import LLAMA_CALL, Markup
 
 # With forcing, llguidance would make a control token of a literal that spells one. Free text is any
 # bytes, since a thinking budget can close the reasoning in the middle of a character.

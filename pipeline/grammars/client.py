@@ -10,7 +10,6 @@ import weakref
 
 import msgspec
 
-from pipeline.checkpoint.model import Model
 from pipeline.grammars.protocol import (
     HEARTBEAT,
     HEARTBEAT_SECONDS,
@@ -22,7 +21,8 @@ from pipeline.grammars.protocol import (
     Reply,
     wait,
 )
-from pipeline.stage import spawn
+from pipeline.ipc.stage import spawn
+from pipeline.planning.model_info import Model
 
 log = logging.getLogger(__name__)
 

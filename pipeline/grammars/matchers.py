@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pipeline.checkpoint.files import read_text
-from pipeline.checkpoint.model import Model
+from pipeline.planning.model_info import Model
 
 
 class Matchers:

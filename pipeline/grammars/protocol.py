@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import msgspec
 
-from pipeline.messages import Chat, Constraint, Message, Reasoning
+from pipeline.messages.base import Message, Reasoning
+from pipeline.messages.tokenize import Chat, Constraint
 
 HEADER = 4  # bytes, for the length of a frame
 HEARTBEAT = b""  # a frame that the broker sends when it has loaded, and while it has jobs

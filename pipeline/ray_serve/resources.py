@@ -10,8 +10,8 @@ from pipeline.commands.flags import from_environment
 from pipeline.commands.variables import config_path
 from pipeline.config import Config, Settings
 from pipeline.errors import StartupError
-from pipeline.neuron_host import CORES_PER_CHIP
-from pipeline.sizing.limits import default_sequences
+from pipeline.planning.limits import default_sequences
+from pipeline.platforms.neuron import CORES_PER_CHIP
 
 RESOURCES = {"neuron": "neuron_cores", "cuda": "GPU"}
 # Ray's proxy has the port, and Ray drains a node.

@@ -4,8 +4,8 @@ import json
 import shlex
 from urllib.parse import quote
 
-from pipeline.checkpoint.model import Model
 from pipeline.config import Config
+from pipeline.planning.model_info import Model
 
 
 def banner(url: str, models: list[Model], config: Config) -> str:

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Generator, Iterator
 
 from pipeline.errors import RequestError
-from pipeline.messages import Answer, Message, Profile, Spans, Watch, frontend_of
-from pipeline.stage import SUPERVISOR
+from pipeline.ipc.stage import SUPERVISOR
+from pipeline.messages.base import Message, frontend_of
+from pipeline.messages.control import Answer, Profile, Spans, Watch
 from pipeline.supervisor.background import in_thread
-from pipeline.supervisor.crew import Crew
+from pipeline.supervisor.processes.manager import Crew
 from pipeline.telemetry.spans import recorder
 from pipeline.telemetry.trace import Watched, build_trace
 

@@ -8,11 +8,13 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Self
 
-from pipeline import ledger, machine
-from pipeline.checkpoint.model import Model
+from pipeline import machine
 from pipeline.config import Config
 from pipeline.errors import RequestError, StageDiedError, StartupError
-from pipeline.messages import (
+from pipeline.ipc.stage import SUPERVISOR, Reception
+from pipeline.ipc.transport import Mailbox
+from pipeline.messages.base import frontend_of
+from pipeline.messages.control import (
     Answer,
     Broken,
     EndProfile,
@@ -22,28 +24,27 @@ from pipeline.messages import (
     Profile,
     Progress,
     Recall,
-    Refused,
     Shutdown,
     Spans,
-    ToSupervisor,
-    frontend_of,
 )
-from pipeline.stage import SUPERVISOR, Reception
-from pipeline.supervisor.announcer import Announcer
-from pipeline.supervisor.catalog import Catalog
-from pipeline.supervisor.cores import Cores
+from pipeline.messages.inboxes import ToSupervisor
+from pipeline.messages.tokenize import Refused
+from pipeline.planning.model_info import Model
+from pipeline.storage import shared_counters
 from pipeline.supervisor.credentials import settle_access
-from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.listener import is_loopback, listen, url_of
-from pipeline.supervisor.oom_guard import OomGuard
-from pipeline.supervisor.placement import settle_models
+from pipeline.supervisor.models.manager import Catalog
+from pipeline.supervisor.models.placement import Cores
+from pipeline.supervisor.models.resolve import settle_models
+from pipeline.supervisor.models.status import Announcer
+from pipeline.supervisor.processes.manager import Crew
+from pipeline.supervisor.processes.oom_guard import OomGuard
+from pipeline.supervisor.processes.restart_group import Unit
 from pipeline.supervisor.profiler import Profiler
+from pipeline.supervisor.response_store import Store
 from pipeline.supervisor.socket_folder import SocketFolder
 from pipeline.supervisor.spot import SpotWatcher
-from pipeline.supervisor.store import Store
-from pipeline.supervisor.unit import Unit
 from pipeline.telemetry.spans import recorder
-from pipeline.transport import Mailbox
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Server:
 
     def __enter__(self) -> Self:
         self._folder = SocketFolder()
-        self._ledger_file = machine.shared_memory(ledger.SIZE)
+        self._ledger_file = machine.shared_memory(shared_counters.SIZE)
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder.path, SUPERVISOR, ToSupervisor)
         self._crew = Crew(self._mailbox, self._folder.path)
         self._catalog = Catalog(self.config, self._crew, self._cores)

@@ -8,20 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 import msgspec
 
 from pipeline import machine
-from pipeline.messages import (
-    Abort,
-    Delta,
-    Deltas,
-    Message,
-    Output,
-    Record,
-    Refused,
-    Spans,
-    Step,
-    Submit,
-    Tokenize,
-    Tokenized,
-)
+from pipeline.messages.base import Message, Record
+from pipeline.messages.control import Spans
+from pipeline.messages.outputs import Delta, Deltas, Output, Step
+from pipeline.messages.requests import Abort, Submit
+from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
 # Tracks. Each request has one too, whose name begins with REQUEST.
 LOOP, DEVICE, REQUEST = "loop", "device", "request"

@@ -10,7 +10,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
-from pipeline.messages import Role
+from pipeline.messages.base import Role
 from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, Batch, Span, Touch
 
 FORMAT_VERSION = 1

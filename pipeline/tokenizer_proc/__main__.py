@@ -1,9 +1,10 @@
 from typing import Any
 
-from pipeline.messages import Ready, ToTokenizer
-from pipeline.stage import SUPERVISOR, Assignment, run_child, serve
+from pipeline.ipc.stage import SUPERVISOR, Assignment, run_child, serve
+from pipeline.ipc.transport import Mailbox
+from pipeline.messages.control import Ready
+from pipeline.messages.inboxes import ToTokenizer
 from pipeline.tokenizer_proc.tokenizer import Tokenizer
-from pipeline.transport import Mailbox
 
 
 def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:

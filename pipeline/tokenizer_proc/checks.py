@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError, unexpected_failure
 from pipeline.grammars.client import GrammarClient
 from pipeline.grammars.protocol import Check, Checked, Failed, Invalid, Lost, OverLimit, Reply
-from pipeline.messages import Chat, Refused, Tokenize, Tokenized
+from pipeline.messages.tokenize import Chat, Refused, Tokenize, Tokenized
+from pipeline.planning.model_info import Model
 
 
 class GrammarChecks:

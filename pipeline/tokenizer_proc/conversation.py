@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from pipeline.checkpoint.markup import CallSyntax
+from pipeline.text.chat_format import CallSyntax
 from pipeline.tokenizer_proc.encoder import secret_digits
 from pipeline.tokenizer_proc.probing import Json, Support, as_parts
 

@@ -4,9 +4,9 @@ from collections.abc import Generator
 
 import msgspec
 
-from pipeline.checkpoint.model import Model
 from pipeline.errors import MAX_REPLY_BYTES, reply_too_large
-from pipeline.messages import Chat, Ids, Questions, Texts, Tokenize, Tokenized
+from pipeline.messages.tokenize import Chat, Ids, Questions, Texts, Tokenize, Tokenized
+from pipeline.planning.model_info import Model
 from pipeline.tokenizer_proc.prompts import Prompts
 from pipeline.tokenizer_proc.questions import encode_questions
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer
 
 from pipeline.checkpoint.files import read_text
-from pipeline.checkpoint.tokenizer import read_special_tokens, read_tokenizer_config
 from pipeline.errors import StartupError
+from pipeline.text.tokenizer_config import read_special_tokens, read_tokenizer_config
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

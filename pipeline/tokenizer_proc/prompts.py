@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError
-from pipeline.messages import Chat, Reasoning
+from pipeline.messages.base import Reasoning
+from pipeline.messages.tokenize import Chat
+from pipeline.planning.model_info import Model
 from pipeline.telemetry.spans import recorder
 from pipeline.tokenizer_proc.conversation import Contents, fit_turns
 from pipeline.tokenizer_proc.encoder import Encoder, secret_digits

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from itertools import takewhile
 
 from pipeline.errors import RequestError
-from pipeline.messages import Chat, Fork, Questions, Tokenized
+from pipeline.messages.tokenize import Chat, Fork, Questions, Tokenized
 from pipeline.tokenizer_proc.prompts import Prompts
 
 MAX_FORKS = 1024

@@ -8,20 +8,15 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
-from pipeline.checkpoint.model import Model
 from pipeline.errors import RequestError
-from pipeline.messages import (
-    Abort,
-    Message,
-    Refused,
-    Replaced,
-    Tokenize,
-    Tokenized,
-    ToTokenizer,
-    frontend_of,
-)
-from pipeline.notes import Notes
-from pipeline.stage import Outgoing, Stage
+from pipeline.ipc.stage import Outgoing, Stage
+from pipeline.messages.base import Message, frontend_of
+from pipeline.messages.control import Replaced
+from pipeline.messages.inboxes import ToTokenizer
+from pipeline.messages.requests import Abort
+from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
+from pipeline.planning.model_info import Model
+from pipeline.storage.in_flight import Notes
 from pipeline.tokenizer_proc.checks import GrammarChecks
 from pipeline.tokenizer_proc.jobs import Jobs, Steps
 

@@ -8,7 +8,7 @@ from itertools import groupby
 
 import msgspec
 
-from pipeline.checkpoint.markup import SYNTAX
+from pipeline.text.chat_format import SYNTAX
 from pipeline.tokenizer_proc.conversation import is_system
 from pipeline.tokenizer_proc.encoder import Encoder
 from pipeline.tokenizer_proc.probing import Json, Support

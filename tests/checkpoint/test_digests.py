@@ -8,9 +8,9 @@ import pytest
 from pipeline.checkpoint import digests
 from pipeline.checkpoint.digests import digest_files
 from pipeline.checkpoint.files import CONFIG_FILES, TOKENIZER_FILES
-from pipeline.checkpoint.model import read_model
 from pipeline.config import Settings
 from pipeline.errors import StartupError
+from pipeline.planning.model_info import read_model
 from tests.support.checkpoints import copy_without_weights, edit_json
 
 ROLES = {"engine", "rank", "tokenizer", "detokenizer"}

@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 from pipeline.checkpoint.generation import UNSUPPORTED, SamplingDefaults, read_generation_config
 from pipeline.errors import StartupError
-from pipeline.messages import TokenRules
+from pipeline.messages.requests import TokenRules
 from tests.support.checkpoints import edit_json
 
 RULES = "suppress_tokens begin_suppress_tokens bad_words_ids sequence_bias no_repeat_ngram_size"

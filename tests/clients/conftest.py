@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from tests.support.markups import write_markup, write_script
 from tests.support.server import ROOT, SMOLLM, Launched, free_port
+from tests.support.text.chat_formats import write_markup, write_script
 
 PYTHON = ROOT / ".venv/bin/python"
 PROGRAM = (PYTHON, ROOT / "launch.py")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.markups import write_markup
 from tests.support.server import ROOT, Launched
+from tests.support.text.chat_formats import write_markup
 
 HERE = Path(__file__).parent
 PATCH = "*** Begin Patch\n*** Add File: note.txt\n+Written by the model.\n*** End Patch\n"

@@ -18,8 +18,8 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
-from tests.support.markups import TOOLS
 from tests.support.server import HI
+from tests.support.text.chat_formats import TOOLS
 
 WEATHER = "Weather in Paris?"
 WARM = "It is warm in Paris."

@@ -11,10 +11,10 @@ from triton.backends.compiler import GPUTarget
 from pipeline.checkpoint.architecture import Experts
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
-from pipeline.engine_proc.backends.cuda.kernels.draw import draw
+from pipeline.engine_proc.backends.cuda.kernels.sample import draw
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
-from tests.support.engine import make_limits
+from tests.support.engine.harness import make_limits
 
 CPU, shared = torch.device("cpu"), {}
 

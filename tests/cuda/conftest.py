@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import no_gpu
+from tests.support.engine import no_gpu
 
 if not torch.cuda.is_available():
     no_gpu.interpret()

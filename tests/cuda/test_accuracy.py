@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
-from tests.support import accuracy
-from tests.support.cuda import DEVICE, DTYPES, cuda_ops
-from tests.support.engine import make_limits
+from pipeline.engine_proc.backends.cuda.sampler import Draws, Wish
+from tests.support.engine import accuracy
+from tests.support.engine.cuda import DEVICE, DTYPES, cuda_ops
+from tests.support.engine.harness import make_limits
 
 
 class Cuda(accuracy.Kernels):

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline.engine_proc.backends.cuda.device import graph_sizes
-from tests.support.cuda import ON_GPU, cuda_driver, cuda_ops, needs_gpus
-from tests.support.engine import cpu_driver
+from tests.support.engine.cuda import ON_GPU, cuda_driver, cuda_ops, needs_gpus
+from tests.support.engine.harness import cpu_driver
 from tests.support.families import (
     FAMILIES,
     FULL,

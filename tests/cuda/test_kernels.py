@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
-from pipeline.engine_proc.backends.batch import make_batch, make_inputs
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
+from pipeline.engine_proc.backends.inputs import make_batch, make_inputs
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
-from pipeline.engine_proc.request import Chunk, Request
-from pipeline.messages import Sampling
-from tests.support.cuda import DEVICE, DTYPES, cuda_ops
-from tests.support.engine import make_limits
+from pipeline.engine_proc.scheduling.request import Chunk, Request
+from pipeline.messages.requests import Sampling
+from tests.support.engine.cuda import DEVICE, DTYPES, cuda_ops
+from tests.support.engine.harness import make_limits
 
 TORCH = TorchOps()
 ERRORS = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}

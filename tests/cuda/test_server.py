@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import write_tiny_llama
-from tests.support.cuda import ON_GPU, needs_gpus
+from tests.support.engine.cuda import ON_GPU, needs_gpus
+from tests.support.engine.scoring import assert_scores_as_transformers, complete
 from tests.support.families import prompt_of, write_family
 from tests.support.oracle import load_oracle
-from tests.support.scoring import assert_scores_as_transformers, complete
 from tests.support.server import COMPLETIONS, HI, ROOT, SMOLLM
 
 CUDA = ("--device", "cuda", "--kv-cache-gb", 0.5, "--skip-self-test")  # tests share the GPU

@@ -2,11 +2,11 @@ import numpy as np
 import torch
 
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
-from pipeline.engine_proc.request import Request
-from pipeline.engine_proc.sampler import next_token
-from pipeline.messages import Sampling, TokenRules
-from tests.support.cuda import DEVICE
+from pipeline.engine_proc.backends.cuda.sampler import Draws, Wish
+from pipeline.engine_proc.sampling.sampler import next_token
+from pipeline.engine_proc.scheduling.request import Request
+from pipeline.messages.requests import Sampling, TokenRules
+from tests.support.engine.cuda import DEVICE
 
 RULES = TokenRules(
     sequence_bias=(((0,), 1.0), ((1, 0), -2.0), ((2,), 0.5)),

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from pipeline.checkpoint.markup import Markup
-from pipeline.checkpoint.vocabulary import Vocabulary
 from pipeline.detok_proc import detokenizer
 from pipeline.detok_proc.detokenizer import SLICE_ECHO, Detokenizer
-from pipeline.messages import Echo, Opened, Output, Score, Step, TextOptions
-from pipeline.notes import Notes
+from pipeline.messages.outputs import Opened, Output, Score, Step
+from pipeline.messages.requests import Echo, TextOptions
+from pipeline.storage.in_flight import Notes
+from pipeline.text.chat_format import Markup
+from pipeline.text.vocabulary import Vocabulary
 
 LONG = 256
 VOCABULARY = Vocabulary([*(bytes([n]) for n in range(256)), b"-" * 80], False, {})

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.checkpoint.markup import MARKERS, SYNTAX, detect_markup
-from tests.support.parsing import Reply, call, parse
+from pipeline.text.chat_format import MARKERS, SYNTAX, detect_markup
+from tests.support.text.parsing import Reply, call, parse
 
 F, G = call("f", '{"a": 1}'), call("g", "{}")
 JSON_F, JSON_G = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "arguments": {}}'

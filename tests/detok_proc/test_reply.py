@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.checkpoint.markup import SYNTAX
+from pipeline.text.chat_format import SYNTAX
 from tests.detok_proc.test_calls import JSON_F, JSON_G, F, G, as_json, damaged, tagged
-from tests.support.parsing import Reply, call, pairs, parse, symbols
+from tests.support.text.parsing import Reply, call, pairs, parse, symbols
 
 CALL_F, CALL_G = tagged(JSON_F), tagged(JSON_G)
 DRAFT = tagged('{"name": "f", "arguments": {...}}')

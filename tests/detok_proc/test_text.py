@@ -4,14 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from pipeline.checkpoint.markup import Markup
-from pipeline.checkpoint.vocabulary import Vocabulary, read_vocabulary
 from pipeline.detok_proc.detokenizer import Detokenizer
+from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList, StopStrings
-from pipeline.detok_proc.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
-from pipeline.messages import Delta, Deltas, Opened, Output, Part, Step, TextOptions
-from pipeline.notes import Notes
+from pipeline.messages.outputs import Delta, Deltas, Opened, Output, Part, Step
+from pipeline.messages.requests import TextOptions
+from pipeline.storage.in_flight import Notes
+from pipeline.text.chat_format import Markup
+from pipeline.text.vocabulary import Vocabulary, read_vocabulary
 
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, names={})
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline.engine_proc.backends.cpu.build import supported_variants
-from tests.support.engine import cpu_driver
+from tests.support.engine.harness import cpu_driver
 from tests.support.oracle import oracle_logprobs
 
 STORY = "The lighthouse keeper climbed 112 steps each night, and counted the ships that passed. "

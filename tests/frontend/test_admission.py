@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.admission import Admission
-from pipeline.frontend.json_limits import MAX_DEPTH, check_shape
-from pipeline.frontend.quota import Quota, make_tenants
-from pipeline.frontend.stream import Stream
-from pipeline.ledger import Ledger
+from pipeline.frontend.http.json_limits import MAX_DEPTH, check_shape
+from pipeline.frontend.requests.stream import Stream
+from pipeline.frontend.routing.admission import Admission
+from pipeline.frontend.routing.quota import Quota, make_tenants
+from pipeline.storage.shared_counters import Ledger
 from tests.support.frontend import shared_ledgers
 
 SETTINGS = Settings(model_dir="m", api_key=("a", "b", "c"))

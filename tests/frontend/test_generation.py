@@ -2,10 +2,10 @@ import msgspec
 import pytest
 
 from pipeline.checkpoint.generation import SamplingDefaults
-from pipeline.checkpoint.model import read_model
 from pipeline.config import Settings
-from pipeline.frontend.openai.requests import ChatBody, CompletionBody
-from pipeline.frontend.submits import admit
+from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody
+from pipeline.frontend.requests.submits import admit
+from pipeline.planning.model_info import read_model
 from tests.support.server import HI
 
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}

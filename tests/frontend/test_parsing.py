@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import RequestError
-from pipeline.frontend import json_limits
-from pipeline.frontend.anthropic.requests import CountBody, MessagesBody
-from pipeline.frontend.openai.requests import ChatBody, CompletionBody
-from pipeline.frontend.parsing import parse
-from pipeline.frontend.plain import GenerateBody
-from pipeline.frontend.responses.requests import History, ResponsesBody
+from pipeline.frontend.api.anthropic.requests import CountBody, MessagesBody
+from pipeline.frontend.api.generate import GenerateBody
+from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody
+from pipeline.frontend.api.responses.requests import History, ResponsesBody
+from pipeline.frontend.http import json_limits
+from pipeline.frontend.http.parsing import parse
 from tests.support.server import HI
 
 GOOD = {

@@ -6,10 +6,11 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.frontend.prefix_index import PrefixIndex, prefixes_of
-from pipeline.frontend.router import Router
-from pipeline.ledger import Ledger
-from pipeline.messages import Capacity, Sampling, Submit
+from pipeline.frontend.routing.prefix_index import PrefixIndex, prefixes_of
+from pipeline.frontend.routing.router import Router
+from pipeline.messages.requests import Sampling, Submit
+from pipeline.messages.status import Capacity
+from pipeline.storage.shared_counters import Ledger
 
 ENGINES = {n: f"engine-{n}" for n in range(3)}
 CAPACITY = Capacity(8192, 32, 100_000)

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.frontend import writes as module
-from pipeline.frontend.http import Channel, send_events
-from pipeline.frontend.stream import Stream
+from pipeline.frontend.http import writes as module
+from pipeline.frontend.http.handlers import Channel, send_events
+from pipeline.frontend.requests.stream import Stream
 
 
 class Client:

@@ -11,8 +11,8 @@ from pipeline.errors import RequestError
 from pipeline.grammars.build import build_grammar
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Check
-from pipeline.messages import Chat, Constraint, Tool
-from tests.support.tokenizer import load_model
+from pipeline.messages.tokenize import Chat, Constraint, Tool
+from tests.support.text.tokenizer import load_model
 
 NAMES = ["a", "b", "ab", 'q"', "é", ""]
 PATTERNS = ["^a$", "^(a|b)$", "^a", "b$", ".*", "^.*$", "^[ab]{2}$", "^[0-9]+$", "^$", "^\\\\$"]

@@ -6,8 +6,8 @@ from msgspec import structs
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.protocol import Check, Mask, Open
 from pipeline.grammars.worker import Worker
-from pipeline.messages import Chat, Constraint, Tool
-from tests.support.tokenizer import load_model
+from pipeline.messages.tokenize import Chat, Constraint, Tool
+from tests.support.text.tokenizer import load_model
 
 CONTROL, END = 1, 2  # <|im_start|> and <|im_end|>
 STRICT = Chat([], [Tool("f", "", '{"properties": {"a": {"type": "string"}}}', strict=True)])

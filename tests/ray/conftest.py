@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.neuron import sdk_environment
+from tests.support.engine.neuron import sdk_environment
 from tests.support.server import Remote
 
 HEAD, WORKER = "192.0.2.1", "192.0.2.2"

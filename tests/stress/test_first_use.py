@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests.support.cache import fresh_cache
-from tests.support.neuron import sdk_environment, sdk_events
+from tests.support.engine.neuron import sdk_environment, sdk_events
 from tests.support.server import eventually, is_gone
 
 FLAGS = ["--device", "neuron", "--prefill-buckets", 8, "--batch-buckets", 1]

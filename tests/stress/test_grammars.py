@@ -11,12 +11,12 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from pipeline.engine_proc.backends.fake import FakeBackend
+from pipeline.engine_proc.backends.fake.backend import FakeBackend
 from pipeline.grammars import client
-from pipeline.messages import Chat, Constraint, Tool
-from tests.support.engine import Driver, make_limits
+from pipeline.messages.tokenize import Chat, Constraint, Tool
+from tests.support.engine.harness import Driver, make_limits
 from tests.support.server import COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
-from tests.support.tokenizer import answer, load_model, make_stage
+from tests.support.text.tokenizer import answer, load_model, make_stage
 
 SLOW_MASK = {"regex": "xy" + "a?" * 30000 + "b"}
 SLOW_COMPILE = {

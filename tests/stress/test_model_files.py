@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import copy_without_weights, edit_json
+from tests.support.engine.neuron import sdk_environment
 from tests.support.families import write_family
-from tests.support.neuron import sdk_environment
 from tests.support.oracle import load_oracle, oracle_greedy
 from tests.support.server import COMPLETIONS, eventually
 

@@ -9,10 +9,10 @@ import pytest
 
 from http_target import HttpTarget
 from tests.support.checkpoints import write_tiny_llama
+from tests.support.engine.neuron import sdk_environment, sdk_events
+from tests.support.engine.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 from tests.support.families import write_family
-from tests.support.neuron import sdk_environment, sdk_events
 from tests.support.oracle import load_oracle
-from tests.support.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 from tests.support.server import HI, Launched, is_gone
 from workloads import NAMED
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import edit_json
-from tests.support.neuron import command, sdk_environment, sdk_events
+from tests.support.engine.neuron import command, sdk_environment, sdk_events
 from tests.support.server import ROOT, eventually, is_gone
 
 FLAGS = ["--prefill-buckets", 8, "--batch-buckets", 1, "--tensor-parallel-size", 2]

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import StageDiedError
-from pipeline.messages import Abort, ToEngine
+from pipeline.ipc.transport import Mailbox
+from pipeline.messages.inboxes import ToEngine
+from pipeline.messages.requests import Abort
 from pipeline.supervisor.socket_folder import SocketFolder
-from pipeline.transport import Mailbox
 from tests.support.server import eventually
 
 

@@ -5,17 +5,19 @@ from contextlib import contextmanager
 
 import msgspec
 
-from pipeline import ledger, machine
+from pipeline import machine
 from pipeline.config import Config, Settings
-from pipeline.frontend.switchboard import Switchboard
-from pipeline.ledger import Ledger
-from pipeline.messages import Capacity, CopyStatus, Found, ModelStatus, Status
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.messages.control import Found
+from pipeline.messages.status import Capacity, CopyStatus, ModelStatus, Status
+from pipeline.storage import shared_counters
+from pipeline.storage.shared_counters import Ledger
 
 
 @contextmanager
 def shared_ledgers(count):
     """What is taken from them stays usable afterwards."""
-    file = machine.shared_memory(ledger.SIZE)
+    file = machine.shared_memory(shared_counters.SIZE)
     try:
         yield [Ledger(file, seat, count) for seat in range(count)]
     finally:

@@ -8,11 +8,11 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipeline.errors import RequestError
-from pipeline.messages import Chat, Tool
+from pipeline.messages.tokenize import Chat, Tool
 from pipeline.tokenizer_proc.prompts import Prompts
-from tests.support.chats import RandomChat
-from tests.support.habits import HABITS, OPEN_TURN, template
-from tests.support.tokenizer import load_model
+from tests.support.text.chats import RandomChat
+from tests.support.text.habits import HABITS, OPEN_TURN, template
+from tests.support.text.tokenizer import load_model
 
 TOOLS = [Tool("weather", "The forecast.", '{"type": "object", "properties": {}}')]
 

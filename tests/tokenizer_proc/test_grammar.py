@@ -12,26 +12,21 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from pipeline.checkpoint.markup import detect_markup
-from pipeline.checkpoint.vocabulary import read_vocabulary
-from pipeline.detok_proc.symbols import Symbols
+from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
-from pipeline.frontend.openai.requests import ChatBody
-from pipeline.frontend.parsing import parse
-from pipeline.frontend.submits import make_submits
+from pipeline.frontend.api.openai.requests import ChatBody
+from pipeline.frontend.http.parsing import parse
+from pipeline.frontend.requests.submits import make_submits
 from pipeline.grammars.matchers import Matchers
 from pipeline.grammars.schemas import close_objects
-from pipeline.messages import (
-    Chat,
-    Constraint,
-    Refused,
-    TextOptions,
-    Tool,
-    merge_parts,
-)
-from tests.support.markups import CLOCK, FORMATS, TOOLS, WEATHER
+from pipeline.messages.outputs import merge_parts
+from pipeline.messages.requests import TextOptions
+from pipeline.messages.tokenize import Chat, Constraint, Refused, Tool
+from pipeline.text.chat_format import detect_markup
+from pipeline.text.vocabulary import read_vocabulary
 from tests.support.server import HI
-from tests.support.tokenizer import answer, load_model, make_stage
+from tests.support.text.chat_formats import CLOCK, FORMATS, TOOLS, WEATHER
+from tests.support.text.tokenizer import answer, load_model, make_stage
 
 PERSON = {
     "type": "object",

@@ -6,18 +6,20 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pipeline.checkpoint.vocabulary import read_vocabulary
-from pipeline.detok_proc.reply import Symbols
+from pipeline.detok_proc.parsing.reply import Symbols
 from pipeline.detok_proc.text import TextStream
 from pipeline.errors import RequestError, StartupError
-from pipeline.messages import Chat, Parsing, TextOptions, Tool, merge_parts
+from pipeline.messages.outputs import merge_parts
+from pipeline.messages.requests import Parsing, TextOptions
+from pipeline.messages.tokenize import Chat, Tool
+from pipeline.text.vocabulary import read_vocabulary
 from pipeline.tokenizer_proc import template as template_module
 from pipeline.tokenizer_proc.prompts import Prompts
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
-from tests.support.habits import template
 from tests.support.oracle import load_oracle_tokenizer
-from tests.support.tokenizer import load_model
+from tests.support.text.habits import template
+from tests.support.text.tokenizer import load_model
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = Tool("f", "", "{}")

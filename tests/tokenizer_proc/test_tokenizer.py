@@ -8,11 +8,13 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from pipeline.errors import StartupError
-from pipeline.messages import Abort, Chat, Questions, Replaced, Texts, Tokenize
+from pipeline.messages.control import Replaced
+from pipeline.messages.requests import Abort
+from pipeline.messages.tokenize import Chat, Questions, Texts, Tokenize
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
 from tests.support.oracle import load_oracle_tokenizer, oracle_logprobs
-from tests.support.tokenizer import answer, ask, make_stage
+from tests.support.text.tokenizer import answer, ask, make_stage
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>"]
 WORDS = [" ", "  ", "\n", "1", "23", "½", "The capital", " of", "é", "你好", "🌶", "<|", "|>", "'s"]

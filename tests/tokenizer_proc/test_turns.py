@@ -2,9 +2,10 @@
 
 import threading
 
-from pipeline.messages import Abort, Texts, Tokenize
+from pipeline.messages.requests import Abort
+from pipeline.messages.tokenize import Texts, Tokenize
 from pipeline.tokenizer_proc.encoder import Encoder
-from tests.support.tokenizer import make_stage
+from tests.support.text.tokenizer import make_stage
 
 
 def test_small_jobs_are_answered_while_a_large_one_is_encoded(smollm, monkeypatch):

@@ -8,14 +8,14 @@ import torch
 import torch_xla
 
 from pipeline.checkpoint.families import read_architecture
-from pipeline.engine_proc.backends.batch import make_batch
-from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs
+from pipeline.engine_proc.backends.inputs import make_batch
+from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.engine_proc.models.weights import Weights
-from tests.support.engine import limits_for, static_limits
+from tests.support.engine.harness import limits_for, static_limits
+from tests.support.engine.neuron import command
+from tests.support.engine.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 from tests.support.families import write_family
-from tests.support.neuron import command
-from tests.support.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 
 os.environ["PJRT_DEVICE"] = "CPU"
 

@@ -1,18 +1,18 @@
 """Back ends: what runs a step."""
 
-from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import Backend, Team
+from pipeline.planning.model_info import Model
 
 
 def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
     """Imports only the one that is chosen: each needs libraries that the others do not."""
     if settings.device == "fake":
-        from pipeline.engine_proc.backends.fake import create_fake_backend
+        from pipeline.engine_proc.backends.fake.backend import create_fake_backend
 
         return create_fake_backend(settings, model)
     if settings.device == "neuron":
-        from pipeline.engine_proc.backends.neuron.backend import create_neuron_backend
+        from pipeline.engine_proc.backends.neuron.start import create_neuron_backend
 
         return create_neuron_backend(settings, model)
     if settings.device == "cuda":
@@ -27,6 +27,6 @@ def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
 
         return create_xla_backend(settings, model)
 
-    from pipeline.engine_proc.backends.cpu.backend import create_cpu_backend
+    from pipeline.engine_proc.backends.cpu.start import create_cpu_backend
 
     return create_cpu_backend(settings, model, team)

@@ -4,27 +4,22 @@ Thread counts, cache sizes and batch limits are left out. The CPU's kernels do n
 and on the other back ends a result can already differ from one batch to the next.
 """
 
-import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from pipeline.config import Settings
+from pipeline.engine_proc.backends.sources import source_digest
 
-ENGINE = Path(__file__).parents[1]
-# Patterns under ENGINE, for the code that computes logits, samples and scores.
+# Patterns under engine_proc/, for the code that computes logits, samples and scores.
 COMMON_SOURCES = (
     "models/*.py",
-    "adjustments.py",
-    "logits.py",
-    "noise.py",
-    "sampler.py",
+    "sampling/*.py",
     "backends/collectives.py",
     "backends/torch_ops.py",
 )
-GRAPH_SOURCES = ("backends/graph.py",)
+GRAPH_SOURCES = ("backends/static/graph.py",)
 
 
 def describe_arithmetic(settings: Settings, sources: Sequence[str], **own: object) -> str:
@@ -32,14 +27,10 @@ def describe_arithmetic(settings: Settings, sources: Sequence[str], **own: objec
 
     `sources` are patterns for the back end's kernels, which are named by a digest.
     """
-    digest = hashlib.sha256()
-    for pattern in (*COMMON_SOURCES, *sources):
-        for path in sorted(ENGINE.glob(pattern)):
-            digest.update(path.read_bytes())
     shared = {
         "quantization": settings.quantization,
         "ranks": settings.ranks,
-        "source": digest.hexdigest()[:12],
+        "source": source_digest([*COMMON_SOURCES, *sources])[:12],
         "torch": torch.__version__,
         "numpy": np.__version__,
         "host": torch.backends.cpu.get_cpu_capability(),  # it computes RoPE's table

@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pipeline.engine_proc.request import Chunk, Result
-from pipeline.messages import Load, Message, Watch
-from pipeline.sizing.limits import Limits
+from pipeline.engine_proc.scheduling.request import Chunk, Result
+from pipeline.messages.base import Message
+from pipeline.messages.control import Watch
+from pipeline.messages.passes import Load
+from pipeline.planning.limits import Limits
 from pipeline.telemetry.spans import DEVICE, recorder
 
 NOT_FINITE = "the model's logits are not finite: check its weights and --dtype"

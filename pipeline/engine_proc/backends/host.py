@@ -11,16 +11,24 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, Team
-from pipeline.engine_proc.backends.batch import check_inputs, make_inputs
+from pipeline.engine_proc.backends.inputs import check_inputs, make_inputs
+from pipeline.engine_proc.backends.static.passes import Pass, Passes
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
-from pipeline.engine_proc.guide import GrammarError
-from pipeline.engine_proc.logits import Logits
-from pipeline.engine_proc.passes import Pass, Passes
-from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
-from pipeline.engine_proc.sampler import chance_of, next_token, next_token_among, temperature_of
+from pipeline.engine_proc.sampling.grammar import GrammarError
+from pipeline.engine_proc.sampling.logits import Logits
+from pipeline.engine_proc.sampling.sampler import (
+    chance_of,
+    next_token,
+    next_token_among,
+    temperature_of,
+)
+from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.errors import StartupError
-from pipeline.messages import Inputs, Sampling, Score, Watch
-from pipeline.sizing.limits import Limits
+from pipeline.messages.control import Watch
+from pipeline.messages.outputs import Score
+from pipeline.messages.passes import Inputs
+from pipeline.messages.requests import Sampling
+from pipeline.planning.limits import Limits
 
 log = logging.getLogger(__name__)
 

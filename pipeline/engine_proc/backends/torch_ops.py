@@ -15,7 +15,7 @@ from torch.nn import functional
 from pipeline.checkpoint.architecture import Activation
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
-from pipeline.sizing.limits import BLOCK_SIZE
+from pipeline.planning.limits import BLOCK_SIZE
 
 
 def masked(keep: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:

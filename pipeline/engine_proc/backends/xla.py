@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
-from pipeline.engine_proc.backends.batch import DeviceTables
-from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.host import HostBackend
+from pipeline.engine_proc.backends.inputs import DeviceTables
+from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
-from pipeline.engine_proc.logits import Logits
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.errors import StartupError
-from pipeline.messages import Inputs
-from pipeline.sizing.limits import compute_dtype, plan_limits
+from pipeline.messages.passes import Inputs
+from pipeline.planning.limits import compute_dtype, plan_limits
+from pipeline.planning.model_info import Model
 
 log = logging.getLogger(__name__)
 

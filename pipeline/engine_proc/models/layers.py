@@ -19,7 +19,7 @@ from pipeline.engine_proc.models.ops import (
     parameter,
 )
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.sizing.kv_layout import KvLayout
+from pipeline.planning.kv_layout import KvLayout
 
 
 class Parts(NamedTuple):

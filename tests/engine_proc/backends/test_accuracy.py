@@ -8,12 +8,12 @@ import torch
 
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.backends.graph import StepGraph
+from pipeline.engine_proc.backends.static.graph import StepGraph
 from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
-from pipeline.engine_proc.logits import Logits
-from pipeline.engine_proc.sampler import next_token, next_token_among
-from tests.support import accuracy
-from tests.support.accuracy import Kernels
+from pipeline.engine_proc.sampling.logits import Logits
+from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
+from tests.support.engine import accuracy
+from tests.support.engine.accuracy import Kernels
 
 # The last has AVX-512's layouts and tiles in plain code, so that they are tested on any CPU.
 VARIANTS = [*build.supported_variants(), build.Variant("portable-wide", 16, "-O1")]

@@ -6,15 +6,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from pipeline import neuron_host
-from pipeline.checkpoint.model import read_model
 from pipeline.config import Settings
-from pipeline.engine_proc.backends import arithmetic, create_backend
+from pipeline.engine_proc.backends import arithmetic, create_backend, sources
 from pipeline.engine_proc.backends.base import Team
 from pipeline.engine_proc.backends.cpu import build
-from pipeline.engine_proc.backends.cpu.backend import KERNEL_SOURCES, Plan, cpu_arithmetic
-from pipeline.engine_proc.backends.neuron.backend import neuron_arithmetic
-from tests.support.engine import make_limits
+from pipeline.engine_proc.backends.cpu.start import KERNEL_SOURCES, Plan, cpu_arithmetic
+from pipeline.engine_proc.backends.neuron.start import neuron_arithmetic
+from pipeline.planning.model_info import read_model
+from pipeline.platforms import neuron
+from tests.support.engine.harness import make_limits
 
 CPU, NEURON = Settings(device="cpu"), Settings(device="neuron")
 PLAN = Plan(make_limits(), build.AVX512, threads=2)
@@ -52,7 +52,7 @@ def test_what_changes_only_the_speed_is_left_out(change):
 
 def test_it_follows_the_kernels_source_and_not_its_place(tmp_path, monkeypatch):
     before = cpu_arithmetic(CPU, PLAN)
-    monkeypatch.setattr(arithmetic, "ENGINE", shutil.copytree(arithmetic.ENGINE, tmp_path / "copy"))
+    monkeypatch.setattr(sources, "ENGINE", shutil.copytree(sources.ENGINE, tmp_path / "copy"))
     (tmp_path / "copy/scheduler.py").write_text("")
     assert cpu_arithmetic(CPU, PLAN) == before
     (tmp_path / "copy/backends/cpu/kernels/matrix.h").write_text("")
@@ -61,14 +61,14 @@ def test_it_follows_the_kernels_source_and_not_its_place(tmp_path, monkeypatch):
 
 def test_every_pattern_names_a_source():
     for pattern in (*arithmetic.COMMON_SOURCES, *arithmetic.GRAPH_SOURCES, *KERNEL_SOURCES):
-        assert list(arithmetic.ENGINE.glob(pattern)), pattern
+        assert list(sources.ENGINE.glob(pattern)), pattern
 
 
 def test_on_neuron_it_follows_the_type_the_flags_and_the_sdk(monkeypatch):
     seen = [neuron_arithmetic(NEURON, dtype) for dtype in ("float32", "bfloat16")]
     monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast=all")
     seen.append(neuron_arithmetic(NEURON, "float32"))
-    monkeypatch.setattr(neuron_host, "installed_versions", lambda: {"neuronx-cc": "3"})
+    monkeypatch.setattr(neuron, "installed_versions", lambda: {"neuronx-cc": "3"})
     seen.append(neuron_arithmetic(NEURON, "float32"))
     assert len(set(seen)) == 4
 
@@ -84,6 +84,6 @@ def test_a_back_end_describes_the_kernels_that_it_really_got(gemma, monkeypatch)
     assert described() == described()
     assert "kernels=torch" not in described()
     unbuildable = build.PORTABLE._replace(flags="--no-such-flag")
-    backend = "pipeline.engine_proc.backends.cpu.backend"
+    backend = "pipeline.engine_proc.backends.cpu.start"
     monkeypatch.setattr(f"{backend}.supported_variants", lambda: [unbuildable])
     assert "kernels=torch" in described()

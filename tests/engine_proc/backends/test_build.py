@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline.engine_proc.backends import build_cache
-from pipeline.engine_proc.backends.cpu import backend, build, library
+from pipeline.engine_proc.backends.cpu import build, library, start
 
 
 @pytest.fixture
@@ -71,13 +71,13 @@ def noexec(monkeypatch):
 def test_a_cache_that_cannot_be_written_costs_one_build(sources, builds, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(sources / "library.cpp"))
     for _ in range(3):
-        assert backend._buildable_variant()
+        assert start._buildable_variant()
     assert (builds(), caplog.text.count("set XDG_CACHE_HOME")) == (1, 1)
 
 
 def test_a_noexec_cache_costs_one_build(builds, noexec):
     for _ in range(3):
-        assert backend._buildable_variant()
+        assert start._buildable_variant()
     assert builds() == 1
 
 
@@ -91,7 +91,7 @@ def test_no_other_variant_is_built_if_the_system_loads_none(builds, monkeypatch,
         raise OSError("denied by policy")
 
     monkeypatch.setattr(library.ctypes, "CDLL", refuse)
-    assert backend._buildable_variant() is None
+    assert start._buildable_variant() is None
     assert builds() == 2  # the first might have been damaged
     assert "denied by policy" in caplog.text
 

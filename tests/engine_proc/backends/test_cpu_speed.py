@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.cpu import backend, build, speed
+from pipeline.engine_proc.backends.cpu import build, speed, start
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_the_context_does_not_depend_on_the_measured_speed(smollm, window, cache
     shape = read_architecture(smollm)
     shape = replace(shape, layers=tuple(replace(each, window=window) for each in shape.layers))
     settings = Settings(model_dir="m", kv_cache_gb=cache_gb)
-    plans = [backend._limits(settings, shape, 2, 4, rate) for rate in (1e9, 2e11, 1e12)]
+    plans = [start._limits(settings, shape, 2, 4, rate) for rate in (1e9, 2e11, 1e12)]
     assert len({plan.max_model_len for plan in plans}) == 1
     assert len({plan.max_num_batched_tokens for plan in plans}) == steps
 

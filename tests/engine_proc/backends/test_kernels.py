@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
-from pipeline.engine_proc.backends.batch import DeviceTables, make_inputs
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
+from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
 from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
-from pipeline.engine_proc.request import Chunk, Request
-from pipeline.messages import Sampling
-from tests.support.engine import make_limits
+from pipeline.engine_proc.scheduling.request import Chunk, Request
+from pipeline.messages.requests import Sampling
+from tests.support.engine.harness import make_limits
 
 TORCH = TorchOps()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

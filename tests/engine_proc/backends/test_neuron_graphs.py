@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from pipeline.checkpoint.families import read_architecture
-from pipeline.engine_proc.backends.batch import make_batch, make_inputs
-from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs
-from pipeline.engine_proc.backends.neuron import backend
+from pipeline.engine_proc.backends.inputs import make_batch, make_inputs
+from pipeline.engine_proc.backends.neuron import start
+from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.sizing.buckets import Bucket
-from pipeline.sizing.neuron import Plan
-from tests.support.engine import Driver, RecordingBackend, limits_for, static_limits
+from pipeline.planning.buckets import Bucket
+from pipeline.planning.neuron import Plan
+from tests.support.engine.harness import Driver, RecordingBackend, limits_for, static_limits
+from tests.support.engine.neuron import STAND_IN
 from tests.support.families import prompt_of, snap_to_int8, write_family
-from tests.support.neuron import STAND_IN
 from tests.support.oracle import load_oracle, oracle_logprobs
 
 # It is in later versions of torch than the SDK's.
@@ -41,7 +41,7 @@ def on_cores(sdk, tmp_path):
         )
         examples = [graph_inputs(make_batch([], limits, bucket)) for bucket in limits.buckets]
         sdk.compile_graph(graph, examples, "", tmp_path / "work", tmp_path / "model.pt")
-        device = backend.load_device(
+        device = start.load_device(
             tmp_path / "model.pt", folder, Plan(shape, dtype, ranks, limits, int8)
         )
         return Driver(RecordingBackend(limits, shape.vocab_size, device)), device

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from pipeline.engine_proc.backends.batch import check_inputs, make_batch, make_inputs
-from pipeline.engine_proc.logits import Logits
-from pipeline.engine_proc.passes import Passes
-from pipeline.engine_proc.request import Chunk, Request
-from pipeline.engine_proc.sampler import next_token, next_token_among
-from pipeline.messages import Sampling
-from pipeline.sizing.buckets import Bucket
-from tests.support.engine import cpu_driver, make_limits, static_limits
+from pipeline.engine_proc.backends.inputs import check_inputs, make_batch, make_inputs
+from pipeline.engine_proc.backends.static.passes import Passes
+from pipeline.engine_proc.sampling.logits import Logits
+from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
+from pipeline.engine_proc.scheduling.request import Chunk, Request
+from pipeline.messages.requests import Sampling
+from pipeline.planning.buckets import Bucket
+from tests.support.engine.harness import cpu_driver, make_limits, static_limits
 from tests.support.families import prompt_of
 
 LIMITS = make_limits(blocks=20, **static_limits())

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from pipeline.checkpoint.families import read_architecture
 from pipeline.errors import StartupError
 from tests.support.checkpoints import edit_json
-from tests.support.engine import BEST, cpu_driver, static_limits
+from tests.support.engine.harness import BEST, cpu_driver, static_limits
 from tests.support.families import (
     FAMILIES,
     FULL,

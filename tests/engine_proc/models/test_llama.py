@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.errors import StartupError
 from tests.support.checkpoints import write_tiny_llama
-from tests.support.engine import BEST, cpu_driver
+from tests.support.engine.harness import BEST, cpu_driver
 from tests.support.oracle import load_oracle, oracle_logprobs
 
 PROMPT = list(range(100, 141))

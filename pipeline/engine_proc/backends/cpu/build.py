@@ -15,7 +15,7 @@ import torch
 
 from pipeline.engine_proc.backends import build_cache
 from pipeline.machine import cpu_flags
-from pipeline.sizing.limits import BLOCK_SIZE
+from pipeline.planning.limits import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 

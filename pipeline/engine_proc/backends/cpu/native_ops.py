@@ -17,7 +17,7 @@ from pipeline.engine_proc.backends.cpu.build import INT8_GROUP, Variant
 from pipeline.engine_proc.backends.cpu.packing import FORMATS, pack_bias, pack_weight
 from pipeline.engine_proc.backends.cpu.program import Program
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
-from pipeline.sizing.limits import BLOCK_SIZE
+from pipeline.planning.limits import BLOCK_SIZE
 
 
 class Packed(Matrix):

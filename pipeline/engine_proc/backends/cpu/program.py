@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.engine_proc.backends.batch import DeviceTables
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
-from pipeline.engine_proc.logits import Wish
-from pipeline.messages import Inputs
+from pipeline.engine_proc.backends.inputs import DeviceTables
+from pipeline.engine_proc.sampling.logits import Wish
+from pipeline.messages.passes import Inputs
 
 
 class Program:

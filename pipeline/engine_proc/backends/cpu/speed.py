@@ -12,8 +12,8 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.machine import GIB
-from pipeline.messages import Inputs
-from pipeline.sizing.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Demand
+from pipeline.messages.passes import Inputs
+from pipeline.planning.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Demand
 
 # Of multiplying, in one step. A longer step would be a visible pause in the running streams.
 STEP_SECONDS = 0.18

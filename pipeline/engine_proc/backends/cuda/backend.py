@@ -11,15 +11,17 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.base import Backend, DeviceClock
-from pipeline.engine_proc.backends.batch import make_inputs
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
-from pipeline.engine_proc.backends.cuda.draws import Draws, Wish
-from pipeline.engine_proc.backends.cuda.scores import Scores
+from pipeline.engine_proc.backends.cuda.logprobs import Scores
+from pipeline.engine_proc.backends.cuda.sampler import Draws, Wish
+from pipeline.engine_proc.backends.inputs import make_inputs
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
-from pipeline.engine_proc.request import IN_FLIGHT, Chunk, Request, Result
-from pipeline.messages import Inputs, Score, Watch
-from pipeline.sizing.limits import Limits
+from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
+from pipeline.messages.control import Watch
+from pipeline.messages.outputs import Score
+from pipeline.messages.passes import Inputs
+from pipeline.planning.limits import Limits
 
 
 @dataclass

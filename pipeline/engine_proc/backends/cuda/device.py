@@ -14,8 +14,8 @@ from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.messages import Inputs
-from pipeline.sizing.limits import Limits
+from pipeline.messages.passes import Inputs
+from pipeline.planning.limits import Limits
 
 FEWEST_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
 

@@ -5,8 +5,8 @@ import torch
 
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.models.ops import Batch
-from pipeline.messages import Inputs, TableUpdate
-from pipeline.sizing.limits import Limits
+from pipeline.messages.passes import Inputs, TableUpdate
+from pipeline.planning.limits import Limits
 
 # Rows of one table, so that one copy brings them all. There are slots for each cache group.
 TOKEN_IDS, POSITIONS, OUTPUT_ROWS, ROW_STARTS, TABLE_ROWS, SLOTS = range(6)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import torch
 import triton
 
-from pipeline.checkpoint.model import Model
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache
 from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
@@ -18,13 +17,14 @@ from pipeline.engine_proc.backends.collectives import Collectives, Nccl
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
-from pipeline.engine_proc.backends.first_use import require_self_test
+from pipeline.engine_proc.backends.self_test import require_self_test
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.engine_proc.request import Chunk, Request
+from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.errors import StartupError
-from pipeline.messages import Sampling
-from pipeline.sizing import limits as sizing
-from pipeline.sizing.limits import Limits, compute_dtype, plan_limits
+from pipeline.messages.requests import Sampling
+from pipeline.planning import limits as sizing
+from pipeline.planning.limits import Limits, compute_dtype, plan_limits
+from pipeline.planning.model_info import Model
 
 log = logging.getLogger(__name__)
 

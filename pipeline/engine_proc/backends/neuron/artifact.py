@@ -13,12 +13,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from pipeline import neuron_host
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, MODEL_FILE, Job, run_compiler
+from pipeline.engine_proc.backends.sources import source_digest
 from pipeline.errors import StartupError
 from pipeline.machine import cache_folder
-from pipeline.sizing.neuron import Plan
+from pipeline.planning.neuron import Plan
+from pipeline.platforms import neuron
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +27,11 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 # The code that the graphs are traced from.
 GRAPH_SOURCES = [
-    "logits.py",
+    "sampling/logits.py",
     "models/*.py",
-    "backends/batch.py",
+    "backends/inputs.py",
     "backends/collectives.py",
-    "backends/graph.py",
+    "backends/static/graph.py",
     "backends/torch_ops.py",
     "backends/neuron/compiler.py",
     "backends/neuron/sdk.py",
@@ -59,15 +60,12 @@ def ensure_artifact(settings: Settings, model_folder: str, plan: Plan) -> Path:
 
 
 def _inputs(plan: Plan) -> dict[str, Any]:
-    code, engine = hashlib.sha256(), Path(__file__).parents[2]
-    for source in sorted(path for pattern in GRAPH_SOURCES for path in engine.glob(pattern)):
-        code.update(source.read_bytes())
     inputs: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plan))
     del inputs["limits"]["draft_rows"], inputs["limits"]["max_steps_in_flight"]  # no graph's
     return inputs | {
-        "sdk": neuron_host.installed_versions(),
+        "sdk": neuron.installed_versions(),
         "compiler_flags": [COMPILER_FLAGS, os.environ.get("NEURON_CC_FLAGS", "")],
-        "code": code.hexdigest(),
+        "code": source_digest(GRAPH_SOURCES),
     }
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 
 from pipeline import logs
-from pipeline.engine_proc.backends.batch import make_batch
-from pipeline.engine_proc.backends.graph import StepGraph, graph_inputs
+from pipeline.engine_proc.backends.inputs import make_batch
 from pipeline.engine_proc.backends.neuron.job import (
     CAUSE_FILE,
     COMPILER_FLAGS,
@@ -16,9 +15,10 @@ from pipeline.engine_proc.backends.neuron.job import (
     WORK_FOLDER,
     Job,
 )
+from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
-from pipeline.stage import die_with_parent
+from pipeline.ipc.stage import die_with_parent
 
 
 def compile_job(job: Job, scratch: Path) -> None:

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from pipeline.errors import StartupError
-from pipeline.sizing.neuron import Plan
-from pipeline.stage import spawn
+from pipeline.ipc.stage import spawn
+from pipeline.planning.neuron import Plan
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pipeline.engine_proc.backends.collectives import Collectives
-from pipeline.engine_proc.backends.graph import StepGraph
+from pipeline.engine_proc.backends.static.graph import StepGraph
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.errors import StartupError
-from pipeline.neuron_host import INSTALL
+from pipeline.platforms.neuron import INSTALL
 
 # If it can import transformers, neuronx-distributed asks it for a module that version 5 lacks.
 sys.modules.setdefault("transformers", None)  # type: ignore[arg-type]

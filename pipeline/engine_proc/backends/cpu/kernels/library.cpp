@@ -1,6 +1,6 @@
 // The functions that library.py calls. Each `append_` binds a kernel to its operands.
 #include "attention.h"
-#include "draw.h"
+#include "sample.h"
 #include "experts.h"
 #include "linear.h"
 #include "program.h"

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pipeline.engine_proc.models.ops import Batch, CacheLayout
-from pipeline.sizing.limits import BLOCK_SIZE
+from pipeline.planning.limits import BLOCK_SIZE
 
 MOST_SPLITS = 32
 DECODING_ROWS = 256  # up to this many are likely to be one for each sequence

@@ -1,0 +1,64 @@
+"""Echoed prompts, and the text that goes with each logprob."""
+
+import codecs
+from collections.abc import Iterator
+from itertools import chain
+
+from pipeline.messages.outputs import Score, ScoredPiece
+from pipeline.messages.requests import Echo
+from pipeline.text.vocabulary import Vocabulary
+
+TOKENS_AT_A_TIME = 256  # between two chances for other requests
+
+
+def describe(vocabulary: Vocabulary, score: Score, offset: int) -> ScoredPiece:
+    top = [(vocabulary.spelling(token), logprob) for token, logprob in score.top]
+    return ScoredPiece(vocabulary.spelling(score.token), offset, score.logprob, top)
+
+
+class EchoedPrompt:
+    """A prompt's text and scores, made once for all its choices."""
+
+    def __init__(self, vocabulary: Vocabulary, echo: Echo) -> None:
+        self.text = ""
+        # One for each token, if the prompt is scored. The first has no logprob.
+        self.pieces = [ScoredPiece(vocabulary.spelling(echo.prompt[0]), 0, None, [])] * echo.scored
+        self._vocabulary = vocabulary
+        self._echo = echo
+        self._offsets: list[int] = []
+        self._decoding = self._decode()
+        self._scoring: Iterator[None] | None = None
+
+    def prepare(self, scores: list[Score] | None = None) -> Iterator[None]:
+        """Fills in `text`, and with the prompt's scores `pieces`. Yields now and then to pause."""
+        if scores and self._echo.scored:
+            self._scoring = self._scoring or self._score(scores)
+        # A chain does not close these, which other choices share, when this caller is dropped.
+        yield from chain(self._decoding, self._scoring or ())
+
+    def _decode(self) -> Iterator[None]:
+        vocabulary, echo = self._vocabulary, self._echo
+        if echo.text is not None and not echo.scored:
+            self.text = echo.text
+            return
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        texts, length = [], 0
+        for count, token in enumerate(echo.prompt, 1):
+            piece = vocabulary.spelling(token)
+            if token in vocabulary.names:
+                if echo.text is not None and not echo.text.startswith(piece.decode(), length):
+                    piece = b""  # such as a BOS that the tokenizer added
+            elif vocabulary.pads_text and not length:
+                piece = piece.removeprefix(b" ")
+            self._offsets.append(length)
+            texts.append(utf8.decode(piece))
+            length += len(texts[-1])
+            if not count % TOKENS_AT_A_TIME:
+                yield
+        self.text = "".join(texts) + utf8.decode(b"", True) if echo.text is None else echo.text
+
+    def _score(self, scores: list[Score]) -> Iterator[None]:
+        for score, offset in zip(scores, self._offsets[1:], strict=False):
+            self.pieces.append(describe(self._vocabulary, score, min(offset, len(self.text))))
+            if not len(self.pieces) % TOKENS_AT_A_TIME:
+                yield

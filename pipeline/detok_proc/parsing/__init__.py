@@ -1,0 +1,1 @@
+"""Streaming parsers that split a reply into reasoning, text and tool calls."""

@@ -1,0 +1,210 @@
+"""Splits the answer, which is a reply without its reasoning, into text and tool calls."""
+
+import re
+from typing import Literal, NamedTuple
+
+from pipeline.detok_proc.parsing.calls import CallReader, NotACallError
+from pipeline.detok_proc.parsing.reader import SHORTEST_STUMP, SPACE, Reader, Reading
+from pipeline.detok_proc.parsing.symbols import Symbols
+from pipeline.detok_proc.parsing.tags import FUNCTION
+from pipeline.detok_proc.parsing.values import BrokenCallError
+from pipeline.messages.base import PartKind
+from pipeline.messages.requests import Parsing
+
+FENCE = "```"
+LANGUAGE = re.compile(r"[a-z_]*")
+SEPARATORS = re.compile(r"[,;\s]*")
+SEPARATORS_AND_BRACKETS = re.compile(r"[]},;\s]*")  # a list's bracket, or one too many
+
+
+class Span(NamedTuple):
+    """A piece of a reply, with its symbols still in it.
+
+    "broken" says that a call is not whole. It has the call's name if that was given out.
+    """
+
+    kind: PartKind | Literal["broken"]
+    text: str
+    start: int = 0  # in the reply, of a text or of a call's markup
+
+
+class AnswerParser:
+    def __init__(
+        self, symbols: Symbols, options: Parsing, start: int, *, in_reasoning: bool = False
+    ) -> None:
+        self.satisfied = False  # it has the one call that the request allows
+        self.after_a_call = False
+        self._symbols = symbols
+        self._options = options
+        self._spans: list[Span] = []
+        self._reader = Reader(start)
+        self._calls = CallReader(self._reader, symbols, options, self._announce, self._arguments)
+        self._start = start  # of the call being read, or with no tools, of the next text
+        self._fences = 0  # how many code fences around the calls are open
+        self._unmarked = not symbols.markup.calls.opening  # whether a call needs no marker
+        # What can begin a call anywhere in the text, and what only at its start. A grammar knows
+        # only the exact format, and so would not hold a call that began in another way.
+        anywhere, at_start = [symbols.opening], ["{"] * self._unmarked
+        if not (options.strict or options.formatted):
+            anywhere += [FUNCTION] * (symbols.markup.family in ("qwen-xml", "llama"))
+            anywhere += ["{"] * (self._unmarked and in_reasoning)
+            at_start += [FENCE, "[" * self._unmarked]
+        self._at_start = (*anywhere, *at_start)
+        self._anywhere = () if options.formatted else tuple(filter(None, anywhere))
+        self._reading = self._answer() if options.tools else None
+
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Span]:
+        """Returns what the text settles. The reply is `cut` if a limit ended it."""
+        if self._reading is None:
+            self._start += len(text)
+            return [Span("text", text, self._start - len(text))] if text else []
+        self._reader.feed(text, last, cut)
+        next(self._reading, None)
+        spans, self._spans = self._spans, []
+        return spans
+
+    def _answer(self) -> Reading[None]:
+        reader, closing = self._reader, self._symbols.closing
+        self._expect_calls(self._options.must_call)
+        space = yield from reader.take_while(SPACE)
+        if (yield from reader.sees_any(self._at_start)):
+            yield from self._calls_or_text(space)
+            space = ""
+        while not self.satisfied:
+            markers = (*self._anywhere, closing) if self.after_a_call else self._anywhere
+            space, marker = yield from reader.copy_until(markers, self._text, space)
+            if not marker:
+                return
+            if marker == closing:  # so the last call ended before the model meant it to
+                self._spans.append(Span("broken", ""))
+                yield from reader.accept(closing)
+                self._text(space + closing, reader.position - len(space + closing))
+            else:
+                yield from self._calls_or_text(space)
+            space = ""
+
+    def _calls_or_text(self, space: str) -> Reading[None]:
+        """Reads calls while they follow each other. What turns out to be none is text."""
+        reader, calls = self._reader, self._calls
+        self._fences = 0
+        marked = yield from self._opening(space)
+        if not (marked or self._unmarked):
+            return self._write_record()
+        unmarked, separator = not (marked or self._options.must_call), ""
+        while (yield from self._call(unmarked, expected="," in separator)):
+            closed, separator = yield from self._ending()
+            self.satisfied = calls.announced and not self._options.parallel
+            if self.satisfied and closed:
+                return None
+            marked = yield from reader.sees(self._symbols.opening)
+            following = yield from reader.peek()
+            if not closed and following in ("'", '"'):  # a brace came too soon
+                self._arguments(separator)
+                return (yield from self._break_off())
+            self._write_record()
+            if self.satisfied or not following or (closed and not marked):
+                return None
+            if (yield from self._opening("")):
+                separator = ""
+            unmarked = self._unmarked and not (marked or separator.strip())
+        return None
+
+    def _opening(self, space: str) -> Reading[bool]:
+        """Reads what may stand before a call. Returns whether that has a call's marker."""
+        reader, marked = self._reader, False
+        reader.record, self._start = [space], reader.position - len(space)
+        yield from self._fence()
+        while (yield from reader.accept(self._symbols.opening)):
+            marked = True
+            self._expect_calls(True)
+            yield from reader.take_while(SPACE)
+        if marked:
+            yield from self._fence()
+        if (marked or self._unmarked) and (yield from reader.accept("[")):
+            yield from reader.take_while(SPACE)
+        return marked or (yield from reader.sees(FUNCTION))
+
+    def _fence(self) -> Reading[None]:
+        if (yield from self._reader.accept(FENCE)):
+            self._fences += 1
+            yield from self._reader.take_while(LANGUAGE)
+            yield from self._reader.take_while(SPACE)
+
+    def _call(self, unmarked: bool, expected: bool) -> Reading[bool]:
+        """Returns whether a whole call was next, to any name. If one is `expected`, it must be."""
+        try:
+            yield from self._calls.read(unmarked)
+        except (NotACallError, BrokenCallError) as error:
+            if self._is_a_stump(unmarked):
+                self._reader.record = None
+            elif expected or isinstance(error, BrokenCallError):
+                yield from self._break_off()
+            else:
+                self._write_record()
+            return False
+        if not self._calls.announced:
+            self._spans.append(Span("broken", ""))
+        return True
+
+    def _is_a_stump(self, unmarked: bool) -> bool:
+        """Returns whether a call was cut off before its name was given out."""
+        reader = self._reader
+        if not reader.cut or reader.has_unread or reader.record is None:
+            return False
+        if not unmarked:
+            return self._calls.name in (None, *self._options.tools)
+        compact = "".join("".join(reader.record).split())
+        heads = map(self._symbols.markup.calls.head, self._options.tools)
+        return any(head.replace(" ", "").startswith(compact) for head in heads)
+
+    def _ending(self) -> Reading[tuple[bool, str]]:
+        """Reads what may follow a call. Returns whether that closes it, and the last separator."""
+        reader, closed = self._reader, False
+        while True:
+            gap = yield from reader.take_while(SEPARATORS if closed else SEPARATORS_AND_BRACKETS)
+            if (yield from reader.accept(self._symbols.closing)):
+                closed = True
+                if not self._options.parallel:  # no token is spent on waiting for more
+                    return True, ""
+            elif self._fences and (yield from reader.accept(FENCE)):
+                self._fences -= 1
+            else:
+                return closed, gap.rpartition("]")[2]
+
+    def _break_off(self) -> Reading[None]:
+        """Marks a call as broken. If it was given out, the rest follows as the model wrote it."""
+        reader, symbols = self._reader, self._symbols
+        if not self._calls.announced:
+            self._spans.append(Span("broken", ""))
+            return self._write_record()
+        self._spans.append(Span("broken", self._calls.name or ""))
+        _, marker = yield from reader.copy_until(
+            (symbols.closing, symbols.opening), lambda text, _: self._arguments(text)
+        )
+        self.satisfied = bool(marker) and not self._options.parallel
+        if (yield from reader.accept(symbols.closing)) and not self.satisfied:
+            yield from reader.take_while(SPACE)
+        return None
+
+    def _write_record(self) -> None:
+        """Gives out as text what was held as a possible call."""
+        if self._reader.record is not None:
+            self._text("".join(self._reader.record), self._start)
+            self._reader.record = None
+            self._expect_calls(self.after_a_call)
+
+    def _expect_calls(self, expected: bool) -> None:
+        self._reader.shortest_stump = 1 if expected else SHORTEST_STUMP
+
+    def _announce(self, name: str) -> None:
+        self._reader.record, self.after_a_call = None, True
+        self._expect_calls(True)
+        self._spans.append(Span("call", name, self._start))
+
+    def _arguments(self, text: str) -> None:
+        if text and self._calls.announced:
+            self._spans.append(Span("arguments", text))
+
+    def _text(self, text: str, start: int) -> None:
+        if text:
+            self._spans.append(Span("text", text, start))

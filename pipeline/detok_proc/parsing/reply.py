@@ -1,0 +1,119 @@
+"""Splits a reply into reasoning, text and tool calls. How it was chunked makes no difference."""
+
+import re
+
+from pipeline.detok_proc.parsing.answer import AnswerParser, Span
+from pipeline.detok_proc.parsing.reader import ANYTHING, SPACE, Reader, Reading
+from pipeline.detok_proc.parsing.reasoning import ReasoningCalls
+from pipeline.detok_proc.parsing.symbols import Symbols
+from pipeline.messages.requests import Parsing
+
+NEWLINES = re.compile("\n*")
+
+
+class ReplyParser:
+    """Reads the reasoning, and passes the rest of the reply to an AnswerParser."""
+
+    def __init__(self, symbols: Symbols, options: Parsing) -> None:
+        self.thinking = False  # whether the reasoning is open
+        self.in_opening = False  # whether only a part of what opens it has come
+        self.satisfied = False  # it has the one call that the request allows
+        self._symbols = symbols
+        self._options = options
+        self._reader = Reader()
+        self._spans: list[Span] = []
+        self._in_gap = False  # between the reasoning and the answer
+        self._answer = AnswerParser(symbols, options, 0)
+        self._reading: Reading[None] | None = None  # until the answer is all that is left
+        if symbols.thinking and options.reasoning != "none":
+            self.thinking = options.reasoning == "open"
+            self._reading = self._reply()
+
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Span]:
+        """Returns what the text settles. The reply is `cut` if a limit ended it."""
+        if self._reading is None:
+            spans = self._answer.feed(text, last=last, cut=cut)
+            self.satisfied = self._answer.satisfied
+            return spans
+        self._reader.feed(text, last, cut)
+        try:
+            next(self._reading)
+        except StopIteration:
+            self._reading = None
+        # The frontend may close the reasoning itself, with tokens that are replayed in silence.
+        # So what such a token would release waits for the next one.
+        may_close = self._reader.has_unread or not text.strip("\n \ufffd")
+        if not last and (self._in_gap or (self.thinking and may_close)):
+            return []
+        spans, self._spans = self._spans, []
+        return spans
+
+    def _reply(self) -> Reading[None]:
+        reader, (opening, _) = self._reader, self._symbols.thinking
+        space = yield from reader.take_while(SPACE)
+        was_open, first = self.thinking, (yield from reader.peek())
+        # Gemma's opening is a token and then a word, and the token already counts.
+        self.thinking |= first == opening[0] and ord(first) in self._symbols.names
+        self.in_opening = not was_open
+        self.thinking = (yield from reader.accept(opening)) or was_open
+        self.in_opening = False
+        if self.thinking:
+            yield from reader.take_while(SPACE)
+            calls = yield from self._reasoning()
+            self._answer = AnswerParser(self._symbols, self._options, reader.position)
+            if calls:
+                yield from self._settle(calls)
+        else:
+            self._spans += self._answer.feed(space)
+        if reader.has_unread or reader.ended:
+            rest = yield from reader.take_some(ANYTHING)
+            self._spans += self._answer.feed(rest, last=reader.ended, cut=reader.cut)
+        self.satisfied |= self._answer.satisfied
+
+    def _reasoning(self) -> Reading[ReasoningCalls | None]:
+        """Reads the reasoning and the gap after it. Returns what it has of calls, if anything."""
+        reader, options, (_, closing) = self._reader, self._options, self._symbols.thinking
+        calls = None
+        # Under a grammar, the answer that the client asked for is still to come.
+        if options.tools and not (options.must_call or options.formatted or options.strict):
+            calls = ReasoningCalls(self._symbols, options, reader.position, self._emit)
+        yield from reader.copy_until(
+            (closing,),
+            lambda text, _: calls.feed(text) if calls else self._emit(Span("reasoning", text)),
+        )
+        if calls:
+            calls.feed("", last=True)
+        if (yield from reader.accept(closing)):
+            self.thinking, self._in_gap = False, True
+            if options.formatted:
+                yield from reader.accept(self._symbols.markup.gap_after_thinking)
+            else:
+                yield from reader.take_while(NEWLINES)
+            yield from reader.peek()
+            self._in_gap = False
+        return calls if calls and (calls.names or calls.broken) else None
+
+    def _settle(self, calls: ReasoningCalls) -> Reading[None]:
+        """Holds the answer back until it is known whether the reasoning's calls were drafts."""
+        reader, answer, held = self._reader, self._answer, []
+        # The closing marker may have been part of an argument, and the call's own is then to come.
+        answer.after_a_call = calls.broken and bool(calls.names)
+        drafts, text = False, " "
+        while text and not (drafts or answer.satisfied):
+            text = yield from reader.take_some(ANYTHING)
+            spans = answer.feed(text, last=not text, cut=reader.cut and not text)
+            drafts = calls.overruled_by(spans)
+            held += spans
+        calls.release_earlier(made=not (reader.cut or any(span.text.strip() for span in held)))
+        if drafts or (reader.cut and (self.thinking or not calls.conclusive)):
+            self._emit(Span("reasoning", calls.take()))
+        elif calls.names:
+            parser = AnswerParser(self._symbols, self._options, calls.start)
+            self._spans += parser.feed(calls.take(), last=True)
+            self.satisfied = parser.satisfied
+        else:  # the reply has nothing but an attempt at a call
+            self._emit(Span("broken", ""))
+        self._spans += held
+
+    def _emit(self, span: Span) -> None:
+        self._spans.append(span)

@@ -1,0 +1,56 @@
+"""Logprobs, computed on the device so that no row of logits has to leave it."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.engine_proc.backends.cuda import stream
+from pipeline.engine_proc.sampling.logits import LOWEST_LOGPROB
+from pipeline.messages.outputs import Score
+
+ROWS_AT_ONCE = 32  # ranking takes several times a row's memory
+
+
+class Scores:
+    def __init__(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        alternatives: list[int],
+        named: Sequence[list[int]] = (),
+    ) -> None:
+        """Each row has a number of `alternatives`, or has ids `named` in their place."""
+        self._alternatives, self._named = alternatives, named or [[]] * len(logits)
+        ids = tokens.long().clamp_min(0)[:, None]
+        if most := min(max(alternatives), logits.shape[1]):
+            best = [_best(rows, most) for rows in torch.split(logits, ROWS_AT_ONCE)]
+            ids = torch.cat([ids, torch.cat(best)], dim=1)
+        self._first_named = ids.shape[1]
+        if width := max(map(len, self._named)):
+            padded = np.array([each + [0] * (width - len(each)) for each in self._named])
+            ids = torch.cat([ids, stream.upload(padded)], dim=1)
+        self._ids = stream.download(ids)
+        self._logprobs = stream.download(logits.log_softmax(1).gather(1, ids))
+
+    def read(self) -> list[Score | None]:
+        """None for a row whose logits are not finite."""
+        scores: list[Score | None] = []
+        rows = self._ids.tolist(), self._logprobs.clamp_min(LOWEST_LOGPROB).tolist()
+        for ids, logprobs, count, named in zip(*rows, self._alternatives, self._named, strict=True):
+            first, end = 1, min(1 + count, self._first_named)
+            if named:
+                first, end = self._first_named, self._first_named + len(named)
+            top = list(islice(zip(ids, logprobs, strict=True), first, end))
+            scores.append(None if math.isnan(logprobs[0]) else Score(ids[0], logprobs[0], top))
+        return scores
+
+
+def _best(logits: Tensor, count: int) -> Tensor:
+    """Of equal logits the first wins, as in a greedy draw. torch's top-k does not promise that."""
+    lags = (logits.amax(1, keepdim=True) - logits).abs_().view(torch.int32)
+    keys = lags.long() << 32 | torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(count, largest=False).indices

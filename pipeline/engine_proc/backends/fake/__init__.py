@@ -1,0 +1,1 @@
+"""A device with no weights, for tests and benchmarks."""

@@ -1,0 +1,176 @@
+"""A device with no weights and no KV memory, whose output shows any mistake in the pipeline.
+
+Each block keeps one number: a running hash of the tokens written to it. A token is picked by the
+seed and the sum of those numbers along the request's block table. So a wrong cache hit, a block
+freed too early or a token written twice changes the text.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config import Settings
+from pipeline.engine_proc.backends.base import Backend, DeviceClock
+from pipeline.engine_proc.backends.fake.script import Script, read_script
+from pipeline.engine_proc.backends.static.passes import Passes
+from pipeline.engine_proc.sampling.grammar import GrammarError
+from pipeline.engine_proc.sampling.rng import MASK, scramble
+from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Result
+from pipeline.messages.control import Watch
+from pipeline.planning.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
+from pipeline.planning.model_info import Model
+from pipeline.text.vocabulary import read_vocabulary
+
+LONG_TABLE = 64  # from this many blocks on, numpy is quicker
+
+
+class FakeBackend(Backend):
+    arithmetic = "device=fake"
+
+    def __init__(
+        self,
+        limits: Limits,
+        choices: Sequence[int],
+        step_seconds: float = 0.0,
+        script: Script | None = None,
+    ) -> None:
+        self.limits = limits
+        self._choices = choices
+        self._step_seconds = step_seconds
+        self._script = script
+        # Groups share the memory, as on a real device. A block's hash is in its first cell.
+        cells = math.lcm(*(group.blocks_per_page for group in limits.groups))
+        memory = np.zeros(limits.pages * cells, np.uint64)
+        self._arrays = [memory[:: cells // group.blocks_per_page] for group in limits.groups]
+        self._hashes = [each.data for each in self._arrays]  # quicker for one block at a time
+        self._latest: dict[str, int] = {}  # the tokens that the previous step drew
+        self._results: deque[list[Result]] = deque()
+        self._ends: deque[float] = deque()
+        self._clock = DeviceClock()
+        self._passes = Passes(limits.buckets)
+
+    def load(self) -> dict[str, int]:
+        return self._passes.load() | self._clock.load()
+
+    def watch(self, watch: Watch) -> None:
+        self._clock.watch(watch)
+
+    def forward(self, chunks: list[Chunk]) -> None:
+        start = max(self._clock.busy_until, time.monotonic())
+        self._clock.record(start, start + self._step_seconds)
+        self._ends.append(self._clock.busy_until)
+        # A block's hash cannot forget a token, so a draft is written only once it is accepted.
+        certain = [
+            each.cut(each.start, each.end - each.drafts) if each.drafts else each for each in chunks
+        ]
+        for chunk in (piece for each in self._passes.split(certain) for piece in each.chunks):
+            self._write(chunk)
+
+    def sample(self, chunks: list[Chunk]) -> None:
+        results = [self._results_of(chunk) if chunk.samples else Result() for chunk in chunks]
+        pairs = zip(chunks, results, strict=True)
+        self._latest = {chunk.request.id: result.token or 0 for chunk, result in pairs}
+        self._results.append(results)
+
+    def wait(self) -> list[Result]:
+        if (remaining := self._ends.popleft() - time.monotonic()) > 0:
+            time.sleep(remaining)
+        return self._results.popleft()
+
+    def _write(self, chunk: Chunk) -> None:
+        size = self.limits.block_size
+        for hashes, table in zip(self._hashes, chunk.request.block_tables, strict=True):
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                value = self._latest[chunk.request.id] if token == IN_FLIGHT else token
+                block = table[position // size]
+                earlier = hashes[block] if position % size else scramble(0, position)
+                hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
+
+    def _results_of(self, chunk: Chunk) -> Result:
+        def draw(index: int) -> Result:
+            single = chunk.cut(chunk.start + index, chunk.start + index + 1)
+            if index:
+                self._write(single)
+            return self._result(single)
+
+        return chunk.check_drafts(draw) if chunk.drafts else self._result(chunk)
+
+    def _result(self, chunk: Chunk) -> Result:
+        request = chunk.request
+        if self._script and (fault := _scripted_fault(self._script, chunk)):
+            return fault
+        token = self._pick(chunk)
+        if not request.guide:
+            return Result(token)
+        try:
+            allowed = int.from_bytes(request.guide.allowed(request.tokens), "little")
+        except GrammarError as error:
+            return Result(failure=error.failure)
+        # The pick, or else an end, or else the next token that the grammar allows.
+        ends = [end for end in request.sampling.stop_token_ids if allowed >> end & 1]
+        if ends and not allowed >> token & 1:
+            return Result(min(ends))
+        later = allowed >> token << token or allowed
+        return Result((later & -later).bit_length() - 1)
+
+    def _pick(self, chunk: Chunk) -> int:
+        request, size = chunk.request, self.limits.block_size
+        sampling, index = request.sampling, chunk.end - request.prompt_length
+        banned = sampling.stop_token_ids if index < sampling.min_tokens else ()
+        reply = self._script.reply(request).tokens if self._script else ()
+        if index < len(reply) and reply[index] not in banned:
+            return reply[index]
+
+        context = 0
+        for n, table in enumerate(request.block_tables):
+            first = self.limits.groups[n].first_block(chunk.end - 1, size)
+            blocks = table[first : (chunk.end - 1) // size + 1]
+            if len(blocks) < LONG_TABLE:
+                context += sum(map(self._hashes[n].__getitem__, blocks))
+            else:  # the sum wraps around, as it does in `scramble`
+                context += int(self._arrays[n][np.asarray(blocks)].sum())
+        choices = self._choices
+        pick = scramble(sampling.seed, context)
+        if choices[pick % len(choices)] in banned:
+            choices = [token for token in choices if token not in banned] or choices
+        return choices[pick % len(choices)]
+
+
+def _scripted_fault(script: Script, chunk: Chunk) -> Result | None:
+    tokens, then = script.reply(chunk.request)
+    if chunk.end - chunk.request.prompt_length != len(tokens) or then == "stop":
+        return None
+    if then == "hang":
+        threading.Event().wait()
+    if then == "crash":
+        raise RuntimeError("the script asks for a crash")
+    return Result(failure="not_finite")
+
+
+def create_fake_backend(settings: Settings, model: Model) -> FakeBackend:
+    limits = plan_limits(
+        settings,
+        model.architecture,
+        kv_value_bytes=4,  # so that --kv-cache-gb buys as many blocks as on the CPU
+        sequences=FAKE_SEQUENCES,
+        batched_tokens=MOST_BATCHED_TOKENS,
+        overlaps=True,
+    )
+    vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
+    printable = [
+        token
+        for token, piece in enumerate(vocabulary.pieces)
+        if piece.strip()
+        and piece.isascii()
+        and piece.decode().isprintable()
+        and token not in model.eos_token_ids
+    ]
+    script = (
+        read_script(Path(settings.fake_script), model, vocabulary) if settings.fake_script else None
+    )
+    return FakeBackend(limits, printable, settings.fake_step_ms / 1000, script)

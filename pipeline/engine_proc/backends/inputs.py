@@ -1,0 +1,145 @@
+"""A pass's inputs, as plain numbers and as the tensors that a model takes."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.sampling.sampler import temperature_of
+from pipeline.engine_proc.scheduling.request import Chunk
+from pipeline.messages.passes import Inputs, TableUpdate
+from pipeline.planning.buckets import Bucket
+from pipeline.planning.limits import Limits
+
+
+def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Batch:
+    return DeviceTables(limits).batch(make_inputs(chunks, limits, bucket))
+
+
+def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Inputs:
+    """The next pass to run: it brings only the blocks that no earlier one did.
+
+    In a bucket each sequence has one output row, and padding uses a spare block.
+    """
+    size = limits.block_size
+    width = -(-(bucket.context if bucket else max(chunk.end for chunk in chunks)) // size)
+    token_ids: list[int] = []
+    positions: list[int] = []
+    output_rows: list[int] = []
+    temperatures: list[float] = []
+    row_starts = [0]
+    for chunk in chunks:
+        token_ids += chunk.tokens
+        positions += range(chunk.start, chunk.end)
+        if bucket or (chunk.samples and len(chunk.tokens) == 1):
+            output_rows.append(len(token_ids) - 1)
+        else:
+            output_rows += [len(token_ids) + position - chunk.end for position in chunk.outputs]
+        if bucket:  # only a graph's summary needs the temperatures
+            temperatures.append(temperature_of(chunk.request.sampling) or 1.0)
+            padding = bucket.rows - len(chunk.tokens)
+            token_ids += [0] * padding
+            positions += [chunk.end - 1] * padding
+        row_starts.append(len(token_ids))
+    while bucket and len(output_rows) < bucket.sequences:
+        output_rows.append(len(token_ids))
+        token_ids += [0] * bucket.rows
+        positions += [0] * bucket.rows
+        row_starts.append(len(token_ids))
+    temperatures += [1.0] * (len(output_rows) - len(temperatures))
+
+    slots: list[int] = []
+    for index, spare in enumerate(limits.spare_blocks):
+        its_slots = [spare * size] * len(token_ids)
+        for chunk, first_row in zip(chunks, row_starts, strict=False):
+            table, start = chunk.request.block_tables[index], chunk.start
+            if chunk.end - start == 1:
+                its_slots[first_row] = table[start // size] * size + start % size
+            else:
+                own = [table[at // size] * size + at % size for at in range(start, chunk.end)]
+                its_slots[first_row : first_row + len(own)] = own
+        slots += its_slots
+    table_rows = [chunk.request.table_row for chunk in chunks]
+    table_rows += [limits.max_num_seqs] * (len(row_starts) - 1 - len(chunks))
+    by_row = (token_ids, positions, output_rows, temperatures, slots)
+    return Inputs(*by_row, row_starts, table_rows, _take_updates(chunks, limits), width)
+
+
+def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
+    """The blocks that the device has yet to get, which now count as sent."""
+    updates = []
+    for chunk in chunks:
+        request = chunk.request
+        if request.blocks_sent < len(request.block_tables[0]):
+            for index, table in enumerate(request.block_tables):
+                window_start = limits.groups[index].first_block(chunk.start, limits.block_size)
+                start = max(request.blocks_sent, window_start)
+                updates.append(
+                    TableUpdate(index, request.table_row, start, table[start:].tobytes())
+                )
+            request.blocks_sent = len(request.block_tables[0])
+    return updates
+
+
+class DeviceTables:
+    """One rank's copy of the running requests' block tables, in the host's memory.
+
+    Outside a request's context a row may still name another's blocks, which attention never reads.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.blocks = np.zeros(limits.table_shape, np.int32)
+        self.blocks[:, -1, 0] = limits.spare_blocks
+
+    def update(self, inputs: Inputs) -> None:
+        for each in inputs.table_updates:
+            blocks = np.frombuffer(each.blocks, np.int32)
+            self.blocks[each.group, each.row, each.start : each.start + len(blocks)] = blocks
+
+    def batch(self, inputs: Inputs) -> Batch:
+        """Updates the tables, and returns the pass with a table for each sequence."""
+        self.update(inputs)
+        groups, size = self._limits.groups, self._limits.block_size
+        starts = [inputs.positions[row] for row in inputs.row_starts[:-1]]
+        firsts = np.array([[each.first_block(at, size) for at in starts] for each in groups], "i")
+        columns = firsts[:, :, None] + np.arange(inputs.table_width)
+        tables = self.blocks[
+            np.arange(len(groups))[:, None, None],
+            np.array(inputs.table_rows)[:, None],
+            np.minimum(columns, self.blocks.shape[2] - 1),
+        ]
+
+        def tensor(values: list[int] | list[float], *shape: int, kind: str = "i") -> torch.Tensor:
+            return torch.from_numpy(np.array(values, kind).reshape(*shape, -1))
+
+        return Batch(
+            tensor(inputs.token_ids),
+            tensor(inputs.positions),
+            tensor(inputs.output_rows),
+            tensor(inputs.temperatures, kind="f"),
+            tensor(inputs.slots, len(groups)),
+            torch.from_numpy(tables),
+            torch.from_numpy(firsts * size),
+        )
+
+
+def check_inputs(inputs: Inputs, limits: Limits, vocab_size: int) -> None:
+    """On the host, since a bad index or shape makes Neuron's runtime fail, and XLA carry on."""
+    sequences, tokens = len(inputs.row_starts) - 1, len(inputs.token_ids)
+    shape = Bucket(sequences, tokens // sequences, inputs.table_width * limits.block_size)
+    if shape not in limits.buckets:
+        raise ValueError(f"the shape {shape} was not planned")
+    blocks = np.array(limits.spare_blocks)[:, None] + 1
+    updates = ((np.frombuffer(x.blocks, "i"), blocks[x.group]) for x in inputs.table_updates)
+    checks: list[tuple[str, ArrayLike, ArrayLike]] = [
+        ("token_ids", inputs.token_ids, [vocab_size]),
+        ("positions", inputs.positions, [limits.max_model_len]),
+        ("output_rows", inputs.output_rows, [tokens]),
+        ("slots", inputs.slots, blocks * limits.block_size),
+        *(("block_tables", *each) for each in updates),
+    ]
+    for name, values, ends in checks:
+        indices = np.reshape(values, (np.size(ends), -1))
+        if ((indices < 0) | (indices >= ends)).any():
+            raise IndexError(f"{name} is out of range in a pass of shape {shape}")

@@ -1,0 +1,90 @@
+"""Loads a compiled model and its weights onto the cores. One process drives them all."""
+
+import logging
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pipeline import machine
+from pipeline.config import Settings
+from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
+from pipeline.engine_proc.backends.host import Device, HostBackend
+from pipeline.engine_proc.backends.inputs import DeviceTables
+from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
+from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS
+from pipeline.engine_proc.backends.self_test import require_self_test
+from pipeline.engine_proc.backends.static.graph import graph_inputs, join_ranks
+from pipeline.engine_proc.backends.torch_ops import TorchOps
+from pipeline.engine_proc.models import load_network
+from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.sampling.logits import Logits
+from pipeline.messages.passes import Inputs
+from pipeline.planning.model_info import Model
+from pipeline.planning.neuron import Plan, make_plan
+from pipeline.platforms import neuron
+
+log = logging.getLogger(__name__)
+
+
+def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
+    plan = make_plan(settings, model.architecture)
+    plan.check_host(machine.available_memory())
+    arithmetic = neuron_arithmetic(settings, plan.dtype)
+    require_self_test(settings, plan.dtype, arithmetic)
+    path = ensure_artifact(settings, model.folder, plan)
+
+    os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", "600")
+    backend = HostBackend(
+        plan.limits, model.architecture.vocab_size, load_device(path, model.folder, plan)
+    )
+    backend.arithmetic = arithmetic
+    backend.warm_up()
+    if model.rules:
+        log.warning(
+            "generation_config.json has rules such as suppress_tokens, so all the logits leave "
+            "the device for each request"
+        )
+    elif (model.defaults.repetition_penalty or 1) != 1:
+        log.warning(
+            "generation_config.json sets a repetition_penalty, so all the logits leave the device "
+            "for each request that does not set it to 1"
+        )
+    log.info("%s on %d NeuronCores; %s", plan.dtype, plan.ranks, plan.limits)
+    return backend
+
+
+def neuron_arithmetic(settings: Settings, dtype: str) -> str:
+    return describe_arithmetic(
+        settings,
+        (*GRAPH_SOURCES, "backends/neuron/sdk.py"),
+        dtype=dtype,
+        flags=f"{COMPILER_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip(),
+        **neuron.installed_versions(),
+    )
+
+
+def load_device(path: Path, folder: str, plan: Plan) -> Device:
+    from pipeline.engine_proc.backends.neuron.sdk import LoadedModel
+
+    loaded = LoadedModel(path, [_rank_weights(folder, plan, n) for n in range(plan.ranks)])
+    vocab_size, tables = plan.architecture.vocab_size, DeviceTables(plan.limits)
+
+    def run(inputs: Inputs) -> Logits:
+        ranks = loaded(graph_inputs(tables.batch(inputs)))
+        summary = ranks[0][0].cpu().numpy()
+        return Logits(lambda: join_ranks([each[1].cpu() for each in ranks], vocab_size), summary)
+
+    return run
+
+
+def _rank_weights(folder: str, plan: Plan, rank: int) -> dict[str, Tensor]:
+    """One core's parameters, under the names that they have in the traced StepGraph."""
+    log.info("reading the weights for core %d of %d", rank + 1, plan.ranks)
+    ops, weights = (
+        TorchOps(getattr(torch, plan.dtype), int8=plan.int8),
+        Weights(folder, rank=rank, ranks=plan.ranks),
+    )
+    network = load_network(ops, weights, plan.architecture, plan.limits.max_model_len)
+    return {name: parameter.data for name, parameter in network.named_parameters("network")}

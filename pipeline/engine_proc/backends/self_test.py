@@ -1,0 +1,68 @@
+"""Runs the self-test before an accelerator's first use with a build and a driver."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+from msgspec.structs import replace
+
+from pipeline import VERSION
+from pipeline.config import Settings
+from pipeline.engine_proc.backends import build_cache
+from pipeline.errors import StartupError
+from pipeline.ipc.stage import spawn
+
+log = logging.getLogger(__name__)
+
+SELF_TEST_MODULE = "pipeline.commands.self_test"
+FOLDER = "self-tests"  # in the cache folder
+CAUSE_FILE = "cause.txt"  # in the test's scratch folder, if it fails
+DRIVER_VERSIONS = {"cuda": "/sys/module/nvidia/version", "neuron": "/sys/module/neuron/version"}
+
+
+def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
+    """Raises unless the device agrees with the CPU, now or at an earlier start.
+
+    Call it before this process takes the device, since the test needs the same GPUs or cores.
+    """
+    tested = f"neuron-pipeline={VERSION}, driver={_driver_version(settings.device)}, {arithmetic}"
+    name = hashlib.sha256(tested.encode()).hexdigest()[:16]
+    if settings.skip_self_test or build_cache.find(f"{FOLDER}/{name}"):
+        return
+    record = build_cache.writable_folder(FOLDER) / name
+    with FileLock(record.with_suffix(".lock")):  # of replicas that start together, one tests
+        if record.exists():
+            return
+        log.info("running the self-test, once for this build and driver; it can take minutes")
+        # A failed Neuron compile leaves its logs beside the artifacts.
+        if cause := _run(replace(settings, dtype=dtype, artifact_dir=str(record.parent))):
+            raise StartupError(
+                f"--device {settings.device} failed its self-test: {cause}. Use --device cpu, or "
+                "serve without the check with --skip-self-test"
+            )
+        record.write_text(tested + "\n")
+        log.info("the self-test passed, which is recorded in %s", record)
+
+
+def _driver_version(device: str) -> str:
+    """Some sandboxes, and WSL, do not show it."""
+    path = Path(DRIVER_VERSIONS[device])
+    return path.read_text().strip() if os.path.exists(path) else "unknown"
+
+
+def _run(settings: Settings) -> str | None:
+    """Returns why the test failed, if it did. It inherits this engine's GPUs or cores."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        spawn(SELF_TEST_MODULE, os.environ, stdout=2, bufsize=0) as child,
+    ):
+        assert child.stdin
+        child.stdin.write(msgspec.json.encode(replace(settings, model_dir=scratch)) + b"\n")
+        if status := child.wait():
+            cause = Path(scratch, CAUSE_FILE)
+            return cause.read_text() if cause.exists() else f"it ended with status {status}"
+    return None

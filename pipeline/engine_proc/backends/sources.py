@@ -1,0 +1,19 @@
+"""Hashes of the engine's own source, which key what is built or recorded from it."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+ENGINE = Path(__file__).parents[1]
+
+
+def source_digest(patterns: Sequence[str]) -> str:
+    """Returns a hash of the engine's source files that match the patterns."""
+    digest = hashlib.sha256()
+    for pattern in patterns:
+        # A moved file must not drop out of the hash, or a stale build would be reused.
+        if not (paths := sorted(ENGINE.glob(pattern))):
+            raise FileNotFoundError(f"no source file matches {ENGINE / pattern}")
+        for path in paths:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,99 @@
+"""One pass as a graph of torch operations, the same for the CPU, XLA and Neuron."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.engine_proc.backends.inputs import DeviceTables
+from pipeline.engine_proc.backends.torch_ops import TorchOps, count_up, masked
+from pipeline.engine_proc.models import load_network
+from pipeline.engine_proc.models.ops import Batch, parameter
+from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.sampling.logits import Floats, Logits
+from pipeline.messages.passes import Inputs
+from pipeline.planning.limits import Limits
+
+CANDIDATES = 256  # from each rank
+
+
+class StepGraph(nn.Module):
+    """Every bucket has the same outputs: a summary, this rank's logits, and then each cache.
+
+    The logits stay on the device unless the host asks for them.
+    """
+
+    CACHES_FROM = 2
+
+    def __init__(
+        self, ops: TorchOps, weights: Weights, shape: Architecture, limits: Limits
+    ) -> None:
+        super().__init__()
+        self.ops = ops
+        self.network = load_network(ops, weights, shape, limits.max_model_len)
+        self.caches = nn.ParameterList(
+            parameter(ops.cache(layouts, limits.pages + 1))
+            for layouts in self.network.cache_layouts
+        )
+
+    def forward(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        output_rows: Tensor,
+        temperatures: Tensor,
+        slots: Tensor,
+        block_tables: Tensor,
+        table_starts: Tensor,
+    ) -> tuple[Tensor, ...]:
+        fields = (
+            token_ids,
+            positions,
+            output_rows,
+            temperatures,
+            slots,
+            block_tables,
+            table_starts,
+        )
+        logits, caches = self.network(Batch(*fields), list(self.caches))
+        logits = logits.float()
+        return self._summary(logits, temperatures), logits, *caches
+
+    def _summary(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        """For each rank and row: the best logits, their ids, and two sums of exponentials.
+
+        One fp32 tensor is one transfer, and holds ids exactly up to 2**24.
+        """
+        first_id, width = self.network.embedding.first_id, logits.shape[1]
+        if width * self.ops.ranks.size > self.network.shape.vocab_size:
+            real = count_up(width, logits) + first_id < self.network.shape.vocab_size
+            logits = masked(real[None], logits, -1e30)
+        best, ids = self.ops.top_k(logits, min(CANDIDATES, width))
+        lags = logits - best.amax(1, keepdim=True)
+        sums = [each.exp().sum(1, keepdim=True) for each in (lags, lags / temperatures[:, None])]
+        return self.ops.ranks.gather(torch.cat([best, (ids + first_id).float(), *sums], dim=1))
+
+
+def graph_inputs(batch: Batch) -> tuple[Tensor, ...]:
+    """All but the last two fields, which sequences of one shape do not need."""
+    return batch[:-2]
+
+
+def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:
+    whole = shards[0] if len(shards) == 1 else torch.cat([*shards], dim=1)
+    logits: Floats = whole[:, :vocab_size].numpy()
+    return logits
+
+
+class EagerDevice:
+    """The graph, run by torch itself on the CPU. The caches are updated in place."""
+
+    def __init__(self, graph: StepGraph, limits: Limits) -> None:
+        self._graph, self._tables = graph, DeviceTables(limits)
+
+    def __call__(self, inputs: Inputs) -> Logits:
+        summary, logits, *_ = self._graph(*graph_inputs(self._tables.batch(inputs)))
+        shards = self._graph.ops.ranks.gather(logits).unbind()
+        vocab_size = self._graph.network.shape.vocab_size
+        return Logits(lambda: join_ranks(shards, vocab_size), summary.numpy())

@@ -1,0 +1,1 @@
+"""The paged KV cache's bookkeeping, with prefix caching."""

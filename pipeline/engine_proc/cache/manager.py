@@ -1,0 +1,146 @@
+"""Which blocks hold each request's KV: prefix hits, growth, sliding windows and release.
+
+A group that has n blocks to a page numbers those of page p from p * n.
+"""
+
+from array import array
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from pipeline.engine_proc.cache.block_pool import BlockPool, Pages
+from pipeline.engine_proc.cache.hashing import PrefixHashes
+from pipeline.engine_proc.scheduling.request import Request, Table
+from pipeline.planning.limits import CacheGroup, Limits
+
+# In a table, a block that has left the window.
+RELEASED = -1
+
+
+class BlockTables:
+    def __init__(self, limits: Limits, hashes: PrefixHashes) -> None:
+        self._block_size = limits.block_size
+        self._groups = limits.groups
+        self._windows = {group.window for group in limits.groups if group.window}
+        self._hashes = hashes
+        self.pool = BlockPool(limits.pages, len(limits.groups))
+
+    def no_prefix(self) -> list[Table]:
+        return [array("i") for _ in self._groups]
+
+    def cached_prefix(self, request: Request) -> list[Table]:
+        """Tables of the longest cached prefix, short of the first position that needs logits."""
+        hashes, tables = self._hashes.reusable(request), self.no_prefix()
+        count = len(hashes)
+        unchecked = list(enumerate(self._groups))
+        while unchecked and count:
+            index, group = unchecked.pop()
+            first = group.first_block(count * self._block_size, self._block_size)
+            found = self.pool.find(index, hashes[first:count])
+            if first + len(found) == count:
+                tables[index] = array("i", [RELEASED]) * first + found
+            else:  # the prefix must end before the missing block, which moves every window
+                count, unchecked = first + len(found), list(enumerate(self._groups))
+        return tables if count else self.no_prefix()
+
+    def fits(
+        self,
+        request: Request,
+        prefix: list[Table],
+        running: Collection[Request],
+        without: Sequence[Request] = (),
+    ) -> bool:
+        """Whether its tokens fit beside those of `running`, if those `without` were preempted."""
+        references, free = self.pool.references, self.pool.free
+        if without:
+            pages = np.concatenate([part for each in without for part in self._held(each)])
+            references = references - np.bincount(pages, minlength=self.pool.size)
+            free = self.pool.size - int(np.count_nonzero(references))
+            running = set(running).difference(without)
+
+        needed, lacking = 0, -(-request.known // self._block_size) - len(prefix[0])
+        for group, table in zip(self._groups, prefix, strict=True):
+            most, pages_taken = group.span, -(-lacking // group.blocks_per_page)
+            if table:
+                hits = self._pages(group, table, len(table) * self._block_size)
+                distinct = hits[np.diff(hits, prepend=-1) != 0]
+                pages_taken += int(np.count_nonzero(references[distinct] == 0))
+                most += len(distinct) - len(hits) // group.blocks_per_page  # some are part empty
+            needed += min(most, pages_taken)
+        return needed <= free and needed + sum(map(self._promised, running)) <= free
+
+    def open(self, request: Request, prefix: list[Table]) -> None:
+        request.block_tables, request.prefix_blocks, request.blocks_sent = prefix, len(prefix[0]), 0
+        request.scheduled = request.computed = request.prefix_blocks * self._block_size
+        if request.prefix_blocks:
+            self.pool.share(np.concatenate(self._held(request)))
+
+    def grow(self, request: Request, length: int) -> bool:
+        """Makes room for `length` positions in every group, or changes nothing."""
+        count = -(-length // self._block_size)
+        if count <= len(request.block_tables[0]):
+            return True
+        if sum(self._lacking(request, count)) > self.pool.free:
+            return False
+        for index, table in enumerate(request.block_tables):
+            per_page = self._groups[index].blocks_per_page
+            while len(table) < count:
+                if per_page > 1 and _left_in_page(request, table, per_page):
+                    self.pool.retain(table[-1] // per_page)
+                    table.append(table[-1] + 1)
+                else:
+                    table.append(self.pool.allocate(index) * per_page)
+        return True
+
+    def commit(self, request: Request, start: int, end: int) -> None:
+        """Publishes the blocks that these positions filled, and frees what left a window."""
+        size, tables = self._block_size, request.block_tables
+        if end % size < end - start:
+            for index in range(start // size, end // size):
+                key = self._hashes.at(request, index)
+                for group, table in zip(self._groups, tables, strict=True):
+                    self.pool.publish(table[index] // group.blocks_per_page, table[index], key)
+        if self._windows and any((end + 1 - each) % size < end - start for each in self._windows):
+            for group, table in zip(self._groups, tables, strict=True):
+                for index in range(group.first_block(start, size), group.first_block(end, size)):
+                    self.pool.release(table[index] // group.blocks_per_page)
+                    table[index] = RELEASED
+
+    def close(self, request: Request) -> None:
+        # The end is evicted first, since it is of no use without the beginning.
+        self.pool.release_all(np.concatenate([pages[::-1] for pages in self._held(request)]))
+        request.block_tables = []
+
+    def _held(self, request: Request) -> list[Pages]:
+        pairs = zip(self._groups, request.block_tables, strict=True)
+        return [self._pages(group, table, request.computed) for group, table in pairs]
+
+    def _pages(self, group: CacheGroup, table: Table, position: int) -> Pages:
+        """The page of each block, from the window of the token at `position` on."""
+        blocks = np.frombuffer(table[group.first_block(position, self._block_size) :], np.int32)
+        return blocks // group.blocks_per_page
+
+    def _lacking(self, request: Request, count: int) -> list[int]:
+        """The pages that each group would add, for tables of `count` blocks."""
+        lacking = []
+        for group, table in zip(self._groups, request.block_tables, strict=True):
+            blocks = count - len(table) - _left_in_page(request, table, group.blocks_per_page)
+            lacking.append(-(-blocks // group.blocks_per_page))
+        return lacking
+
+    def _promised(self, request: Request) -> int:
+        """The most pages that a running request will add before its next token is drawn."""
+        size = self._block_size
+        count, have = -(-request.known // size), len(request.block_tables[0])
+        if count <= have:
+            return 0
+        promised = 0
+        for group, lacking in zip(self._groups, self._lacking(request, count), strict=True):
+            own = have - max(request.prefix_blocks, group.first_block(request.computed, size))
+            promised += min(lacking, group.span - own // group.blocks_per_page)
+        return promised
+
+
+def _left_in_page(request: Request, table: Table, blocks_per_page: int) -> int:
+    """The unused blocks in a table's last page. Only the request that took a page may fill it."""
+    return -(table[-1] + 1) % blocks_per_page if len(table) > request.prefix_blocks else 0

@@ -1,0 +1,147 @@
+"""Holds a request's output to its grammar, with masks from the grammar workers."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+
+from pipeline.grammars.client import GrammarClient
+from pipeline.grammars.protocol import Advance, Failed, Invalid, Lost, Mask, Open, OverLimit
+from pipeline.messages.base import Failure
+from pipeline.messages.requests import Sampling
+from pipeline.planning.model_info import Model
+
+log = logging.getLogger(__name__)
+
+SLOW_SECONDS = 0.001  # a request whose masks take longer joins a step only once its mask is there
+STEP_WAIT_SECONDS = 0.04  # how long one step waits for the other masks, in all
+MESSAGE_SECONDS = 0.0001  # about what it costs to ask a worker for a mask
+
+
+class GrammarError(Exception):
+    """There is no mask: the grammar met a limit, or the guide is `late`."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Guide:
+    """One request's masks."""
+
+    def __init__(self, guides: "Guides", opening: Open, prompt_length: int) -> None:
+        self.opening = opening  # with all the output so far, to replay it in another worker
+        self.mask: bytes | None = None
+        self.failure: Failure | None = None
+        self.late = False  # a step went on without its mask. The engine resets this
+        self.seconds = 0.0  # for a mask, as a running mean
+        self._guides = guides
+        self._prompt_length = prompt_length
+
+    @property
+    def answered(self) -> bool:
+        return self.failure is not None or self.mask is not None
+
+    @property
+    def slow(self) -> bool:
+        return self.seconds > SLOW_SECONDS
+
+    def prepared(self, tokens: Sequence[int], in_flight: int) -> bool:
+        """Whether a step can take the request now."""
+        self.prefetch(tokens)
+        if self.answered and not in_flight:
+            return True
+        return not self.slow and self._guides.reserve(self.seconds + MESSAGE_SECONDS)
+
+    def prefetch(self, tokens: Sequence[int]) -> None:
+        """Asks for the mask that follows these tokens, unless that has been done."""
+        output = self.opening.output
+        if not self.failure and (new := list(tokens[self._prompt_length + len(output) :])):
+            output += new
+            self.mask = None
+            self._guides.send(Advance(self.opening.id, new))
+
+    def allowed(self, tokens: Sequence[int]) -> bytes:
+        """One bit for each token that may follow these, the lowest first."""
+        if not (self.failure or self.late):
+            self.prefetch(tokens)
+            self._guides.wait_for(self)
+            self.late = not self.answered
+        if self.failure or self.late or self.mask is None:
+            raise GrammarError(self.failure or "grammar")
+        return self.mask
+
+
+class Guides:
+    """The guides of an engine. Both its loop and the thread that draws tokens use them."""
+
+    def __init__(self, model: Model) -> None:
+        self._client = GrammarClient(model)
+        self._open: dict[str, Guide] = {}
+        self._lock = threading.RLock()
+        self.begin_step()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._open)
+
+    def preload(self) -> None:
+        self._client.start()
+
+    def open(
+        self, id: str, tenant: str, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+    ) -> Guide:
+        """The guide is `answered` once its grammar is compiled, and any output replayed."""
+        assert sampling.grammar
+        output = list(tokens[prompt_length:])
+        opening = Open(id, tenant, sampling.grammar, sampling.stop_token_ids, output)
+        with self._lock:
+            guide = self._open[id] = Guide(self, opening, prompt_length)
+            self._client.send(opening)
+        return guide
+
+    def close(self, id: str) -> None:
+        with self._lock:
+            if guide := self._open.pop(id, None):
+                guide.failure = "error"  # a step in flight may still ask for its mask
+                self._client.close(id)
+
+    def send(self, job: Advance) -> None:
+        with self._lock:
+            if job.id in self._open:  # the other thread may have just closed it
+                self._client.send(job)
+
+    def begin_step(self) -> None:
+        self._wait_left, self._reserved = STEP_WAIT_SECONDS, 0.0
+
+    def reserve(self, seconds: float) -> bool:
+        """Whether the next step can afford to wait for another mask that should take this long."""
+        self._reserved += seconds
+        return self._reserved < STEP_WAIT_SECONDS / 2
+
+    def wait_for(self, guide: Guide) -> None:
+        """Until it is answered, or the step has waited for long enough."""
+        with self._lock:
+            while not guide.answered:
+                began = time.monotonic()
+                self.exchange(self._wait_left)
+                self._wait_left -= time.monotonic() - began
+                if self._wait_left <= 0:
+                    break
+
+    def exchange(self, seconds: float = 0.0) -> None:
+        """Sends the jobs that are queued, and takes the replies that come within this time."""
+        with self._lock:
+            for reply in self._client.receive(seconds):
+                if not (guide := self._open.get(reply.id)):
+                    continue
+                match reply:
+                    case Mask(_, bits, cpu_seconds):
+                        guide.seconds += (cpu_seconds - guide.seconds) / 4
+                        guide.mask = bits
+                    case Lost():
+                        self._client.send(guide.opening)
+                    case Invalid(id, cause) | OverLimit(id, cause):
+                        log.debug("the grammar of request %s failed: %s", id, cause)
+                        guide.failure = "grammar"
+                    case Failed():
+                        guide.failure = "error"

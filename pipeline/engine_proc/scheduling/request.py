@@ -1,0 +1,155 @@
+"""A request as the engine sees it, and the part of one that goes into a step."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Self, TypeAlias
+
+from msgspec import Struct, structs
+
+from pipeline.engine_proc.sampling.grammar import Guide
+from pipeline.engine_proc.sampling.token_counts import TokenCounts
+from pipeline.engine_proc.speculative.ngram import Drafter
+from pipeline.messages.base import Failure, FinishReason
+from pipeline.messages.outputs import Output, Score
+from pipeline.messages.requests import Sampling, Sibling, Submit
+
+# Stands for a token that an unfinished step is still choosing. The back end fills in its value.
+IN_FLIGHT = -1
+
+Table: TypeAlias = "array[int]"  # a request's blocks, in order
+
+
+class Request:
+    """Tokens known and tokens computed. A step narrows the gap, whatever caused it."""
+
+    def __init__(self, id: str, prompt: Sequence[int], sampling: Sampling) -> None:
+        self.id = id
+        self.sampling = sampling
+        self.wants_only_a_token = sampling.logprobs is None and not (
+            sampling.adjusts_logits or sampling.min_tokens or sampling.named_ids
+        )
+        self.tenant = ""
+        self.cache_salt = ""
+        self.probe = False
+        self.prompt_length = len(prompt)
+        # The prompt, then the committed output. Choices share one array until they first run.
+        self.tokens: array[int] = prompt if isinstance(prompt, array) else array("i", prompt)
+        self.tokens_in_flight = 0
+        self.steps_in_flight = 0
+        self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
+        self.computed = 0  # those of them whose steps have ended
+        self.guide: Guide | None = None
+        self.seen_counts: TokenCounts | None = None  # for the repetition penalty
+        self.output_counts: TokenCounts | None = None  # for the presence and frequency penalties
+        self.drafter = Drafter()
+        self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
+        self.prefix_blocks = 0  # how many of each table's first blocks came from the cache
+        self.table_row = 0  # where the device keeps its tables
+        self.blocks_sent = 0  # how much of each table the device has
+        self.prompt_hashes: list[bytes] = []  # of the prompt's full blocks; choices share the list
+        self.output_hashes: list[bytes] = []  # of the blocks after those
+        self.scheduled_at: float | None = None  # until it is reported
+        self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
+        # The positions whose logits are still needed, to score the prompt token that follows.
+        self.unscored = range(len(prompt) - 1 if sampling.score_prompt else 0)
+        self.unsent_scores: list[Score] = []
+
+    @classmethod
+    def submitted(cls, submit: Submit) -> list[Self]:
+        """One request for each of the message's choices."""
+        requests, prompt, hashes = [], array("i", submit.prompt), list[bytes]()
+        for choice in (Sibling(submit.id, submit.sampling.seed, submit.output), *submit.siblings):
+            request = cls(choice.id, prompt, structs.replace(submit.sampling, seed=choice.seed))
+            request.prompt_hashes, request.probe = hashes, submit.probe
+            request.tenant, request.cache_salt = submit.tenant, submit.cache_salt
+            if choice.output:  # the prompt's scores went out with the first token
+                request.tokens = prompt + array("i", choice.output)
+                request.unscored = range(0)
+                request.drafter.pause(len(request.tokens))
+            requests.append(request)
+        return requests
+
+    @property
+    def has_run(self) -> bool:
+        return self.cached_tokens is not None
+
+    @property
+    def known(self) -> int:
+        return len(self.tokens) + self.tokens_in_flight
+
+    @property
+    def gap(self) -> int:
+        """Tokens to compute before the next one can be drawn. The last output needs no step."""
+        known = len(self.tokens) + self.tokens_in_flight
+        return (
+            known - self.scheduled
+            if known < self.prompt_length + (self.sampling.max_tokens or 1)
+            else 0
+        )
+
+    def report(self, token: int | None, finish: FinishReason | None = None) -> Output:
+        scores = None
+        if self.unsent_scores and finish in (None, "stop", "length", "timeout"):
+            scores, self.unsent_scores = self.unsent_scores, []
+        scheduled_at, self.scheduled_at = self.scheduled_at, None
+        return Output(self.id, token, finish, self.cached_tokens or 0, scores, scheduled_at)
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.tokens[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        if len(self.tokens) - self.prompt_length == self.sampling.max_tokens:
+            return "length"
+        return None
+
+
+# A step makes one of each for every request. Structs are the quickest to make, and the collector
+# need not know of them.
+class Chunk(Struct, gc=False):
+    """Consecutive tokens of one request, computed in one step."""
+
+    request: Request
+    start: int
+    end: int
+    tokens: list[int]
+    samples: bool  # whether it closes the gap, so that the step draws the request's next token
+    scored: range = range(0)  # the positions that score the prompt
+    drafts: int = 0  # how many of the last tokens are guesses
+
+    @property
+    def outputs(self) -> list[int]:
+        """The positions that need logits."""
+        return [*self.scored, *range(self.end - self.samples - self.drafts, self.end)]
+
+    @property
+    def takes_drafts(self) -> bool:
+        guide = self.request.guide
+        return self.samples and len(self.tokens) == 1 and not (guide and guide.slow)
+
+    def cut(self, start: int, end: int) -> "Chunk":
+        """One with drafts can be cut only into single tokens."""
+        scored = range(max(start, self.scored.start), min(end, self.scored.stop))
+        tokens = self.tokens[start - self.start : end - self.start]
+        samples = self.samples and end >= self.end - self.drafts
+        return Chunk(self.request, start, start + len(tokens), tokens, samples, scored)
+
+    def check_drafts(self, draw: Callable[[int], "Result"]) -> "Result":
+        """Draws as plain steps would, from one position after another, while the guesses hold."""
+        first = latest = draw(0)
+        tokens, later = self.request.tokens, []
+        committed, ends = len(tokens), self.request.sampling.stop_token_ids
+        for index, guess in enumerate(self.tokens[-self.drafts :], 1):
+            if latest.token != guess or latest.failure or guess in ends:
+                break
+            tokens.append(guess)  # for the seed's position, the penalties and the grammar
+            later.append(latest := draw(index))
+        del tokens[committed:]
+        return structs.replace(first, then=later)
+
+
+class Result(Struct, frozen=True, gc=False):
+    """What a step gave for one chunk."""
+
+    token: int | None = None
+    scores: Sequence[Score] = ()
+    failure: Failure | None = None
+    then: Sequence["Result"] = ()  # one more for each draft that was right

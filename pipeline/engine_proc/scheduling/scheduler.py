@@ -1,0 +1,338 @@
+"""Decides which tokens each step computes. It holds no tensors and knows no device."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice
+
+from pipeline.engine_proc.cache.hashing import PrefixHashes
+from pipeline.engine_proc.cache.manager import BlockTables
+from pipeline.engine_proc.scheduling.fair_queue import FairQueue, preemption_order, shares
+from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result, Table
+from pipeline.messages.base import FinishReason
+from pipeline.messages.outputs import Output
+from pipeline.planning.limits import Limits
+
+# How far down the queue to look for requests that can pass the first.
+OVERTAKING_DEPTH = 16
+# The streams wait while the host admits requests, so a step hashes and looks up only about this
+# many blocks. The rest of an attempt to admit one request counts as ADMISSION_WORK blocks.
+HOST_BUDGET, ADMISSION_WORK = 12_288, 96
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._hashes = PrefixHashes(limits.block_size)
+        self._tables = BlockTables(limits, self._hashes)
+        self._waiting = FairQueue()
+        self._running: dict[str, Request] = {}  # oldest first
+        self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
+        self._probes: dict[str, Request] = {}  # never in the queue, and running only when alone
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))  # of the device's tables
+        self._preemptions = self._computed_tokens = self._drafts = self._accepted = 0
+        # The step that is being put together:
+        self._chunks: list[Chunk] = []
+        self._budget = self._host_budget = 0
+        self._out_of_blocks = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting or self._probes)
+
+    def load(self) -> dict[str, int]:
+        pool = self._tables.pool
+        return {
+            "waiting": len(self._waiting),
+            "running": len(self._running),
+            "kv_blocks": pool.size,
+            "kv_blocks_used": pool.size - pool.free,
+            "preemptions": self._preemptions,
+            "computed_tokens": self._computed_tokens,
+            "draft_tokens": self._drafts,
+            "accepted_draft_tokens": self._accepted,
+        }
+
+    def add(self, request: Request) -> None:
+        if request.probe:
+            self._probes[request.id] = request
+            return
+        self._waiting.add(request)
+        for probe in self._probes.values():
+            self._stop(probe)
+
+    def ids(self) -> list[str]:
+        return list(self._running | self._waiting.by_id | self._probes)
+
+    def abort(self, request_id: str, reason: FinishReason) -> Output | None:
+        request = self._find(request_id)
+        return self._finish(request, None, reason) if request else None
+
+    def _find(self, id: str) -> Request | None:
+        return self._running.get(id) or self._waiting.by_id.get(id) or self._probes.get(id)
+
+    def schedule(self) -> list[Chunk]:
+        """Streams go first, so that a prompt delays them by one step at most."""
+        self._chunks, self._out_of_blocks = [], False
+        self._budget, self._host_budget = self._limits.max_num_batched_tokens, HOST_BUDGET
+        self._even_out_tenants()
+        decoding: list[Request] = []
+        prefilling: list[Request] = []
+        for request in self._running.values():
+            if (gap := request.gap) > 0:
+                (decoding if gap == 1 else prefilling).append(request)
+        for request in decoding:
+            guide = request.guide
+            if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
+                self._decode(request)
+        if prefilling:
+            oldest, *others = prefilling
+            self._let_shorter_prompts_pass(oldest, others)
+            self._advance(oldest)
+        if self._waiting:
+            self._admit_waiting()
+        elif self._probes and not self._running:
+            self._admit(next(iter(self._probes.values())))
+        if self._limits.draft_rows and self._chunks:
+            self._add_drafts()
+        return self._chunks
+
+    def commit(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
+        outputs: list[Output] = []
+        for chunk, result in zip(chunks, results, strict=True):
+            request = chunk.request
+            request.steps_in_flight -= 1
+            request.tokens_in_flight -= chunk.samples
+            end = chunk.end - chunk.drafts
+            self._commit(request, chunk.start, end, result, outputs)
+            if chunk.drafts:
+                for position, later in enumerate(result.then, end):
+                    self._commit(request, position, position + 1, later, outputs)
+                request.scheduled = request.computed
+                request.drafter.record(len(result.then))
+                self._accepted += len(result.then)
+            if request in self._leaving:
+                self._release(request)
+        if self._probes:
+            outputs += self._answer_probes(chunks, results)
+        return outputs
+
+    def _answer_probes(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
+        """A step that worked for a client shows all that a probe would, and costs nothing more."""
+        pairs = zip(chunks, results, strict=True)
+        if all(chunk.request.probe or result.failure for chunk, result in pairs):
+            return []
+        return [self._finish(probe, None, "length") for probe in list(self._probes.values())]
+
+    def _commit(
+        self, request: Request, start: int, end: int, result: Result, outputs: list[Output]
+    ) -> None:
+        if request.id not in self._running and not self._find(request.id):
+            return
+        if result.failure:
+            outputs.append(self._finish(request, None, result.failure))
+            return
+        self._tables.commit(request, start, end)
+        request.computed = end
+        if result.scores:
+            request.unsent_scores += result.scores
+        if result.token is not None:
+            outputs.append(self._append(request, result.token))
+
+    def _append(self, request: Request, token: int) -> Output:
+        if not request.sampling.max_tokens:  # it wanted only the prompt's scores
+            del request.unsent_scores[request.prompt_length - 1 :]
+            return self._finish(request, None, "length")
+        request.tokens.append(token)
+        if reason := request.finish_reason():
+            return self._finish(request, token, reason)
+        return request.report(token)
+
+    def _decode(self, request: Request) -> None:
+        """`_advance` for one token, which is most of what the host does in a step."""
+        start = request.scheduled
+        has_room = start % self._limits.block_size and request.id in self._running
+        if self._budget and (has_room or self._make_room(request, start + 1)):
+            token = IN_FLIGHT if request.tokens_in_flight else request.tokens[start]
+            self._take(Chunk(request, start, start + 1, [token], True))
+
+    def _advance(self, request: Request) -> None:
+        """Adds as much of a running request to the step as the budget allows."""
+        start = request.scheduled
+        end = start + min(request.gap, self._budget)
+        if request.unscored:
+            end = min(end, start + self._limits.most_scored(start))
+        if end == start or not self._make_room(request, end):
+            return
+        tokens = request.tokens[start:end].tolist()
+        if end > len(request.tokens):
+            tokens.append(IN_FLIGHT)
+        chunk = Chunk(request, start, end, tokens, samples=end == request.known)
+        if unscored := request.unscored:
+            count = max(0, end - unscored.start)
+            chunk.scored, request.unscored = unscored[:count], unscored[count:]
+        self._take(chunk)
+
+    def _take(self, chunk: Chunk) -> None:
+        request = chunk.request
+        request.scheduled = chunk.end
+        request.steps_in_flight += 1
+        request.tokens_in_flight += chunk.samples
+        self._budget -= len(chunk.tokens)
+        self._computed_tokens += len(chunk.tokens)
+        self._chunks.append(chunk)
+
+    def _add_drafts(self) -> None:
+        """Last, so that guesses take only the rows and the blocks that nothing else wants."""
+        rows = self._limits.most_rows_with_drafts(max(chunk.end for chunk in self._chunks))
+        rows -= self._limits.max_num_batched_tokens - self._budget
+        for chunk in self._chunks:
+            request = chunk.request
+            left = request.prompt_length + request.sampling.max_tokens - chunk.end - 1
+            if min(rows, left) < 1 or request.id not in self._running or not chunk.takes_drafts:
+                continue
+            drafts = request.drafter.propose(request.tokens, min(rows, left))
+            if drafts and self._tables.grow(request, chunk.end + len(drafts)):
+                chunk.tokens += drafts
+                chunk.drafts = len(drafts)
+                request.scheduled = chunk.end = chunk.end + len(drafts)
+                rows -= len(drafts)
+                self._drafts += len(drafts)
+
+    def _make_room(self, request: Request, length: int) -> bool:
+        """Preempts requests until this one fits, or is preempted itself."""
+        while request.id in self._running:
+            if self._tables.grow(request, length):
+                return True
+            self._out_of_blocks = True
+            if self._leaving:  # blocks will come back when a step ends
+                break
+            self._preempt(preemption_order(self._running.values())[0])
+        return False
+
+    def _even_out_tenants(self) -> None:
+        """A tenant need not wait for one that has two more running, whose streams may be long.
+
+        Requests are preempted only if that makes room, which is taken at once.
+        """
+        if not self._waiting or not self._running or self._leaving:
+            return
+        running = self._running.values()
+        if not (request := next(self._candidates(), None)):
+            return
+        counts = shares(running)
+        if max(counts.values()) <= (keep := counts[request.tenant] + 1):
+            return
+        prefix, victims = self._tables.cached_prefix(request), preemption_order(running, keep)
+
+        def makes_room(count: int) -> bool:
+            has_row = bool(count or self._free_rows)
+            return has_row and self._tables.fits(request, prefix, running, victims[:count])
+
+        if not makes_room(0) and makes_room(len(victims)):
+            for victim in victims[: bisect_left(range(len(victims)), True, 1, key=makes_room)]:
+                self._preempt(victim)
+            self._start(request, prefix)
+
+    def _preempt(self, request: Request) -> None:
+        self._stop(request)
+        self._waiting.add(request)
+        self._preemptions += 1
+
+    def _candidates(self, preempted: bool = False) -> Iterator[Request]:
+        """Those waiting, in order, less any whose prefix is being prefilled and will be cached.
+
+        A long prompt is hashed over several steps, and is left out until that is done.
+        """
+        if not self._waiting:
+            return
+        in_progress = self._hashes.in_progress(self._running.values())
+        for request in self._waiting.in_order(self._running.values(), preempted):
+            if pending := self._hashes.pending(request):
+                if self._host_budget <= 0:
+                    return
+                self._hashes.advance(request, min(pending, self._host_budget))
+                self._host_budget -= pending
+                if self._host_budget < 0:
+                    return
+            if not (in_progress and self._hashes.would_repeat(request, in_progress)):
+                yield request
+            else:
+                self._host_budget -= 1
+
+    def _let_shorter_prompts_pass(self, oldest: Request, others: list[Request]) -> None:
+        """Half of the budget can go to prompts with under half as much left as the oldest."""
+        reserved = min(oldest.gap, self._budget - self._budget // 2)
+        self._budget -= reserved
+        for request in others:
+            self._advance(request)
+        self._admit_any(self._candidates(), longest_gap=oldest.gap // 2)
+        self._budget += reserved
+
+    def _admit_waiting(self) -> None:
+        """New requests wait behind one that does not fit, or it might never. Paused ones do not."""
+        while self._can_admit and (request := next(self._candidates(), None)):
+            if not self._admit(request):
+                self._admit_any(self._candidates(preempted=True))
+                return
+
+    def _admit_any(self, candidates: Iterator[Request], longest_gap: int | None = None) -> None:
+        """Admits each of the first few that fits."""
+        if not self._can_admit:
+            return
+        in_progress: dict[int, set[bytes]] = {}  # by the requests that this call admits
+        for request in list(islice(candidates, OVERTAKING_DEPTH)):
+            repeats = self._hashes.would_repeat(request, in_progress)
+            if not repeats and self._admit(request, longest_gap):
+                in_progress = self._hashes.in_progress(self._running.values())
+
+    @property
+    def _can_admit(self) -> bool:
+        has_budgets = self._budget > 0 and self._host_budget > 0
+        return has_budgets and bool(self._free_rows) and not self._out_of_blocks
+
+    def _admit(self, request: Request, longest_gap: int | None = None) -> bool:
+        if not self._can_admit or request in self._leaving:
+            return False
+        prefix = self._tables.cached_prefix(request)
+        self._host_budget -= ADMISSION_WORK + len(prefix[0])
+        gap = request.known - len(prefix[0]) * self._limits.block_size
+        if longest_gap is not None and gap > longest_gap:
+            return False
+        if not self._tables.fits(request, prefix, self._running.values()):
+            # Cached blocks in half-empty pages can take more room than the whole cache has.
+            prefix = self._tables.no_prefix()
+            if self._running or self._leaving or not self._tables.fits(request, prefix, ()):
+                return False
+        self._start(request, prefix)
+        self._advance(request)
+        return True
+
+    def _start(self, request: Request, prefix: list[Table]) -> None:
+        self._tables.open(request, prefix)
+        if not request.has_run:
+            request.tokens = request.tokens[:]  # its own, to add its output to
+            request.cached_tokens, request.scheduled_at = request.computed, time.monotonic()
+        request.table_row = self._free_rows.pop()
+        self._waiting.remove(request)
+        self._running[request.id] = request
+
+    def _stop(self, request: Request) -> None:
+        if self._running.pop(request.id, None):
+            self._free_rows.append(request.table_row)
+        self._release(request)
+
+    def _finish(self, request: Request, token: int | None, reason: FinishReason) -> Output:
+        self._stop(request)
+        self._waiting.remove(request)
+        self._probes.pop(request.id, None)
+        return request.report(token, reason)
+
+    def _release(self, request: Request) -> None:
+        """Frees its blocks, but only after the last step that uses them has ended."""
+        if request.steps_in_flight:
+            self._leaving.add(request)
+            return
+        self._leaving.discard(request)
+        if request.block_tables:
+            self._tables.close(request)

@@ -1,0 +1,71 @@
+"""The routes that load and unload models, and that profile. They need the admin key."""
+
+import asyncio
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common.chat import Json
+from pipeline.frontend.api.status import describe_model
+from pipeline.frontend.http.handlers import json_response
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.messages.control import Order, Profile
+from pipeline.telemetry.trace import MOST_PROFILE_SECONDS
+
+
+def admin_routes(board: Switchboard) -> list[Route]:
+    def card(name: str) -> Json:
+        return describe_model(board.status, name) | {"error": board.status.models[name].error}
+
+    async def models(request: Request) -> Response:
+        return json_response({"models": [card(name) for name in board.status.models]})
+
+    def route(action: Any) -> Route:
+        async def order(request: Request) -> Response:
+            """If the client leaves, the supervisor still finishes."""
+            name = board.declared_name(request.path_params["name"])
+            board.refuse_if_draining()
+            await board.ask(Order("", action, name))
+            return json_response(card(name))
+
+        return Route(f"/admin/models/{{name:path}}/{action}", order, methods=["POST"])
+
+    async def profile(request: Request) -> Response:
+        if request.method == "DELETE":
+            board.end_profile()
+            return json_response({"ended": True})
+        asked = _profile_asked(request, board)
+        board.refuse_if_draining()
+        answer = asyncio.ensure_future(board.ask(asked))
+        while (await asyncio.wait([answer], timeout=0.1))[1]:
+            if await request.is_disconnected():
+                board.end_profile(asked.id)
+        return Response(answer.result().trace, media_type="application/json")
+
+    return [
+        Route("/admin/models", models),
+        *map(route, ("load", "unload", "reload")),
+        Route("/admin/profile", profile, methods=["POST", "DELETE"]),
+    ]
+
+
+class _ProfileQuery(Struct, forbid_unknown_fields=True):
+    seconds: Annotated[float, Meta(gt=0, le=MOST_PROFILE_SECONDS)] = 5.0
+    torch: bool = False
+
+
+def _profile_asked(request: Request, board: Switchboard) -> Profile:
+    if request.headers.get("content-length", "0") not in ("0", "2"):  # an empty object may pass
+        raise RequestError("Give the options in the query, as in /admin/profile?seconds=5.")
+    try:
+        query = msgspec.convert(dict(request.query_params), _ProfileQuery, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The query is not valid: {error!s:.200}.") from None
+    if query.torch and not any(each.model.has_logits for each in board.serving.values()):
+        raise RequestError("`torch` needs a loaded model that is not on the fake device.", "torch")
+    return Profile("", query.seconds, query.torch)

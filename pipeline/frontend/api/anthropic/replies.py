@@ -1,0 +1,148 @@
+"""Messages, whole and streamed, and errors."""
+
+from collections.abc import AsyncIterator, Iterator
+from itertools import pairwise
+
+import msgspec
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common.chat import Json, is_object
+from pipeline.frontend.http.handlers import named_event, new_id
+from pipeline.frontend.requests.stream import Event, Stream, Usage
+from pipeline.messages.outputs import Part
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+# For each kind of part, the type of its delta and the field that has its text.
+DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "arguments": ("input_json_delta", "partial_json"),
+}
+
+
+def error_body(error: RequestError) -> Json:
+    otherwise = "api_error" if error.status >= 500 else "invalid_request_error"
+    details: Json = {"type": ERROR_TYPES.get(error.status, otherwise), "message": error.message}
+    if error.param == "thread":  # on this, Anthropic's client sends whole conversations
+        details["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": details}
+
+
+class Reply:
+    def __init__(self, model: str, shows_thinking: bool) -> None:
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._shows_thinking = shows_thinking
+        self._blocks: list[Json] = []
+        self._kind: str | None = None  # of the parts that the last block takes
+
+    def whole(self, reply: Event, stream: Stream) -> Json:
+        for part in _without_broken_calls(reply.parts):
+            self._start_block(part)
+            if part.kind == "arguments":  # as they were written, so that numbers keep their digits
+                self._blocks[-1]["input"] = msgspec.Raw(part.text.encode())
+            elif self._has_delta(part):
+                self._blocks[-1][DELTAS[part.kind][1]] += part.text
+        return {
+            **self._head,
+            "content": self._blocks,
+            **self._ending(reply, stream),
+            "usage": _usage(stream.usage()),
+        }
+
+    async def events(self, stream: Stream) -> AsyncIterator[bytes]:
+        opened = False
+        try:
+            async for batch in stream:
+                events = [] if opened else [self._start(stream.usage())]
+                opened = True
+                events += self._changes(batch[0], stream) if batch else [{"type": "ping"}]
+                yield b"".join(map(named_event, events))
+        except RequestError as error:
+            yield named_event(error_body(error))
+
+    def _start(self, usage: Usage) -> Json:
+        """It waits for the first token or ping: the token tells how much was cached."""
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        usage = usage._replace(output_tokens=0)
+        return {"type": "message_start", "message": {**self._head, **empty, "usage": _usage(usage)}}
+
+    def _changes(self, change: Event, stream: Stream) -> Iterator[Json]:
+        for part in change.parts:
+            before = len(self._blocks)
+            if block := self._start_block(part):
+                if before:
+                    yield {"type": "content_block_stop", "index": before - 1}
+                yield {"type": "content_block_start", "index": before, "content_block": block}
+            if self._has_delta(part):
+                kind, field = DELTAS[part.kind]
+                delta = {"type": kind, field: part.text}
+                yield {
+                    "type": "content_block_delta",
+                    "index": len(self._blocks) - 1,
+                    "delta": delta,
+                }
+        if change.finish:
+            if self._blocks:
+                yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+            usage = _usage(stream.usage())
+            yield {"type": "message_delta", "delta": self._ending(change, stream), "usage": usage}
+            yield {"type": "message_stop"}
+
+    def _start_block(self, part: Part) -> Json | None:
+        if part.kind == self._kind:
+            return None
+        self._kind = "arguments" if part.kind == "call" else part.kind
+        block: Json = {"type": "text", "text": ""}
+        if part.kind == "call":
+            block = {"type": "tool_use", "id": new_id("toolu_"), "name": part.text, "input": {}}
+        elif part.kind == "reasoning":
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        self._blocks.append(block)
+        return block
+
+    def _has_delta(self, part: Part) -> bool:
+        return part.kind != "call" and (self._shows_thinking or part.kind != "reasoning")
+
+    def _ending(self, last: Event, stream: Stream) -> Json:
+        reason = "end_turn"
+        if last.finish == "timeout":
+            reason = "timeout"
+        elif last.finish == "length" and stream.output_tokens == stream.context_room:
+            reason = "model_context_window_exceeded"
+        elif last.cut_short:
+            reason = "max_tokens"
+        elif last.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        elif any(block["type"] == "tool_use" for block in self._blocks):
+            reason = "tool_use"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _without_broken_calls(parts: list[Part]) -> Iterator[Part]:
+    """A `tool_use` block must have an object, so a call that has none is given as text."""
+    for part, after in pairwise([*parts, Part("text", "")]):
+        arguments = after.text if after.kind == "arguments" else ""
+        if part.kind == "call" and is_object(arguments):
+            yield from (part, after)
+        elif part.kind == "call":
+            yield Part("text", f"{part.text}({arguments}")
+        elif part.kind != "arguments":
+            yield part
+
+
+def _usage(usage: Usage) -> Json:
+    """Here the input does not include what was cached."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.output_tokens,
+    }

@@ -1,0 +1,30 @@
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pipeline.frontend.api.anthropic.replies import Reply
+from pipeline.frontend.api.anthropic.requests import CountBody, MessagesBody
+from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
+from pipeline.frontend.routing.registry import Switchboard
+
+
+def anthropic_routes(board: Switchboard) -> list[Route]:
+    async def create(body: MessagesBody, tenant: str, channel: Channel) -> Response | None:
+        omitted = body.thinking and body.thinking.display == "omitted"
+        served, name = board.find(body.model)
+        reply = Reply(name, shows_thinking=not omitted)
+        async with served.generate(body.generation(), tenant) as stream:
+            if not body.stream:
+                [whole] = await stream.collect()
+                return json_response(reply.whole(whole, stream))
+            await send_events(channel, stream, reply.events(stream))
+            return None
+
+    async def count(body: CountBody, tenant: str, channel: Channel) -> Response:
+        served, _ = board.find(body.model)
+        [ids] = (await served.tokenize(body.chat(), tenant)).prompts
+        return json_response({"input_tokens": len(ids)})
+
+    return [
+        post("/v1/messages", MessagesBody, create),
+        post("/v1/messages/count_tokens", CountBody, count),
+    ]

@@ -1,0 +1,150 @@
+"""What every dialect's conversation becomes: turns as chat templates expect them, and tools."""
+
+import base64
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from pipeline.errors import RequestError
+from pipeline.frontend.http.json_limits import check_shape
+from pipeline.messages.tokenize import Chat, Tool
+
+Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+TokenBudget = Annotated[int, Meta(ge=0)]
+
+MAX_ITEMS = 16384  # messages, content parts and tool calls, in all
+MAX_TOOL_COUNT = 1024
+MAX_TOOLS = Meta(max_length=MAX_TOOL_COUNT)
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+NULL = msgspec.Raw(b"null")
+VERBOSITY: dict[Verbosity | None, str] = {
+    "low": "Keep your answers short.",
+    "high": "Give thorough, detailed answers.",
+}
+Items = Meta(min_length=1, max_length=MAX_ITEMS)
+Label = Annotated[str, Meta(max_length=1024)]
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def check_items(count: int, field: str) -> None:
+    if count > MAX_ITEMS:
+        raise RequestError(f"`{field}` has over {MAX_ITEMS} messages, parts and tool calls.", field)
+
+
+def unsupported_part(kind: str, field: str) -> RequestError:
+    return RequestError(
+        f"`{field}` has no text. Its type is {kind[:40]!r}; images, audio and files other than "
+        "text are not supported.",
+        field,
+    )
+
+
+def file_text(name: str | None, data: str | None, field: str) -> str:
+    """The text of a file that is sent in base64, bare or as a data URL, below its name."""
+    header, _, encoded = (data or "").rpartition(";base64,")
+    media_type = header.removeprefix("data:")
+    if not data or media_type.startswith(("image/", "audio/", "video/")):
+        raise unsupported_part(media_type or "file", field)
+    try:
+        text = base64.b64decode(encoded.replace("\n", ""), validate=True).decode("utf-8-sig")
+    except ValueError:
+        message = f"`{field}` is not UTF-8 text in base64, and other files are not supported."
+        raise RequestError(message, field) from None
+    if text.startswith("%PDF-"):
+        raise unsupported_part("application/pdf", field)
+    return lines(name, text)
+
+
+def arguments_text(raw: msgspec.Raw, field: str) -> str | None:
+    """A call's arguments as the client wrote them, whether as an object or inside a string."""
+    try:
+        text = bytes(raw).decode()
+        return msgspec.json.decode(text, type=str | None) if text[0] in '"n' else text
+    except ValueError as error:
+        raise RequestError(f"`{field}` has a call with invalid text: {error}.", field) from None
+
+
+def lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def with_verbosity(turns: list[Json], verbosity: Verbosity | None) -> list[Json]:
+    """Open models have no such setting, so it is an instruction in the system message."""
+    if not (instruction := VERBOSITY.get(verbosity)):
+        return turns
+    if turns[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": instruction}, *turns]
+    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instruction}"}, *turns[1:]]
+
+
+def is_object(arguments: str) -> bool:
+    """Whether a call's arguments are a whole JSON object."""
+    try:
+        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def make_call(id: str | None, name: str, arguments: str | None, field: str) -> Json:
+    check_shape((arguments or "").encode(), "A tool call's `arguments`", field)
+    function = {"name": name, "arguments": arguments or "{}"}
+    return {"type": "function", "function": function} | ({"id": id} if id else {})
+
+
+def make_tool(
+    kind: str, name: str | None, description: str | None, schema: Json | None, strict: bool | None
+) -> Tool:
+    if kind != "function":
+        message = f"`tools` has one of type {kind[:40]!r}; only functions are supported."
+        raise RequestError(message, "tools", code="unsupported_parameter")
+    if not TOOL_NAME.fullmatch(name := name or ""):
+        message = f"`tools` has the name {name[:40]!r}: use 1 to 128 letters, digits or _-.:/"
+        raise RequestError(message, "tools")
+    schema = schema or {"type": "object", "properties": {}}
+    if schema.get("type", "object") != "object":
+        raise RequestError(f"`tools`: the schema of {name} must be of type object.", "tools")
+    return Tool(name, description or "", as_json(schema), bool(strict))
+
+
+def with_tools(
+    chat: Chat,
+    tools: list[Tool],
+    mode: str,
+    only: list[str] | None,
+    parallel: bool | None,
+) -> Chat:
+    """`mode` is auto, none, required or named. `only` narrows the choice to these names."""
+    names = {tool.name for tool in tools}
+    if len(tools) > MAX_TOOL_COUNT:
+        raise RequestError(f"`tools` has over the limit of {MAX_TOOL_COUNT} in all.", "tools")
+    if len(names) < len(tools):
+        raise RequestError("`tools` has two with the same name.", "tools")
+    if missing := set(only or ()) - names:
+        message = f"`tool_choice` names {min(missing)[:40]!r}, which is not in `tools`."
+        raise RequestError(message, "tool_choice")
+    if only is not None and mode == "named":  # the prompt keeps them all, and so stays cached
+        [chat.named] = only
+    elif only is not None:
+        allowed = set(only)
+        tools = [tool for tool in tools if tool.name in allowed]
+    chat.restricted = mode == "none" or only is not None
+    chat.tools = [] if mode == "none" else tools
+    chat.must_call, chat.parallel = mode in ("required", "named"), parallel is not False
+    if chat.must_call and not tools:
+        raise RequestError(
+            "`tool_choice` asks for a call, and there are no `tools`.", "tool_choice"
+        )
+    return chat
+
+
+def thinking_variables(effort: Effort | None) -> Json:
+    """The names that templates read. A model that cannot reason has no use for them."""
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}

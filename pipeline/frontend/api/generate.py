@@ -1,0 +1,81 @@
+"""The simple routes: /generate, and the tokenizer's own."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common.constraints import ConstrainedOptions
+from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody, chat_or_completion
+from pipeline.frontend.http.handlers import Channel, json_response, post
+from pipeline.frontend.requests.generation import Generation
+from pipeline.frontend.requests.submits import check_ids
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.messages.tokenize import Chat, Ids, Texts
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class GenerateBody(ConstrainedOptions, kw_only=True):
+    prompt: str
+    model: str | None = None
+    max_new_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+
+    def generation(self) -> Generation:
+        if self.temperature is None and not self.do_sample:
+            self.temperature = 0.0
+        return Generation(
+            prompts=Chat([{"role": "user", "content": self.prompt}]),
+            options=self.single(),
+            max_tokens=self.max_new_tokens or self.max_tokens,
+            constraint=self.constraint(),
+            prompt_field="prompt",
+            max_tokens_field="max_new_tokens" if self.max_new_tokens else "max_tokens",
+        )
+
+
+class DetokenizeBody(Struct):
+    tokens: Annotated[list[int], Meta(max_length=2**20)]
+    model: str | None = None
+
+
+def plain_routes(board: Switchboard) -> list[Route]:
+    async def generate(body: GenerateBody, tenant: str, channel: Channel) -> Response:
+        served, _ = board.find(body.model)
+        async with served.generate(body.generation(), tenant) as stream:
+            [reply] = await stream.collect()
+        texts = {"prompt": body.prompt, "response": reply.text, "finish_reason": reply.finish}
+        counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
+        return json_response(texts | counts)
+
+    async def tokenize(body: ChatBody | CompletionBody, tenant: str, channel: Channel) -> Response:
+        served, _ = board.find(body.model)
+        if isinstance(body, ChatBody):
+            prompt: Chat | Texts = body.chat()
+        elif isinstance(body.prompt, str):
+            prompt = Texts([body.prompt], body.add_special_tokens is not False)
+        else:
+            raise RequestError("`prompt` must be a string on this route.", "prompt")
+        [ids] = (await served.tokenize(prompt, tenant)).prompts
+        context = served.capacity.max_model_len
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
+
+    async def detokenize(body: DetokenizeBody, tenant: str, channel: Channel) -> Response:
+        served, _ = board.find(body.model)
+        check_ids(body.tokens, served.model.architecture.vocab_size, "tokens")
+        return json_response({"prompt": (await served.tokenize(Ids(body.tokens), tenant)).text})
+
+    async def tokenizer_info(request: Request) -> Response:
+        model = board.find(request.query_params.get("model"))[0].model
+        return json_response({**model.special_tokens, "chat_template": model.chat_template})
+
+    return [
+        post("/generate", GenerateBody, generate),
+        post("/tokenize", chat_or_completion, tokenize),
+        post("/detokenize", DetokenizeBody, detokenize),
+        Route("/tokenizer_info", tokenizer_info),
+    ]

@@ -1,0 +1,68 @@
+"""The routes that probes call. They need no key."""
+
+import asyncio
+import time
+from contextvars import Context
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pipeline.frontend.http.handlers import json_response
+from pipeline.frontend.requests.generation import Generation, Options
+from pipeline.frontend.routing.quota import PROBE
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.messages.tokenize import Texts
+
+ONE_TOKEN = Generation(
+    prompts=Texts(["a"]),
+    options=Options(temperature=0),
+    max_tokens=1,
+    prompt_field="prompt",
+)
+
+
+def health_routes(board: Switchboard, freeze_timeout: float) -> list[Route]:
+    probe: asyncio.Task[str] | None = None
+
+    async def ready(request: Request) -> Response:
+        return _verdict("no_model" if board.state == "ok" and not board.serving else board.state)
+
+    async def live(request: Request) -> Response:
+        """The supervisor mends everything but itself."""
+        heard = time.monotonic() - board.status_time < freeze_timeout
+        return _verdict("ok" if heard else "unsupervised")
+
+    async def one_token(model: str) -> None:
+        async with board.find(model)[0].generate(ONE_TOKEN, PROBE) as stream:
+            await stream.collect()
+
+    async def every_model() -> str:
+        results = await asyncio.gather(*map(one_token, board.serving), return_exceptions=True)
+        lost = any(model.lost for model in board.status.models.values())
+        return "failing" if lost or any(results) or not results else "ok"
+
+    async def generates(request: Request) -> Response:
+        """Callers share one probe, so that an open route cannot load the engine."""
+        nonlocal probe
+        if board.state != "ok":
+            return _verdict(board.state)
+        if not probe or probe.done():
+            # In no caller's context, so that its tokens are not counted as that request's.
+            probe = asyncio.create_task(every_model(), context=Context())
+        own = probe
+        while not own.done() and board.state == "ok":
+            await asyncio.wait([own], timeout=0.1)
+            if await request.is_disconnected():
+                break
+        return _verdict(own.result() if own.done() else board.state)
+
+    return [
+        *(Route(path, ready) for path in ("/health", "/v1/health", "/ping")),
+        Route("/live", live),
+        Route("/health_generate", generates),
+    ]
+
+
+def _verdict(state: str) -> Response:
+    return json_response({"status": state}, 200 if state == "ok" else 503)

@@ -1,0 +1,44 @@
+"""Logprobs in the two shapes that OpenAI uses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.frontend.yielding import encode_list
+from pipeline.messages.outputs import ScoredPiece
+
+
+async def for_chat(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
+    def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": _token(piece), "logprob": logprob, "bytes": list(piece)}
+
+    def with_alternatives(score: ScoredPiece) -> dict[str, Any]:
+        top = [entry(*each) for each in score.top]
+        return entry(score.piece, score.logprob) | {"top_logprobs": top}
+
+    return {"content": await encode_list(scores, with_alternatives), "refusal": None}
+
+
+async def for_completion(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
+    return {
+        "tokens": [_token(score.piece) for score in scores],
+        "token_logprobs": [score.logprob for score in scores],
+        "top_logprobs": await encode_list(scores, _alternatives),
+        "text_offset": [score.offset for score in scores],
+    }
+
+
+def _alternatives(score: ScoredPiece) -> dict[str, float] | None:
+    """They include the token itself. Of two that are spelled alike, the likelier stays."""
+    if score.logprob is None:
+        return None
+    alternatives: dict[str, float] = {}
+    for piece, logprob in (*score.top, (score.piece, score.logprob)):
+        alternatives.setdefault(_token(piece), logprob)
+    return alternatives
+
+
+def _token(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # a replacement mark would make all such tokens alike
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,184 @@
+"""Replies, whole and streamed, and errors."""
+
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import ClassVar
+
+from msgspec.json import encode
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common.chat import Json
+from pipeline.frontend.api.openai import logprobs
+from pipeline.frontend.api.openai.requests import StreamOptions
+from pipeline.frontend.http.handlers import event, new_id
+from pipeline.frontend.requests.stream import Event, Stream, Usage, WriteNow
+from pipeline.frontend.yielding import SLICE, yield_to_streams
+from pipeline.messages.outputs import Part, ScoredPiece
+
+
+def error_body(error: RequestError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
+    details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": details}
+
+
+class Reply:
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
+        self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
+        self._head |= {"model": model, "system_fingerprint": fingerprint}
+        self._scored = scored
+        self._entries = 0  # of logprobs, since other streams last had a turn
+
+    async def whole(self, choices: list[Event], usage: Usage) -> Json:
+        made = []
+        for choice in choices:
+            made.append(self.whole_choice(choice, await self._logprobs(choice, self._scored)))
+        return self._head | {"object": self.whole_object, "choices": made, "usage": _usage(usage)}
+
+    async def events(
+        self, stream: Stream, options: StreamOptions | None, write_now: WriteNow
+    ) -> AsyncIterator[bytes]:
+        """A failure ends the stream with an error and no [DONE], so it cannot pass for a reply."""
+        options = options or StreamOptions()
+        chunk = self._head | {"object": self.chunk_object}
+        if options.include_usage:
+            chunk["usage"] = None
+        try:
+            async for batch in stream:
+                if not batch:  # a comment, since clients take any chunk for a token
+                    yield b": keep-alive\n\n"
+                    continue
+                if options.continuous_usage_stats:
+                    chunk["usage"] = _usage(stream.usage())
+                choices: list[Json] = []
+                for each in batch:
+                    choices += self.chunk_choices(each, await self._logprobs(each, each.scores))
+                yield b"".join(event(chunk | {"choices": [choice]}) for choice in choices)
+                if options.continuous_usage_stats:
+                    continue
+                for index in {each.choice for each in batch} - stream.outlets.keys():
+                    [blank] = self.chunk_choices(Event(index, [Part("text", "\0")], None), None)
+                    before, _, after = event(chunk | {"choices": [blank]}).rpartition(encode("\0"))
+                    stream.outlets[index] = write_now, (before, after)
+        except RequestError as error:
+            yield event(error_body(error))
+            return
+        if options.include_usage:
+            yield event(chunk | {"choices": [], "usage": _usage(stream.usage())})
+        yield b"data: [DONE]\n\n"
+
+    async def _logprobs(self, choice: Event, wanted: object) -> Json | None:
+        if not wanted:
+            return None
+        self._entries += len(choice.scores)
+        if self._entries > SLICE:  # many short choices add up
+            self._entries = 0
+            await yield_to_streams()
+        return await self.format_logprobs(choice.scores)
+
+    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+        raise NotImplementedError
+
+    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
+        raise NotImplementedError
+
+    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
+        raise NotImplementedError
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+        return await logprobs.for_completion(scores)
+
+    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
+        return _choice(choice.choice, choice.finish, scores, text=choice.text)
+
+    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
+        yield self.whole_choice(change, scores)
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
+        super().__init__(model, fingerprint, scored)
+        self._calls: dict[int, int] = {}  # so far, for each choice that has opened
+
+    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+        return await logprobs.for_chat(scores)
+
+    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
+        calls: list[Json] = []
+        for part in choice.parts:
+            if part.kind == "call":
+                calls.append(_call(part.text))
+            elif part.kind == "arguments":
+                calls[-1]["function"]["arguments"] += part.text
+        content = choice.text or (None if calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning := "".join(part.text for part in choice.parts if part.kind == "reasoning"):
+            message |= _reasoning(reasoning)
+        if calls:
+            message["tool_calls"] = calls
+        return _choice(choice.choice, _reason(choice, len(calls)), scores, message=message)
+
+    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
+        # The role waits for the first token: benchmarks take any chunk for that token.
+        index = change.choice
+        if index not in self._calls:
+            self._calls[index] = 0
+            yield _choice(index, None, delta={"role": "assistant", "content": ""})
+        has_text = any(part.kind == "text" for part in change.parts)
+        for part in change.parts + [Part("text", "")] * bool(scores and not has_text):
+            own, scores = (scores, None) if part.kind == "text" else (None, scores)
+            yield _choice(index, None, own, delta=self._delta(index, part))
+        if change.finish:
+            yield _choice(index, _reason(change, self._calls[index]), delta={})
+
+    def _delta(self, choice: int, part: Part) -> Json:
+        if part.kind == "text":
+            return {"content": part.text}
+        if part.kind == "reasoning":
+            return _reasoning(part.text)
+        self._calls[choice] += part.kind == "call"
+        call = _call(part.text) if part.kind == "call" else {"function": {"arguments": part.text}}
+        return {"tool_calls": [{"index": self._calls[choice] - 1} | call]}
+
+
+def _call(name: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
+
+
+def _reasoning(text: str) -> Json:
+    """vLLM has the first name, and SGLang and llama.cpp the second."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+def _reason(last: Event, calls: int) -> str | None:
+    if last.finish == "broken_call":  # the one reason that clients take for a call cut short
+        return "length"
+    return "tool_calls" if calls and last.finish == "stop" else last.finish
+
+
+def _choice(index: int, finish: str | None, scores: Json | None = None, **content: object) -> Json:
+    return {"index": index, **content, "logprobs": scores, "finish_reason": finish}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,252 @@
+"""The bodies of chat and completion requests. Null means absent."""
+
+from typing import Annotated, Any, Literal, cast
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common import chat
+from pipeline.frontend.api.common.chat import Effort, Json
+from pipeline.frontend.api.common.constraints import ConstrainedOptions
+from pipeline.frontend.http.parsing import Fields
+from pipeline.frontend.requests.generation import Generation
+from pipeline.messages.tokenize import Chat, Texts
+
+TokenLimit = Annotated[int, Meta(ge=0)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(ConstrainedOptions, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+
+    def generation(self) -> Generation:
+        raise NotImplementedError
+
+    def _generation(self, **fields: Any) -> Generation:
+        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        generation = Generation(
+            options=self,
+            max_tokens=getattr(self, name),
+            max_tokens_field=name,
+            constraint=self.constraint(),
+            **fields,
+        )
+        if generation.max_tokens == 0 and not generation.echo:
+            raise RequestError(f"`{name}` can be 0 only with `echo`.", name)
+        return generation
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    logprobs: Alternatives | bool | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+
+    def generation(self) -> Generation:
+        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        kinds = set(map(type, prompts))
+        if len(kinds) > 1:
+            raise RequestError("`prompt` mixes strings, token ids and lists of ids.", "prompt")
+        ids = cast(list[list[int]], [prompts] if kinds == {int} else prompts)
+        texts = Texts(cast(list[str], prompts), self.add_special_tokens is not False)
+        return self._generation(
+            prompts=texts if kinds == {str} else ids,
+            prompt_field="prompt",
+            default_max_tokens=16,
+            logprobs=None
+            if self.logprobs is None or self.logprobs is False
+            else int(self.logprobs),
+            echo=bool(self.echo),
+        )
+
+
+class _File(Struct):
+    filename: str | None = None
+    file_data: str | None = None
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    file: _File | None = None
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | None = None
+
+
+class _ToolCall(Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    function_call: _Function | None = None  # the older form of one tool call
+
+
+class _Declaration(Struct):
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    type: str = "function"
+    function: _Declaration | None = None
+
+    @property
+    def declared(self) -> _Declaration:
+        return self.function or _Declaration()
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_Tool], chat.MAX_TOOLS]
+
+
+class _ToolChoice(_Tool):
+    allowed_tools: _AllowedTools | None = None
+
+
+class _Reasoning(Struct):
+    """OpenRouter's form of the options for reasoning."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: chat.TokenBudget | None = None
+    exclude: bool | None = None
+
+
+class _Thinking(Struct):
+    """Anthropic's form, which gateways pass on."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: chat.TokenBudget | None = None
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[_Message], chat.Items]
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: Annotated[list[_Tool], chat.MAX_TOOLS] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: _Reasoning | None = None
+    thinking: _Thinking | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: chat.TokenBudget | None = None
+    verbosity: chat.Verbosity | None = None
+    chat_template_kwargs: Annotated[Json, Meta(max_length=256)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def generation(self) -> Generation:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        budgets = [self.thinking_token_budget, (self.reasoning or _Reasoning()).max_tokens]
+        budgets.append(self.thinking.budget_tokens if self.thinking else None)
+        return self._generation(
+            prompts=self.chat(),
+            reasoning_budget=min((each for each in budgets if each is not None), default=None),
+            prompt_field="messages",
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+
+    def chat(self) -> Chat:
+        lists = (x for m in self.messages for x in (m.content, m.tool_calls) if isinstance(x, list))
+        chat.check_items(len(self.messages) + sum(map(len, lists)), "messages")
+        turns = [_turn(each, f"messages[{index}]") for index, each in enumerate(self.messages)]
+        turns = chat.with_verbosity(turns, self.verbosity)
+        made = Chat(turns, ending=self._ending(), variables=chat.as_json(self._variables()))
+        tools = [
+            chat.make_tool(tool.type, *msgspec.structs.astuple(tool.declared))
+            for tool in self.tools or ()
+        ]
+        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls
+        if isinstance(choice, str):
+            return chat.with_tools(made, tools, choice, None, parallel)
+        allowed = choice.allowed_tools
+        names = [each.declared.name or "" for each in (allowed.tools if allowed else [choice])]
+        return chat.with_tools(made, tools, allowed.mode if allowed else "named", names, parallel)
+
+    def _variables(self) -> Json:
+        reasoning = self.reasoning or _Reasoning()
+        if reasoning.exclude:
+            message = "`reasoning.exclude` is not supported."
+            raise RequestError(message, "reasoning", code="unsupported_parameter")
+        variables = chat.thinking_variables(self.reasoning_effort or reasoning.effort)
+        thinks = self.thinking.type != "disabled" if self.thinking else None
+        for enabled in (reasoning.enabled, thinks, self.enable_thinking):
+            variables |= {} if enabled is None else {"enable_thinking": enabled}
+        return variables | (self.chat_template_kwargs or {})
+
+    def _ending(self) -> Literal["reply", "continue", "none"]:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            raise RequestError(message, "continue_final_message")
+        if self.continue_final_message:
+            return "continue"
+        return "none" if self.add_generation_prompt is False else "reply"
+
+
+def _turn(message: _Message, field: str) -> Json:
+    """A message as chat templates expect it: the content is a string, and no key is empty."""
+    calls = message.tool_calls or (
+        [_ToolCall(message.function_call)] if message.function_call else []
+    )
+    turn = {
+        "role": message.role.replace("function", "tool"),
+        "content": _text(message, f"{field}.content"),
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": [
+            chat.make_call(call.id, call.function.name, call.function.arguments, "messages")
+            for call in calls
+        ]
+        or None,
+    }
+    return {key: value for key, value in turn.items() if value is not None}
+
+
+def _text(message: _Message, field: str) -> str:
+    if message.content is None and message.role not in ("assistant", "function"):
+        raise RequestError(f"`{field}` is required in a {message.role} message.", field)
+    if not isinstance(message.content, list):
+        return chat.lines(message.content, message.refusal)
+    texts = []
+    for index, part in enumerate(message.content):
+        text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+        if part.type == "file" and part.file:
+            text = chat.file_text(part.file.filename, part.file.file_data, f"{field}[{index}]")
+        if text is None:
+            raise chat.unsupported_part(part.type, f"{field}[{index}]")
+        texts.append(text)
+    return chat.lines("\n".join(texts), message.refusal)
+
+
+def chat_or_completion(fields: Fields) -> type[ChatBody | CompletionBody]:
+    """For the routes that take both."""
+    return CompletionBody if fields.get("messages", chat.NULL) == chat.NULL else ChatBody

@@ -1,0 +1,65 @@
+"""OpenAI's completions and models, and SageMaker's one route for both kinds of completion."""
+
+import time
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pipeline.frontend.api.common.chat import Json
+from pipeline.frontend.api.openai.replies import ChatReply, CompletionReply
+from pipeline.frontend.api.openai.requests import Body, ChatBody, CompletionBody, chat_or_completion
+from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
+from pipeline.frontend.requests.engine_client import Dispatcher
+from pipeline.frontend.routing.registry import Switchboard
+
+
+def openai_routes(board: Switchboard) -> list[Route]:
+    started = int(time.time())
+
+    async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
+        make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
+        served, name = board.find(body.model)
+        generation = body.generation()
+        reply = make_reply(name, served.fingerprint, generation.logprobs is not None)
+        async with served.generate(generation, tenant) as stream:
+            if not body.stream:
+                return json_response(await reply.whole(await stream.collect(), stream.usage()))
+            events = reply.events(stream, body.stream_options, channel.write_now)
+            await send_events(channel, stream, events)
+            return None
+
+    def card(served: Dispatcher, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "neuron-pipeline",
+            "root": served.model.names[0],
+            # Clients read one name or the other.
+            **dict.fromkeys(("context_length", "max_model_len"), served.capacity.max_model_len),
+            "architecture": served.model.class_name,
+            "device": served.settings.device,
+            "fingerprint": served.fingerprint,
+        }
+
+    async def models(request: Request) -> Response:
+        """Those that are loaded, since clients offer whatever is listed."""
+        board.refuse_if_starting()
+        cards = [card(each, name) for each in board.serving.values() for name in each.model.names]
+        day = time.strftime("%Y-%m-%d", time.gmtime(started))
+        for_typesafe = [
+            {"name": x["id"], "description": x["id"], "release_date": day} for x in cards
+        ]
+        return json_response({"object": "list", "data": cards, "models": for_typesafe})
+
+    async def model(request: Request) -> Response:
+        return json_response(card(*board.find(request.path_params["id"])))
+
+    return [
+        post("/v1/chat/completions", ChatBody, complete),
+        post("/v1/completions", CompletionBody, complete),
+        post("/invocations", chat_or_completion, complete),
+        Route("/v1/models", models),
+        Route("/v1/models/{id:path}", model),
+    ]

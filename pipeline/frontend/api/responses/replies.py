@@ -1,0 +1,129 @@
+"""A response, and the events that build it. A whole one is those events, unsent."""
+
+import itertools
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common.chat import Json
+from pipeline.frontend.api.openai.replies import error_body
+from pipeline.frontend.api.responses import output
+from pipeline.frontend.api.responses.output import OutputItem, response_event
+from pipeline.frontend.api.responses.requests import ResponsesBody
+from pipeline.frontend.api.responses.tools import ToolSet
+from pipeline.frontend.http.handlers import named_event, new_id
+from pipeline.frontend.requests.stream import Event, Stream, Usage
+from pipeline.messages.outputs import Part
+
+
+class Reply:
+    def __init__(
+        self,
+        body: ResponsesBody,
+        model: str,
+        tools: ToolSet,
+        on_end: Callable[[Json], Awaitable[None]],
+    ) -> None:
+        self._output: list[Json] = []
+        self.response: Json = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": self._output,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **{name: getattr(body, name) for name in ("instructions", "max_output_tokens")},
+            **{
+                name: getattr(body, name)
+                for name in ("previous_response_id", "temperature", "top_p")
+            },
+            "metadata": body.metadata or {},
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "text": body.text or {"format": {"type": "text"}},
+            "tool_choice": body.tool_choice or "auto",
+            "tools": [tool.echo() for tool in body.tools or () if not tool.hosted],
+        }
+        self._tools = tools
+        self._summarized = body.wants_summary
+        self._on_end = on_end
+        self._numbers = itertools.count()
+        self._item: OutputItem | None = None  # the open one
+        self._kind: str | None = None  # of the parts that it takes
+
+    async def whole(self, reply: Event, usage: Usage) -> Json:
+        list(self._changes(reply))
+        await self._end(reply, usage)
+        return self.response
+
+    async def events(self, stream: Stream) -> AsyncIterator[bytes]:
+        yield self._status("created") + self._status("in_progress")
+        try:
+            async for batch in stream:
+                if not batch:  # an event, since Codex CLI does not count comments
+                    if self._item:
+                        self._item.refresh()
+                    yield self._status("in_progress")
+                    continue
+                [change] = batch
+                encoded = self._encode(self._changes(change))
+                if change.finish:
+                    await self._end(change, stream.usage())
+                    encoded += self._status(self.response["status"])
+                yield encoded
+        except RequestError as error:
+            code = "server_error" if error.status >= 500 else "invalid_prompt"
+            code = "rate_limit_exceeded" if error.status == 429 else code
+            self.response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+            # The client raises only on a top-level `error`, and agents look for the other.
+            details = {"code": error.code, "message": error.message, "param": error.param}
+            failure = {"type": "error", **details, **error_body(error)}
+            yield self._encode([failure]) + self._status("failed")
+
+    def _status(self, name: str) -> bytes:
+        return self._encode([response_event(name, response=self.response)])
+
+    def _encode(self, events: Iterable[Json]) -> bytes:
+        """Each before the next is made, since they share the items."""
+        numbered = (each | {"sequence_number": next(self._numbers)} for each in events)
+        return b"".join(map(named_event, numbered))
+
+    def _changes(self, change: Event) -> Iterator[Json]:
+        parts = change.parts or [Part("text", "")] * bool(change.finish and not self._item)
+        for part in parts:
+            if not self._item or part.kind != self._kind:
+                yield from self._item.close(cut_short=False) if self._item else ()
+                self._item = self._new_item(part)
+                self._kind = "arguments" if part.kind == "call" else part.kind
+                self._output.append(self._item.item)
+                yield from self._item.open()
+            if part.kind != "call" and part.text:
+                yield from self._item.add(part.text)
+        if change.finish and self._item:
+            yield from self._item.close(change.cut_short)
+
+    def _new_item(self, part: Part) -> OutputItem:
+        place = self.response["id"], len(self._output)
+        if part.kind == "call":
+            callee = self._tools.callees[part.text]
+            return output.CALLS[callee.type](*place, callee)
+        if part.kind == "reasoning":
+            return output.Reasoning(*place, self._summarized)
+        return output.Message(*place)
+
+    async def _end(self, last: Event, usage: Usage) -> None:
+        self.response |= {"status": "completed", "usage": _usage(usage)}
+        if last.cut_short or any(item.get("status") == "incomplete" for item in self._output):
+            reason = "timeout" if last.finish == "timeout" else "max_output_tokens"
+            self.response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        await self._on_end(self.response)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+    }

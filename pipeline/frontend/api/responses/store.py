@@ -1,0 +1,109 @@
+"""A frontend's side of the response store, which the supervisor holds for all frontends."""
+
+import asyncio
+import re
+
+import msgspec
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common.chat import Json
+from pipeline.frontend.api.responses.items import Item
+from pipeline.frontend.api.responses.requests import History
+from pipeline.frontend.http.bodies import MAX_BODY_BYTES, budget
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
+from pipeline.messages.control import Keep, Recall, Stored
+
+STORE_SECONDS = 10.0
+_ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{24})(?P<index>[0-9a-f]{1,8})")
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It names the item's place in its response, so the store needs no index of items."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}{index:x}"
+
+
+class _Output(msgspec.Struct):
+    output: list[msgspec.Raw]
+
+
+class ResponseStore:
+    """The responses of one tenant."""
+
+    def __init__(self, board: Switchboard, tenant: str) -> None:
+        self._board = board
+        self._tenant = tenant
+        # One at a time, since an answer's size is not known until it has taken the memory.
+        self._recalling = asyncio.Lock()
+
+    async def keep(self, response: Json, history: History) -> bool:
+        """False if it is too large, or the store does not answer."""
+        await yield_if_large()
+        stored = Stored(msgspec.json.encode(response), msgspec.json.encode(history))
+        if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
+            return False
+        question = Keep("", self._tenant, response["id"], stored)
+        try:
+            return (await asyncio.wait_for(self._board.ask(question), STORE_SECONDS)).kept
+        except (TimeoutError, RequestError):
+            return False
+
+    async def response(self, id: str, delete: bool = False) -> bytes:
+        """The response in JSON. Raises a 404 if there is none."""
+        if stored := await self._recall(id, delete=delete):
+            return stored.response
+        raise _not_found("response", id, None, "previous_response_not_found")
+
+    async def history(self, id: str) -> History:
+        if stored := await self._recall(id, with_history=True):
+            budget.take(len(stored.history) + len(stored.response), self._tenant)
+            await yield_if_large()
+            return msgspec.json.decode(stored.history, type=History)
+        raise _not_found("response", id, "previous_response_id", "previous_response_not_found")
+
+    async def resolve(self, items: list[Item]) -> list[Item]:
+        """The items, with each reference replaced by the stored item."""
+        outputs: dict[str, list[msgspec.Raw]] = {}
+        resolved, size = list(items), 0
+        for index, item in enumerate(items):
+            if item.kind != "item_reference":
+                continue
+            field = f"input[{index}]"
+            if not item.id:
+                raise RequestError(f"`{field}` is an item_reference with no `id`.", field)
+            if not (raw := await self._item(item.id, outputs)):
+                raise _not_found("item", item.id, field, "item_not_found")
+            if (size := size + len(raw)) > MAX_BODY_BYTES:
+                message = f"`input` refers to over {MAX_BODY_BYTES >> 20} MiB of stored items."
+                raise RequestError(message, "input", status=413, code="request_too_large")
+            if len(raw) > LARGE_BYTES:
+                await yield_if_large()
+            resolved[index] = msgspec.json.decode(raw, type=Item)
+            if resolved[index].id != item.id:
+                raise _not_found("item", item.id, field, "item_not_found")
+        return resolved
+
+    async def _item(self, id: str, outputs: dict[str, list[msgspec.Raw]]) -> msgspec.Raw | None:
+        """`outputs` has those of the responses that were fetched so far."""
+        if not (match := _ITEM_ID.fullmatch(id)):
+            return None
+        response, index = f"resp_{match['response']}", int(match["index"], 16)
+        if response not in outputs:
+            if not (stored := await self._recall(response)):
+                return None
+            budget.take(len(stored.response), self._tenant)
+            outputs[response] = msgspec.json.decode(stored.response, type=_Output).output
+        return outputs[response][index] if index < len(outputs[response]) else None
+
+    async def _recall(self, id: str, **options: bool) -> Stored | None:
+        question = Recall("", self._tenant, id[:80], **options)  # longer than any that exists
+        try:
+            async with self._recalling:
+                return (await asyncio.wait_for(self._board.ask(question), STORE_SECONDS)).stored
+        except TimeoutError:
+            raise RequestError("The response store does not answer.", status=503) from None
+
+
+def _not_found(thing: str, id: str, field: str | None, code: str) -> RequestError:
+    message = f"There is no stored {thing} {id[:80]!r}. It may have been dropped."
+    return RequestError(message, field, status=404, code=code)

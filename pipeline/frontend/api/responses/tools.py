@@ -1,0 +1,119 @@
+"""The tools of a Responses request. The model sees each that the client runs as a function."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from pipeline.frontend.api.common import chat
+from pipeline.frontend.api.common.chat import Json
+from pipeline.messages.tokenize import Tool
+
+# OpenAI's servers run these, and agents offer some by default. They are left out.
+HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp")
+TOOL_SEARCH = "tool_search"
+
+
+class _Format(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class ToolDefinition(Struct):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: _Format | None = None  # of a custom tool's input
+    execution: Literal["server", "client"] | None = None  # of a tool search
+    tools: "list[ToolDefinition] | None" = None  # of a namespace
+    namespace: str | None = None  # in `tool_choice`
+
+    @property
+    def hosted(self) -> bool:
+        """The model sees deferred tools too, and so needs no hosted search for them."""
+        search = self.type == TOOL_SEARCH and self.execution != "client"
+        return search or self.type.startswith(HOSTED)
+
+    def echo(self) -> Json:
+        """As a response lists it: a function has all its keys, and others those that were given."""
+        fields: Json = msgspec.structs.asdict(self)
+        if self.tools:
+            fields["tools"] = [each.echo() for each in self.tools]
+        always = ("description", "parameters", "strict") * (self.type == "function")
+        return {key: value for key, value in fields.items() if value is not None or key in always}
+
+
+class Callee(NamedTuple):
+    """What the client calls a tool."""
+
+    type: str
+    name: str
+    namespace: str | None
+
+
+class ToolSet:
+    """Gives each tool one name for the model: its own, or `namespace.name` if two have that."""
+
+    def __init__(self, declared: list[ToolDefinition], added: list[ToolDefinition]) -> None:
+        """One that the conversation `added` replaces an earlier one of its name."""
+        later = dict(_flattened(added))
+        flat = [each for each in _flattened(declared) if each[0] not in later] + list(later.items())
+        self._uses = Counter(callee.name for callee, _ in flat)
+        self.callees = {self.name(x.name, x.namespace): x for x, _ in flat}
+        self._by_namespace: defaultdict[str | None, list[str]] = defaultdict(list)
+        for name, callee in self.callees.items():
+            self._by_namespace[callee.namespace].append(name)
+        self.functions = [_function(self.name(x.name, x.namespace), tool) for x, tool in flat]
+
+    def name(self, name: str, namespace: str | None) -> str:
+        return f"{namespace}.{name}" if namespace and self._uses[name] > 1 else name
+
+    def chosen(self, choice: ToolDefinition) -> list[str]:
+        """The model's names for what an entry of `tool_choice` names."""
+        if choice.type == "namespace":
+            return self._by_namespace[choice.name]
+        return [self.name(choice.name or choice.type, choice.namespace)]
+
+
+def custom_arguments(text: str) -> str:
+    """A custom tool's input as a function's arguments."""
+    return chat.as_json({"input": text})
+
+
+def custom_input(arguments: str) -> str | None:
+    """The reverse of `custom_arguments`, or None if the model gave anything but one string."""
+    try:
+        [text] = msgspec.json.decode(arguments, type=dict[str, str]).values()
+    except ValueError:
+        return None
+    return text
+
+
+def _flattened(tools: list[ToolDefinition]) -> Iterator[tuple[Callee, ToolDefinition]]:
+    for tool in tools:
+        if tool.type == "namespace":
+            for index, inner in enumerate(tool.tools or ()):
+                # The namespace's description is shown once, with its first tool.
+                about = chat.lines(None if index else tool.description, inner.description)
+                inner = msgspec.structs.replace(inner, description=about)
+                yield Callee(inner.type, inner.name or "", tool.name), inner
+        elif not tool.hosted:
+            name = TOOL_SEARCH if tool.type == TOOL_SEARCH else tool.name or ""
+            yield Callee(tool.type, name, None), tool
+
+
+def _function(name: str, tool: ToolDefinition) -> Tool:
+    if tool.type != "custom":
+        kind = "function" if tool.type == TOOL_SEARCH else tool.type
+        return chat.make_tool(kind, name, tool.description, tool.parameters, tool.strict)
+    about = "The tool's whole input, as plain text."
+    if tool.format and tool.format.definition:
+        about += f" It must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    properties = {"input": {"type": "string", "description": about}}
+    schema = {"type": "object", "properties": properties, "required": ["input"]}
+    return chat.make_tool("function", name, tool.description, schema, False)

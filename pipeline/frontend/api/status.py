@@ -1,0 +1,79 @@
+"""What `GET /` and `GET /status` say about the server."""
+
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+from starlette.routing import Route
+
+from pipeline import VERSION
+from pipeline.config import Settings
+from pipeline.frontend.api.common.chat import Json
+from pipeline.frontend.http.bodies import MAX_BODY_BYTES
+from pipeline.frontend.requests.engine_client import Dispatcher
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.machine import GIB
+from pipeline.messages.status import Process, Status
+
+
+def describe(board: Switchboard, settings: Settings, routes: list[Route]) -> Json:
+    """Of several models, the first that is loaded. /v1/models has them all."""
+    first = next(iter(board.serving.values()), None)
+    about = _about(first) if first else {"model": None, "limits": {}}
+    about["limits"] |= {
+        "max_body_bytes": MAX_BODY_BYTES,
+        "requests_per_minute": settings.requests_per_minute,
+        "tokens_per_minute": settings.tokens_per_minute,
+        "memory_limit_gb": settings.memory_limit_gb,
+    }
+    paths = ((route.methods or set(), route.path_format) for route in routes)
+    return {
+        "name": "neuron-pipeline",
+        "version": VERSION,
+        "status": board.state,
+        **about,
+        "routes": [f"{verb} {path}" for verbs, path in paths for verb in sorted(verbs - {"HEAD"})],
+    }
+
+
+def describe_status(board: Switchboard, with_totals: bool) -> Json:
+    status = board.status
+    processes = status.processes if with_totals else list(map(_without_tokens, status.processes))
+    load: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for process in processes:
+        if process.load:
+            load[process.role].update(process.load)
+    models = [describe_model(status, name) for name in status.models]
+    running = {"processes": processes, "supervisor": status.supervisor}
+    return {"status": board.state, "models": models, **running, "load": load}
+
+
+def _without_tokens(process: Process) -> Process:
+    load = {name: value for name, value in process.load.items() if not name.endswith("_tokens")}
+    return replace(process, load=load)
+
+
+def describe_model(status: Status, name: str) -> Json:
+    model = status.models[name]
+    replicas = status.copies[model.serving].replicas if model.serving else []
+    return {
+        "name": name,
+        "state": model.state,
+        "replicas": [replica.state for replica in replicas],
+        "memory_gb": round(model.memory / GIB, 3),
+    }
+
+
+def _about(served: Dispatcher) -> Json:
+    model, settings = served.model, served.settings
+    return {
+        "model": model.names[0],
+        "system_fingerprint": served.fingerprint,
+        "tool_format": model.markup.family,
+        "device": settings.device,
+        "limits": {
+            "max_model_len": served.capacity.max_model_len,
+            "max_num_seqs": served.capacity.max_num_seqs,
+            "max_queue": settings.max_queue,
+            "request_timeout": settings.request_timeout,
+        },
+    }

@@ -1,0 +1,147 @@
+"""TypeSafe's dialect: typed questions about one state, answered from the model's logits."""
+
+import math
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pipeline.errors import RequestError
+from pipeline.frontend.api.common import chat
+from pipeline.frontend.api.common.chat import Json, as_json
+from pipeline.frontend.http.handlers import Channel, json_response, post
+from pipeline.frontend.requests.generation import Generation, Options
+from pipeline.frontend.requests.stream import Event
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.messages.tokenize import Fork, Questions
+
+Content = str | Json | list[Any]
+Label = Annotated[str, Meta(max_length=256)]
+
+
+class _Question(Struct, tag_field="type", kw_only=True):
+    instructions: Content | None = None
+
+    def options(self) -> dict[str, Content | None]:
+        """What the model would write, each with its meaning."""
+        raise NotImplementedError
+
+    def answer(self, chances: list[float]) -> Json:
+        raise NotImplementedError
+
+    def text(self) -> str:
+        options = [
+            f"- {label}: {_text(meaning)}" if meaning else f"- {label}"
+            for label, meaning in self.options().items()
+        ]
+        question = _text(self.instructions or "Which answer fits the text?")
+        return "\n".join(["Possible answers:", *options, "", f"Question: {question}"])
+
+
+class _YesAndNo(Struct):
+    true: Content | None = None
+    false: Content | None = None
+
+
+class Noul(_Question, tag="noul"):
+    criteria: _YesAndNo | None = None
+
+    def options(self) -> dict[str, Content | None]:
+        criteria = self.criteria or _YesAndNo()
+        return {"Yes": criteria.true, "No": criteria.false}
+
+    def answer(self, chances: list[float]) -> Json:
+        return {"type": "noul", "noul": chances[0]}
+
+
+class Choice(_Question, tag="choice"):
+    criteria: Annotated[dict[Label, Content | None], Meta(min_length=2, max_length=255)]
+
+    def options(self) -> dict[str, Content | None]:
+        return self.criteria
+
+    def answer(self, chances: list[float]) -> Json:
+        by_label, even = dict(zip(self.criteria, chances, strict=True)), 1 / len(chances)
+        return {
+            "type": "choice",
+            "choice": max(by_label, key=by_label.__getitem__),
+            "probabilities": by_label,
+            "confidence": max(0.0, (max(chances) - even) / (1 - even)),
+        }
+
+
+class Score(_Question, tag="score"):
+    criteria: Annotated[list[Content], Meta(min_length=1, max_length=255)]
+
+    def options(self) -> dict[str, Content | None]:
+        return {str(level): meaning for level, meaning in enumerate(self.criteria)}
+
+    def answer(self, chances: list[float]) -> Json:
+        levels, likeliest = range(len(chances)), chances.index(max(chances))
+        spread = sum(chances[level] * abs(level - likeliest) for level in levels)
+        even_spread = sum(abs(level - levels[-1] / 2) for level in levels) / len(levels)
+        return {
+            "type": "score",
+            "score": sum(level * chances[level] for level in levels),
+            "legend": self.options(),
+            "probabilities": dict(zip(self.options(), chances, strict=True)),
+            "confidence": max(0.0, 1 - spread / even_spread) if even_spread else 1.0,
+        }
+
+
+class Body(Struct):
+    state: Content | int | float | bool
+    questions: Annotated[dict[Label, Noul | Choice | Score], Meta(min_length=1, max_length=256)]
+    model: str | None = None
+    cache_salt: chat.Label | None = None
+    prompt_cache_key: chat.Label | None = None
+
+
+def systemone_routes(board: Switchboard) -> list[Route]:
+    async def decide(body: Body, tenant: str, channel: Channel) -> Response:
+        served, name = board.find(body.model)
+        model = served.model
+        if not (model.has_logits and model.eos_token_ids):
+            raise RequestError("Questions need a model with logits and an end token.", "model")
+        questions = list(body.questions.values())
+        asked = [(question.text(), list(question.options())) for question in questions]
+        generation = Generation(
+            prompts=Questions(_text(body.state), asked, served.settings.truncate_states),
+            options=Options(
+                temperature=0, cache_salt=body.cache_salt, prompt_cache_key=body.prompt_cache_key
+            ),
+            max_tokens=1,
+            logprobs=0,
+            prompt_field="questions",
+        )
+        async with served.generate(generation, tenant) as stream:
+            events = await stream.collect()
+        if not all(event.scores for event in events):
+            raise RequestError("The questions took longer than --request-timeout.", status=504)
+        chances = [[1.0] * len(labels) for _, labels in asked]
+        for fork, event in zip(stream.tokenized.forks, events, strict=True):
+            _follow(fork, event, chances[fork.question])
+        answers = (
+            question.answer([chance / sum(own) for chance in own])
+            for question, own in zip(questions, chances, strict=True)
+        )
+        reply = {"model": name, "answers": dict(zip(body.questions, answers, strict=True))}
+        usage = {"input_tokens": stream.prompt_tokens, "output_tokens": 0}
+        cut = {"truncated": True} if stream.tokenized.truncated else {}
+        return json_response({**reply, "usage": usage, **cut})
+
+    return [post("/v1/systemone", Body, decide)]
+
+
+def _follow(fork: Fork, event: Event, chances: list[float]) -> None:
+    """Multiplies each option's chance by that of its branch, among the branches."""
+    logprobs = [logprob for _, logprob in event.scores[0].top]
+    weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
+    for options, weight in zip(fork.branches.values(), weights, strict=True):
+        for option in options:
+            chances[option] *= weight / sum(weights)
+
+
+def _text(content: object) -> str:
+    return content if isinstance(content, str) else as_json(content)

@@ -1,0 +1,42 @@
+"""`GET /ui`. The page holds no data, so it needs no key; what it asks for does."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+# They are joined into one script, and each uses only those before it.
+SCRIPTS = ("common.js", "chat.js", "metrics.js", "processes.js", "charts.js", "main.js")
+
+
+def ui_routes() -> list[Route]:
+    style, script = _read("style.css"), "\n".join(map(_read, SCRIPTS))
+    html = _read("page.html").replace("/* style */", style).replace("/* script */", script)
+    policy = (
+        "default-src 'none'",
+        f"script-src {_hash(script)}",
+        f"style-src {_hash(style)}",
+        "connect-src 'self'",
+        "img-src data:",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",  # so a string given to innerHTML throws
+    )
+    headers = {"content-security-policy": "; ".join(policy), "cache-control": "no-cache"}
+
+    async def page(request: Request) -> Response:
+        return HTMLResponse(html, headers=headers)
+
+    return [Route("/ui", page)]
+
+
+def _read(name: str) -> str:
+    return files("pipeline.frontend.api.ui").joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

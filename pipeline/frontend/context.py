@@ -1,0 +1,106 @@
+"""One HTTP request, as the log, the metrics and a profile see it."""
+
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from pipeline.errors import RequestError
+from pipeline.frontend.requests.stream import Stream
+
+CLIENT_LEFT = 499  # nginx's status for it
+
+Ending = tuple[str, str]  # an outcome and a cause, of those in telemetry/meters.py
+
+BY_CODE: dict[str | None, Ending] = {
+    "context_length_exceeded": ("refused", "context_length"),
+    "queue_full": ("refused", "queue_full"),
+    "memory_full": ("refused", "queue_full"),
+    "reply_too_large": ("refused", "too_large"),
+    "rate_limit_exceeded": ("refused", "rate_limit"),
+    "request_crashes_server": ("error", "crashes_stage"),
+    "model_load_failed": ("error", "model_failed"),
+}
+BY_STATUS: dict[int, Ending] = {
+    **dict.fromkeys((401, 403), ("refused", "unauthorized")),
+    **dict.fromkeys((404, 405), ("refused", "not_found")),
+    **dict.fromkeys((413, 431), ("refused", "too_large")),
+    **dict.fromkeys((409, 503, 507), ("refused", "unavailable")),
+    408: ("timeout", "upload"),
+    500: ("error", "internal"),
+    504: ("timeout", "generation"),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    id: str = ""
+    method: str = ""
+    route: str = ""
+    arrived: float = field(default_factory=time.monotonic)
+    body_bytes: int = 0  # decompressed, and so far
+    status: int = CLIENT_LEFT
+    error: RequestError | None = None
+    too_slow: bool = False  # its client stopped reading, and was cut off
+    blocked: float = 0.0  # seconds
+    # Of a generation:
+    model: str = ""
+    stream: Stream | None = None
+    has_output: bool = True  # as `usage` tells it. Typed questions have none
+    admitted: float = 0.0
+    tokenized: float = 0.0
+    # What the metrics have of it so far:
+    counted: tuple[int, ...] = (0, 0, 0)
+    observed: set[str] = field(default_factory=set)
+
+    def tokens(self) -> tuple[int, int, int]:
+        """In the prompt, cached, and in the output. Nothing counts until an engine has answered."""
+        if not (self.stream and self.stream.begun):
+            return 0, 0, 0
+        prompt, cached, output, _ = self.stream.usage()
+        return prompt, min(cached, prompt), output * self.has_output
+
+    def stages(self, until: float = 0.0) -> dict[str, tuple[float, float]]:
+        """When each began and ended. One that is under way counts only if it is cut at `until`."""
+        if not (stream := self.stream):
+            return {}
+        until = stream.ended_at or until
+        stages = {
+            "tokenize": (self.admitted, self.tokenized or until),
+            # Only the first token tells when the first step began.
+            "queue": (self.tokenized, stream.scheduled_at or until),
+            "prefill": (stream.scheduled_at, stream.first_token_at),
+            "decode": (stream.first_token_at, until),
+        }
+        if self.tokenized and not stream.tokenized.id:  # it came as ids
+            del stages["tokenize"]
+        return {name: ends for name, ends in stages.items() if 0 < ends[0] <= ends[1]}
+
+    def seconds(self, until: float = 0.0) -> dict[str, float]:
+        return {name: end - start for name, (start, end) in self.stages(until).items()}
+
+    def ending(self) -> Ending | None:
+        """None for a request that generates nothing, and went well."""
+        stream = self.stream
+        if error := self.error or (stream and stream.unfinished and stream.error):
+            if error.cause:
+                return "error", error.cause
+            if error.code == "draining" and stream:
+                return "error", "shutdown"
+            return BY_CODE.get(error.code) or BY_STATUS.get(error.status, ("refused", "invalid"))
+        if self.too_slow:
+            return "cancelled", "slow_client"
+        if self.status == CLIENT_LEFT or (stream and stream.unfinished):
+            return "cancelled", "disconnect"
+        if not stream:
+            return None
+        if stream.timed_out:
+            return "timeout", "generation"
+        return "finished", "length" if stream.reached_a_limit else "stop"
+
+
+current: ContextVar[Visit] = ContextVar("visit")
+
+
+def this_visit() -> Visit:
+    """Outside an HTTP request, one that nobody reads."""
+    return current.get(None) or Visit()

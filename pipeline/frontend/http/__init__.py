@@ -1,0 +1,1 @@
+"""HTTP connections, authentication, request bodies and event streams."""

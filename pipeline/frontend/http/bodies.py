@@ -1,0 +1,102 @@
+"""Reads request bodies, within a limit on each and a budget for all."""
+
+import codecs
+import zlib
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import zstandard
+from starlette.requests import Request
+
+from pipeline.errors import RequestError, too_many_requests
+from pipeline.frontend.context import this_visit
+from pipeline.frontend.http.json_limits import check_shape
+from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large, yield_to_streams
+
+MAX_BODY_BYTES = 8 << 20
+BUDGET_BYTES = 192 << 20  # for the bodies of all open requests at one frontend
+# So that a flood locks out nobody, small bodies may pass the budget by this much, and keys that
+# hold little by twice as much.
+RESERVE_BYTES = 32 << 20
+
+
+class BodyBudget:
+    """The bytes of each tenant's bodies. A body counts until its request ends, parsed or not."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._by_tenant: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def reading(self, request: Request) -> AsyncIterator[bytearray]:
+        """Gives the body's JSON, whose shape is within the limits. Raises RequestError."""
+        visit, tenant = this_visit(), request.user
+        try:
+            yield await self._read(request)
+        finally:
+            self._total -= visit.body_bytes
+            self._by_tenant[tenant] -= visit.body_bytes
+
+    async def _read(self, request: Request) -> bytearray:
+        _check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for part in request.stream():
+            _check_size(len(body) + len(part))
+            self.take(len(part), request.user)
+            body += part
+        if body.startswith(b"--") and "multipart/" in request.headers.get("content-type", ""):
+            message = "The body must be JSON: forms, images, audio and files are not supported."
+            raise RequestError(message)
+        if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
+            await yield_if_large()
+            if len(plain := _decompressed(body, encoding, LARGE_BYTES)) > LARGE_BYTES:
+                await yield_to_streams()
+                plain = _decompressed(body, encoding, MAX_BODY_BYTES)
+            _check_size(len(plain))
+            self.take(len(plain) - len(body), request.user)
+            body = bytearray(plain)
+        await yield_if_large()
+        check_shape(body, "The body")
+        return body.removeprefix(codecs.BOM_UTF8)
+
+    def take(self, size: int, tenant: str) -> None:
+        """Counts more bytes for the current request, such as stored ones that it refers to."""
+        visit, limit = this_visit(), BUDGET_BYTES
+        if self._by_tenant[tenant] + size <= MAX_BODY_BYTES:
+            limit += 2 * RESERVE_BYTES
+        elif visit.body_bytes + size <= LARGE_BYTES:
+            limit += RESERVE_BYTES
+        if size > 0 and self._total + size > limit:
+            message = f"Open requests' bodies are over the limit of {BUDGET_BYTES >> 20} MiB."
+            raise too_many_requests(message, "memory_full", 1)
+        visit.body_bytes += size
+        self._total += size
+        self._by_tenant[tenant] += size
+
+
+budget = BodyBudget()
+
+
+def _decompressed(body: bytearray, encoding: str, limit: int) -> bytes:
+    """At most one byte more than the limit."""
+    if encoding not in ("gzip", "zstd"):  # TypeSafe's client uses zstd wherever it can
+        message = f"The Content-Encoding {encoding[:40]!r} is not supported; gzip and zstd are."
+        raise RequestError(message, status=415)
+    try:
+        if encoding == "zstd":
+            return zstandard.ZstdDecompressor().stream_reader(body).read(limit + 1)
+        # Not GzipFile, which would take seconds over a body of empty members.
+        member = zlib.decompressobj(wbits=31)
+        plain = member.decompress(body, limit + 1)
+        if len(plain) <= limit and (member.unused_data or not member.eof):
+            raise zlib.error("it is cut off, or has more than one member")
+        return plain
+    except (zlib.error, zstandard.ZstdError) as error:
+        raise RequestError(f"The body is not valid {encoding}: {error}.") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+        raise RequestError(message, status=413, code="request_too_large")

@@ -1,0 +1,187 @@
+"""One HTTP connection, with the limits that uvicorn lacks: on headers, and on a client's pace."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+from typing import ClassVar, cast
+
+import httptools
+import msgspec
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from pipeline.errors import RequestError, too_many_requests
+from pipeline.frontend.api.openai.replies import error_body
+from pipeline.frontend.context import Visit
+from pipeline.frontend.http.client_limits import UNSENT_BUDGET_BYTES, OpenFiles
+from pipeline.frontend.http.writes import Writes
+from pipeline.frontend.requests.stream import WriteNow
+
+MAX_HEADER_BYTES = 64 << 10
+
+
+class Connection(HttpToolsProtocol):
+    client_timeout: ClassVar[float]
+    writes: ClassVar[Writes]
+    open_files: ClassVar[OpenFiles]
+    note_refusal: ClassVar[Callable[[RequestError], None]]
+
+    _sending_since: float | None = None  # when the client began a request that is not yet whole
+    _header_bytes = 0  # in a row, so that trailers count too
+    _in_body = _keep_alive = _pipelined = False
+    _unsent = 0
+    _read_at = 0.0  # when the client was last seen to keep up
+
+    @property
+    def busy(self) -> bool:
+        """Whether a reply is under way, or not yet flushed."""
+        return self._replying or bool(self.transport.get_write_buffer_size())
+
+    @property
+    def unsent_bytes(self) -> int:
+        stream = (visit := self._visit) and visit.stream
+        return self.transport.get_write_buffer_size() + (stream.unread_bytes if stream else 0)
+
+    @property
+    def _replying(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _visit(self) -> Visit | None:
+        return cast(Scope, self.cycle.scope).get("visit") if self._replying else None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._sending_since = time.monotonic()
+        self._check_pace()
+        self.open_files.touch(self)
+        self.open_files.make_room()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        self.open_files.remove(self)
+        super().connection_lost(exc)
+
+    def on_response_complete(self) -> None:
+        if not self.transport.is_closing():
+            self.open_files.touch(self)
+        super().on_response_complete()
+
+    def close_idle(self) -> None:
+        self.transport.abort()
+
+    def cut_off(self) -> None:
+        """Frees what it has not sent. A client that is keeping up is told why."""
+        visit = self._visit
+        if visit and visit.stream and not self.transport.get_write_buffer_size():
+            message = f"Unsent replies are over the limit of {UNSENT_BUDGET_BYTES >> 20} MiB."
+            visit.stream.fail(too_many_requests(message, "memory_full", 1))
+            return
+        if visit:
+            visit.too_slow = True
+        self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if self._sending_since is None and not self._replying:  # even if it is only blank lines
+            self._sending_since = time.monotonic()
+        while data and not self._pipelined and not self.transport.is_closing():
+            room = MAX_HEADER_BYTES - self._header_bytes
+            piece, data = data[:room], data[room:]
+            self._header_bytes += len(piece)  # until the parser finds otherwise
+            data = self._parse(piece) + data
+            if self._header_bytes == MAX_HEADER_BYTES:
+                self._refuse(
+                    431, f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB."
+                )
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed anew, after an upgrade that is declined."""
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(400, "The request is not valid HTTP.", regardless=True)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 like this. The parser would take the body for that.
+            method, version = self.parser.get_method(), self.parser.get_http_version()
+            if method == b"CONNECT":
+                self._refuse(400, "This server is no proxy.", regardless=True)
+            lines = [b"%s %s HTTP/%s" % (method, self.url, version.encode())]
+            lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+        return b""
+
+    def on_message_begin(self) -> None:
+        if self._replying:
+            # Queueing it would stop the reading that notices a disconnect. A client that
+            # pipelines must be ready for this, and sends the rest again.
+            self._pipelined, self.cycle.keep_alive = True, False
+        else:
+            self._sending_since = self._sending_since or time.monotonic()
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes, self._in_body = 0, True
+        if not (self._pipelined or self.parser.should_upgrade()):
+            super().on_headers_complete()
+            flush = partial(self.writes.flush, self.transport)
+            cast(Scope, self.scope)["shortcut"] = self._writer(), flush
+            # Closing on a client that is still sending would cost it an early refusal.
+            self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        if not self._pipelined:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes, self._in_body, self._sending_since = 0, False, None
+        if not (self._pipelined or self.parser.should_upgrade()):
+            super().on_message_complete()
+            if not self._keep_alive:
+                self.shutdown()
+
+    def _writer(self) -> WriteNow:
+        """For the pieces of a streamed reply. A closure, since it is called for every token."""
+        flow, transport, pieces = self.flow, self.transport, self.writes.pieces
+
+        def write_now(piece: bytes) -> bool:
+            if flow.write_paused:
+                return False
+            pieces[transport].append(piece)
+            return True
+
+        return write_now
+
+    def _check_pace(self) -> None:
+        now, timeout = time.monotonic(), self.client_timeout
+        self._watchdog = self.loop.call_later(timeout / 4, self._check_pace)
+        unsent = self.transport.get_write_buffer_size()
+        if not unsent or unsent != self._unsent:
+            self._unsent, self._read_at = unsent, now
+        if now - self._read_at >= timeout:
+            self.cut_off()
+        elif self._sending_since and now - self._sending_since >= timeout:
+            self._refuse(408, f"The request did not arrive within the limit of {timeout:g} s.")
+
+    def _refuse(self, status: int, message: str, *, regardless: bool = False) -> None:
+        if self.transport.is_closing():
+            return
+        # An idle client would take a refusal for the reply to its next request.
+        answered = self.cycle and self.cycle.response_started and (self._in_body or self._replying)
+        if not answered and (regardless or self._in_body or self._header_bytes):
+            error = RequestError(message, status=status)
+            if visit := self._visit:
+                visit.status, visit.error = status, error
+            else:
+                Connection.note_refusal(error)
+            body = msgspec.json.encode(error_body(error))
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()

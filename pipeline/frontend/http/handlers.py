@@ -1,0 +1,103 @@
+"""The HTTP plumbing that every dialect shares: bodies in, JSON and event streams out."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from pipeline.frontend.http.bodies import budget
+from pipeline.frontend.http.parsing import Shape, parse
+from pipeline.frontend.requests.stream import Stream, WriteNow, single_line
+from pipeline.frontend.yielding import yield_if_large
+
+Body = TypeVar("Body")
+
+
+class Channel(NamedTuple):
+    """ASGI's `send`, and a way past it for the pieces of a stream: see `Connection`."""
+
+    send: Send
+    write_now: WriteNow
+    flush: Callable[[], None]  # writes what went that way and is still waiting
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % single_line(msgspec.json.encode(data))
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
+
+
+def post(path: str, shape: Shape[Body], handler: Handler[Body]) -> Route:
+    """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
+    return Route(path, Cancellable(shape, handler), methods=["POST"])
+
+
+async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
+    send = channel.send
+    headers = [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    try:
+        async for body in events:
+            stream.sent |= bool(body)
+            channel.flush()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+    finally:
+        channel.flush()
+    await send({"type": "http.response.body"})
+
+
+class Cancellable(Generic[Body]):
+    """An endpoint that reads the body, and cancels its handler if the client goes away.
+
+    uvicorn drops writes to a closed connection silently, so only `receive` can tell.
+    """
+
+    def __init__(self, shape: Shape[Body], handler: Handler[Body]) -> None:
+        self._shape = shape
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            async with budget.reading(Request(scope, receive)) as raw:
+                body = await parse(raw, self._shape)
+                del raw  # a stream can last long
+                await yield_if_large()
+                await self._handle(body, scope, receive, send)
+
+    async def _handle(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
+        channel = Channel(send, *scope["shortcut"])
+        work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
+        gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done() and (response := work.result()):
+                await response(scope, receive, send)
+        finally:
+            work.cancel()
+            gone.cancel()

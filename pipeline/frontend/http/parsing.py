@@ -1,0 +1,79 @@
+"""JSON to a request body."""
+
+import codecs
+import re
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import msgspec
+
+from pipeline.errors import RequestError
+from pipeline.frontend.http.unknown_fields import check_unknown_fields
+from pipeline.frontend.yielding import yield_if_large
+from pipeline.telemetry.spans import recorder
+
+T = TypeVar("T")
+Fields = dict[str, msgspec.Raw]
+# A body's struct, or a function that picks one by the body's fields.
+Shape = type[T] | Callable[[Fields], type[T]]
+
+_FLOAT_FOR_INTEGER = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
+
+
+async def parse(raw: bytes | bytearray, shape: Shape[T]) -> T:
+    """The body, which must have passed `check_shape`. Raises RequestError."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
+    try:
+        await yield_if_large()
+        fields = msgspec.json.decode(raw, type=Fields)
+        struct = cast(type[T], shape if isinstance(shape, type) else shape(fields))
+        known = cast(type[msgspec.Struct], struct).__struct_fields__
+        check_unknown_fields(fields, known)
+        try:
+            body = await _decode(raw, struct, strict=True)
+        except msgspec.ValidationError as error:
+            if not _FLOAT_FOR_INTEGER.match(str(error)):
+                raise
+            # Many languages have one type of number, and write 6 as 6.0.
+            body = await _decode(raw, struct, strict=False)
+            _check_only_floats_were_converted(body, fields)
+        for name in fields.keys() & known:
+            if isinstance(options := getattr(body, name), msgspec.Struct):
+                await yield_if_large()
+                inner = msgspec.json.decode(fields[name], type=Fields)
+                check_unknown_fields(inner, options.__struct_fields__, f"{name}.")
+        return body
+    except msgspec.ValidationError as error:
+        raise _invalid(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+async def _decode(raw: bytes | bytearray, struct: type[T], strict: bool) -> T:
+    await yield_if_large()
+    with recorder.span("parse a body"):
+        return msgspec.json.decode(raw, type=struct, strict=strict)
+
+
+def _check_only_floats_were_converted(body: object, fields: Fields) -> None:
+    """msgspec's lax mode also takes "6" for a number, and 1 for true."""
+    for name, raw in fields.items():
+        value, first = getattr(body, name, ""), bytes(memoryview(raw)[:1])
+        quoted = first == b'"' and isinstance(value, int | float | None)
+        if quoted or (isinstance(value, bool) and first not in b"tf"):
+            raise RequestError(f"`{name}` is not valid: it has the wrong type.", name)
+
+
+def _invalid(message: str) -> RequestError:
+    """msgspec says, for example, "Expected `int` >= 1 - at `$.max_tokens`"."""
+    problem, found, path = message.rpartition(" - at `$")
+    if not found:
+        problem, path = message, ""
+    field = path.removesuffix("`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        field = f"{field}.{missing[1]}".removeprefix(".")
+        return RequestError(f"`{field}` is required.", field)
+    field = field.removeprefix(".")
+    subject = f"`{field}`" if field else "The body"
+    return RequestError(f"{subject} is not valid: {problem[:200]}.", field or None)

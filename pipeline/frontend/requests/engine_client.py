@@ -1,0 +1,237 @@
+"""One copy of a model, from a frontend: sends requests in, and hands what comes back to streams."""
+
+import asyncio
+import hashlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
+
+import msgspec
+
+from pipeline.config import Settings
+from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large, unexpected_failure
+from pipeline.frontend.context import this_visit
+from pipeline.frontend.requests.generation import Generation
+from pipeline.frontend.requests.stream import Stream
+from pipeline.frontend.requests.submits import check_ids, make_submits
+from pipeline.frontend.requests.tokenizer_pool import TokenizerPool
+from pipeline.frontend.requests.tracker import Entry, Journal
+from pipeline.frontend.routing.admission import Admission, Ticket
+from pipeline.frontend.routing.replicas import Replicas
+from pipeline.frontend.routing.router import Router
+from pipeline.frontend.yielding import yield_if_large
+from pipeline.ipc.stage import SUPERVISOR
+from pipeline.messages.base import Message, request_id
+from pipeline.messages.control import Broken, Replaced
+from pipeline.messages.outputs import Delta
+from pipeline.messages.requests import Submit
+from pipeline.messages.status import Capacity, CopyStatus
+from pipeline.messages.tokenize import Chat, Ids, Texts, Tokenize, Tokenized
+from pipeline.planning.model_info import Model
+from pipeline.telemetry.request_metrics import Meters
+from pipeline.telemetry.status_metrics import Occupancy
+
+# After a timeout, how long the engine and the detokenizer get to send a reply's last text.
+FLUSH_SECONDS = 1.0
+MOST_TOKENIZED = 65536
+SHORT_ECHO = 65536  # tokens, whose text cannot come near the limit on a reply
+FAILURES = {
+    "not_finite": "The model gave no usable probabilities for this request's next token.",
+    "grammar": "This request's schema or grammar became too complex to follow.",
+    "error": unexpected_failure().message,
+}
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        frontend: str,
+        copy: int,
+        model: Model,
+        capacity: Capacity,
+        settings: Settings,
+        admission: Admission,
+        router: Router,
+        meters: Meters,
+        send: Callable[[str, Message], None],
+    ) -> None:
+        self.model = model
+        self.capacity = capacity
+        self.settings = settings
+        digest = hashlib.sha256(f"{model.fingerprint} {capacity.arithmetic}".encode())
+        self.fingerprint = f"fp_{digest.hexdigest()[:12]}"  # of the model and the engine's kernels
+        self._frontend, self._copy = frontend, copy
+        self._admission = admission
+        self._send = send
+        self._serials = itertools.count()
+        self._streams: set[Stream] = set()
+        self._replicas = Replicas(router, copy, capacity)
+        self.tokenizers = TokenizerPool(send)
+        observe_gap = partial(meters.gaps.observe, model.names[0])
+        self.journal = Journal(self._replicas, send, self._new_id, self._deliver, observe_gap)
+
+    @property
+    def seats(self) -> int:
+        """How many choices can run at once. None can while it is recovering."""
+        replicas = len(self._replicas.flowing()) if self.tokenizers.workers else 0
+        return replicas * self.capacity.max_num_seqs
+
+    @property
+    def occupancy(self) -> Occupancy:
+        seats = self.seats
+        return Occupancy(self._admission.open, max(0, self._admission.waiting(seats)), seats)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a request needs the copy's processes. One that is only being read does not."""
+        return any(stream.unfinished for stream in self._streams)
+
+    @asynccontextmanager
+    async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
+        """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
+        context, visit = self.capacity.max_model_len, this_visit()
+        visit.has_output = not generation.asks_questions
+        generation.check()
+        stream = Stream(generation.prompt_count, generation.options.n or 1)
+        entries: list[Entry] = []
+        with self._admitted(tenant, stream) as ticket, ExitStack() as cleanup:
+            visit.stream, visit.admitted = stream, time.monotonic()
+            cleanup.callback(self.journal.remove, entries)
+            cleanup.enter_context(stream.keeping_alive())
+            limits = generation.options.timeout, self.settings.request_timeout
+            if timeout := min(filter(None, limits), default=None):
+                later = asyncio.get_running_loop().call_later
+                for seconds, at_once in ((timeout, False), (timeout + FLUSH_SECONDS, True)):
+                    cleanup.callback(later(seconds, self._expire, stream, entries, at_once).cancel)
+
+            tokenized = stream.tokenized = await self._prepare(generation, context, ticket)
+            visit.tokenized = time.monotonic()
+            await self._check_echo(generation, tokenized, ticket)
+            await yield_if_large()
+            salt = generation.options.salt("" if self.settings.share_prefix_cache else tenant)
+            submits = make_submits(generation, tokenized, self.model, context, tenant, salt)
+            await yield_if_large()
+            stream.check()
+            self._charge(generation, submits, ticket)
+            budget = generation.reasoning_budget if tokenized.reasoning_end else None
+            entries += (
+                Entry(submit, ticket, index, earlier_id=tokenized.id, reasoning_left=budget)
+                for index, submit in enumerate(submits)
+            )
+            self.journal.add(entries)
+            if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
+                # It can still expire, or lose its place in the queue to another key. Clients retry
+                # a 504 or a 429 only if that is the reply's status.
+                await stream.started()
+            yield stream
+
+    def _charge(self, generation: Generation, submits: list[Submit], ticket: Ticket) -> None:
+        """Counts the choices, and pays for the prompts and the output. May raise a 429."""
+        stream, first = ticket.stream, submits[0]
+        self._admission.add_choices(ticket, len(submits) - stream.choices)
+        most = sum(each.sampling.max_tokens for each in submits)
+        ticket.reservation.open(most, explicit=generation.max_tokens is not None)
+        tokenized = stream.tokenized
+        stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
+        ticket.tenant.tokens.spend(stream.prompt_tokens)
+        room = self.capacity.max_model_len - len(first.prompt)
+        stream.context_room = room if room < (generation.max_tokens or 0) else None
+
+    async def _check_echo(
+        self, generation: Generation, tokenized: Tokenized, ticket: Ticket
+    ) -> None:
+        """Refuses prompts that are too long to repeat in each choice, before any work on them."""
+        choices = generation.options.n or 1
+        if not generation.echo or choices * sum(map(len, tokenized.prompts)) < SHORT_ECHO:
+            return
+        if isinstance(generation.prompts, Texts):
+            texts = generation.prompts.texts
+        else:
+            ids = list(itertools.chain(*tokenized.prompts))
+            await yield_if_large()
+            check_ids(ids, self.model.architecture.vocab_size, generation.prompt_field)
+            job = Tokenize(self._new_id(), Ids(ids), len(ids), ticket.tenant.name)
+            texts = [(await self.tokenizers.ask(job, ticket.stream)).text]
+        if choices * len(msgspec.json.encode(texts)) > MAX_REPLY_BYTES:
+            raise reply_too_large("echo")
+
+    async def tokenize(self, prompts: Texts | Chat | Ids, tenant: str) -> Tokenized:
+        """For the routes that generate nothing. They take somewhat more than the context holds."""
+        limit = max(MOST_TOKENIZED, 2 * self.capacity.max_model_len)
+        try:
+            with self._admitted(tenant, Stream(1, 1)) as ticket:
+                job = Tokenize(self._new_id(), prompts, limit, tenant)
+                return await self.tokenizers.ask(job, ticket.stream)
+        except RequestError as error:
+            if error.code == "context_length_exceeded":
+                error.message = f"The prompt is too long to count: the limit is {limit} tokens."
+            raise
+
+    def use(self, status: CopyStatus) -> None:
+        self.tokenizers.use(status.tokenizers)
+        self.journal.use(status.replicas)
+
+    def bury(self, death: Replaced) -> None:
+        """The dead process may be another copy's."""
+        if death.role == "tokenizer":
+            self.tokenizers.bury(death)
+        elif death.role in ("engine", "detokenizer"):
+            self.journal.interrupt(death)
+            if self.journal.broken:
+                self._send(SUPERVISOR, Broken(self._frontend, self._copy))
+
+    def close(self) -> None:
+        """Its processes are gone. If it still has requests, that is because it has failed."""
+        self.journal.close()
+        for stream in self._streams:
+            if stream.unfinished:
+                stream.fail(
+                    RequestError("The model's processes failed.", status=500, cause="model_failed")
+                )
+
+    @contextmanager
+    def _admitted(self, tenant: str, stream: Stream) -> Iterator[Ticket]:
+        ticket = self._admission.enter(tenant, stream, self.seats)
+        self._streams.add(stream)
+        try:
+            yield ticket
+        finally:
+            self._streams.remove(stream)
+            self._admission.leave(ticket)
+
+    async def _prepare(self, generation: Generation, context: int, ticket: Ticket) -> Tokenized:
+        prompts, constraint = generation.prompts, generation.constraint
+        if isinstance(prompts, list) and not constraint:
+            return Tokenized("", prompts)
+        text = Texts([]) if isinstance(prompts, list) else prompts
+        job = Tokenize(self._new_id(), text, context, ticket.tenant.name, constraint)
+        tokenized = await self.tokenizers.ask(job, ticket.stream)
+        if isinstance(prompts, list) and tokenized.grammar:
+            tokenized.prompts = prompts
+        return tokenized
+
+    def _expire(self, stream: Stream, entries: list[Entry], at_once: bool) -> None:
+        stream.timed_out |= stream.unfinished > 0
+        if stream.begun:
+            self.journal.expire(entries, at_once)
+        else:
+            message = "The request timed out before its first token."
+            stream.fail(RequestError(message, status=504, code="timeout"))
+
+    def _deliver(self, entry: Entry, delta: Delta) -> None:
+        ticket = entry.ticket
+        if not entry.output:
+            self._admission.start_choice(ticket)
+        if delta.finish:
+            self._admission.finish_choice(ticket)
+        if delta.finish in FAILURES:
+            status = 400 if delta.finish == "grammar" else 500
+            cause = None if delta.finish == "error" else delta.finish
+            ticket.stream.fail(RequestError(FAILURES[delta.finish], status=status, cause=cause))
+        else:
+            ticket.stream.put(entry.index, delta)
+
+    def _new_id(self) -> str:
+        return request_id(self._frontend, self._copy, next(self._serials))

@@ -1,0 +1,248 @@
+"""The one internal event stream that every API dialect's replies are made from."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.json import encode
+from msgspec.structs import replace
+
+from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large
+from pipeline.messages.base import FinishReason
+from pipeline.messages.outputs import Delta, Part, ScoredPiece, merge_parts
+from pipeline.messages.tokenize import Tokenized
+
+# Unread pieces of text are joined at this many, since each costs far more than its characters.
+LOOSE_PIECES = 256
+MAX_LOGPROBS = 2**20  # entries in a reply, alternatives included
+LOGPROB_BYTES = 128  # about what one entry takes in memory
+# A stream sends a keep-alive event after so many checks in a row have found it silent.
+CHECK_SECONDS, SILENT_CHECKS = 5.0, 3
+
+WriteNow = Callable[[bytes], bool]  # false if the client is behind
+
+
+def single_line(json: bytes) -> bytes:
+    """The JSON with escapes for the characters at which `str.splitlines`, and so httpx, splits."""
+    if json.isascii():
+        return json
+    for character in "\x85\u2028\u2029":
+        json = json.replace(character.encode(), b"\\u%04x" % ord(character))
+    return json
+
+
+class Event(NamedTuple):
+    choice: int
+    parts: list[Part]
+    finish: FinishReason | None
+    scores: Sequence[ScoredPiece] = ()
+    stop_string: str | None = None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the choice has ended, and its text or one of its calls is not whole."""
+        return self.finish in ("length", "timeout", "broken_call")
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if part.kind == "text"])
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    reasoning_tokens: int  # of those
+
+
+@dataclass(slots=True)
+class _Choice:
+    parts: list[Part] = field(default_factory=list)  # unread, as are the scores
+    scores: list[ScoredPiece] = field(default_factory=list)
+    # The scores of tokens that are not known to be in the answer's text, by their offsets.
+    undecided: dict[int, ScoredPiece] = field(default_factory=dict)
+    merged: int = 0  # how many of the parts have been
+    text_bytes: int = 0  # of the parts
+    logprobs: int = 0  # the entries in the scores
+    finish: FinishReason | None = None
+    stop_string: str | None = None
+    cached_tokens: int | None = None  # at first: a resumed request finds its own work in the cache
+
+
+class Stream:
+    """A request's choices. Text that arrives while the reader is busy is merged, not queued."""
+
+    def __init__(self, prompts: int, choices_per_prompt: int) -> None:
+        self.choices = self.unfinished = prompts * choices_per_prompt
+        self.prompt_tokens = self.output_tokens = self.reasoning_tokens = 0
+        self.context_room: int | None = None  # for output, if that is less than was asked for
+        self.sent = False  # whether its client has had anything since the last keep-alive check
+        self.tokenized = Tokenized("")
+        self.begun = False  # whether the engine has answered
+        self.error: RequestError | None = None
+        self.timed_out = self.reached_a_limit = False
+        self.scheduled_at = self.first_token_at = self.ended_at = 0.0  # 0 until then
+        # For a choice, how to write its text at once, and what surrounds that as JSON. Waking the
+        # reader costs several times as much.
+        self.outlets: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
+        self._text_bytes = self._logprobs = 0  # unread
+        self._keep_alive_due = False
+        self._idle = False  # whether the reader has sent all that it has read
+        self._choices_per_prompt = choices_per_prompt
+        self._choices = [_Choice() for _ in range(self.choices)]
+        self._unread: dict[int, None] = {}  # the choices that have news, in order
+        self._changed = asyncio.Event()
+
+    @property
+    def unread_bytes(self) -> int:
+        return self._text_bytes + LOGPROB_BYTES * self._logprobs
+
+    def add_choices(self, count: int) -> None:
+        self._choices += [_Choice() for _ in range(count)]
+        self.choices += count
+        self.unfinished += count
+
+    def put(self, index: int, delta: Delta) -> None:
+        if self.error:
+            return
+        self.output_tokens += delta.token is not None
+        if self._idle and (outlet := self.outlets.get(index)) and len(delta.parts) == 1:
+            [part], (write_now, frame) = delta.parts, outlet
+            plain = part.kind == "text" and not (delta.finish or delta.scores or delta.reasoning)
+            plain = plain and not delta.answer_tokens
+            if plain and write_now(single_line(encode(part.text)).join(frame)):
+                self.sent = True
+                return
+        self.reasoning_tokens += delta.reasoning is not None
+        choice = self._choices[index]
+        if choice.cached_tokens is None:
+            choice.cached_tokens = delta.cached_tokens
+            self.begun = True
+            if delta.scheduled_at and delta.token is not None and not self.first_token_at:
+                self.scheduled_at, self.first_token_at = delta.scheduled_at, time.monotonic()
+            self.wake()
+        if delta.answer_tokens is not None:
+            choice.undecided |= {score.offset: score for score in delta.scores or ()}
+            decided = ((choice.undecided.pop(at), piece) for at, piece in delta.answer_tokens)
+            delta.scores = [replace(score, piece=piece) for score, piece in decided]
+        if not (delta.parts or delta.finish or delta.scores):
+            return
+        if not self._count_unread(choice, delta):
+            return
+        choice.parts += delta.parts
+        if len(choice.parts) > choice.merged + LOOSE_PIECES:
+            choice.parts = merge_parts(choice.parts)
+            choice.merged = len(choice.parts)
+        choice.scores += delta.scores or ()
+        if delta.finish:
+            choice.finish, choice.stop_string = delta.finish, delta.stop_string
+            self.unfinished -= 1
+            self.reached_a_limit |= delta.finish != "stop"
+            self.ended_at = 0.0 if self.unfinished else time.monotonic()
+        self._unread[index], self._idle = None, False
+        self._changed.set()
+
+    def _count_unread(self, choice: _Choice, delta: Delta) -> bool:
+        """False, having failed the request, if the delta takes it over a limit."""
+        for part in delta.parts:
+            size = len(encode(part.text)) - 2
+            choice.text_bytes += size
+            self._text_bytes += size
+        if delta.scores:
+            count = len(delta.scores) * (1 + len(delta.scores[-1].top))
+            choice.logprobs += count
+            self._logprobs += count
+        if self._text_bytes > MAX_REPLY_BYTES:
+            self.fail(reply_too_large())
+        elif self._logprobs > MAX_LOGPROBS:
+            self.fail(too_many_logprobs())
+        return not self.error
+
+    def fail(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self.wake()
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        firsts = self._choices[:: self._choices_per_prompt]
+        cached = sum(choice.cached_tokens or 0 for choice in firsts)
+        return Usage(self.prompt_tokens, cached, self.output_tokens, self.reasoning_tokens)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Raises RequestError if the request fails first."""
+        while not condition():
+            self.check()
+            self._changed.clear()
+            await self._changed.wait()
+
+    @contextmanager
+    def keeping_alive(self) -> Iterator[None]:
+        """Meanwhile, the reader is asked for a keep-alive event whenever it has been silent."""
+        later = asyncio.get_running_loop().call_later
+        timer: asyncio.TimerHandle
+
+        def check(silent_before: int) -> None:
+            nonlocal timer
+            silent, self.sent = 0 if self.sent else silent_before + 1, False
+            timer = later(CHECK_SECONDS, check, silent)
+            if silent >= SILENT_CHECKS:
+                self._keep_alive_due = True
+                self.wake()
+
+        timer = later(CHECK_SECONDS, check, 0)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    async def started(self) -> None:
+        """Waits for the engine's first answer, or until a keep-alive event is due."""
+        await self.until(lambda: self.begun or self._keep_alive_due)
+
+    async def __aiter__(self) -> AsyncIterator[list[Event]]:
+        """The choices that have news. An empty list asks for a keep-alive event.
+
+        Raises RequestError if the request fails, after yielding the text that came before.
+        """
+        while self.unfinished or self._unread:
+            self._idle = True
+            try:
+                await self.until(lambda: self._unread or self._keep_alive_due)
+            finally:
+                self._idle = False
+            if events := [self._read(index) for index in self._unread]:
+                self._unread.clear()
+                yield events
+            due, self._keep_alive_due = self._keep_alive_due, False
+            if due and self.unfinished and not self.sent:
+                yield []
+
+    async def collect(self) -> list[Event]:
+        """One event for each choice, with all its text."""
+        await self.until(lambda: not self.unfinished)
+        return [self._read(index) for index in range(self.choices)]
+
+    def _read(self, index: int) -> Event:
+        choice = self._choices[index]
+        parts = merge_parts(choice.parts) if len(choice.parts) > 1 else choice.parts
+        event = Event(index, parts, choice.finish, choice.scores, choice.stop_string)
+        self._text_bytes -= choice.text_bytes
+        self._logprobs -= choice.logprobs
+        choice.parts, choice.scores = [], []
+        choice.merged = choice.text_bytes = choice.logprobs = 0
+        return event
+
+
+def too_many_logprobs() -> RequestError:
+    message = f"`logprobs` could give over the limit of {MAX_LOGPROBS} entries."
+    return RequestError(f"{message} Ask for fewer choices or tokens.", "logprobs")

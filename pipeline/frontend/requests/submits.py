@@ -1,0 +1,171 @@
+"""From a tokenized request to what the engine gets: checked, and with the defaults filled in."""
+
+import secrets
+from typing import TypeVar
+
+import msgspec
+
+from pipeline.checkpoint.generation import SamplingDefaults
+from pipeline.errors import RequestError, context_overflow
+from pipeline.frontend.requests.generation import Generation
+from pipeline.frontend.requests.stream import MAX_LOGPROBS, too_many_logprobs
+from pipeline.frontend.routing.quota import PROBE
+from pipeline.messages.requests import Echo, Parsing, Sampling, Submit, TextOptions
+from pipeline.messages.tokenize import Texts, Tokenized
+from pipeline.planning.model_info import Model
+
+T = TypeVar("T")
+
+BAN = -1e9  # as a bias
+RANDOM_SEED = -1  # as in vLLM and llama.cpp
+
+
+def make_submits(
+    generation: Generation, tokenized: Tokenized, model: Model, context: int, tenant: str, salt: str
+) -> list[Submit]:
+    """One for each choice. The journal gives them their ids."""
+    submits, chat, markup = [], generation.chat, model.markup
+    opening = markup.tokens.get(markup.calls.opening)
+    banned = {opening: BAN} if opening and chat and chat.restricted and not chat.tools else {}
+    for index, ids in enumerate(tokenized.prompts):
+        choices = admit(generation, ids, model, context)
+        options = _text_options(generation, tokenized, index, model.defaults)
+        text = msgspec.Raw(msgspec.msgpack.encode(options))
+        for sampling in choices:
+            if tokenized.grammar:  # which decides the end itself, whatever the model's minimum
+                sampling.grammar, sampling.min_tokens = tokenized.grammar, 0
+            if banned:
+                sampling.logit_bias = sampling.logit_bias | banned
+            if tokenized.forks:
+                sampling.named_ids = list(tokenized.forks[index].branches)
+            submits.append(Submit("", ids, sampling, text, tenant, salt, probe=tenant == PROBE))
+    _check_scores(submits)
+    return submits
+
+
+def _text_options(
+    generation: Generation, tokenized: Tokenized, index: int, defaults: SamplingDefaults
+) -> TextOptions:
+    chat, formatted = generation.chat, generation.constraint is not None
+    options = TextOptions(
+        stop=[*generation.options.stops, *(() if formatted else defaults.stop_strings)],
+        min_tokens=generation.options.min_tokens or 0,
+        continues_prompt=not chat or chat.ending == "continue" or formatted,
+    )
+    if generation.echo:
+        given = generation.prompts.texts[index] if isinstance(generation.prompts, Texts) else None
+        options.echo = Echo(tokenized.prompts[index], given, generation.logprobs is not None)
+    scored = generation.logprobs is not None
+    if chat and (chat.tools or tokenized.reasoning != "none" or scored):
+        options.parsing = Parsing(
+            reasoning=tokenized.reasoning,
+            tools=[tool.name for tool in chat.tools],
+            must_call=chat.must_call,
+            parallel=chat.parallel,
+            formatted=formatted,
+            schemas={tool.name: tool.parameters for tool in chat.tools},
+            strict=chat.holds_calls,
+            scored=scored,
+        )
+    return options
+
+
+def _check_scores(submits: list[Submit]) -> None:
+    """One choice is let in if its prompt fits, since few run to their limit."""
+    several = len(submits) > 1
+    entries = sum(
+        (len(each.prompt) * sampling.score_prompt + several * sampling.max_tokens)
+        * (1 + sampling.logprobs)
+        for each in submits
+        if (sampling := each.sampling).logprobs is not None
+    )
+    if entries > MAX_LOGPROBS:
+        raise too_many_logprobs()
+
+
+def admit(generation: Generation, prompt: list[int], model: Model, context: int) -> list[Sampling]:
+    """The sampling for each of one prompt's choices. Nothing unchecked reaches the engine."""
+    options, defaults = generation.options, model.defaults
+    vocab_size = model.architecture.vocab_size
+    if generation.logprobs is not None and not model.has_logits:
+        raise RequestError("`logprobs` is not supported on the fake device.", "logprobs")
+    max_tokens = _max_tokens(generation, len(prompt), defaults, context)
+    min_tokens = _first(options.min_tokens, None, min(defaults.min_tokens(len(prompt)), max_tokens))
+    check_ids(prompt, vocab_size, generation.prompt_field)
+    stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
+    bias = _logit_bias(options.logit_bias or {}, vocab_size)
+    temperature = _first(options.temperature, defaults.temperature, 1.0)
+    model_is_greedy = defaults.do_sample is False and options.temperature is None
+    if not _first(options.do_sample, None, not model_is_greedy):
+        temperature = 0.0
+    top_k = _first(options.top_k, defaults.top_k, 0)
+    # A greedy request needs no luck, and so repeats itself on the fake device too.
+    given_seed = None if options.seed == RANDOM_SEED else options.seed
+    seed = _first(given_seed, None, secrets.randbits(64) if temperature else 0)
+    return [
+        Sampling(
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            temperature=temperature,
+            top_k=top_k if 0 < top_k < vocab_size else 0,
+            top_p=_first(options.top_p, defaults.top_p, 1.0),
+            min_p=_first(options.min_p, defaults.min_p, 0.0),
+            seed=(seed + (choice << 48)) % 2**64,
+            repetition_penalty=_first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
+            presence_penalty=options.presence_penalty or 0.0,
+            frequency_penalty=options.frequency_penalty or 0.0,
+            logit_bias=bias,
+            stop_token_ids=stop_ids if options.ignore_eos else stop_ids | model.eos_token_ids,
+            logprobs=generation.logprobs,
+            score_prompt=generation.echo and generation.logprobs is not None,
+            rules=model.rules,
+        )
+        for choice in range(options.n or 1)
+    ]
+
+
+def _first(requested: T | None, models: T | None, otherwise: T) -> T:
+    """An explicit 0 is a choice, so only None falls through."""
+    if requested is not None:
+        return requested
+    return otherwise if models is None else models
+
+
+def _max_tokens(
+    generation: Generation, prompt: int, defaults: SamplingDefaults, context: int
+) -> int:
+    room, asked = context - prompt, generation.max_tokens
+    if not prompt:
+        raise RequestError(f"`{generation.prompt_field}` has no tokens.", generation.prompt_field)
+    if room < 1:
+        detail = f"the prompt is too long: {prompt} tokens"
+        raise context_overflow(context, detail, generation.prompt_field)
+    if asked and generation.clamps:
+        asked = min(asked, room)
+    if asked and asked > room:
+        field = generation.max_tokens_field
+        detail = f"the prompt's {prompt} tokens leave room for {room}, but `{field}` is {asked}"
+        raise context_overflow(context, detail, field)
+    default = defaults.max_tokens(prompt, generation.default_max_tokens or room)
+    limit = _first(asked, None, min(room, default))
+    if (generation.options.min_tokens or 0) > limit:
+        raise RequestError(f"`min_tokens` is more than the limit of {limit} tokens.", "min_tokens")
+    return limit
+
+
+def check_ids(ids: list[int], vocab_size: int, field: str) -> list[int]:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise RequestError(
+                f"`{field}` has the token id {extreme}; ids go from 0 to {vocab_size - 1}.", field
+            )
+    return ids
+
+
+def _logit_bias(given: dict[str, float], vocab_size: int) -> dict[int, float]:
+    for key in given:
+        if not (key.isascii() and key.isdigit() and len(key) < 20):
+            raise RequestError(f"`logit_bias` key {key[:40]!r} is not a token id.", "logit_bias")
+    bias = {int(key): value for key, value in given.items()}
+    check_ids(list(bias), vocab_size, "logit_bias")
+    return bias

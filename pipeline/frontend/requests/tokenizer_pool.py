@@ -1,0 +1,93 @@
+"""The frontend's side of the tokenizers. What a dead one left unanswered goes to another."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from pipeline.frontend.requests.crash_isolation import Suspicion, keeps_crashing
+from pipeline.frontend.requests.stream import Stream
+from pipeline.frontend.yielding import yield_if_large
+from pipeline.messages.base import Message
+from pipeline.messages.control import Replaced
+from pipeline.messages.requests import Abort
+from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
+
+# Bytes. The first of several workers is kept for smaller jobs.
+LARGE = 100_000
+
+
+@dataclass(slots=True)
+class _Job:
+    message: Tokenize
+    stream: Stream
+    worker: str | None = None
+    answer: Tokenized | None = None
+    suspicion: Suspicion = field(default_factory=Suspicion)
+
+
+class TokenizerPool:
+    def __init__(self, send: Callable[[str, Message], None]) -> None:
+        self.workers: list[str] = []  # those that are ready
+        self._send = send
+        self._jobs: dict[str, _Job] = {}
+        self._backlog: Counter[str] = Counter()  # in bytes
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    async def ask(self, message: Tokenize, stream: Stream) -> Tokenized:
+        """Raises RequestError if the job is refused, or the stream fails first."""
+        await yield_if_large()
+        message.size = len(msgspec.msgpack.encode(message))
+        await yield_if_large()
+        job = self._jobs[message.id] = _Job(message, stream)
+        self._assign(job)
+        try:
+            await stream.until(lambda: job.answer)
+        finally:
+            if self._remove(message.id) and job.worker:
+                self._send(job.worker, Abort(message.id))
+        stream.check()
+        assert job.answer
+        return job.answer
+
+    def answer(self, reply: Tokenized | Refused) -> None:
+        if not (job := self._remove(reply.id)):
+            return
+        if isinstance(reply, Refused):
+            job.stream.fail(reply.error())
+        else:
+            job.answer = reply
+            job.stream.wake()
+
+    def use(self, workers: list[str]) -> None:
+        if workers != self.workers:
+            self.workers = workers
+            for job in self._jobs.values():
+                self._assign(job)
+
+    def bury(self, death: Replaced) -> None:
+        self._backlog.pop(death.dead, None)
+        lost = {id: job for id, job in self._jobs.items() if job.worker == death.dead}
+        for id, job in lost.items():
+            job.worker = None
+            if id in death.in_hand and job.suspicion.convicts(death, 0):
+                del self._jobs[id]
+                job.stream.fail(keeps_crashing(id, "tokenizer"))
+        self.use([worker for worker in self.workers if worker != death.dead])
+
+    def _assign(self, job: _Job) -> None:
+        if job.worker or not self.workers:
+            return
+        risky = job.message.size > LARGE or job.suspicion.on_trial
+        job.worker = min(self.workers[risky:] or self.workers, key=self._backlog.__getitem__)
+        self._backlog[job.worker] += 1 + job.message.size
+        self._send(job.worker, job.message)
+
+    def _remove(self, id: str) -> _Job | None:
+        job = self._jobs.pop(id, None)
+        if job and job.worker:
+            self._backlog[job.worker] -= 1 + job.message.size
+        return job

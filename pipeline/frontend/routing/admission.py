@@ -1,0 +1,129 @@
+"""Who is let in to a model: the bound on its waiting requests, at whichever frontend they wait."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pipeline.errors import RequestError, too_many_requests
+from pipeline.frontend.requests.stream import Stream
+from pipeline.frontend.routing.quota import PROBE, Reservation, Tenant
+from pipeline.storage.shared_counters import Ledger
+
+UNSTARTED, STARTED = range(2)
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A request that was let in, and its open choices: those with no token yet, and the others."""
+
+    tenant: Tenant
+    stream: Stream
+    reservation: Reservation
+    unstarted: int = 0
+    started: int = 0
+
+
+class Admission:
+    def __init__(
+        self,
+        max_queue: int,
+        tenants: dict[str, Tenant],
+        ledger: Ledger,
+        evict_at: Callable[[int, int], None],
+    ) -> None:
+        """`evict_at` asks the frontend in a seat to call `trim` for a tenant's number."""
+        self.tickets: set[Ticket] = set()
+        self._max_queue = max_queue
+        self._tenants = tenants
+        self._evict_at = evict_at
+        self._choices = ledger.gauges(2)
+        self._unstarted = ledger.gauges(len(tenants))  # choices, for each tenant
+        self._evictable = ledger.gauges(len(tenants))  # the sizes of what follows
+        # Each tenant's requests with no token yet, oldest first.
+        self._untouched: defaultdict[int, dict[Ticket, None]] = defaultdict(dict)
+
+    def waiting(self, seats: int) -> int:
+        """`seats` is how many choices the engines can run. Negative if some are free."""
+        return int(self._choices.total(UNSTARTED) - max(0, seats - self._choices.total(STARTED)))
+
+    @property
+    def open(self) -> int:
+        return int(self._choices.total(UNSTARTED) + self._choices.total(STARTED))
+
+    def enter(self, name: str, stream: Stream, seats: int) -> Ticket:
+        """If the queue is full, the tenant with the most in it loses its newest request."""
+        tenant = self._tenants[name]
+        tenant.requests.check()
+        tenant.tokens.check()
+        while name != PROBE and self.waiting(seats) >= self._max_queue:
+            if (most := self._with_most_waiting(tenant)) == tenant.number:
+                raise self._full()
+            if not self._evict(most):
+                # Its requests are at another frontend, or else they have all begun.
+                if any(shares := self._evictable.shares(most)):
+                    self._evict_at(shares.index(max(shares)), most)
+                break
+        tenant.requests.spend(1)
+        ticket = Ticket(tenant, stream, Reservation(tenant.tokens))
+        self.tickets.add(ticket)
+        self._count(ticket, stream.choices, 0)
+        if name != PROBE:
+            self._untouched[tenant.number][ticket] = None
+            self._evictable.add(tenant.number, 1)
+        return ticket
+
+    def trim(self, tenant: int, seats: int) -> None:
+        if self.waiting(seats) > self._max_queue:
+            self._evict(tenant)
+
+    def add_choices(self, ticket: Ticket, count: int) -> None:
+        """For questions, whose number is known only once they are tokenized."""
+        if count > 0:
+            ticket.stream.add_choices(count)
+            self._count(ticket, count, 0)
+
+    def start_choice(self, ticket: Ticket) -> None:
+        self._touch(ticket)
+        if ticket.unstarted:
+            self._count(ticket, -1, 1)
+
+    def finish_choice(self, ticket: Ticket) -> None:
+        if ticket.started:
+            self._count(ticket, 0, -1)
+
+    def leave(self, ticket: Ticket) -> None:
+        self.tickets.discard(ticket)
+        ticket.reservation.refund()
+        self._touch(ticket)
+        self._count(ticket, -ticket.unstarted, -ticket.started)
+
+    def _evict(self, tenant: int) -> bool:
+        if newest := next(reversed(self._untouched[tenant]), None):
+            newest.stream.fail(self._full())
+            self.leave(newest)
+            newest.tenant.requests.spend(-1)
+            newest.tenant.tokens.spend(-newest.stream.prompt_tokens)
+        return bool(newest)
+
+    def _with_most_waiting(self, asking: Tenant) -> int:
+        total = self._unstarted.total
+        if 2 * total(asking.number) >= self._choices.total(UNSTARTED):  # a flood is refused quickly
+            return asking.number
+        others = (each.number for each in self._tenants.values() if each.name != PROBE)
+        return max([asking.number, *others], key=total)
+
+    def _touch(self, ticket: Ticket) -> None:
+        untouched = self._untouched[ticket.tenant.number]
+        untouched.pop(ticket, None)
+        self._evictable.set(ticket.tenant.number, len(untouched))
+
+    def _count(self, ticket: Ticket, unstarted: int, started: int) -> None:
+        ticket.unstarted += unstarted
+        ticket.started += started
+        self._unstarted.add(ticket.tenant.number, unstarted)
+        self._choices.add(UNSTARTED, unstarted)
+        self._choices.add(STARTED, started)
+
+    def _full(self) -> RequestError:
+        message = f"The queue is full: the limit is {self._max_queue} waiting requests."
+        return too_many_requests(message, "queue_full", 1)

@@ -1,0 +1,59 @@
+"""Which of a model's replicas a request goes to."""
+
+from pipeline.frontend.routing.prefix_index import Prefixes, PrefixIndex, prefixes_of
+from pipeline.messages.requests import Submit
+from pipeline.messages.status import Capacity
+from pipeline.storage.shared_counters import Ledger, Tallies
+
+# A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
+TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS = 32, 8
+# It is copied to another replica once its own has taken this many times its length more.
+CROWDING = 8
+# Copies whose numbers are this far apart would wait for each other's trials.
+COPIES_APART = 16
+
+
+class Router:
+    def __init__(self, replicas: int, ledger: Ledger, index: PrefixIndex) -> None:
+        self.open = ledger.gauges(replicas)  # the choices that each has, from all frontends
+        self._trials = [ledger.gauges(replicas) for _ in range(COPIES_APART)]
+        self._taken = ledger.counters(replicas)  # the prompt tokens that it was not known to hold
+        self._index = index
+        # Of the latest request, since its choices come in a row and share their prompt.
+        self._salt_and_prompt: tuple[str, list[int]] = "", []
+        self._prefixes: Prefixes = []
+
+    def trials(self, copy: int) -> Tallies:
+        """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
+        return self._trials[copy % COPIES_APART]
+
+    def choose(self, submit: Submit, engines: dict[int, str], capacity: Capacity) -> int:
+        """The one with the longest prefix unless it is overloaded, or else the least loaded."""
+        if len(self.open) == 1:
+            return 0
+        if (submit.cache_salt, submit.prompt) != self._salt_and_prompt:
+            self._salt_and_prompt = submit.cache_salt, submit.prompt.copy()
+            self._prefixes = prefixes_of(submit.prompt, submit.cache_salt)
+        prefixes = self._prefixes
+        held = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}
+        loads = {n: self.open.total(n) for n in engines}
+        taken = {n: self._taken.total(n) for n in engines}
+        least = min(engines, key=lambda n: (loads[n], taken[n]))
+
+        def overloaded(n: int) -> bool:
+            gain = held[n] - held[least]
+            slack = 1 + min(gain // TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS) + loads[least] // 4
+            return (
+                loads[n] - loads[least] > slack
+                or loads[n] >= capacity.max_num_seqs > loads[least]
+                # Or a shared system prompt would draw every chat into one replica's cache.
+                or taken[n] - taken[least] > max(CROWDING * gain, capacity.cached_tokens / 8)
+            )
+
+        better = [n for n in engines if held[n] > held[least] and not overloaded(n)]
+        chosen = max(better, key=lambda n: (held[n], -loads[n], -taken[n]), default=least)
+        self._index.add(engines[chosen], prefixes)
+        # One that has been away is behind by no more than its cache can hold.
+        arrears = max(0, max(taken.values()) - taken[chosen] - capacity.cached_tokens)
+        self._taken.add(chosen, len(submit.prompt) - held[chosen] + arrears)
+        return chosen

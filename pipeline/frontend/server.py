@@ -1,0 +1,120 @@
+"""A frontend's life: uvicorn on the supervisor's socket, and the mailbox on the same loop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any, cast
+
+import uvicorn
+from msgspec.structs import replace
+
+from pipeline.config import Config
+from pipeline.frontend.app import create_app
+from pipeline.frontend.http.client_limits import OpenFiles, limit_unsent
+from pipeline.frontend.http.connection import Connection
+from pipeline.frontend.http.writes import Writes
+from pipeline.frontend.routing.registry import Switchboard
+from pipeline.ipc.stage import (
+    HEARTBEAT_SECONDS,
+    SUPERVISOR,
+    Assignment,
+    Reception,
+    obey_watch,
+    send_heartbeat,
+)
+from pipeline.ipc.transport import Mailbox
+from pipeline.machine import runnable_seconds
+from pipeline.messages.control import Heartbeat, Progress, Ready, Watch
+from pipeline.storage.shared_counters import Ledger
+from pipeline.telemetry.spans import recorder
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The supervisor says when to stop."""
+        yield
+
+
+async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
+    name, settings, reception = assignment.name, assignment.settings, assignment.subject
+    assert isinstance(reception, Reception)
+    ledger = Ledger(reception.ledger_file, reception.seat, settings.frontend_workers)
+    board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
+    listener = socket.socket(fileno=reception.listener)
+    bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
+    app, observer = create_app(board, bound, ledger)
+    Connection.client_timeout = settings.client_timeout
+    Connection.writes = Writes()
+    Connection.open_files = OpenFiles()
+    Connection.note_refusal = observer.note_refusal
+    config = uvicorn.Config(
+        app,
+        http=Connection,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        # Longer than clients and load balancers keep an idle connection, so they close it first.
+        timeout_keep_alive=620,
+        timeout_graceful_shutdown=1,
+    )
+    server = _Server(config)
+
+    connections = cast(set[Connection], server.server_state.connections)
+    drained = False
+
+    def report() -> None:
+        nonlocal drained
+        drained |= board.status.draining and not any(each.busy for each in connections)
+        mailbox.send(SUPERVISOR, Progress(name, board.status.revision, board.busy_copies, drained))
+
+    def deliver() -> None:
+        revision = board.status.revision
+        # Not while more arrive, or a frontend that is behind would never get to its sockets.
+        for message in list(mailbox.receive()):
+            if isinstance(message, Watch):
+                obey_watch(mailbox, message, name, observer.watch)
+            else:
+                with recorder.handling(message):
+                    board.handle(message)
+        Connection.writes.flush_soon()
+        server.should_exit = board.shutdown is not None
+        if board.status.revision != revision:
+            report()
+
+    def deliver_or_exit() -> None:
+        """The event loop would only log an error, and the messages after it would be lost."""
+        try:
+            deliver()
+        except Exception:
+            log.exception("could not handle a message, and so exits to be restarted")
+            os._exit(1)
+
+    while not board.status_time:  # after a restart, the server is not "loading"
+        mailbox.wait(HEARTBEAT_SECONDS)
+        deliver()
+    asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)
+    serving = asyncio.create_task(server.serve([listener]))
+    gc.freeze()  # a full collection of all that is imported would pause the streams
+    mailbox.send(SUPERVISOR, Ready(name))
+    while not serving.done():
+        observer.catch_up()
+        limit_unsent(connections)
+        Connection.open_files.make_room()
+        load = board.load() | {"connections": len(connections)}
+        send_heartbeat(mailbox, Heartbeat(name, load, runnable_seconds()))
+        report()
+        await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
+    serving.result()

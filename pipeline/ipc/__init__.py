@@ -1,0 +1,1 @@
+"""ZeroMQ transport, and the loop that every stage runs."""

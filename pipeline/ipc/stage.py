@@ -1,0 +1,209 @@
+"""What every child process shares: how it starts, how it ends, and the loop around a stage."""
+
+import logging
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic
+
+import msgspec
+
+from pipeline import logs
+from pipeline.config import Declared, Settings
+from pipeline.errors import StartupError
+from pipeline.ipc.transport import Incoming, Mailbox
+from pipeline.messages.base import Message, Role
+from pipeline.messages.control import Failed, Heartbeat, Ready, Watch
+from pipeline.planning.model_info import Model
+from pipeline.storage.in_flight import Notes
+from pipeline.telemetry.spans import recorder
+
+log = logging.getLogger(__name__)
+
+SUPERVISOR = "supervisor"
+HEARTBEAT_SECONDS = 0.25
+
+Outgoing = Iterable[tuple[str, Message]]
+
+
+class Reception(msgspec.Struct, frozen=True, tag=True):
+    """What a frontend needs, in place of a model."""
+
+    models: tuple[Declared, ...]
+    seat: int  # among the frontends
+    # File descriptors:
+    listener: int
+    ledger_file: int
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    """What the supervisor tells a new child."""
+
+    role: Role
+    name: str
+    peers: dict[Role, list[str]]  # in its own replica
+    socket_folder: str
+    settings: Settings
+    subject: Model | Reception
+    notes_file: int
+    ranks_file: int = -1  # a descriptor that an engine and its ranks share
+
+    @property
+    def model(self) -> Model:
+        assert isinstance(self.subject, Model)
+        return self.subject
+
+    def check_files(self) -> None:
+        """Raises StartupError if the model's files that this process reads have changed."""
+        if isinstance(self.subject, Model):
+            self.subject.check_files(self.role)
+
+    def open_notes(self) -> Notes:
+        return Notes(self.notes_file)
+
+    @property
+    def meeting_file(self) -> str:
+        """Where tensor-parallel ranks find each other."""
+        return f"/proc/self/fd/{self.ranks_file}"
+
+
+class Stage(Generic[Incoming]):
+    """Turns messages into messages, each with the name of its destination. Knows no sockets."""
+
+    # While it is busy, how long it handles messages before it returns to `work`.
+    intake_seconds = math.inf
+
+    def handle(self, message: Incoming) -> Outgoing:
+        raise NotImplementedError
+
+    @property
+    def busy(self) -> bool:
+        """Whether `work` has something to do without a further message."""
+        return False
+
+    def work(self) -> Outgoing:
+        return ()
+
+    def load(self) -> dict[str, int]:
+        """Gauges for /status."""
+        return {}
+
+    def watch(self, watch: Watch) -> None:
+        """A profile has begun, or is about to end."""
+
+
+def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None:
+    """Heartbeats come from the loop itself, so they stop when it does."""
+    next_heartbeat, began, waited = 0.0, time.monotonic(), 0.0
+
+    def send(outgoing: Outgoing) -> None:
+        nonlocal next_heartbeat
+        for destination, message in outgoing:
+            mailbox.send(destination, message)
+        if (now := time.monotonic()) >= next_heartbeat:
+            send_heartbeat(mailbox, Heartbeat(name, stage.load(), now - began - waited))
+            next_heartbeat = now + HEARTBEAT_SECONDS
+
+    while True:
+        if stage.busy:
+            with recorder.span("work"):
+                send(stage.work())
+        else:
+            waited -= time.monotonic()
+            mailbox.wait(HEARTBEAT_SECONDS)
+            waited += time.monotonic()
+            send(())
+        intake_ends = time.monotonic() + stage.intake_seconds
+        for message in mailbox.receive():
+            if isinstance(message, Watch):
+                obey_watch(mailbox, message, name, stage.watch)
+            else:
+                with recorder.handling(message):
+                    send(stage.handle(message))
+            if time.monotonic() > intake_ends and stage.busy:
+                break  # the other messages stay in the inbox
+
+
+def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
+    for message in (heartbeat, *recorder.take(heartbeat.process)):
+        mailbox.send(SUPERVISOR, message)
+
+
+def obey_watch(
+    mailbox: Mailbox[Any], watch: Watch, name: str, while_recording: Callable[[Watch], None]
+) -> None:
+    if watch.on:
+        recorder.start(watch.profile)
+    while_recording(watch)
+    for spans in () if watch.on else recorder.stop(name):
+        mailbox.send(SUPERVISOR, spans)
+
+
+class _ChildMailbox(Mailbox[Any]):
+    """Checks the model's files again before Ready is sent: they can change while a stage loads."""
+
+    def __init__(self, assignment: Assignment, accepts: Any) -> None:
+        super().__init__(assignment.socket_folder, assignment.name, accepts)
+        self._assignment = assignment
+
+    def send(self, name: str, message: Message) -> None:
+        if type(message) is Ready:
+            self._assignment.check_files()
+        super().send(name, message)
+
+
+def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) -> None:
+    # A service manager signals every process at once. The supervisor decides the order.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with open(int(sys.stdin.buffer.readline()), "rb") as file:
+        assignment = msgspec.json.decode(file.read(), type=Assignment)
+    lifeline = die_with_parent(leftovers=assignment.socket_folder)
+    logs.set_title(assignment.role)
+    logs.configure(assignment.name, assignment.settings.log_level, assignment.settings.log_format)
+    mailbox = _ChildMailbox(assignment, accepts)
+    try:
+        assignment.check_files()
+        main(assignment, mailbox)
+        return
+    except StartupError as error:
+        cause = str(error)
+    except Exception as error:
+        log.exception("unexpected failure")
+        cause = f"the {assignment.role} failed: {error!r}"
+    mailbox.send(SUPERVISOR, Failed(assignment.name, cause))
+    lifeline.join()  # exiting could overtake the message, so wait to be ended
+
+
+def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    """Starts a module with what `die_with_parent` needs: a pipe, and a process group of its own.
+
+    The group also keeps Ctrl-C from reaching it.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        process_group=0,
+        **options,
+    )
+
+
+def die_with_parent(leftovers: str | None = None) -> threading.Thread:
+    """Standard input is a pipe from the parent, which closes however that process ends."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        if leftovers:
+            shutil.rmtree(leftovers, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)  # the group includes any compiler that is running
+
+    lifeline = threading.Thread(target=watch, daemon=True)
+    lifeline.start()
+    return lifeline

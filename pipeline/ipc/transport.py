@@ -1,0 +1,137 @@
+"""Typed messages over ZeroMQ. A process binds one PULL inbox, and holds a PUSH per destination.
+
+High-water marks are off: at the default one, a stalled reader would block the engine's sends.
+"""
+
+import errno
+import logging
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import zmq
+
+from pipeline.messages.base import Message
+from pipeline.messages.control import Dismissed, Replaced
+from pipeline.telemetry.spans import recorder
+
+log = logging.getLogger(__name__)
+
+# How often a process makes sure that its socket is still in the folder.
+REBIND_SECONDS = 0.1
+
+Incoming = TypeVar("Incoming", bound=Message)
+
+
+class Mailbox(Generic[Incoming]):
+    """A process's end of the pipeline. Processes address each other by name, within one folder."""
+
+    def __init__(self, folder: str, name: str, accepts: Any) -> None:
+        self._folder = folder
+        self._context = zmq.Context()
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(accepts)
+        self._encoder = msgspec.msgpack.Encoder()
+        self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+        self._dead: set[str] = set()
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.rcvhwm = 0
+        self._name = name
+        self._next_rebind = 0.0
+        self._bind()
+
+    def connect(self, name: str) -> zmq.Socket[bytes]:
+        if name not in self._outboxes:
+            outbox = self._outboxes[name] = self._context.socket(zmq.PUSH)
+            outbox.sndhwm = 0
+            outbox.reconnect_ivl = 20  # milliseconds, which add to the pause after a restart
+            outbox.connect(self._address(name))
+        return self._outboxes[name]
+
+    def send(self, name: str, message: Message) -> None:
+        if name not in self._dead:
+            with recorder.sending(message):
+                self.connect(name).send(self._encoder.encode(message))
+
+    def forget(self, *names: str) -> None:
+        """Drops what is queued for dead processes, and whatever is sent to them later."""
+        for name in names:
+            self._dead.add(name)
+            if outbox := self._outboxes.pop(name, None):
+                outbox.close(linger=0)
+
+    def bury(self, *names: str) -> None:
+        """For the supervisor: forgets them, and removes their sockets."""
+        self.forget(*names)
+        for name in names:
+            with suppress(OSError):
+                os.unlink(self._path(name))
+
+    def is_bound(self, name: str) -> bool:
+        """Whether that process's socket is there to connect to."""
+        return os.path.exists(self._path(name))
+
+    def wait(self, seconds: float, pipes: Iterable[int] = ()) -> bool:
+        """Until there is something to receive, or for this long. True if a pipe has no reader."""
+        poller = zmq.Poller()
+        poller.register(self._inbox, zmq.POLLIN)
+        for pipe in pipes:
+            poller.register(pipe, zmq.POLLERR)
+        return any(source is not self._inbox for source, _ in poller.poll(round(seconds * 1000)))
+
+    def receive(self) -> Iterator[Incoming]:
+        """The messages that have arrived. Never blocks."""
+        if (now := time.monotonic()) >= self._next_rebind:
+            self._next_rebind = now + REBIND_SECONDS
+            with suppress(zmq.ZMQError):  # the supervisor restarts a process that stays unbound
+                self._bind()
+        while self._inbox.get(zmq.EVENTS):
+            try:
+                with recorder.span("receive"):
+                    message = self._decoder.decode(self._inbox.recv())
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                log.error("dropped a malformed frame: %r", error)
+                continue
+            if isinstance(message, Replaced):
+                self.forget(message.dead)
+            elif isinstance(message, Dismissed):
+                self.forget(*message.processes)
+            yield message
+
+    def fileno(self) -> int:
+        """For event loops. It signals only changes, so each time `receive` must be exhausted."""
+        return self._inbox.fileno()
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+
+    def _bind(self) -> None:
+        """Binds the inbox, also after a cleaner of temporary files has removed its socket.
+
+        Senders keep their messages and retry meanwhile. The old listener is not unbound, since
+        that would close its connections. Only the supervisor makes the folder again.
+        """
+        if self.is_bound(self._name) or not _is_private(self._folder):
+            return
+        try:
+            self._inbox.bind(self._address(self._name))
+        except zmq.ZMQError as error:
+            if error.errno != errno.ENOENT:
+                raise
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+    def _address(self, name: str) -> str:
+        return f"ipc://{self._path(name)}"
+
+
+def _is_private(folder: str) -> bool:
+    try:
+        found = os.lstat(folder)
+    except OSError:
+        return False
+    return found.st_uid == os.geteuid() and stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o77

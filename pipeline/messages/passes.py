@@ -1,0 +1,35 @@
+"""Messages from an engine to its other tensor-parallel ranks."""
+
+from msgspec import Raw
+
+from pipeline.messages.base import Message, Record
+
+
+class Load(Message):
+    plan: Raw  # the back end's own description of what to allocate
+
+
+class TableUpdate(Record, gc=False):
+    """Blocks that a request has gained in one cache group."""
+
+    group: int
+    row: int
+    start: int
+    blocks: bytes  # int32, since a long list would be slow to convert
+
+
+class Inputs(Message):
+    """A pass to run. Most fields are those of `Batch` in engine_proc/models/ops.py, flattened.
+
+    Each rank keeps the block tables from one pass to the next, so it must run every pass, in order.
+    """
+
+    token_ids: list[int]
+    positions: list[int]
+    output_rows: list[int]
+    temperatures: list[float]
+    slots: list[int]
+    row_starts: list[int]
+    table_rows: list[int] = []
+    table_updates: list[TableUpdate] = []
+    table_width: int = 0  # the blocks of the longest context, or of the bucket's

@@ -1,0 +1,67 @@
+"""The server's state, which the supervisor publishes to the frontends."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from pipeline.messages.base import Message, Record, Role
+
+
+class Capacity(Record):
+    max_model_len: int
+    max_num_seqs: int
+    cached_tokens: int
+    arithmetic: str = ""  # the kernels, types and library versions that decide how results round
+
+
+class Post(Struct, array_like=True, frozen=True):
+    """A place in the server. It outlasts the processes that hold it, over restarts and reloads."""
+
+    role: Role | Literal["supervisor"]
+    model: str | None = None
+    index: int = 0  # among those of its role and model
+
+
+class Process(Struct):
+    role: Role | Literal["supervisor"]
+    pid: int | None  # None while a restart waits
+    model: str | None
+    replica: int | None
+    restarts: int
+    load: dict[str, int]
+    index: int = 0
+    memory_bytes: int = 0
+
+
+class Replica(Record):
+    engine: str
+    detokenizer: str
+    # Ready once both are, and each has the other's name. Failing after a start that did not work.
+    state: Literal["ready", "starting", "failing"]
+
+
+class CopyStatus(Record):
+    capacity: Capacity  # of each replica
+    tokenizers: list[str]  # those that are ready
+    replicas: list[Replica]
+
+
+class ModelStatus(Record):
+    state: Literal["unloaded", "loading", "loaded", "reloading", "unloading", "failed"]
+    serving: int | None = None  # the copy that takes new requests
+    memory: int = 0  # the bytes of its copies' weights and KV budgets
+    error: str | None = None  # why it last failed
+    lost: bool = False  # it failed while it was serving
+
+
+class Status(Message, kw_only=True):
+    revision: int = 0
+    started: bool = False  # whether the models for the start have been loaded
+    draining: bool = False
+    frontends: list[str] = []
+    models: dict[str, ModelStatus] = {}
+    copies: dict[int, CopyStatus] = {}
+    processes: list[Process] = []
+    supervisor: Process | None = None
+    totals: list[tuple[Post, dict[str, float]]] = []
+    born: float = 0.0  # on the monotonic clock

@@ -1,0 +1,98 @@
+"""Messages from a frontend to a tokenizer, and back."""
+
+from typing import Any, Literal, Self
+
+from msgspec import Struct
+
+from pipeline.errors import RequestError
+from pipeline.messages.base import Message, Reasoning, Record
+
+
+class Tool(Record):
+    name: str
+    description: str
+    parameters: str  # JSON, as is all that has a client's numbers: msgpack's end at 64 bits
+    strict: bool = False
+
+
+class Chat(Struct, tag=True):
+    messages: list[dict[str, Any]]
+    tools: list[Tool] = []
+    must_call: bool = False
+    named: str | None = None  # the one tool to call
+    restricted: bool = False  # to these tools, or to none, of those that the model may know of
+    parallel: bool = True
+    ending: Literal["reply", "continue", "none"] = "reply"  # what follows the last message
+    variables: str = "{}"  # for the template, in JSON
+
+    @property
+    def holds_calls(self) -> bool:
+        """Whether calls need a grammar."""
+        return self.must_call or any(self.restricted or tool.strict for tool in self.tools)
+
+
+class Texts(Struct, tag=True):
+    texts: list[str]
+    add_special_tokens: bool = True
+
+
+class Ids(Struct, tag=True):
+    """To be turned into text."""
+
+    ids: list[int]
+
+
+class Questions(Struct, tag=True):
+    state: str
+    questions: list[tuple[str, list[str]]]  # each one's text and options
+    truncate: bool
+
+
+class Constraint(Record):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str  # a schema or a list of choices is in JSON
+    field: str  # for errors
+
+
+class Tokenize(Message):
+    id: str
+    prompts: Texts | Chat | Questions | Ids
+    max_model_len: int
+    tenant: str = ""
+    constraint: Constraint | None = None
+    size: int = 0  # in bytes
+
+
+class Fork(Record):
+    """Where a question's options part ways: the next tokens, each with its options."""
+
+    question: int
+    branches: dict[int, list[int]]
+
+
+class Tokenized(Message):
+    id: str
+    prompts: list[list[int]] = []
+    reasoning: Reasoning = "none"
+    grammar: str | None = None
+    text: str = ""  # for Ids
+    # For Questions:
+    forks: list[Fork] = []  # one for each prompt
+    prompt_tokens: int = 0  # with the state counted once
+    truncated: bool = False
+    reasoning_end: list[int] = []  # the tokens that close the model's reasoning
+
+
+class Refused(Message):
+    id: str
+    message: str
+    param: str | None
+    status: int
+    code: str | None
+
+    @classmethod
+    def because(cls, request: str, error: RequestError) -> Self:
+        return cls(request, error.message, error.param, error.status, error.code)
+
+    def error(self) -> RequestError:
+        return RequestError(self.message, self.param, status=self.status, code=self.code)

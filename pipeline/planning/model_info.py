@@ -1,0 +1,145 @@
+"""What every process knows about the model that is served."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from pipeline import VERSION
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.digests import Digest, changed_files, digest_files
+from pipeline.checkpoint.families import FAMILIES, read_architecture
+from pipeline.checkpoint.files import (
+    CONFIG_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    read_config,
+    read_json,
+    weight_names,
+)
+from pipeline.checkpoint.generation import SamplingDefaults, read_generation_config
+from pipeline.config import Settings
+from pipeline.errors import StartupError
+from pipeline.messages.base import Role
+from pipeline.messages.requests import TokenRules
+from pipeline.text.chat_format import GEMMA_RESULT, Markup, detect_markup
+from pipeline.text.tokenizer_config import (
+    read_chat_template,
+    read_special_tokens,
+    read_tool_template,
+)
+from pipeline.text.vocabulary import find_tokens
+
+
+class Model(Struct, frozen=True, tag=True):
+    folder: str
+    names: tuple[str, ...]
+    architecture: Architecture
+    class_name: str  # in transformers
+    eos_token_ids: frozenset[int]
+    defaults: SamplingDefaults
+    rules: TokenRules | None
+    chat_template: str | None
+    markup: Markup
+    special_tokens: dict[str, str]  # by name, such as eos_token
+    fingerprint: str  # changes with what can change the output
+    digests: dict[str, Digest]  # of the files that it was read from, by name
+    weight_files: tuple[str, ...]
+    template_files: tuple[str, ...]  # where a template is looked for, unless a flag gave it
+    has_logits: bool  # false on the fake device
+    tool_template: str | None = None  # for chats with tools, if the model has one of its own
+
+    def check_files(self, role: Role) -> None:
+        """Raises StartupError if a file that this stage depends on has other content by now.
+
+        It would go on with open streams, and beside other stages, as another model.
+        """
+        self.check_tokenizer()
+        if role in ("engine", "rank"):
+            self._check("the config files", CONFIG_FILES)
+            self.check_weights()
+        else:
+            self._check("the template files", self.template_files)
+
+    def check_tokenizer(self) -> None:
+        self._check("the tokenizer files", TOKENIZER_FILES)
+
+    def check_weights(self) -> None:
+        self._check("the weights", self.weight_files, _weight_names(Path(self.folder)))
+
+    def _check(self, what: str, names: Sequence[str], now: Sequence[str] | None = None) -> None:
+        """`now` is what would be read in place of `names`, if that can differ."""
+        loaded = {name: self.digests[name] for name in names if name in self.digests}
+        found = digest_files(Path(self.folder), names if now is None else now, loaded)
+        if changed := changed_files(loaded, found):
+            raise StartupError(
+                f"{what} in {self.folder} have changed since they were loaded: {', '.join(changed)}"
+            )
+
+
+class _EndTokens(Struct):
+    eos_token_id: int | list[int] | None = None
+    text_config: "_EndTokens | None" = None
+
+    def ids(self) -> list[int]:
+        own = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+        return own + (self.text_config.ids() if self.text_config else [])
+
+
+def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
+    # Digests come before reading, so that a stage's check finds a change between the two.
+    template_files = TEMPLATE_FILES if settings.chat_template is None else ()
+    digests = digest_files(folder, CONFIG_FILES + TOKENIZER_FILES + template_files)
+    architecture = read_architecture(folder, settings.rope_scaling)
+    template, special = (
+        read_chat_template(folder, settings.chat_template),
+        read_special_tokens(folder),
+    )
+    tool_template = read_tool_template(folder, settings.chat_template)
+    found = find_tokens(folder, special.values())
+    tokens = {text: id for text, id in found.items() if id < architecture.vocab_size}
+    # Three files can each name some, and chat models often need the one that the others lack.
+    ends = [tokens[text] for text in (special.get("eos_token"), GEMMA_RESULT) if text in tokens]
+    for name in CONFIG_FILES:
+        ends += read_config(folder / name, _EndTokens).ids()
+    end_tokens = frozenset(token for token in ends if 0 <= token < architecture.vocab_size)
+    defaults, rules = read_generation_config(folder, architecture.vocab_size, end_tokens)
+    weights = _weight_names(folder)
+    digests |= digest_files(folder, weights)  # last, so that no refusal waits for it
+    return Model(
+        folder=str(folder.resolve()),
+        names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
+        architecture=architecture,
+        class_name=FAMILIES[read_json(folder / "config.json", dict[str, Any])["model_type"]].name,
+        eos_token_ids=end_tokens,
+        defaults=defaults,
+        rules=rules,
+        chat_template=template,
+        markup=detect_markup(tool_template or template, tokens),
+        special_tokens=special,
+        fingerprint=_fingerprint(digests, (template, tool_template), settings),
+        digests=digests,
+        weight_files=tuple(weights),
+        template_files=template_files,
+        has_logits=settings.device != "fake",
+        tool_template=tool_template,
+    )
+
+
+def _weight_names(folder: Path) -> list[str]:
+    try:
+        return weight_names(folder)
+    except StartupError:  # the engine reports it, unless its device needs no weights
+        return []
+
+
+def _fingerprint(
+    digests: dict[str, Digest], templates: tuple[str | None, ...], settings: Settings
+) -> str:
+    numerics = settings.device, settings.dtype, settings.tensor_parallel_size, settings.rope_scaling
+    modes = settings.static_shapes, settings.quantization
+    files = {name: digest.content for name, digest in digests.items()}
+    digest = hashlib.sha256(repr((VERSION, templates, numerics, modes, files)).encode())
+    return f"fp_{digest.hexdigest()[:12]}"

@@ -1,0 +1,1 @@
+"""What each kind of device offers, known without loading torch."""

@@ -1,0 +1,1 @@
+"""State in shared memory, which outlives the process that writes it."""

@@ -1,0 +1,38 @@
+"""A stage notes the requests that it has in hand, in memory that the supervisor can read.
+
+A message would not do: a process that crashes loses what it has not yet flushed.
+"""
+
+import mmap
+
+import msgspec
+
+from pipeline.messages.base import InHand
+
+SIZE = 1 << 20
+HEADER = 4  # the length of what follows
+
+
+class Notes:
+    def __init__(self, descriptor: int = -1) -> None:
+        """With no descriptor, they are private to this process."""
+        self._memory = mmap.mmap(descriptor, SIZE)
+        self._encode = msgspec.msgpack.Encoder().encode
+
+    @property
+    def written(self) -> bool:
+        return any(self._memory[:HEADER])
+
+    def write(self, in_hand: InHand) -> None:
+        encoded = self._encode(in_hand)[: SIZE - HEADER]
+        self._memory[: HEADER + len(encoded)] = len(encoded).to_bytes(HEADER) + encoded
+
+    def read(self) -> InHand:
+        length = int.from_bytes(self._memory[:HEADER])
+        try:
+            return msgspec.msgpack.decode(self._memory[HEADER : HEADER + length], type=InHand)
+        except (msgspec.DecodeError, UnicodeDecodeError):  # not yet written, or only in part
+            return {}
+
+    def close(self) -> None:
+        self._memory.close()

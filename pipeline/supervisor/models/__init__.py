@@ -1,0 +1,1 @@
+"""Loads, places and unloads models."""

@@ -1,0 +1,1 @@
+"""Starts the child processes, and restarts those that die or freeze."""

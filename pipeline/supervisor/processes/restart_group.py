@@ -1,0 +1,104 @@
+"""Processes that start and restart together: a stage, or an engine with its ranks."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipeline.config import Settings
+from pipeline.ipc.stage import Reception
+from pipeline.messages.base import Role
+from pipeline.messages.control import Failed, Ready
+from pipeline.messages.inboxes import FromChild
+from pipeline.messages.status import Capacity, Post
+from pipeline.planning.model_info import Model
+from pipeline.supervisor.models.placement import Berth
+from pipeline.supervisor.processes.child import Child
+
+# Seconds before a restart, by the number of early deaths in a row before this one.
+BACK_OFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
+# A process that lives this long, or gets to work on a request, has not died early.
+SETTLED_SECONDS = 10.0
+MAX_FAILED_STARTS = 6
+# After that, if its model can do without it, it is tried again at this interval.
+LAST_RESORT_SECONDS = 30.0
+
+
+class Seat(NamedTuple):
+    post: Post
+    role: Role
+    number: int  # in its name, and so never used again
+
+
+@dataclass(eq=False)
+class Unit:
+    seats: list[Seat]
+    settings: Settings
+    subject: Model | Reception
+    replica: int | None = None
+    berth: Berth = field(default_factory=Berth)
+    partner: "Unit | None" = field(default=None, repr=False)  # the other half of its replica
+    restartable: bool = False  # a failure during the first start is not retried
+    arithmetic: str | None = None  # what an engine must report when it restarts
+    children: list[Child] = field(default_factory=list)  # none while a restart waits
+    restarts: int = 0
+    failed_starts: int = 0  # in a row
+    cause: str = ""  # of the latest death
+    due: float = 0.0
+    first_start_seconds: float = math.inf
+    _early_deaths: int = 0
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.children) and all(child.ready for child in self.children)
+
+    @property
+    def names(self) -> dict[str, Role]:
+        """New for each restart, so that nothing meant for a dead process reaches its successor."""
+        suffix = f".{self.restarts}" if self.restarts else ""
+        return {f"{role}-{number}{suffix}": role for _, role, number in self.seats}
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.names))
+
+    @property
+    def paired(self) -> bool:
+        """Whether it is ready, and knows its partner by its present name."""
+        return bool(self.ready and self.partner and self.children[0].partner == self.partner.name)
+
+    @property
+    def failure(self) -> str:
+        """Why it cannot be counted on to come back, if that is so."""
+        if not self.restartable:
+            return self.cause
+        if self.failed_starts >= MAX_FAILED_STARTS and not self.ready:
+            return f"gave up after {MAX_FAILED_STARTS} failed starts: {self.cause}"
+        return ""
+
+    def check_arithmetic(self, message: FromChild) -> FromChild:
+        """Returns the message, or a failure in place of a Ready that reports other arithmetic.
+
+        Open streams would resume with other rounding, under the same fingerprint.
+        """
+        match message:
+            case Ready(name, Capacity(arithmetic=new)) if self.arithmetic not in (None, new):
+                return Failed(
+                    name,
+                    "the engine's arithmetic has changed since the model was loaded: "
+                    f"it was [{self.arithmetic}], and is now [{new}]",
+                )
+        return message
+
+    def count_death(self) -> float:
+        """Schedules the restart, and returns the seconds until then."""
+        self.failed_starts = 0 if self.ready else self.failed_starts + 1
+        if self.ready and (self.children[0].has_worked or self.children[0].age > SETTLED_SECONDS):
+            self._early_deaths = 0
+        delay = BACK_OFF[min(self._early_deaths, len(BACK_OFF) - 1)]
+        self._early_deaths += 1
+        self.restarts += 1
+        if self.failure:
+            delay = LAST_RESORT_SECONDS if self.restartable else math.inf
+        self.due = time.monotonic() + delay
+        return delay

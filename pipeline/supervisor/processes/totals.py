@@ -1,0 +1,41 @@
+"""Each post's counters, over all the processes that have held it."""
+
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+import psutil
+
+from pipeline.messages.status import Post
+
+# Of a stage's gauges, those that go down as well as up.
+LEVELS = {"waiting", "running", "batch_size", "kv_blocks", "kv_blocks_used"}
+SAMPLE_SECONDS = 0.5
+
+Totals = defaultdict[Post, dict[str, float]]
+
+
+class Account:
+    """One process's part in them."""
+
+    def __init__(self, totals: Totals, post: Post, pid: int) -> None:
+        self.memory_bytes = 0
+        self._totals = totals[post]
+        self._process = psutil.Process(pid)
+        self._reported: dict[str, float] = {}
+        self._due = 0.0
+
+    def report(self, **counters: float) -> None:
+        """Each is counted from the process's start."""
+        for name in counters.keys() - LEVELS:
+            if (growth := counters[name] - self._reported.get(name, 0)) > 0:
+                self._totals[name] = self._totals.get(name, 0) + growth
+                self._reported[name] = counters[name]
+
+    def sample(self) -> None:
+        """From outside, so that a frozen process still shows."""
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + SAMPLE_SECONDS
+            with suppress(psutil.Error):
+                self.report(cpu_seconds=sum(self._process.cpu_times()[:2]))
+                self.memory_bytes = self._process.memory_info().rss

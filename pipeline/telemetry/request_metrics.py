@@ -1,0 +1,133 @@
+"""What the frontends count. It is in the ledger, so it is shared, and outlives any of them."""
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+
+from pipeline.storage.shared_counters import Ledger
+
+PREFIX = "pipeline_"
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+GAP_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5)
+TOKENS = (16, 64, 256, 512, 1024, 2048, 4096, 8192, 32768, 131072)
+# How a request can end. No label's value comes from a client, so the series are known ahead.
+CAUSES = {
+    "finished": "stop length",
+    "cancelled": "disconnect slow_client",
+    "timeout": "generation upload",
+    "error": "not_finite grammar crashes_stage model_failed shutdown internal",
+    "refused": "invalid unauthorized not_found too_large context_length queue_full rate_limit "
+    "unavailable",
+}
+STATUSES = [
+    "200",
+    "400",
+    "401",
+    "403",
+    "404",
+    "405",
+    "408",
+    "409",
+    "413",
+    "415",
+    "422",
+    "429",
+    "431",
+    "499",
+    "500",
+    "503",
+    "504",
+    "507",
+    "other",
+]
+
+Labels = tuple[str, ...]
+
+
+class Counter:
+    def __init__(
+        self, ledger: Ledger, name: str, about: str, labels: Labels, series: Iterable[Labels]
+    ) -> None:
+        self._name, self._about, self._labels = PREFIX + name, about, labels
+        self._cells = {values: index for index, values in enumerate(series)}
+        self._tallies = ledger.counters(len(self._cells))
+
+    def add(self, *values: str, amount: int = 1) -> None:
+        self._tallies.add(self._cells[values], amount)
+
+    def family(self, zeros: bool = True) -> Metric:
+        family = CounterMetricFamily(self._name, self._about, labels=self._labels)
+        for values, total in zip(self._cells, self._tallies.totals(), strict=True):
+            if total or zeros:
+                family.add_metric(values, total)
+        return family
+
+
+class Histogram:
+    """For each model there is a cell for each bound, one for what is past them, and the sum."""
+
+    def __init__(
+        self, ledger: Ledger, name: str, about: str, bounds: Sequence[float], models: list[str]
+    ) -> None:
+        self._name, self._about, self._bounds = PREFIX + name, about, bounds
+        self._tallies = {model: ledger.counters(len(bounds) + 2) for model in models}
+
+    def observe(self, model: str, value: float, times: int = 1) -> None:
+        tallies = self._tallies[model]
+        tallies.add(bisect_left(self._bounds, value), times)
+        tallies.add(len(self._bounds) + 1, value * times)
+
+    def family(self) -> Metric:
+        family = HistogramMetricFamily(self._name, self._about, labels=["model"])
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        for model, tallies in self._tallies.items():
+            *counts, total = tallies.totals()
+            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+            family.add_metric([model], buckets, total)
+        return family
+
+
+class Meters:
+    def __init__(self, ledger: Ledger, models: list[str]) -> None:
+        def counter(name: str, about: str) -> Counter:
+            return Counter(ledger, name, about, ("model",), zip(models))
+
+        def histogram(name: str, about: str, bounds: Sequence[float] = SECONDS) -> Histogram:
+            return Histogram(ledger, name, about, bounds, models)
+
+        endings = [(outcome, cause) for outcome in CAUSES for cause in CAUSES[outcome].split()]
+        self.requests = Counter(
+            ledger,
+            "requests",
+            "Generations that ended, and any request that failed or was refused.",
+            ("model", "outcome", "cause"),
+            [(model, *ending) for model in ("", *models) for ending in endings],
+        )
+        self.tokens = (
+            counter("prompt_tokens", "Prompt tokens, as in usage."),
+            counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache."),
+            counter("output_tokens", "Output tokens, as in usage."),
+        )
+        self.phases = {
+            "tokenize": histogram("tokenize_seconds", "Waiting for a tokenizer, and its work."),
+            "queue": histogram("queue_seconds", "From being tokenized to the first step."),
+            "prefill": histogram("prefill_seconds", "From the first step to the first token."),
+            "first_token": histogram("first_token_seconds", "From arrival to the first token."),
+            "generation": histogram("generation_seconds", "From arrival to the last token."),
+            "blocked": histogram("network_blocked_seconds", "Waiting for a client to read."),
+        }
+        self.gaps = histogram("token_gap_seconds", "Between a choice's tokens.", GAP_SECONDS)
+        self.lengths = histogram("prompt_length_tokens", "The prompt tokens of a request.", TOKENS)
+
+    def families(self) -> list[Metric]:
+        counters = (self.requests, *self.tokens)
+        histograms = (*self.phases.values(), self.gaps, self.lengths)
+        return [x.family() for x in counters] + [x.family() for x in histograms]
+
+
+def http_counter(ledger: Ledger, routes: Iterable[str]) -> Counter:
+    about = "HTTP requests. 499 is a client that left before the reply began."
+    series = itertools.product(routes, STATUSES)
+    return Counter(ledger, "http_requests", about, ("route", "status"), series)

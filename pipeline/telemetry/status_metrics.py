@@ -1,0 +1,128 @@
+"""The metrics that come from the supervisor's latest status, and so wait for no stage."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from pipeline import VERSION
+from pipeline.messages.status import Post, Status
+from pipeline.telemetry.request_metrics import PREFIX, Labels
+
+PROCESS_COUNTERS = {
+    "cpu_seconds": "CPU time, over all threads.",
+    "busy_seconds": "Time that the process's loop did not wait for work.",
+    "restarts": "Restarts.",
+}
+# By their names among an engine's gauges.
+ENGINE_COUNTERS = {
+    "steps": "Steps.",
+    "batched_requests": "The requests in each step, summed.",
+    "computed_tokens": "Tokens that went through the model.",
+    "preemptions": "Requests that gave up their KV cache, and went back to the queue.",
+    "token_rows": "Rows in passes of a static shape.",
+    "padding_rows": "Those of them that were padding.",
+    "draft_tokens": "Tokens that were guessed.",
+    "accepted_draft_tokens": "Those of them that were right.",
+    "device_busy_us": "Time that the device spent on passes.",
+    "device_idle_us": "Time that it spent between them.",
+}
+
+
+class Occupancy(NamedTuple):
+    """A model's choices, as the frontends count them at this moment."""
+
+    open: int
+    unseated: int
+    seats: int
+
+    def waiting(self, engines: Counter[str]) -> int:
+        """Only the engines know of those that could have a seat, and wait for blocks."""
+        blocked = engines["waiting"] if engines["running"] < self.seats else 0
+        return min(self.open, max(self.unseated, blocked))
+
+
+def server_readings(status: Status, state: str) -> Iterator[Metric]:
+    connections = sum(each.load.get("connections", 0) for each in status.processes)
+    for name, about, value in (
+        ("up", "1 while /health gives 200.", state == "ok"),
+        ("draining", "1 once the server has begun to stop.", state == "draining"),
+        ("uptime_seconds", "Since the supervisor started.", time.monotonic() - status.born),
+        ("http_connections", "Open connections.", connections),
+    ):
+        yield GaugeMetricFamily(PREFIX + name, about, float(value))
+    yield _gauge(f"{PREFIX}build_info", "The version.", ("version",), {(VERSION,): 1})
+
+
+def process_readings(status: Status) -> Iterator[Metric]:
+    labels = Post.__struct_fields__
+    for name, about in PROCESS_COUNTERS.items():
+        family = CounterMetricFamily(f"{PREFIX}process_{name}", about, labels=labels)
+        for post, totals in status.totals:
+            family.add_metric(_labels(post), totals.get(name, 0))
+        yield family
+    memory: Counter[Labels] = Counter()  # during a reload, two processes have one post
+    for each in filter(None, (*status.processes, status.supervisor)):
+        memory[_labels(Post(each.role, each.model, each.index))] += each.memory_bytes
+    yield _gauge(f"{PREFIX}process_memory_bytes", "Resident memory.", labels, memory)
+
+
+def engine_readings(status: Status) -> Iterator[Metric]:
+    labels = ("model", "replica")
+    for name, about in ENGINE_COUNTERS.items():
+        scale = 1e6 if name.endswith("_us") else 1
+        family = CounterMetricFamily(PREFIX + name.replace("_us", "_seconds"), about, labels=labels)
+        for post, totals in status.totals:
+            if post.role == "engine":
+                family.add_metric(_labels(post)[1:], totals.get(name, 0) / scale)
+        yield family
+    loads = _engine_loads(status, labels)
+    sizes = {key: load["batch_size"] for key, load in loads.items()}
+    yield _gauge(f"{PREFIX}batch_size", "The requests in the latest step.", labels, sizes)
+    about = "The share of KV blocks that open requests hold."
+    yield _gauge(f"{PREFIX}kv_cache_usage_ratio", about, labels, _kv_use(loads))
+
+
+def model_readings(
+    status: Status, occupancies: Mapping[str, Occupancy], block_size: int
+) -> Iterator[Metric]:
+    """Also under vLLM's names, which Kubernetes gateways route on."""
+    engines = _engine_loads(status, ("model",))
+    loads: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in occupancies}
+    waiting = {(name,): each.waiting(engines[name,]) for name, each in occupancies.items()}
+    running = {(name,): each.open - waiting[name,] for name, each in occupancies.items()}
+    for name, values in (("waiting", waiting), ("running", running)):
+        about = f"Requests that are {name}. Each choice counts."
+        yield _gauge(f"{PREFIX}requests_{name}", about, ("model",), values)
+        yield _gauge(f"vllm:num_requests_{name}", about, ("model_name",), values)
+    loaded = {(name,): int(name in occupancies) for name in status.models}
+    yield _gauge(f"{PREFIX}model_loaded", "1 if it takes requests.", ("model",), loaded)
+    yield _gauge("vllm:kv_cache_usage_perc", "KV use, 0 to 1.", ("model_name",), _kv_use(loads))
+    sizes = {(*key, str(block_size), str(x["kv_blocks"])): 1 for key, x in loads.items()}
+    labels = ("model_name", "block_size", "num_gpu_blocks")
+    yield _gauge("vllm:cache_config_info", "The KV cache's size.", labels, sizes)
+
+
+def _engine_loads(status: Status, labels: Labels) -> defaultdict[Labels, Counter[str]]:
+    loads: defaultdict[Labels, Counter[str]] = defaultdict(Counter)
+    for each in status.processes:
+        if each.role == "engine":
+            loads[tuple(str(getattr(each, label)) for label in labels)].update(each.load)
+    return loads
+
+
+def _kv_use(loads: Mapping[Labels, Counter[str]]) -> dict[Labels, float]:
+    return {key: x["kv_blocks_used"] / (x["kv_blocks"] or 1) for key, x in loads.items()}
+
+
+def _labels(post: Post) -> Labels:
+    return post.role, post.model or "", str(post.index)
+
+
+def _gauge(name: str, about: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(name, about, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family

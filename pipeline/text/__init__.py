@@ -1,0 +1,1 @@
+"""A model's tokenizer config, vocabulary and chat format."""

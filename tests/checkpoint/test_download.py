@@ -1,0 +1,135 @@
+import json
+import shutil
+import threading
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from pipeline.checkpoint import download
+from pipeline.checkpoint.download import locate_model
+from pipeline.errors import StartupError
+from tests.support.hub import REPOSITORY, Hub
+
+INDEX = "model.safetensors.index.json"
+SHARDS = {"weights-1.safetensors": b"1", "parts/[2].safetensors": b"2"}
+TEXT = {
+    "config.json": b'{"model_type": "llama"}',
+    "tokenizer.json": b'{"a": 1}',
+    "tokenizer_config.json": b'{"b": 1}',
+    "chat_template.jinja": b"{{ 1 }}",
+    "additional_chat_templates/tool_use.jinja": b"{{ 2 }}",
+}
+SINGLE = {"model.safetensors": b"0"}
+SHARDED = SHARDS | {INDEX: json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()}
+UNUSED = {"model_fp32/all.safetensors": b"3", "model-old.safetensors": b"4", "README.md": b"5"}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0, 0))
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.chdir(tmp_path)
+        huggingface_hub.close_session()
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        hub.publish(TEXT | SINGLE | UNUSED)
+        yield hub
+        hub.shutdown()
+        huggingface_hub.close_session()
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def cache_without_a_list(*names):
+    """As transformers leaves a model, a file at a time."""
+    for name in ("config.json", "tokenizer.json", "model.safetensors", *names):
+        huggingface_hub.hf_hub_download(REPOSITORY, name)
+
+
+@pytest.mark.parametrize(
+    ("weights", "loaded"), [(SINGLE, SINGLE), (SHARDED, SHARDED), (SINGLE | SHARDED, SINGLE)]
+)
+def test_only_what_is_loaded_is_fetched_and_only_once(hub, weights, loaded):
+    hub.publish(TEXT | weights | UNUSED)
+    assert set(files_in(locate_model(REPOSITORY, "config"))) == {"config.json"}
+    assert files_in(locate_model(REPOSITORY, "text")) == TEXT
+    assert files_in(folder := locate_model(REPOSITORY)) == TEXT | loaded
+    hub.requests.clear()
+    assert (locate_model(REPOSITORY), hub.requests) == (folder, [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tokenizer.json": None}, "it has no tokenizer.json"),
+        ({"weights-1.safetensors": None}, "it has no weights-1.safetensors"),
+        ({INDEX: None}, "it has no model.safetensors"),
+        ({"config.json": b'{"model_type": "gpt2"}'}, "unsupported architecture"),
+        ({"generation_config.json": b'{"num_beams": 2}'}, "num_beams"),
+    ],
+)
+def test_a_model_that_cannot_start_is_refused_before_its_weights(hub, changes, cause):
+    hub.publish({name: content for name, content in (TEXT | SHARDED | changes).items() if content})
+    with pytest.raises(StartupError, match=cause):
+        locate_model(REPOSITORY)
+    assert hub.fetched.isdisjoint(SHARDS)
+
+
+@pytest.mark.parametrize("request_number", [0, 1, 2, 3])
+def test_a_503_is_tried_again(hub, request_number):
+    hub.unavailable = {request_number}
+    assert files_in(locate_model(REPOSITORY)) == TEXT | SINGLE
+
+
+def test_a_lasting_failure_is_named(hub):
+    for model_dir, cause in (("someone/else", "no such model"), (f"{REPOSITORY}@v2", "'v2'")):
+        hub.requests.clear()
+        with pytest.raises(StartupError, match=cause):
+            locate_model(model_dir)
+        assert len(hub.requests) == 1
+    hub.unavailable = range(99)
+    with pytest.raises(StartupError, match="503"):
+        locate_model(REPOSITORY)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_what_a_cached_model_lacks_is_fetched_from_its_own_commit(hub, listed):
+    if listed:
+        shutil.rmtree(locate_model(REPOSITORY) / "additional_chat_templates")
+    else:
+        cache_without_a_list()
+    hub.publish(TEXT | {"model.safetensors": b"new", "chat_template.jinja": b"new"})
+    assert files_in(locate_model(REPOSITORY)) == TEXT | SINGLE
+    hub.requests.clear()
+    assert (files_in(locate_model(REPOSITORY)), hub.requests) == (TEXT | SINGLE, [])
+
+
+def test_without_the_hub_a_cached_model_starts_unless_it_is_known_to_lack_files(hub, caplog):
+    cache_without_a_list(*TEXT)
+    hub.unavailable = range(99)
+    assert files_in(locate_model(REPOSITORY)) == TEXT | SINGLE
+    assert "files may be missing" in caplog.text
+    hub.unavailable = ()
+    (locate_model(REPOSITORY) / "chat_template.jinja").unlink()
+    hub.unavailable = range(99)
+    with pytest.raises(StartupError, match="cannot be downloaded"):
+        locate_model(REPOSITORY)
+
+
+def test_a_mistyped_folder_or_a_broken_link_is_no_hub_id(hub, tmp_path):
+    (tmp_path / "someone").mkdir()
+    (tmp_path / "link").symlink_to("unmounted")
+    for model_dir in (REPOSITORY, f"{REPOSITORY}@main", "link", "link/model"):
+        with pytest.raises(StartupError, match=f"{model_dir} is not a folder"):
+            locate_model(model_dir)
+    assert not hub.requests

@@ -1,0 +1,236 @@
+"""Frontends, engines and detokenizers in one process, with any delays and any deaths."""
+
+import asyncio
+import itertools
+import random
+from collections import Counter, defaultdict, deque
+from functools import partial
+
+import msgspec
+import pytest
+
+from pipeline.config import Settings
+from pipeline.detok_proc.detokenizer import Detokenizer
+from pipeline.engine_proc.backends.fake.backend import FakeBackend
+from pipeline.engine_proc.backends.fake.script import Reply, Script
+from pipeline.engine_proc.engine import Engine
+from pipeline.engine_proc.sampling.grammar import Guides
+from pipeline.errors import RequestError
+from pipeline.frontend.api.openai.requests import CompletionBody
+from pipeline.frontend.requests.crash_isolation import Suspicion
+from pipeline.ipc.stage import SUPERVISOR
+from pipeline.messages.control import Replaced
+from pipeline.messages.status import Replica
+from pipeline.planning.model_info import read_model
+from pipeline.storage.in_flight import Notes
+from pipeline.text.chat_format import Markup
+from pipeline.text.vocabulary import Vocabulary
+from tests.support.engine.harness import make_limits
+from tests.support.frontend import serving, shared_ledgers, switchboard
+
+BYTES = Vocabulary([bytes([n]) for n in range(256)], False, {})
+# "é" in two bytes, so that characters are cut, and letters for stop strings.
+CHOICES = [0xC3, 0xA9, *b"abc"]
+ROLES = ["engine", "detokenizer"]
+POISON = {b"early": Reply([], "crash"), b"late": Reply(list(b"abcab"), "crash")}
+
+
+class Pipeline:
+    def __init__(self, model, chance, replicas=1, frontends=1):
+        self.model, self.chance = model, chance
+        self.wires = defaultdict(deque)  # each keeps its order, and none keeps pace with another
+        self.replicas = [{role: f"{role}-{n}" for role in ROLES} for n in range(replicas)]
+        self.partners, self.notes, self.serials = {}, {}, itertools.count()
+        self.deaths = Counter()  # by replica
+        with shared_ledgers(frontends) as ledgers:
+            self.frontends = {
+                (name := f"f{seat}"): switchboard(
+                    name, model, partial(self.send, name), ledger, data_parallel_size=replicas
+                )
+                for seat, ledger in enumerate(ledgers)
+            }
+        self.stages = dict(self.frontends)
+        for replica, role in itertools.product(self.replicas, ROLES):
+            self.start(replica, role)
+        self.announce()
+        for name, frontend in self.frontends.items():
+            frontend.handle(self.wires[SUPERVISOR, name].pop())
+
+    def send(self, sender, to, message):
+        self.wires[sender, to].append(message)
+
+    def start(self, replica, role):
+        name, notes = replica[role], Notes()
+        [partner] = set(replica.values()) - {name}
+        self.partners[name], self.notes[name] = partner, notes
+        if role == "engine":
+            limits = make_limits(40, block_size=4, max_num_seqs=4, max_steps_in_flight=2)
+            backend = FakeBackend(limits, CHOICES, 0, Script(list(POISON.items()), BYTES.pieces))
+            backend.replica = self.replicas.index(replica)
+            self.stages[name] = Engine(name, partner, backend, Guides(self.model), notes)
+        else:
+            self.stages[name] = Detokenizer(name, partner, BYTES, Markup(), notes)
+
+    def announce(self):
+        states = []
+        for engine, detokenizer in (replica.values() for replica in self.replicas):
+            paired = (self.partners[engine], self.partners[detokenizer]) == (detokenizer, engine)
+            states.append(Replica(engine, detokenizer, "ready" if paired else "starting"))
+        for name in self.frontends:
+            self.send(SUPERVISOR, name, serving(states, frontends=list(self.frontends)))
+
+    def kill(self, replica, role, from_outside=True):
+        dead, replica[role] = replica[role], f"{role}.{next(self.serials)}"
+        self.deaths[self.replicas.index(replica)] += 1
+        del self.stages[dead]
+        for (sender, _), wire in self.wires.items():
+            while sender == dead and wire and self.chance.random() < 0.7:
+                wire.pop()
+        news = Replaced(role, dead, replica[role], self.notes[dead].read(), from_outside)
+        for survivor in self.stages:
+            self.send(SUPERVISOR, survivor, news)
+        self.start(replica, role)
+        self.announce()
+
+    def moves(self):
+        full = [
+            key for key, wire in self.wires.items() if wire and key[1] in (*self.stages, SUPERVISOR)
+        ]
+        names = (name for replica in self.replicas for name in replica.values())
+        return full + [(None, name) for name in names if self.stages[name].busy]
+
+    def move(self, wire):
+        sender, actor = wire
+        if actor == SUPERVISOR:
+            message = self.wires[wire].popleft()
+            self.partners[message.process] = message.partner
+            return self.announce()
+        try:
+            stage = self.stages[actor]
+            outgoing = stage.handle(self.wires[wire].popleft()) if sender else stage.work()
+        except RuntimeError:
+            [replica] = (each for each in self.replicas if each["engine"] == actor)
+            return self.kill(replica, "engine", from_outside=False)
+        for to, message in outgoing or ():
+            self.send(actor, to, message)
+
+    async def complete(self, body):
+        served, _ = self.chance.choice(list(self.frontends.values())).find(None)
+        try:
+            async with served.generate(CompletionBody(**body).generation(), "anyone") as stream:
+                return await stream.collect(), stream.usage().output_tokens
+        except RequestError as error:
+            return error.code
+
+    async def run(self, bodies, kills):
+        tasks, waiting = [], list(bodies)
+        for _ in range(50_000):
+            if waiting and self.chance.random() < 0.2:
+                tasks.append(asyncio.create_task(self.complete(waiting.pop(0))))
+            if kills and self.chance.random() < 0.02:
+                self.kill(self.chance.choice(self.replicas), self.chance.choice(ROLES))
+                kills -= 1
+            await asyncio.sleep(0)
+            if moves := self.moves():
+                self.move(self.chance.choice(moves))
+            elif not waiting and all(task.done() for task in tasks):
+                return [task.result() for task in tasks]
+            elif len(self.frontends) > 1:  # one learns of another's trial with the next status
+                self.announce()
+        raise AssertionError("the pipeline is stuck")
+
+
+@pytest.fixture(scope="module")
+def model(sentencepiece):
+    found = read_model(sentencepiece, "m", Settings(model_dir="m"))
+    return msgspec.structs.replace(found, eos_token_ids=frozenset())
+
+
+@pytest.mark.parametrize("poison", [None, *POISON])
+@pytest.mark.parametrize(("replicas", "frontends"), [(1, 1), (3, 1), (1, 2), (2, 3)])
+def test_deaths_change_nothing_and_only_their_cause_fails(model, poison, replicas, frontends):
+    for seed in range(60 if replicas == frontends else 30):
+        chance = random.Random(seed)
+        bodies = [
+            {
+                "prompt": chance.choices(b"xyz", k=chance.randint(1, 12)),
+                "max_tokens": chance.randint(1, 25),
+                "seed": chance.randrange(9),
+                "n": chance.choice([1, 2]),
+                "echo": chance.random() < 0.3,
+                "stop": chance.choice([None, ["abc", "éé"]]),
+            }
+            for _ in range(6)
+        ]
+        expected = asyncio.run(Pipeline(model, chance).run(bodies, kills=0))
+        if poison:
+            place = chance.randrange(6)
+            bodies.insert(place, {"prompt": list(poison), "n": chance.choice([1, 2])})
+            expected.insert(place, "request_crashes_server")
+        pipeline = Pipeline(model, chance, replicas, frontends)
+        assert asyncio.run(pipeline.run(bodies, kills=0 if poison else 8)) == expected, seed
+        assert {frontend.state for frontend in pipeline.frontends.values()} == {"ok"}
+        loads = [stage.load() for stage in pipeline.stages.values()]
+        gauges = ("requests", "streams", "waiting", "running", "kv_blocks_used")
+        assert not any(load.get(gauge) for load in loads for gauge in gauges), seed
+
+
+def undisturbed(model, max_tokens):
+    bodies = [{"prompt": [n], "max_tokens": max_tokens, "seed": n} for n in range(8)]
+    return bodies, asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
+
+
+def test_crashes_that_take_a_batch_make_it_smaller(model, monkeypatch):
+    def forward(self, chunks, forward=FakeBackend.forward):
+        if len(chunks) > 2:
+            raise RuntimeError("out of memory")
+        forward(self, chunks)
+
+    bodies, expected = undisturbed(model, 60)
+    monkeypatch.setattr(FakeBackend, "forward", forward)
+    for seed in range(10):
+        pipeline = Pipeline(model, random.Random(seed))
+        assert asyncio.run(pipeline.run(bodies, kills=0)) == expected
+        assert 0 < next(pipeline.serials) <= 12
+
+
+def test_a_request_that_crashes_engines_is_tried_on_one_replica(model):
+    for seed in range(20):
+        pipeline = Pipeline(model, random.Random(seed), replicas=4)
+        outcomes = asyncio.run(pipeline.run([{"prompt": list(b"early")}], kills=0))
+        assert outcomes == ["request_crashes_server"]
+        assert sorted(pipeline.deaths.values()) in ([4], [1, 3])
+
+
+def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
+    def forward(self, chunks, forward=FakeBackend.forward):
+        if self.replica != 2:
+            raise RuntimeError("a bad chip")
+        forward(self, chunks)
+
+    bodies, expected = undisturbed(model, 20)
+    monkeypatch.setattr(FakeBackend, "forward", forward)
+    for seed in range(20):
+        pipeline = Pipeline(model, random.Random(seed), replicas=3)
+        assert asyncio.run(pipeline.run(bodies, kills=0)) == expected, seed
+
+
+@pytest.mark.parametrize(
+    ("deaths", "convicted_at"),
+    [
+        ([(5, 5, True)] * 9, 3),
+        ([(5, 5, True, True)] * 20, 11),  # killed from outside
+        ([(5, 5, False)] * 9, None),  # never alone
+        ([(n, n, True) for n in range(9)], None),  # it gets on between deaths
+        ([(-90 + 10 * n, 0, True) for n in range(9)], None),  # so does a long prompt
+        ([(5, n, True) for n in range(5)], 3),  # what arrives before the crash varies
+    ],
+)
+def test_who_is_convicted(deaths, convicted_at):
+    suspicion = Suspicion()
+    verdicts = []
+    for position, delivered, alone, *from_outside in deaths:
+        in_hand = dict.fromkeys("a" if alone else "ab", position)
+        death = Replaced("engine", "old", "new", in_hand, *from_outside)
+        verdicts.append(suspicion.convicts(death, position, delivered))
+    assert (verdicts.index(True) if any(verdicts) else None) == convicted_at

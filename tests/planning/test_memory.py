@@ -1,0 +1,92 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import machine
+from pipeline.checkpoint.families import read_architecture
+from pipeline.config import Config, Declared, Settings
+from pipeline.errors import NoRoomError
+from pipeline.machine import GIB
+from pipeline.planning.limits import plan_limits
+from pipeline.planning.memory import InUse, fit, least_use
+from pipeline.supervisor.models.placement import Cores
+
+WEIGHTS, CONTEXT = 0.2505, 0.3516  # GiB, for SmolLM2-135M and one request of 8,192 tokens
+
+
+@pytest.fixture(scope="module")
+def sized(smollm):
+    shape = read_architecture(smollm)
+
+    def run(used=(), models=1, available=20, **flags):
+        settings = Settings(model_dir="m", **{"device": "cpu"} | flags)
+        config = Config(settings, (Declared(settings),) * models)
+        gpus = Cores(config).gpus
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(machine, "available_memory", lambda: available * GIB)
+            settings, needed = fit(
+                config, settings, shape, InUse(*(n * GIB for n in used)), gpus=gpus
+            )
+        return settings, needed / GIB, shape
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("case", "cache"),
+    [
+        ({}, (20 - WEIGHTS) / 2),
+        ({"memory_limit_gb": 4}, (4 - WEIGHTS) / 2),
+        ({"data_parallel_size": 2, "models": 2}, (20 - 2 * WEIGHTS) / 8),
+        ({"models": 2, "used": (5, 5, 5)}, (20 - WEIGHTS) / 4),  # the same, loaded second
+        ({"memory_limit_gb": 4, "used": (3, 3, 3)}, 1 - WEIGHTS),  # it gives way
+        ({"max_model_len": 512}, 64 * CONTEXT / 16),  # no more than its requests can use
+        ({"device": "fake", "available": 0}, 90),
+    ],
+)
+def test_the_default_cache(sized, case, cache):
+    assert sized(**case)[0].kv_cache_gb == pytest.approx(cache, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("case", "numbers"),
+    [
+        ({"memory_limit_gb": 4, "used": (3.5, 0, 0)}, "0.60 in all.*4, of which 3.50 are in use"),
+        ({"kv_cache_gb": 10, "data_parallel_size": 2}, "20.50 in all.*the 20.00 GiB of memory"),
+        ({"kv_cache_gb": 10, "used": (12, 12, 11)}, "the 9.00 GiB of memory"),
+        ({"memory_limit_gb": 0.3, "device": "fake"}, "0.25 GiB of weights and 0.09 GiB of KV"),
+        ({"memory_limit_gb": 0.4, "dtype": "float32"}, "0.50 GiB of weights"),
+        ({"memory_limit_gb": 1, "device": "neuron"}, "--memory-limit-gb 1,"),
+    ],
+)
+def test_what_does_not_fit(sized, case, numbers):
+    with pytest.raises(NoRoomError, match=numbers):
+        sized(**case)
+
+
+def test_only_models_on_the_host_reserve_its_memory(sized, monkeypatch):
+    alone, _, shape = sized()
+    monkeypatch.setattr(machine, "available_memory", lambda: 20 * GIB)
+    config = Config.of_one_model(first := Settings(device="cpu"))
+    for device, cache in (("fake", alone.kv_cache_gb), ("cpu", 5 - 2 * WEIGHTS)):
+        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), shape)
+        settings, _ = fit(config, first, shape, InUse(), reserved)
+        assert settings.kv_cache_gb == pytest.approx(cache, rel=0.01)
+
+
+def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
+    assert sized(device="cuda", available=0)[0].kv_cache_gb == pytest.approx(3.4 - WEIGHTS, 0.01)
+    with pytest.raises(NoRoomError, match=r"the 3\.40 GiB that a GPU has"):
+        sized(device="cuda", kv_cache_gb=3.3)
+
+
+@given(st.floats(0.1, 50), st.floats(0, 1), st.integers(1, 4), st.sampled_from([None, 100, 8192]))
+def test_what_is_let_in_keeps_the_limit_and_can_start(sized, limit, full, replicas, length):
+    flags = {"memory_limit_gb": limit, "data_parallel_size": replicas, "max_model_len": length}
+    try:
+        settings, needed, shape = sized((full * limit, 0, 0), **flags)
+    except NoRoomError:
+        assert min(20, limit - full * limit) < replicas * (WEIGHTS + CONTEXT)
+    else:
+        assert full * limit + needed <= limit * 1.000001
+        assert plan_limits(settings, shape, kv_value_bytes=4).max_model_len >= (length or 2048)

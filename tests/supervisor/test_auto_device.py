@@ -1,0 +1,42 @@
+"""What `--device auto` chooses on a host with GPUs."""
+
+import pytest
+import torch
+
+from pipeline.config import Config, Declared, Settings
+from pipeline.supervisor.models import resolve
+
+
+def devices(*models):
+    declared = tuple(Declared(Settings(model_dir=f"m{n}", **own)) for n, own in enumerate(models))
+    return [
+        each.settings.device for each in resolve.settle_models(Config(Settings(), declared)).models
+    ]
+
+
+@pytest.mark.parametrize(
+    ("models", "chosen"),
+    [
+        ([{}], ["cuda"]),
+        ([{"tensor_parallel_size": 2, "data_parallel_size": 2}], ["cuda"]),
+        ([{"data_parallel_size": 5}], ["cpu"]),
+        ([{"static_shapes": True}], ["cpu"]),
+        ([{}, {}, {"device": "cpu", "data_parallel_size": 4}], ["cuda", "cuda", "cpu"]),
+        ([{}, {"device": "cuda", "data_parallel_size": 4}], ["cpu", "cuda"]),
+    ],
+)
+def test_it_takes_the_gpus_if_there_are_enough(four_gpus, monkeypatch, models, chosen):
+    monkeypatch.setattr(resolve, "_cuda_obstacle", lambda: None)
+    assert devices(*models) == chosen
+
+
+def test_with_no_gpu_visible_it_starts_no_check(four_gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delattr(resolve, "_cuda_obstacle")
+    assert devices({}) == ["cpu"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
+def test_it_says_why_it_leaves_a_gpu_unused(four_gpus, caplog):
+    assert devices({}) == ["cpu"]
+    assert "cannot use a GPU" in caplog.text

@@ -1,0 +1,259 @@
+"""Seeded properties that hold each kernel of a back end against fp64, on inputs with outliers.
+
+A test module inherits the classes, and defines the fixtures `kernels` and `sample`.
+"""
+
+import random
+from array import array
+from functools import partial
+
+import pytest
+import torch
+
+from pipeline.checkpoint.architecture import Experts
+from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
+from pipeline.engine_proc.backends.torch_ops import quantize
+from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
+from pipeline.engine_proc.sampling.sampler import chance_of
+from pipeline.engine_proc.scheduling.request import Chunk, Request
+from pipeline.messages.requests import Sampling
+from tests.support.engine import fp64
+from tests.support.engine.fp64 import Bounded, exact
+from tests.support.engine.harness import make_limits
+
+KINDS = (
+    "huge inputs, tiny weights",
+    "huge weights, tiny inputs",
+    "huge inputs",
+    "offset",
+    "one sign",
+)
+SIZES = (300, 3_000, 30_000)
+BLOCKS, ROWS = 20, 9
+
+
+def outliers(kind, size, rows, width, depth):
+    """Inputs and weights in which two neighbouring features stand out by the factor `size`."""
+    x, weight = torch.randn(rows, depth), torch.randn(width, depth)
+    first = int(torch.randint(depth - 1, ()))
+    first -= first % 4 if torch.rand(()) < 0.5 else 0  # kernels take features in aligned groups
+    pair = slice(first, first + 2)
+    if kind == "one sign":
+        return x.abs() + 1, weight.abs() + 1
+    if kind == "offset":  # as a key's bias does: every result is huge, and they differ by little
+        x[:, pair] = weight[:, pair] = size**0.5
+    elif kind == "huge weights, tiny inputs":
+        x[:, pair], weight[:, pair] = x[:, pair] / size, weight[:, pair].clamp(-2, 2) * size
+    else:
+        x[:, pair] = x[:, pair].clamp(-2, 2) * size
+        weight[:, pair] /= size if kind.endswith("tiny weights") else 1
+    return x, weight
+
+
+def cases():
+    """Yields a name, a function that makes outliers, and a source of sizes. It seeds torch."""
+    for kind in KINDS:
+        for size in SIZES[:1] if kind == "one sign" else SIZES:
+            chance = random.Random(name := f"{kind}, {size}")
+            torch.manual_seed(chance.getrandbits(32))
+            yield name, partial(outliers, kind, size), chance
+
+
+def within_range(x, weight):
+    """The weights, scaled so that results are where an activation bends, and fit in float16."""
+    return weight * 4 / (x @ weight.mT).abs().max()
+
+
+def step(start, rows, window=None):
+    request = Request("a", [0], Sampling(max_tokens=1))
+    request.block_tables = [array("i", range(BLOCKS))]
+    chunk = Chunk(request, start, start + rows, [0] * rows, samples=True)
+    return make_inputs([chunk], make_limits(BLOCKS, (window,)))
+
+
+def tables(window):
+    return DeviceTables(make_limits(BLOCKS, (window,)))
+
+
+class Kernels:
+    """Runs operations of a back end that computes at once, and says where it may round."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, make_ops, dtype, int8=False):
+        self.make_ops = make_ops
+        self.dtype = self.weight_dtype = self.cache_dtype = dtype
+        self.int8 = int8
+
+    def stored(self, weight):
+        """The values that a matrix keeps."""
+        if not self.int8:
+            return weight
+        integers, scales = quantize(weight)
+        return integers * scales[..., None].double()
+
+    def narrowed(self, x):
+        """What a matrix multiplies."""
+        return x
+
+    def batch(self, inputs, window):
+        return tables(window).batch(inputs)
+
+    def prepare(self, ops, operation, widths, window=None):
+        """Returns a function from a first position and the inputs' rows to the result."""
+
+        def run(start, *inputs):
+            batch = self.batch(step(start, len(inputs[0]), window), window)
+            return operation(
+                ops, batch, *(x.to(self.device, self.dtype, copy=True) for x in inputs)
+            )
+
+        return run
+
+    def run(self, operation, *inputs):
+        return self.prepare(self.make_ops(), operation, [x.shape[1] for x in inputs])(0, *inputs)
+
+    def linear(self, x, weight, gate=None):
+        """The bounds for a matrix. With int8, torch rounds before it scales, and again after."""
+        sums = fp64.product(self.narrowed(x), self.stored(weight)).rounded(self.dtype)
+        sums = sums.rounded(self.dtype) if self.int8 else sums
+        if not gate:
+            return sums
+        halves = zip(sums.value.chunk(2, 1), sums.error.chunk(2, 1), strict=True)
+        return fp64.gate(*(Bounded(*half) for half in halves), gate, self.dtype)
+
+
+class MatrixAccuracy:
+    @pytest.mark.parametrize("gate", [None, "gelu"])
+    def test_linear(self, kernels, gate):
+        for name, make, chance in cases():
+            x, weight = make(chance.choice([1, 3, 19]), 38, chance.choice([70, 1024, 1501]))
+            x, weight = x.to(kernels.dtype), within_range(x, weight).to(kernels.weight_dtype)
+
+            def linear(ops, _, x, weight=weight):
+                return ops.linear(x, ops.matrix(weight, gate=gate))
+
+            kernels.linear(exact(x), weight, gate).check(kernels.run(linear, x), name)
+
+    def test_experts(self, kernels):
+        count, dtype = 5, kernels.dtype
+        for name, make, chance in cases():
+            shape = Experts(count=count, active=2, size=12, normalize=chance.random() < 0.5)
+            x, gate_up = make(rows := chance.choice([1, 4]), count * 24, 200)
+            gate_up = within_range(x, gate_up).view(count, 24, -1).to(kernels.weight_dtype)
+            x, down = x.to(dtype), torch.randn(count, 200, 12).to(kernels.weight_dtype)
+            # Distinct in any type, and too large for an exponential that is not shifted.
+            scores = torch.rand(rows, count).argsort() * chance.choice([1.0, 8.0]) + 120
+
+            def experts(ops, _, x, scores, shape=shape, gate_up=gate_up, down=down):
+                matrices = ops.matrix(gate_up, gate="silu"), ops.matrix(down)
+                bank = ExpertBank(shape, range(count), *matrices, torch.ones(count))
+                return ops.experts(x, scores, bank.to(kernels.device))
+
+            shares = scores.double().softmax(1)
+            shares *= shares >= shares.topk(shape.active).values[:, -1:]
+            shares /= shares.sum(1, keepdim=True) if shape.normalize else 1
+            value = error = 0
+            for share, first, second in zip(shares.T[:, :, None], gate_up, down, strict=True):
+                out = kernels.linear(kernels.linear(exact(x), first, "silu"), second)
+                value += share * out.value
+                error += share * (out.error + 32 * fp64.ROUNDING * out.value.abs())
+            Bounded(value, error).rounded(dtype).check(kernels.run(experts, x, scores), name)
+
+
+class RowAccuracy:
+    @pytest.mark.parametrize("heads", [1, 3])
+    def test_norm(self, kernels, heads):
+        for name, make, chance in cases():
+            size = chance.choice([54, 1024, 2050])
+            x, weights = make(ROWS * heads, heads, size)
+            x, weights = x.view(ROWS, -1).to(kernels.dtype), weights.clamp(-99, 99)
+
+            def norm(ops, _, x, weights=weights):
+                weights = weights.to(kernels.device)
+                if heads > 1:
+                    return ops.norm_heads(x, weights, 1e-6)
+                return ops.norm(x, None, weights[0], 1e-6)[0]
+
+            expected = fp64.norm(x.view(ROWS, heads, size), weights, 1e-6).rounded(kernels.dtype)
+            expected.check(kernels.run(norm, x).view(ROWS, heads, size), name)
+
+    def test_norm_with_a_residual(self, kernels):
+        for name, make, _ in cases():
+            residual, x = (each.to(kernels.dtype) for each in make(ROWS, ROWS, 577))
+
+            def norm(ops, _, x, residual):
+                return ops.norm(x, residual, torch.ones(577, device=kernels.device), 1e-6)[0]
+
+            expected = fp64.norm(x + residual, 1, 1e-6).rounded(kernels.dtype)
+            expected.check(kernels.run(norm, x, residual), name)
+
+    @pytest.mark.parametrize("activation", ["silu", "gelu"])
+    def test_gate(self, kernels, activation):
+        for name, make, _ in cases():
+            x, y = make(ROWS, ROWS, 130)
+            x, y = x.to(kernels.dtype), (y / 4).to(kernels.dtype)
+            ours = kernels.run(lambda ops, _, x, y: ops.gate(x, y, activation), x, y)
+            fp64.gate(exact(x), exact(y), activation, kernels.dtype).check(ours, name)
+
+    def test_soft_cap(self, kernels):
+        torch.manual_seed(0)
+        x = (torch.randn(ROWS, 400).clamp(-2, 2) * torch.logspace(-4, 4.4, 400)).to(kernels.dtype)
+        ours = kernels.run(lambda ops, _, x: ops.soft_cap(x, 30.0), x)
+        fp64.soft_cap(x, 30.0).rounded(torch.float32).check(ours, "any size")
+
+    def test_rope(self, kernels):
+        for name, make, _ in cases():
+            x, turns = (make(ROWS, 1, 3 * 18)[0] / 2).to(kernels.dtype), torch.rand(ROWS, 9) * 7
+            angles = torch.cat([turns.cos(), turns.sin()], 1)
+
+            def rope(ops, batch, x, angles=angles):
+                return ops.rope(x, angles.to(kernels.device), batch)
+
+            fp64.rope(x, angles).rounded(kernels.dtype).check(kernels.run(rope, x), name)
+
+
+class AttentionAccuracy:
+    def test_attention(self, kernels):
+        for name, make, chance in cases():
+            size, window = chance.choice([18, 64, 128]), chance.choice([None, None, 21])
+            length, dtype = chance.choice([40, 270]), kernels.cache_dtype
+            (queries, keys), (values, _) = make(length, length, size), make(length, 1, size)
+            queries, keys, values = (each.to(dtype) for each in (queries, keys, values))
+            layout, ops = CacheLayout(1, size, 0, window), kernels.make_ops()
+            cache = ops.cache([layout], BLOCKS + 1)
+
+            def attend(ops, batch, qkv, cache=cache, layout=layout, size=size, length=length):
+                still = torch.tensor([1.0, 0.0]).repeat_interleave(size // 2).repeat(length, 1)
+                queries, _ = ops.rope_and_store(qkv, still.to(kernels.device), cache, layout, batch)
+                return ops.attention(queries, cache, layout, size**-0.5, batch)
+
+            run, qkv = kernels.prepare(ops, attend, [3 * size], window), [queries, keys, values]
+            prompt, last = torch.cat(qkv, 1).split(length - 1)
+            ours = torch.cat([run(0, prompt), run(length - 1, last)])
+            fp64.attention(*qkv, size**-0.5, window, dtype).rounded(kernels.dtype).check(ours, name)
+
+
+class SamplingAccuracy:
+    @pytest.mark.parametrize("offset", [0, 300, -3_000, 30_000])
+    def test_a_sample_and_its_logprob(self, sample, offset):
+        """The logits are on a grid, so that their order does not depend on any rounding."""
+        chance = random.Random(offset)
+        torch.manual_seed(offset)
+        for seed in range(12):
+            logits = torch.randn(chance.choice([700, 20_000])) * chance.choice([0.1, 3, 300])
+            logits[chance.randrange(700)] += chance.choice([0, 12, 30_000])
+            logits = (logits * 64).round() / 64 + offset
+            filters = chance.choice([{}, {}, {"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.05}])
+            temperature = chance.choice([0.05, 0.7, 1, 2])
+            sampling = Sampling(
+                max_tokens=1, temperature=temperature, seed=seed, logprobs=0, **filters
+            )
+            score = sample(logits.clone(), request := Request("a", [0], sampling))
+
+            ids, starts, ends = fp64.distribution(logits, sampling)
+            near = (starts - 2e-6 <= chance_of(request)) & (chance_of(request) < ends + 2e-6)
+            assert score.token in ids[near].tolist(), sampling
+            expected = float(logits.double().log_softmax(0)[score.token])
+            error = fp64.sum_error(len(logits)) + 4 * fp64.ROUNDING * abs(expected)
+            assert abs(score.logprob - expected) <= error, (score, expected)

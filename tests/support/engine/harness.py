@@ -1,0 +1,136 @@
+"""The engine stage in this process, with no sockets."""
+
+from collections import defaultdict
+
+import msgspec
+import torch
+
+from pipeline.checkpoint.families import read_architecture
+from pipeline.engine_proc.backends.collectives import Collectives
+from pipeline.engine_proc.backends.cpu.build import supported_variants
+from pipeline.engine_proc.backends.cpu.start import Plan, load_device
+from pipeline.engine_proc.backends.host import HostBackend
+from pipeline.engine_proc.engine import Engine
+from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.sampling.grammar import Guides
+from pipeline.messages.requests import Sampling, Sibling, Submit
+from pipeline.planning.buckets import Bucket
+from pipeline.planning.kv_layout import KvLayout
+from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
+from pipeline.storage.in_flight import Notes
+
+BEST = supported_variants()[0]
+NO_TEXT = msgspec.Raw(b"")
+
+
+def make_limits(blocks=256, windows=(None,), per_page=None, **changes):
+    """The pool has room for `blocks` in each group, and there is a group for each window."""
+    pairs = zip(windows, per_page or [1] * len(windows), strict=True)
+    groups = tuple(CacheGroup(window, -(-blocks // count), count) for window, count in pairs)
+    defaults = {
+        "block_size": BLOCK_SIZE,
+        "pages": sum(group.span for group in groups),
+        "groups": groups,
+        "max_model_len": 2048,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 512,
+        "max_steps_in_flight": 1,
+    }
+    return Limits(**defaults | changes)
+
+
+def limits_for(shape, blocks=256, ranks=1, **changes):
+    layout = KvLayout(shape, ranks)
+    return make_limits(blocks, layout.windows, layout.blocks_per_page, **changes)
+
+
+def static_limits(prefill=(8, 32), batch=(1, 4), contexts=(32, 256), **changes):
+    shapes = [*((1, rows) for rows in prefill), *((count, 1) for count in batch)]
+    buckets = sorted(Bucket(*shape, context) for shape in shapes for context in contexts)
+    return {"buckets": tuple(buckets), "max_model_len": max(contexts)} | changes
+
+
+class RecordingBackend(HostBackend):
+    """Keeps every row of logits that a token was drawn from, by request."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.recorded = defaultdict(list)
+
+    def draw_tokens(self, chunks):
+        rows = {
+            request: [torch.tensor(logits.whole(row)) for logits, row in its_rows]
+            for request, its_rows in self.rows.items()
+        }
+        results = super().draw_tokens(chunks)
+        for chunk, result in zip(chunks, results, strict=True):
+            self.recorded[chunk.request.id] += rows.get(chunk.request, [])[: 1 + len(result.then)]
+        return results
+
+
+def cpu_driver(
+    folder,
+    variant=BEST,
+    dtype="auto",
+    threads=2,
+    rope_scaling=None,
+    format=None,
+    cache_dtype="float32",
+    **limits,
+):
+    shape = read_architecture(folder, rope_scaling)
+    limits = limits_for(shape, **limits)
+    plan = Plan(limits, variant, threads, format, cache_dtype)
+    device = load_device(shape, Weights(folder, dtype), plan, Collectives())
+    return Driver(RecordingBackend(limits, shape.vocab_size, device, variant is None))
+
+
+class Driver:
+    def __init__(self, backend, model=None):
+        self.backend = backend
+        self.notes = Notes()
+        self.engine = Engine("engine", "detokenizer", backend, Guides(model), self.notes)
+        self.outputs = defaultdict(list)
+
+    def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):
+        sampling = Sampling(max_tokens=max_tokens, **sampling)
+        self.engine.handle(Submit(id, list(prompt), sampling, NO_TEXT, tenant, tenant, [*output]))
+
+    def submit_choices(self, ids, prompt, max_tokens, tenant="", **sampling):
+        """Each choice's seed is its index."""
+        submit = Submit(ids[0], list(prompt), Sampling(max_tokens=max_tokens, **sampling), NO_TEXT)
+        submit.siblings = [Sibling(id, seed) for seed, id in enumerate(ids)][1:]
+        submit.tenant = submit.cache_salt = tenant
+        self.engine.handle(submit)
+
+    def probe(self, id):
+        self.engine.handle(Submit(id, [1], Sampling(max_tokens=1), NO_TEXT, "probe", probe=True))
+
+    def step(self):
+        for _, report in self.engine.work():
+            for output in report.outputs:
+                self.outputs[output.id].append(output)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.engine.busy:
+                return
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def run(self, id, prompt, max_tokens, **options):
+        self.submit(id, prompt, max_tokens, **options)
+        self.finish()
+        return self.tokens(id)
+
+    def tokens(self, id):
+        return [output.token for output in self.outputs[id] if output.token is not None]
+
+    def cached(self, id):
+        return self.outputs[id][-1].cached_tokens
+
+    def logits(self, id):
+        return torch.stack(self.backend.recorded[id])
+
+    def scores(self, id):
+        return [score for output in self.outputs[id] for score in output.scores or ()]

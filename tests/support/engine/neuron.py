@@ -1,0 +1,46 @@
+"""Puts the stand-in where the Neuron SDK would be."""
+
+import os
+import subprocess
+import sys
+
+from pipeline.platforms.neuron import SDK_VERSIONS
+from tests.support.server import ROOT
+
+STAND_IN = ROOT / "tests/stand_in"
+
+
+def sdk_environment(folder, cores=None, **versions):
+    """`folder` gets the packages' metadata, the artifacts and the stand-in's log."""
+    site = folder / "site"
+    for name, version in (SDK_VERSIONS | versions).items():
+        if name != "torch":
+            (info := site / f"{name.replace('-', '_')}-0.dist-info").mkdir(
+                parents=True, exist_ok=True
+            )
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, (STAND_IN, site))),
+        "PIPELINE_ARTIFACT_DIR": str(folder / "artifacts"),
+        "PIPELINE_SKIP_SELF_TEST": "1",  # which stress/test_first_use.py runs
+        "SPT_NOENV": "1",  # or a process's title overwrites the environment that others can read
+        "STAND_IN_LOG": str(folder / "sdk.log"),
+        "NEURON_RT_VISIBLE_CORES": f"0-{cores - 1}" if cores else "",
+    }
+
+
+def sdk_events(folder):
+    """Each is a pid and what happened in it."""
+    lines = (folder / "sdk.log").read_text().splitlines()
+    return [(int(pid), event) for pid, event in (line.split(" ", 1) for line in lines)]
+
+
+def command(*arguments, env=None, cwd=None):
+    return subprocess.run(
+        [sys.executable, ROOT / "launch.py", *map(str, arguments)],
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
