@@ -24,28 +24,28 @@ WORDS = ["river", "stone", "Überall", "数", "light", "seven", "and", "of", "\n
 SCRIPT = {"version": 1, "replies": [{"when": "scripted", "say": "ď你好🌶 naïve " * 12}]}
 
 
-def random_body(chance: random.Random) -> Body:
+def random_body(rng: random.Random) -> Body:
     """Whatever has state that a restart must rebuild: seeds, held text, echoes and token counts."""
-    prompt = " ".join(chance.choices(WORDS, k=chance.choice([1, 20, 400])))
-    prompt += " scripted" * (chance.random() < 0.25)
-    body: Body = {"max_tokens": chance.randint(1, 300), "n": chance.choice([1, 1, 1, 2])}
-    body |= chance.choice([{"temperature": 0}, {"temperature": 1, "seed": chance.randrange(99)}])
-    if chance.random() < 0.5:
-        body["stop"] = chance.sample(["ing the", "qu", "tions", "e z", "好🌶 x", "ly s"], 3)
-        body["min_tokens"] = chance.randint(0, body["max_tokens"] // 2)
-    if chance.random() < 0.5:
+    prompt = " ".join(rng.choices(WORDS, k=rng.choice([1, 20, 400])))
+    prompt += " scripted" * (rng.random() < 0.25)
+    body: Body = {"max_tokens": rng.randint(1, 300), "n": rng.choice([1, 1, 1, 2])}
+    body |= rng.choice([{"temperature": 0}, {"temperature": 1, "seed": rng.randrange(99)}])
+    if rng.random() < 0.5:
+        body["stop"] = rng.sample(["ing the", "qu", "tions", "e z", "好🌶 x", "ly s"], 3)
+        body["min_tokens"] = rng.randint(0, body["max_tokens"] // 2)
+    if rng.random() < 0.5:
         return body | {"messages": [{"role": "user", "content": prompt}]}
-    return body | {"prompt": prompt, "echo": chance.random() < 0.3}
+    return body | {"prompt": prompt, "echo": rng.random() < 0.3}
 
 
 async def run(
-    server: LocalServer, bodies: list[Body], concurrency: int, kills: int, chance: random.Random
+    server: LocalServer, bodies: list[Body], concurrency: int, kills: int, rng: random.Random
 ) -> tuple[list[Trace], list[tuple[str, int]]]:
     """Returns the streams, and each kill's role with the number of streams that were open."""
     moments: list[int] = []  # each kill comes as one of the streams starts
     for _ in range(kills):  # some hit while the last is still being mended
-        again = moments and chance.random() < 0.25
-        moments.append(moments[-1] if again else chance.randrange(len(bodies)))
+        again = moments and rng.random() < 0.25
+        moments.append(moments[-1] if again else rng.randrange(len(bodies)))
     slots, tasks, killed = asyncio.Semaphore(concurrency), [], []
     async with open_session() as session:
         for index, body in enumerate(tqdm(bodies, leave=False, disable=None)):
@@ -56,8 +56,8 @@ async def run(
             )
             tasks[-1].add_done_callback(lambda _: slots.release())
             for _ in range(moments.count(index)):
-                await asyncio.sleep(chance.choice([0, 0.002, 0.1]))
-                role, still_open = chance.choice(ROLES), sum(not task.done() for task in tasks)
+                await asyncio.sleep(rng.choice([0, 0.002, 0.1]))
+                role, still_open = rng.choice(ROLES), sum(not task.done() for task in tasks)
                 await server.kill(session, role)
                 killed.append((role, still_open))
         return await asyncio.gather(*tasks), killed
@@ -84,17 +84,17 @@ def main() -> int:
     local_server.add_arguments(parser)
     arguments = parser.parse_args()
 
-    chance = random.Random(arguments.seed)
-    bodies = [random_body(chance) for _ in range(arguments.streams)]
+    rng = random.Random(arguments.seed)
+    bodies = [random_body(rng) for _ in range(arguments.streams)]
     with tempfile.NamedTemporaryFile("w", suffix=".json") as script:
         json.dump(SCRIPT, script)
         script.flush()
         flags = ["--device", "fake", "--fake-step-ms", "2", "--fake-script", script.name]
         flags += ["--log-level", "error", *arguments.flags]
         with local_server.local_server(arguments.model_dir, flags) as server:
-            expected, _ = uvloop.run(run(server, bodies, arguments.concurrency, 0, chance))
+            expected, _ = uvloop.run(run(server, bodies, arguments.concurrency, 0, rng))
             actual, killed = uvloop.run(
-                run(server, bodies, arguments.concurrency, arguments.kills, chance)
+                run(server, bodies, arguments.concurrency, arguments.kills, rng)
             )
 
     found = differences(expected, actual)

@@ -41,20 +41,20 @@ TASKS = {
 }
 
 
-def completion(chance: random.Random, prompt_tokens: int, output_tokens: int) -> dict[str, Any]:
-    prompt = chance.choices(TOKEN_IDS, k=prompt_tokens)
+def completion(rng: random.Random, prompt_tokens: int, output_tokens: int) -> dict[str, Any]:
+    prompt = rng.choices(TOKEN_IDS, k=prompt_tokens)
     return {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
 
 
 def gaps(start: Start) -> None:
     async def run(server: LocalServer) -> list[Trace]:
         """Four streams, beside one long prompt after another."""
-        chance, url = random.Random(0), f"{server.url}/v1/completions"
+        rng, url = random.Random(0), f"{server.url}/v1/completions"
         async with open_session() as session:
-            bodies = [completion(chance, 64, 150) for _ in range(4)]
+            bodies = [completion(rng, 64, 150) for _ in range(4)]
             streams = asyncio.gather(*(read_stream(session, url, body) for body in bodies))
             while not streams.done():
-                checked([await read_stream(session, url, completion(chance, 1024, 1))])
+                checked([await read_stream(session, url, completion(rng, 1024, 1))])
             return checked(await streams)
 
     with start() as server:
@@ -68,9 +68,9 @@ def gaps(start: Start) -> None:
 def host(start: Start) -> None:
     async def run(server: LocalServer) -> list[float]:
         """All that the engine does between one pass and the next, sockets included."""
-        chance, url, samples = random.Random(0), f"{server.url}/v1/completions", []
+        rng, url, samples = random.Random(0), f"{server.url}/v1/completions", []
         async with open_session() as session:
-            bodies = [completion(chance, 8, 200) for _ in range(64)]
+            bodies = [completion(rng, 8, 200) for _ in range(64)]
             streams = asyncio.gather(*(read_stream(session, url, body) for body in bodies))
             while not streams.done():
                 if (gauges := await server.gauges(session, "engine"))["running"] == 64:
@@ -128,18 +128,18 @@ def drafts(start: Start) -> None:
         async with open_session() as session:
             return await server.gauges(session, "engine")
 
-    with start("--speculative", "ngram") as guessing, start() as plain:
+    with start("--speculative", "ngram") as drafting, start() as plain:
         for task, (prompts, temperature) in TASKS.items():
-            ratios, tokens, before = [], 0, uvloop.run(counts(guessing))
+            ratios, tokens, before = [], 0, uvloop.run(counts(drafting))
             for turn, prompt in enumerate(prompts):  # in pairs, and in either order, against noise
-                order = (guessing, plain)[:: 1 if turn % 2 else -1]
+                order = (drafting, plain)[:: 1 if turn % 2 else -1]
                 traces = {each: uvloop.run(run(each, prompt, temperature)) for each in order}
-                ours, theirs = traces[guessing], traces[plain]
+                ours, theirs = traces[drafting], traces[plain]
                 if ours.texts != theirs.texts:
                     raise SystemExit("the drafts changed the output")
                 ratios.append((theirs.ended - theirs.sent) / (ours.ended - ours.sent))
                 tokens += ours.output_tokens
-            spent = uvloop.run(counts(guessing)) - before
+            spent = uvloop.run(counts(drafting)) - before
             print(
                 f"a task that {task}: {statistics.median(ratios):.2f}x with drafts, of whose "
                 f"{spent['draft_tokens']} tokens {spent['accepted_draft_tokens']} were right, "

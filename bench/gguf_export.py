@@ -10,25 +10,20 @@ from pipeline.checkpoint.families import read_architecture
 
 
 def export(folder: Path, target: Path) -> None:
-    shape = read_architecture(folder)
-    layers, first = len(shape.layers), shape.layers[0]
-    if (
-        shape.network != "llama"
-        or shape.qk_norm
-        or first.window
-        or first.rope.rope_type != "default"
-    ):
+    arch = read_architecture(folder)
+    layers, first = len(arch.layers), arch.layers[0]
+    if arch.network != "llama" or arch.qk_norm or first.window or first.rope.rope_type != "default":
         raise SystemExit("only a plain Llama can be converted here: give your own file with --gguf")
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_tokenizer_model("none")
     for key, value in {
-        "vocab_size": shape.vocab_size,
-        "context_length": shape.max_positions,
+        "vocab_size": arch.vocab_size,
+        "context_length": arch.max_positions,
         "block_count": layers,
-        "embedding_length": shape.hidden_size,
+        "embedding_length": arch.hidden_size,
         "feed_forward_length": first.mlp_size,
-        "attention.head_count": shape.heads,
+        "attention.head_count": arch.heads,
         "attention.head_count_kv": first.kv_heads,
         "attention.key_length": first.head_size,
         "attention.value_length": first.head_size,
@@ -36,7 +31,7 @@ def export(folder: Path, target: Path) -> None:
     }.items():
         writer.add_uint32(f"llama.{key}", value)
     writer.add_rope_freq_base(first.rope.rope_theta)
-    writer.add_layer_norm_rms_eps(shape.norm_epsilon)
+    writer.add_layer_norm_rms_eps(arch.norm_epsilon)
 
     # RoPE pairs channel i with i + half in the checkpoint, and with its neighbour in llama.cpp.
     pairing = torch.arange(first.head_size).view(2, -1).T.flatten()

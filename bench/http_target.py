@@ -37,7 +37,7 @@ class HttpTarget:
 
     async def _run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
         slots = asyncio.Semaphore(workload.requests if workload.rate else workload.concurrency)
-        chance = random.Random(seed)
+        rng = random.Random(seed)
 
         async def send(prompt: list[int]) -> Trace:
             async with slots:
@@ -50,7 +50,7 @@ class HttpTarget:
             for prompt in workload.prompts(seed):
                 if workload.rate:
                     await asyncio.sleep(due - time.perf_counter())
-                    due += chance.expovariate(workload.rate)
+                    due += rng.expovariate(workload.rate)
                 tasks.append(asyncio.create_task(send(prompt)))
             return await asyncio.gather(*tasks)
 

@@ -86,20 +86,18 @@ def measure_gpu() -> Rates:
     return Rates(memory.nbytes / least_time(memory.sum), products, products, kv_value_bytes=2)
 
 
-def least_seconds(
-    workload: Workload, shape: Architecture, weight_bytes: int, rates: Rates
-) -> float:
+def least_seconds(workload: Workload, arch: Architecture, weight_bytes: int, rates: Rates) -> float:
     """With every batch full. A step takes its reading or its arithmetic, whichever is longer."""
     bandwidth, floats, integers, kv_value_bytes = rates
     linear = integers if weight_bytes == 1 else floats
-    head = shape.vocab_size * shape.hidden_size
-    body = shape.parameters() - head * (1 if shape.tied_head else 2)
-    attention = sum(2 * shape.heads * layer.head_size for layer in shape.layers)
+    head = arch.vocab_size * arch.hidden_size
+    body = arch.parameters() - head * (1 if arch.tied_head else 2)
+    attention = sum(2 * arch.heads * layer.head_size for layer in arch.layers)
 
     def arithmetic(start: int, end: int) -> float:
         return (end - start) * (body / linear + attention * (start + end) / 2 / floats)
 
-    token_bytes = kv_value_bytes * shape.kv_values_per_token(None)
+    token_bytes = kv_value_bytes * arch.kv_values_per_token(None)
     shared, width = workload.shared_tokens, workload.concurrency
     prompt = shared + workload.prompt_tokens
     seconds = arithmetic(0, shared) + workload.requests * arithmetic(shared, prompt)
@@ -117,7 +115,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--bfloat16", action="store_true", help="a CPU with --dtype bfloat16")
     arguments = parser.parse_args()
-    shape = read_architecture(locate_model(arguments.model_dir, "config"))
+    arch = read_architecture(locate_model(arguments.model_dir, "config"))
     rates = measure_gpu() if arguments.device == "cuda" else measure_cpu(arguments.bfloat16)
     print(
         f"{rates.bytes_read / 1e9:.1f} GB/s, {rates.multiply_adds / 5e8:.0f} GFLOP/s, "
@@ -127,7 +125,7 @@ def main() -> None:
     for name in ("single", "batch", "prefill", "prefix"):
         for weights, size in (("16-bit", 2), ("int8", 1)):
             each = NAMED[name]
-            rate = each.requests / least_seconds(each, shape, size, rates)
+            rate = each.requests / least_seconds(each, arch, size, rates)
             taken = rate * (each.shared_tokens + each.prompt_tokens)
             print(f"{name:<10}{weights:<8}{rate * each.output_tokens:>10.1f}{taken:>10.0f}")
 

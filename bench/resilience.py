@@ -19,20 +19,20 @@ from pipeline.supervisor.listener import raise_open_file_limit
 from streaming import checked, open_session, read_stream
 from workloads import Trace
 
-chance = random.Random(0)
+rng = random.Random(0)
 
 
 def completion(
     server: LocalServer, session: aiohttp.ClientSession, output_tokens: int, **fields: object
 ) -> Coroutine[Any, Any, Trace]:
-    prompt = chance.choices(range(1000, 20000), k=64)
+    prompt = rng.choices(range(1000, 20000), k=64)
     body = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
     return read_stream(session, f"{server.url}/v1/completions", body | fields)
 
 
 def words() -> str:
     """64 tokens of text, so that a request passes through every stage."""
-    return "".join(chance.choices([" river", " stone", " light", " and", " of", " the"], k=64))
+    return "".join(rng.choices([" river", " stone", " light", " and", " of", " the"], k=64))
 
 
 async def pause(server: LocalServer) -> None:
@@ -91,10 +91,10 @@ async def memory(server: LocalServer) -> None:
 
     async def client(requests: int) -> None:
         for _ in range(requests):
-            kind = chance.choice(kinds)
+            kind = rng.choice(kinds)
             outcome = "aborted"
             with suppress(TimeoutError):
-                async with asyncio.timeout(chance.random() / 20 if kind is abandoned else None):
+                async with asyncio.timeout(rng.random() / 20 if kind is abandoned else None):
                     trace = await completion(server, session, 8, **kind)
                 outcome = "refused" if trace.status in (400, 429) else "served"
                 checked([trace] * (outcome == "served"))
@@ -115,7 +115,7 @@ async def fairness(server: LocalServer) -> None:
 
     async def heavy_client(session: aiohttp.ClientSession) -> None:
         while True:
-            trace = await completion(server, session, chance.randint(64, 192), prompt=words())
+            trace = await completion(server, session, rng.randint(64, 192), prompt=words())
             await asyncio.sleep(1 if trace.status == 429 else 0)
 
     medians = []
@@ -130,7 +130,7 @@ async def fairness(server: LocalServer) -> None:
             for _ in range(20):
                 [trace] = checked([await completion(server, light, 4, prompt=words())])
                 waits.append(trace.arrivals[0] - trace.sent)
-                await asyncio.sleep(chance.random())
+                await asyncio.sleep(rng.random())
             medians.append(statistics.median(waits))
             print(
                 f"light key's first token beside {name} ({waiting} waiting): "

@@ -25,13 +25,13 @@ async def chats(server: LocalServer, concurrency: int) -> list[Trace]:
     slots = asyncio.Semaphore(concurrency)
     system = "".join(random.Random("system").choices(WORDS, k=200))
 
-    async def chat(chance: random.Random) -> list[Trace]:
+    async def chat(rng: random.Random) -> list[Trace]:
         messages, traces = [{"role": "system", "content": system}], []
         for _ in range(TURNS):
-            text = "".join(chance.choices(WORDS, k=chance.randint(10, 120)))
+            text = "".join(rng.choices(WORDS, k=rng.randint(10, 120)))
             messages.append({"role": "user", "content": text})
-            body = {"messages": messages, "max_tokens": chance.randint(10, 60), "temperature": 0}
-            await asyncio.sleep(chance.random() / 5)
+            body = {"messages": messages, "max_tokens": rng.randint(10, 60), "temperature": 0}
+            await asyncio.sleep(rng.random() / 5)
             async with slots:
                 traces.append(await read_stream(session, f"{server.url}/v1/chat/completions", body))
             messages.append({"role": "assistant", "content": traces[-1].texts[0]})

@@ -19,20 +19,27 @@ from pipeline.commands.flags import parse_command
 from pipeline.detok_proc.__main__ import main as detokenizer
 from pipeline.engine_proc.__main__ import main as engine
 from pipeline.frontend.server import serve_http
-from pipeline.ipc.stage import SUPERVISOR, Assignment, Reception
+from pipeline.ipc.stage import SUPERVISOR, FrontendArgs, ProcessArgs
 from pipeline.ipc.transport import Mailbox
 from pipeline.messages.base import Role
-from pipeline.messages.control import Found, Heartbeat, Progress, Ready
+from pipeline.messages.control import FrontendStatus, Heartbeat, ModelLoaded, Ready
 from pipeline.messages.inboxes import ToDetokenizer, ToEngine, ToFrontend, ToSupervisor, ToTokenizer
-from pipeline.messages.status import Capacity, CopyStatus, ModelStatus, Process, Replica, Status
+from pipeline.messages.status import (
+    Capacity,
+    InstanceStatus,
+    ModelStatus,
+    ProcessStatus,
+    ReplicaStatus,
+    Status,
+)
 from pipeline.planning.memory import InUse, fit
 from pipeline.storage import in_flight
 from pipeline.supervisor.listener import listen, url_of
-from pipeline.supervisor.models.placement import Cores
-from pipeline.supervisor.models.resolve import find_model, settle_models
+from pipeline.supervisor.models.placement import DeviceAllocator
+from pipeline.supervisor.models.resolve import find_model, resolve_models
 from pipeline.tokenizer_proc.__main__ import main as tokenizer
 
-STAGES: dict[Role, tuple[Callable[[Assignment, Mailbox[Any]], None], Any]] = {
+STAGES: dict[Role, tuple[Callable[[ProcessArgs, Mailbox[Any]], None], Any]] = {
     "frontend": (lambda *given: uvloop.run(serve_http(*given)), ToFrontend),
     "tokenizer": (tokenizer, ToTokenizer),
     "engine": (engine, ToEngine),
@@ -41,20 +48,20 @@ STAGES: dict[Role, tuple[Callable[[Assignment, Mailbox[Any]], None], Any]] = {
 
 
 def main(folder: str) -> None:
-    config = settle_models(parse_command(sys.argv[1:], {}).config)
+    config = resolve_models(parse_command(sys.argv[1:], {}).config)
     settings, model = find_model(config.models[0].settings)
-    cores = Cores(config)
+    cores = DeviceAllocator(config)
     settings, _ = fit(config, settings, model.architecture, InUse(), gpus=cores.gpus)
     os.environ.update(cores.assign(settings, [], [])[0].environment)
     listener = listen(settings.host, settings.port)
-    reception = Reception(config.models, 0, listener.fileno(), -1)
+    frontend_args = FrontendArgs(config.models, 0, listener.fileno(), -1)
     peers: dict[Role, list[str]] = {role: [role] for role in STAGES}
     for role, (run, accepts) in STAGES.items():
         subject, file = (
-            reception if role == "frontend" else model,
+            frontend_args if role == "frontend" else model,
             machine.shared_memory(in_flight.SIZE),
         )
-        task = Assignment(role, role, peers | {"rank": []}, folder, settings, subject, file)
+        task = ProcessArgs(role, role, peers | {"rank": []}, folder, settings, subject, file)
         threading.Thread(
             target=run, args=[task, Mailbox(folder, role, accepts)], daemon=True
         ).start()
@@ -68,16 +75,18 @@ def main(folder: str) -> None:
                 case Heartbeat(name, load):
                     loads[name] = load
                 case Ready(_, Capacity() as capacity):
-                    replica = Replica("engine", "detokenizer", "ready")
-                    status.copies = {1: CopyStatus(capacity, ["tokenizer"], [replica])}
+                    replica = ReplicaStatus("engine", "detokenizer", "ready")
+                    status.instances = {1: InstanceStatus(capacity, ["tokenizer"], [replica])}
                     status.models = {model.names[0]: ModelStatus("loaded", 1)}
                     status.started, status.revision = True, 1
-                    found = Found(1, msgspec.Raw(msgspec.msgpack.encode(model)))
+                    found = ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model)))
                     mailbox.send("frontend", found)
-                case Progress(_, 1) if not announced:
+                case FrontendStatus(_, 1) if not announced:
                     print(f"Serving at {url_of(listener, 'http')}/v1", flush=True)
                     announced = True
-        status.processes = [Process(x, os.getpid(), None, 0, 0, loads.get(x, {})) for x in STAGES]
+        status.processes = [
+            ProcessStatus(x, os.getpid(), None, 0, 0, loads.get(x, {})) for x in STAGES
+        ]
         mailbox.send("frontend", status)
 
 

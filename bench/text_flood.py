@@ -23,13 +23,13 @@ WORDS = [" river", " stone", " Überall", " 数", " light", " seven", " and", " 
 
 def heavy_bodies() -> list[bytes]:
     """Chats that nearly fill the context, and prompts that pass it, all with long stop lists."""
-    chance, bodies = random.Random(0), []
+    rng, bodies = random.Random(0), []
     for index in range(32):
         turns = [
-            {"role": role, "content": "".join(chance.choices(WORDS, k=8 if index % 4 else 400))}
+            {"role": role, "content": "".join(rng.choices(WORDS, k=8 if index % 4 else 400))}
             for role in ["user", "assistant"] * 160 + ["user"]
         ]
-        stop = ["".join(chance.choices(WORDS, k=100)) for _ in range(256)]
+        stop = ["".join(rng.choices(WORDS, k=100)) for _ in range(256)]
         bodies.append(json.dumps({"messages": turns, "stop": stop, "max_tokens": 8}).encode())
     return bodies
 

@@ -32,11 +32,9 @@ class Workload:
 
     def prompts(self, seed: int) -> list[list[int]]:
         """They differ between workloads and seeds, so that no run hits an earlier run's cache."""
-        chance = random.Random(f"{self.name} {seed}")
-        shared = chance.choices(TOKEN_IDS, k=self.shared_tokens)
-        return [
-            shared + chance.choices(TOKEN_IDS, k=self.prompt_tokens) for _ in range(self.requests)
-        ]
+        rng = random.Random(f"{self.name} {seed}")
+        shared = rng.choices(TOKEN_IDS, k=self.shared_tokens)
+        return [shared + rng.choices(TOKEN_IDS, k=self.prompt_tokens) for _ in range(self.requests)]
 
 
 NAMED = {

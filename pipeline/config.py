@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 Name = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
-Patience = Annotated[float, Meta(ge=1, le=1e7)]  # several heartbeats, at least
+Timeout = Annotated[float, Meta(ge=1, le=1e7)]  # several heartbeats, at least
 Gibibytes = Annotated[float, Meta(gt=0, le=2**20)]
 Rate = Annotated[int, Meta(ge=1, le=2**48)]
 
@@ -105,7 +105,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         Seconds | None, about("seconds after which a generation ends with what it has")
     ] = None
     step_timeout: Annotated[
-        Patience, about("seconds in one step after which the engine is restarted")
+        Timeout, about("seconds in one step after which the engine is restarted")
     ] = 300.0
     fake_step_ms: Annotated[
         float, Meta(ge=0, le=3_600_000), about("how long a step takes on the fake device")
@@ -143,7 +143,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         Seconds, about("seconds that a client may take to send a request, or go without reading")
     ] = 60.0
     freeze_timeout: Annotated[
-        Patience, about("seconds of silence after which a stage is restarted")
+        Timeout, about("seconds of silence after which a stage is restarted")
     ] = 10.0
     grace_seconds: Annotated[
         float, Meta(ge=0, le=1e7), about("how long open requests get to finish after a stop signal")
@@ -182,7 +182,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     open_metrics: Annotated[bool, about("let /metrics be read without a key")] = False
 
 
-class Declared(Struct, frozen=True):
+class ModelEntry(Struct, frozen=True):
     """A model that the server may load."""
 
     settings: Settings
@@ -195,8 +195,8 @@ class Declared(Struct, frozen=True):
 
 class Config(Struct, frozen=True):
     server: Settings
-    models: tuple[Declared, ...]
+    models: tuple[ModelEntry, ...]
 
     @classmethod
     def of_one_model(cls, settings: Settings) -> Self:
-        return cls(settings, (Declared(settings),))
+        return cls(settings, (ModelEntry(settings),))

@@ -60,9 +60,11 @@ def gemma(tmp_path_factory):
 @pytest.fixture(scope="session")
 def markups(smollm, tmp_path_factory):
     """A folder without weights for each format of tool calls."""
-    from tests.support.text.chat_formats import FORMATS, write_markup
+    from tests.support.text.chat_formats import FORMATS, write_chat_format
 
-    return {name: write_markup(tmp_path_factory.mktemp(name), smollm, name) for name in FORMATS}
+    return {
+        name: write_chat_format(tmp_path_factory.mktemp(name), smollm, name) for name in FORMATS
+    }
 
 
 @pytest.fixture(scope="session")

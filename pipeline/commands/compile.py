@@ -12,7 +12,7 @@ from pipeline.supervisor.models.resolve import for_neuron, place, require_sdk
 def compile_model(settings: Settings, folder: Path) -> None:
     settings = for_neuron(settings)
     require_sdk()
-    shape = read_architecture(folder, settings.rope_scaling)
-    settings = place(settings, shape, here=False)
-    model_file = ensure_artifact(settings, str(folder.absolute()), make_plan(settings, shape))
+    arch = read_architecture(folder, settings.rope_scaling)
+    settings = place(settings, arch, here=False)
+    model_file = ensure_artifact(settings, str(folder.absolute()), make_plan(settings, arch))
     print(f"Compiled for --tensor-parallel-size {settings.ranks}: {model_file.parent}")

@@ -16,7 +16,7 @@ from pipeline.commands.values import TYPES, convert, describe, nearest, split_li
 from pipeline.config import (
     ACCESS_SETTINGS,
     Config,
-    Declared,
+    ModelEntry,
     ModelSettings,
     Name,
     Settings,
@@ -64,7 +64,7 @@ class Layers:
             own = dict(table)
             own["served_model_name"] = name, *own.pop("aliases", ())
             at_start = own.pop("load_at_start", True)
-            models.append(Declared(Settings(**self.top | own | given), at_start))
+            models.append(ModelEntry(Settings(**self.top | own | given), at_start))
             if not models[-1].settings.model_dir:
                 raise StartupError(f"{_table(name)} has no model_dir")
         return Config(server, tuple(models))

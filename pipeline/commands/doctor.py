@@ -13,7 +13,7 @@ from pipeline.config import Settings, flag_for
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.planning import limits
-from pipeline.planning.neuron import RESERVED_BYTES, Plan, make_plan
+from pipeline.planning.neuron import RESERVED_BYTES, NeuronPlan, make_plan
 from pipeline.platforms import neuron
 from pipeline.platforms.neuron import CORE_BYTES, INSTANCES, SDK_VERSIONS
 from pipeline.supervisor.models.resolve import for_neuron, place, workable_sizes
@@ -61,20 +61,20 @@ def _report_fit(settings: Settings) -> bool:
     if not (settings.instance_type or neuron.visible_cores()):
         raise StartupError(f"name the machine with --instance-type: {', '.join(INSTANCES)}")
     folder = locate_model(settings.model_dir, "config")
-    shape = read_architecture(folder, settings.rope_scaling)
-    chosen = place(settings, shape, here=False).ranks
+    arch = read_architecture(folder, settings.rope_scaling)
+    chosen = place(settings, arch, here=False).ranks
     limits.log.setLevel(logging.ERROR)  # the table shows a shortened context
 
     print(
-        f"\n{settings.model_dir}: {shape.parameters() / 1e9:.1f} billion parameters, on "
+        f"\n{settings.model_dir}: {arch.parameters() / 1e9:.1f} billion parameters, on "
         f"{settings.instance_type or 'this host'}.\nEstimates for each core of {CORE_BYTES // GIB} "
         f"GiB, with {RESERVED_BYTES // GIB} GiB kept for code and scratch:\n\n"
         "cores  weights GiB  KV cache GiB  context  full contexts cached"
     )
     plans = {}
-    for size in workable_sizes(settings, shape, here=False):
+    for size in workable_sizes(settings, arch, here=False):
         try:
-            plan = plans[size] = make_plan(replace(settings, tensor_parallel_size=size), shape)
+            plan = plans[size] = make_plan(replace(settings, tensor_parallel_size=size), arch)
         except StartupError as error:
             print(f"{size:>5}  no: {error}")
         else:
@@ -92,7 +92,7 @@ def _report_fit(settings: Settings) -> bool:
     return True
 
 
-def _advise(settings: Settings, plan: Plan) -> None:
+def _advise(settings: Settings, plan: NeuronPlan) -> None:
     if instance := INSTANCES.get(settings.instance_type or ""):
         plan.check_host((instance.host_gib * GIB - SYSTEM_BYTES) // settings.data_parallel_size)
     flags = {

@@ -2,20 +2,22 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.detok_proc.detokenizer import Detokenizer
-from pipeline.ipc.stage import SUPERVISOR, Assignment, run_child, serve
+from pipeline.ipc.stage import SUPERVISOR, ProcessArgs, run_child, serve
 from pipeline.ipc.transport import Mailbox
 from pipeline.messages.control import Ready
 from pipeline.messages.inboxes import ToDetokenizer
 from pipeline.text.vocabulary import read_vocabulary
 
 
-def main(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
-    model = assignment.model
+def main(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
+    model = args.model
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
-    [engine] = assignment.peers["engine"]
-    stage = Detokenizer(assignment.name, engine, vocabulary, model.markup, assignment.open_notes())
-    mailbox.send(SUPERVISOR, Ready(assignment.name))
-    serve(stage, mailbox, assignment.name)
+    [engine] = args.peers["engine"]
+    stage = Detokenizer(
+        args.name, engine, vocabulary, model.chat_format, args.open_in_flight_record()
+    )
+    mailbox.send(SUPERVISOR, Ready(args.name))
+    serve(stage, mailbox, args.name)
 
 
 if __name__ == "__main__":

@@ -17,12 +17,12 @@ from pipeline.detok_proc.stop_strings import StopList
 from pipeline.detok_proc.text import TextStream
 from pipeline.ipc.stage import SUPERVISOR, Outgoing, Stage
 from pipeline.messages.base import frontend_of
-from pipeline.messages.control import Paired, Replaced
+from pipeline.messages.control import PeerUpdated, ProcessReplaced
 from pipeline.messages.inboxes import ToDetokenizer
-from pipeline.messages.outputs import Delta, Deltas, Opened, Output, Part, Step
+from pipeline.messages.outputs import Delta, Deltas, NewSequence, Output, Part, StepOutput
 from pipeline.messages.requests import TextOptions
-from pipeline.storage.in_flight import Notes
-from pipeline.text.chat_format import Markup
+from pipeline.storage.in_flight import InFlightRecord
+from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -54,13 +54,18 @@ class _Choice:
 
 class Detokenizer(Stage[ToDetokenizer]):
     def __init__(
-        self, name: str, engine: str, vocabulary: Vocabulary, markup: Markup, notes: Notes
+        self,
+        name: str,
+        engine: str,
+        vocabulary: Vocabulary,
+        chat_format: ChatFormat,
+        in_flight_record: InFlightRecord,
     ) -> None:
         self._name = name
         self._engine = engine
         self._vocabulary = vocabulary
-        self._symbols = Symbols(markup, vocabulary)
-        self._notes = notes
+        self._symbols = Symbols(chat_format, vocabulary)
+        self._in_flight_record = in_flight_record
         self._options = msgspec.msgpack.Decoder(TextOptions)
         self._choices: dict[str, _Choice] = {}
         self._behind: deque[_Request] = deque()  # those with a backlog, which take turns
@@ -71,23 +76,23 @@ class Detokenizer(Stage[ToDetokenizer]):
     def busy(self) -> bool:
         return bool(self._behind)
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         return {"streams": len(self._choices)}
 
     def handle(self, message: ToDetokenizer) -> Outgoing:
         match message:
-            case Step(self._engine):  # a dead engine's last steps can come after the news
+            case StepOutput(self._engine):  # a dead engine's last steps can come after the news
                 was_behind = bool(self._behind)
                 if message.opened:
                     self._open(message.opened)
                 self._read(message.outputs)
                 # Steps that have piled up must not each wait for a slice.
                 return self.work() if self._behind and not was_behind else self._send()
-            case Replaced("engine", self._engine, successor):
+            case ProcessReplaced("engine", self._engine, successor):
                 self._engine = successor
                 self._choices.clear()
                 self._behind.clear()
-                return [(SUPERVISOR, Paired(self._name, successor))]
+                return [(SUPERVISOR, PeerUpdated(self._name, successor))]
         return ()
 
     def work(self) -> Outgoing:
@@ -98,16 +103,16 @@ class Detokenizer(Stage[ToDetokenizer]):
         return self._send()
 
     def _send(self) -> Outgoing:
-        self._notes.write({})
+        self._in_flight_record.write({})
         outgoing = [(frontend, Deltas(its_own)) for frontend, its_own in self._deltas.items()]
         self._deltas.clear()
         self._echoed = 0
         return outgoing
 
-    def _open(self, opened: list[Opened]) -> None:
+    def _open(self, opened: list[NewSequence]) -> None:
         request, options = None, None
         for each in opened:
-            self._notes.write({each.id: len(each.output)})
+            self._in_flight_record.write({each.id: len(each.output)})
             try:
                 if request is None or each.text_options != options:
                     request = _Request(self._vocabulary, self._options.decode(each.text_options))
@@ -169,7 +174,7 @@ class Detokenizer(Stage[ToDetokenizer]):
         for start in range(0, len(output), TOKENS_AT_A_TIME):
             if start:
                 yield
-            self._notes.write({choice.id: len(output)})
+            self._in_flight_record.write({choice.id: len(output)})
             for token in output[start : start + TOKENS_AT_A_TIME]:
                 choice.stream.push(token, None)
 
@@ -180,7 +185,7 @@ class Detokenizer(Stage[ToDetokenizer]):
 
     def _push(self, choice: _Choice, output: Output) -> None:
         stream, echo, pieces = choice.stream, choice.unsent_echo, None
-        self._notes.write({output.id: stream.tokens})
+        self._in_flight_record.write({output.id: stream.tokens})
         try:
             if echo:
                 choice.unsent_echo, stream.length, pieces = None, len(echo.text), echo.pieces[:]

@@ -4,16 +4,16 @@ import codecs
 from collections.abc import Iterator
 from itertools import chain
 
-from pipeline.messages.outputs import Score, ScoredPiece
+from pipeline.messages.outputs import PieceLogprobs, TokenLogprobs
 from pipeline.messages.requests import Echo
 from pipeline.text.vocabulary import Vocabulary
 
 TOKENS_AT_A_TIME = 256  # between two chances for other requests
 
 
-def describe(vocabulary: Vocabulary, score: Score, offset: int) -> ScoredPiece:
+def describe(vocabulary: Vocabulary, score: TokenLogprobs, offset: int) -> PieceLogprobs:
     top = [(vocabulary.spelling(token), logprob) for token, logprob in score.top]
-    return ScoredPiece(vocabulary.spelling(score.token), offset, score.logprob, top)
+    return PieceLogprobs(vocabulary.spelling(score.token), offset, score.logprob, top)
 
 
 class EchoedPrompt:
@@ -22,14 +22,16 @@ class EchoedPrompt:
     def __init__(self, vocabulary: Vocabulary, echo: Echo) -> None:
         self.text = ""
         # One for each token, if the prompt is scored. The first has no logprob.
-        self.pieces = [ScoredPiece(vocabulary.spelling(echo.prompt[0]), 0, None, [])] * echo.scored
+        self.pieces = [
+            PieceLogprobs(vocabulary.spelling(echo.prompt[0]), 0, None, [])
+        ] * echo.scored
         self._vocabulary = vocabulary
         self._echo = echo
         self._offsets: list[int] = []
         self._decoding = self._decode()
         self._scoring: Iterator[None] | None = None
 
-    def prepare(self, scores: list[Score] | None = None) -> Iterator[None]:
+    def prepare(self, scores: list[TokenLogprobs] | None = None) -> Iterator[None]:
         """Fills in `text`, and with the prompt's scores `pieces`. Yields now and then to pause."""
         if scores and self._echo.scored:
             self._scoring = self._scoring or self._score(scores)
@@ -57,7 +59,7 @@ class EchoedPrompt:
                 yield
         self.text = "".join(texts) + utf8.decode(b"", True) if echo.text is None else echo.text
 
-    def _score(self, scores: list[Score]) -> Iterator[None]:
+    def _score(self, scores: list[TokenLogprobs]) -> Iterator[None]:
         for score, offset in zip(scores, self._offsets[1:], strict=False):
             self.pieces.append(describe(self._vocabulary, score, min(offset, len(self.text))))
             if not len(self.pieces) % TOKENS_AT_A_TIME:

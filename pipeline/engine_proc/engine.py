@@ -5,16 +5,16 @@ from collections import deque
 from msgspec import structs
 
 from pipeline.engine_proc.backends.base import Backend
-from pipeline.engine_proc.sampling.grammar import Guides
+from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.engine_proc.scheduling.request import Chunk, Request, Result
 from pipeline.engine_proc.scheduling.scheduler import Scheduler
 from pipeline.ipc.stage import SUPERVISOR, Outgoing, Stage
 from pipeline.messages.base import frontend_of
-from pipeline.messages.control import Paired, Replaced, Watch
+from pipeline.messages.control import PeerUpdated, ProcessReplaced, SetProfiling
 from pipeline.messages.inboxes import ToEngine
-from pipeline.messages.outputs import Opened, Output, Step
+from pipeline.messages.outputs import NewSequence, Output, StepOutput
 from pipeline.messages.requests import Abort, Submit
-from pipeline.storage.in_flight import Notes
+from pipeline.storage.in_flight import InFlightRecord
 from pipeline.telemetry.spans import recorder
 
 
@@ -22,18 +22,23 @@ class Engine(Stage[ToEngine]):
     intake_seconds = 0.01  # so that a burst of long prompts does not hold the streams
 
     def __init__(
-        self, name: str, detokenizer: str, backend: Backend, guides: Guides, notes: Notes
+        self,
+        name: str,
+        detokenizer: str,
+        backend: Backend,
+        matchers: GrammarMatchers,
+        in_flight_record: InFlightRecord,
     ) -> None:
         self._name = name
         self._detokenizer = detokenizer
         self._backend = backend
-        self._guides = guides
-        self._notes = notes
+        self._matchers = matchers
+        self._in_flight_record = in_flight_record
         self._awaiting_mask: dict[str, Request] = {}  # their first, or one that was late
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
         self._steps = self._batched = self._batch_size = 0
-        self._report = Step(name, [], [])  # what the detokenizer has not yet been told
+        self._report = StepOutput(name, [], [])  # what the detokenizer has not yet been told
         self._dead_frontends: set[str] = set()  # their last messages can come after the news
 
     @property
@@ -43,38 +48,40 @@ class Engine(Stage[ToEngine]):
             or self._scheduler.has_work
         )
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         own = {"steps": self._steps, "batched_requests": self._batched}
         own["batch_size"] = self._batch_size if self.busy else 0
-        return self._scheduler.load() | self._backend.load() | own
+        return self._scheduler.stats() | self._backend.stats() | own
 
-    def watch(self, watch: Watch) -> None:
-        self._backend.watch(watch)
+    def set_profiling(self, message: SetProfiling) -> None:
+        self._backend.set_profiling(message)
 
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
             case Submit(id) if frontend_of(id) not in self._dead_frontends:
                 for request in Request.submitted(message):
                     output = request.tokens[request.prompt_length :].tolist()
-                    self._report.opened.append(Opened(request.id, message.text_options, output))
+                    self._report.opened.append(
+                        NewSequence(request.id, message.text_options, output)
+                    )
                     self._add(request)
             case Abort(id, finish):
                 if id in self._awaiting_mask:
                     self._report.outputs.append(self._awaiting_mask.pop(id).report(None, finish))
                 elif last := self._scheduler.abort(id, finish):
                     self._report.outputs.append(last)
-            case Replaced("frontend", dead):
+            case ProcessReplaced("frontend", dead):
                 self._dead_frontends.add(dead)
                 for id in [*self._scheduler.ids(), *self._awaiting_mask]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
-            case Replaced("detokenizer", self._detokenizer, successor):
+            case ProcessReplaced("detokenizer", self._detokenizer, successor):
                 self._detokenizer = successor
-                return [(SUPERVISOR, Paired(self._name, successor))]
+                return [(SUPERVISOR, PeerUpdated(self._name, successor))]
         return ()
 
     def work(self) -> Outgoing:
-        if self._guides.in_use:
+        if self._matchers.in_use:
             self._take_masks()
         with recorder.span("schedule"):
             chunks = self._scheduler.schedule()
@@ -83,20 +90,20 @@ class Engine(Stage[ToEngine]):
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
             self._commit()
-        elif not chunks and self._guides.in_use and not self._report.outputs:
-            self._guides.exchange(0.002)  # every request is waiting for its mask
+        elif not chunks and self._matchers.in_use and not self._report.outputs:
+            self._matchers.exchange(0.002)  # every request is waiting for its mask
         if not self._report.outputs:
             return ()
-        report, self._report = self._report, Step(self._name, [], [])
-        if self._guides.in_use:
+        report, self._report = self._report, StepOutput(self._name, [], [])
+        if self._matchers.in_use:
             for output in report.outputs:
                 if output.finish:
-                    self._guides.close(output.id)
+                    self._matchers.close(output.id)
         return [(self._detokenizer, report)]
 
     def _add(self, request: Request) -> None:
         if request.sampling.grammar:
-            request.guide = self._guides.open(
+            request.matcher = self._matchers.open(
                 request.id, request.tenant, request.sampling, request.tokens, request.prompt_length
             )
             self._awaiting_mask[request.id] = request
@@ -105,13 +112,13 @@ class Engine(Stage[ToEngine]):
 
     def _take_masks(self) -> None:
         """Gives the scheduler each request whose mask has come."""
-        self._guides.exchange()
+        self._matchers.exchange()
         for request in list(self._awaiting_mask.values()):
-            if (guide := request.guide) and guide.answered and not request.steps_in_flight:
+            if (matcher := request.matcher) and matcher.answered and not request.steps_in_flight:
                 del self._awaiting_mask[request.id]
-                guide.late = False
-                if guide.failure:
-                    self._report.outputs.append(request.report(None, guide.failure))
+                matcher.late = False
+                if matcher.failure:
+                    self._report.outputs.append(request.report(None, matcher.failure))
                 else:
                     self._scheduler.add(request)
 
@@ -125,7 +132,7 @@ class Engine(Stage[ToEngine]):
             self._backend.forward(chunks)
         if len(self._in_flight) > 1:
             self._commit()  # a draw's penalties and mask depend on the token before it
-        self._guides.begin_step()
+        self._matchers.begin_step()
         with recorder.span("sample"):
             self._backend.sample(chunks)
 
@@ -133,36 +140,38 @@ class Engine(Stage[ToEngine]):
         with recorder.span("wait for the device"):
             results = self._backend.wait()
         with recorder.span("commit"):
-            commit = self._commit_guided if self._guides.in_use else self._scheduler.commit
+            commit = self._commit_constrained if self._matchers.in_use else self._scheduler.commit
             self._report.outputs += commit(self._in_flight.popleft(), results)
         if not self._in_flight:
-            self._notes.write({})
+            self._in_flight_record.write({})
 
-    def _commit_guided(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
+    def _commit_constrained(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
         """Also asks for the next masks, and preempts each request whose mask was late."""
-        guided = [(n, c.request, c.request.guide) for n, c in enumerate(chunks) if c.request.guide]
-        for index, _, guide in guided:
-            if guide.late:
-                results[index] = _without_last_draw(results[index])
+        constrained = [
+            (n, c.request, c.request.matcher) for n, c in enumerate(chunks) if c.request.matcher
+        ]
+        for index, _, matcher in constrained:
+            if matcher.late:
+                results[index] = _without_last_token(results[index])
         outputs = self._scheduler.commit(chunks, results)
         finished = {output.id for output in outputs if output.finish}
-        for _, request, guide in guided:
-            if guide.late and self._scheduler.abort(request.id, "abort"):
+        for _, request, matcher in constrained:
+            if matcher.late and self._scheduler.abort(request.id, "abort"):
                 self._awaiting_mask[request.id] = request
             elif request.id not in finished:
-                guide.prefetch(request.tokens)
-        self._guides.exchange()
+                matcher.prefetch(request.tokens)
+        self._matchers.exchange()
         return outputs
 
     def _note_what_is_in_flight(self) -> None:
         """Within a prompt, the position is negative."""
         chunks = (chunk for step in self._in_flight for chunk in step)
-        self._notes.write(
+        self._in_flight_record.write(
             {c.request.id: c.end - c.drafts - c.request.prompt_length for c in chunks}
         )
 
 
-def _without_last_draw(result: Result) -> Result:
+def _without_last_token(result: Result) -> Result:
     return structs.replace(result, then=result.then[:-1]) if result.then else Result()
 
 

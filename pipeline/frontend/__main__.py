@@ -5,4 +5,4 @@ from pipeline.ipc.stage import run_child
 from pipeline.messages.inboxes import ToFrontend
 
 if __name__ == "__main__":
-    run_child(ToFrontend, lambda assignment, mailbox: uvloop.run(serve_http(assignment, mailbox)))
+    run_child(ToFrontend, lambda args, mailbox: uvloop.run(serve_http(args, mailbox)))

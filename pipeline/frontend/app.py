@@ -22,40 +22,42 @@ from pipeline.frontend.api.responses.routes import responses_routes
 from pipeline.frontend.api.status import describe, describe_status
 from pipeline.frontend.api.systemone import systemone_routes
 from pipeline.frontend.api.ui.routes import ui_routes
-from pipeline.frontend.context import this_visit
+from pipeline.frontend.context import current_context
 from pipeline.frontend.http.auth import Access, may_see_totals
 from pipeline.frontend.http.handlers import json_response
-from pipeline.frontend.http.middleware import ADDED_HEADERS, Observer
-from pipeline.frontend.routing.registry import Switchboard
-from pipeline.storage.shared_counters import Ledger
+from pipeline.frontend.http.middleware import ADDED_HEADERS, MetricsMiddleware
+from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.storage.shared_counters import SharedCounters
 
 
-def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[ASGIApp, Observer]:
+def create_app(
+    registry: ModelRegistry, settings: Settings, counters: SharedCounters
+) -> tuple[ASGIApp, MetricsMiddleware]:
     async def status(request: Request) -> Response:
-        return json_response(describe_status(board, may_see_totals(request.user, settings)))
+        return json_response(describe_status(registry, may_see_totals(request.user, settings)))
 
     async def index(request: Request) -> Response:
-        return json_response(describe(board, settings, routes))
+        return json_response(describe(registry, settings, routes))
 
     async def metrics(request: Request) -> Response:
-        return Metrics(board, observer).response()
+        return Metrics(registry, middleware).response()
 
-    open_routes = [*health_routes(board, settings.freeze_timeout), *ui_routes()]
+    open_routes = [*health_routes(registry, settings.freeze_timeout), *ui_routes()]
     open_paths = {route.path for route in open_routes}
     access = Access(settings, open_paths | {"/metrics"} if settings.open_metrics else open_paths)
     routes = [
-        *openai_routes(board),
-        *responses_routes(board),
-        *anthropic_routes(board),
-        *systemone_routes(board),
-        *plain_routes(board),
-        *admin_routes(board),
+        *openai_routes(registry),
+        *responses_routes(registry),
+        *anthropic_routes(registry),
+        *systemone_routes(registry),
+        *plain_routes(registry),
+        *admin_routes(registry),
         *open_routes,
         Route("/status", status),
         Route("/metrics", metrics),
         Route("/", index),
     ]
-    observer = Observer(routes, board.meters, ledger)
+    middleware = MetricsMiddleware(routes, registry.request_metrics, counters)
     app = Starlette(
         routes=routes,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _error_response),
@@ -80,7 +82,7 @@ def create_app(board: Switchboard, settings: Settings, ledger: Ledger) -> tuple[
         allow_headers=("*",),
         expose_headers=("retry-after", "x-should-retry", *ADDED_HEADERS),
     )
-    return observer.around(with_cors), observer
+    return middleware.around(with_cors), middleware
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -89,7 +91,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = RequestError(message, status=error.status_code, headers=error.headers)
     elif not isinstance(error, RequestError):
         error = RequestError("The server failed unexpectedly. Its log has the cause.", status=500)
-    this_visit().error = error
+    current_context().error = error
     path, status = request.scope["path"], error.status
     body = anthropic_error(error) if path.startswith("/v1/messages") else error_body(error)
     if path == "/v1/systemone" and status == 400:  # as TypeSafe's API answers a bad value

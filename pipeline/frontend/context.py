@@ -32,7 +32,7 @@ BY_STATUS: dict[int, Ending] = {
 
 
 @dataclass(slots=True, eq=False)
-class Visit:
+class RequestContext:
     id: str = ""
     method: str = ""
     route: str = ""
@@ -98,9 +98,9 @@ class Visit:
         return "finished", "length" if stream.reached_a_limit else "stop"
 
 
-current: ContextVar[Visit] = ContextVar("visit")
+current: ContextVar[RequestContext] = ContextVar("visit")
 
 
-def this_visit() -> Visit:
+def current_context() -> RequestContext:
     """Outside an HTTP request, one that nobody reads."""
-    return current.get(None) or Visit()
+    return current.get(None) or RequestContext()

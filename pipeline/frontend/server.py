@@ -17,19 +17,19 @@ from pipeline.frontend.app import create_app
 from pipeline.frontend.http.client_limits import OpenFiles, limit_unsent
 from pipeline.frontend.http.connection import Connection
 from pipeline.frontend.http.writes import Writes
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.ipc.stage import (
     HEARTBEAT_SECONDS,
     SUPERVISOR,
-    Assignment,
-    Reception,
-    obey_watch,
+    FrontendArgs,
+    ProcessArgs,
     send_heartbeat,
+    set_profiling,
 )
 from pipeline.ipc.transport import Mailbox
 from pipeline.machine import runnable_seconds
-from pipeline.messages.control import Heartbeat, Progress, Ready, Watch
-from pipeline.storage.shared_counters import Ledger
+from pipeline.messages.control import FrontendStatus, Heartbeat, Ready, SetProfiling
+from pipeline.storage.shared_counters import SharedCounters
 from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
@@ -42,18 +42,20 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
-    name, settings, reception = assignment.name, assignment.settings, assignment.subject
-    assert isinstance(reception, Reception)
-    ledger = Ledger(reception.ledger_file, reception.seat, settings.frontend_workers)
-    board = Switchboard(name, Config(settings, reception.models), ledger, mailbox.send)
-    listener = socket.socket(fileno=reception.listener)
+async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
+    name, settings, frontend_args = args.name, args.settings, args.subject
+    assert isinstance(frontend_args, FrontendArgs)
+    counters = SharedCounters(
+        frontend_args.counters_file, frontend_args.frontend_index, settings.frontend_workers
+    )
+    registry = ModelRegistry(name, Config(settings, frontend_args.models), counters, mailbox.send)
+    listener = socket.socket(fileno=frontend_args.listener)
     bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
-    app, observer = create_app(board, bound, ledger)
+    app, middleware = create_app(registry, bound, counters)
     Connection.client_timeout = settings.client_timeout
     Connection.writes = Writes()
     Connection.open_files = OpenFiles()
-    Connection.note_refusal = observer.note_refusal
+    Connection.note_refusal = middleware.note_refusal
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -77,21 +79,24 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
 
     def report() -> None:
         nonlocal drained
-        drained |= board.status.draining and not any(each.busy for each in connections)
-        mailbox.send(SUPERVISOR, Progress(name, board.status.revision, board.busy_copies, drained))
+        drained |= registry.status.draining and not any(each.busy for each in connections)
+        mailbox.send(
+            SUPERVISOR,
+            FrontendStatus(name, registry.status.revision, registry.busy_instances, drained),
+        )
 
     def deliver() -> None:
-        revision = board.status.revision
+        revision = registry.status.revision
         # Not while more arrive, or a frontend that is behind would never get to its sockets.
         for message in list(mailbox.receive()):
-            if isinstance(message, Watch):
-                obey_watch(mailbox, message, name, observer.watch)
+            if isinstance(message, SetProfiling):
+                set_profiling(mailbox, message, name, middleware.watch)
             else:
                 with recorder.handling(message):
-                    board.handle(message)
+                    registry.handle(message)
         Connection.writes.flush_soon()
-        server.should_exit = board.shutdown is not None
-        if board.status.revision != revision:
+        server.should_exit = registry.shutdown is not None
+        if registry.status.revision != revision:
             report()
 
     def deliver_or_exit() -> None:
@@ -102,7 +107,7 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
             log.exception("could not handle a message, and so exits to be restarted")
             os._exit(1)
 
-    while not board.status_time:  # after a restart, the server is not "loading"
+    while not registry.status_time:  # after a restart, the server is not "loading"
         mailbox.wait(HEARTBEAT_SECONDS)
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)
@@ -110,10 +115,10 @@ async def serve_http(assignment: Assignment, mailbox: Mailbox[Any]) -> None:
     gc.freeze()  # a full collection of all that is imported would pause the streams
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():
-        observer.catch_up()
+        middleware.catch_up()
         limit_unsent(connections)
         Connection.open_files.make_room()
-        load = board.load() | {"connections": len(connections)}
+        load = registry.stats() | {"connections": len(connections)}
         send_heartbeat(mailbox, Heartbeat(name, load, runnable_seconds()))
         report()
         await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)

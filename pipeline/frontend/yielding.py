@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from pipeline.frontend.context import this_visit
+from pipeline.frontend.context import current_context
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ async def yield_to_streams() -> None:
 
 async def yield_if_large() -> None:
     """Call before a step whose time grows with the current request's body."""
-    if this_visit().body_bytes > LARGE_BYTES:
+    if current_context().body_bytes > LARGE_BYTES:
         await yield_to_streams()
 
 

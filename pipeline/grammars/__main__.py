@@ -13,9 +13,9 @@ import msgspec
 from pipeline import logs
 from pipeline.errors import StartupError
 from pipeline.grammars.broker import Broker
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import Channel, wait
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
         if stage.closed:
             return
         wait([stage], None)
-    matchers = Matchers(msgspec.msgpack.decode(frames[0], type=Model))
+    matchers = GrammarCompiler(msgspec.msgpack.decode(frames[0], type=ModelInfo))
     with suppress(ValueError, StartupError):  # every job then fails, and says why
         matchers.load()
     gc.freeze()  # a collection in a worker would copy every page

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
 from pipeline.grammars.protocol import (
     HEARTBEAT,
@@ -31,7 +31,7 @@ MAX_SPARES, SPARE_MEMORY_BYTES = 4, 16 << 20
 class Broker:
     """Two workers run at once: one for the quick jobs, and one for compiling and slow masks."""
 
-    def __init__(self, matchers: Matchers, stage: Channel) -> None:
+    def __init__(self, matchers: GrammarCompiler, stage: Channel) -> None:
         self._matchers = matchers
         self._stage = stage
         self._decoder: msgspec.msgpack.Decoder[Job | Close] = msgspec.msgpack.Decoder(Job | Close)

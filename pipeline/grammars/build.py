@@ -7,13 +7,13 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from pipeline.errors import RequestError
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import Check
 from pipeline.grammars.relaxing import relax
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import Json
 from pipeline.messages.tokenize import Constraint, Tool
-from pipeline.text.chat_format import LLAMA_CALL, Markup
+from pipeline.text.chat_format import LLAMA_CALL, ChatFormat
 
 # With forcing, llguidance would make a control token of a literal that spells one. Free text is any
 # bytes, since a thinking budget can close the reasoning in the middle of a character.
@@ -22,7 +22,7 @@ TEXT = r"TEXT: /[^\xFF]*/"  # to llguidance, a control token begins with that by
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-def build_grammar(matchers: Matchers, check: Check) -> str:
+def build_grammar(matchers: GrammarCompiler, check: Check) -> str:
     """Raises RequestError, naming the part at fault, unless it compiles."""
     try:
         matchers.load()
@@ -37,7 +37,7 @@ def build_grammar(matchers: Matchers, check: Check) -> str:
     for number, tool in enumerate(tools):
         part = _arguments(matchers, tool, check.loose_tools) | {"name": f"t{number}"}
         parts.append(("tools", f"The schema of {tool.name}", part))
-    lark = {"lark_grammar": _reply_rules(matchers.model.markup, check, tools)}
+    lark = {"lark_grammar": _reply_rules(matchers.model.chat_format, check, tools)}
     grammars = [lark, *(part for _, _, part in parts)]
     if problem := matchers.problem(*grammars):
         for field, subject, part in parts:
@@ -47,39 +47,39 @@ def build_grammar(matchers: Matchers, check: Check) -> str:
     return json.dumps({"grammars": grammars})
 
 
-def _reply_rules(markup: Markup, check: Check, tools: list[Tool]) -> str:
+def _reply_rules(chat_format: ChatFormat, check: Check, tools: list[Tool]) -> str:
     constraint, chat, reasoning = check.constraint, check.chat, check.reasoning
     rules, choices = [TEXT], ["@answer"] if constraint else []
     if chat and tools:
-        rules += _call_rules(markup, tools, chat.parallel and not chat.named)
-        calls = f"{_literal(markup, markup.calls.opening)} calls"
-        if LLAMA_CALL in markup.tokens and markup.family == "llama":
-            calls = f"{_literal(markup, LLAMA_CALL)}? calls"
+        rules += _call_rules(chat_format, tools, chat.parallel and not chat.named)
+        calls = f"{_literal(chat_format, chat_format.calls.opening)} calls"
+        if LLAMA_CALL in chat_format.tokens and chat_format.family == "llama":
+            calls = f"{_literal(chat_format, LLAMA_CALL)}? calls"
         if chat.must_call or constraint:
             choices = [calls] if chat.must_call else [*choices, calls]
-        elif markup.calls.opening:
-            rules.append(_text_until(markup, "preamble", markup.calls.opening))
+        elif chat_format.calls.opening:
+            rules.append(_text_until(chat_format, "preamble", chat_format.calls.opening))
             choices = ["TEXT", "preamble calls"]
         else:  # a call is bare JSON
             choices = [r"/\s*([^{\s\xFF][^\xFF]*)?/", calls]
     thought = ""
-    if markup.thinking and reasoning != "none":
-        opening, closing = markup.thinking
+    if chat_format.thinking and reasoning != "none":
+        opening, closing = chat_format.thinking
         text = "TEXT"
-        if tools and (call := markup.calls.opening) and call not in markup.tokens:
+        if tools and (call := chat_format.calls.opening) and call not in chat_format.tokens:
             # A call inside the reasoning would be parsed, and no schema would have held it.
             rules.append(f"NO_CALL: TEXT & ~(TEXT {_quoted(call)} TEXT)")
             text = "NO_CALL"
-        rules.append(_text_until(markup, "thought", closing, text))
+        rules.append(_text_until(chat_format, "thought", closing, text))
         # Before an answer the gap is exact, since the answer may begin with newlines itself.
-        gap = _literal(markup, markup.gap_after_thinking) if constraint else r"/\n\n?/?"
+        gap = _literal(chat_format, chat_format.gap_after_thinking) if constraint else r"/\n\n?/?"
         thought = f"thought {gap}"
         if reasoning == "possible":
-            thought = f"({_literal(markup, opening)} {thought})?"
+            thought = f"({_literal(chat_format, opening)} {thought})?"
     return "\n".join([OPTIONS, f"start: {thought} ({' | '.join(choices)})", *rules])
 
 
-def _answer(matchers: Matchers, constraint: Constraint) -> Json:
+def _answer(matchers: GrammarCompiler, constraint: Constraint) -> Json:
     source = constraint.source
     try:
         match constraint.kind:
@@ -98,7 +98,7 @@ def _answer(matchers: Matchers, constraint: Constraint) -> Json:
         raise _unusable(f"`{constraint.field}`", str(error), constraint.field) from None
 
 
-def _arguments(matchers: Matchers, tool: Tool, loose: bool) -> Json:
+def _arguments(matchers: GrammarCompiler, tool: Tool, loose: bool) -> Json:
     if not (tool.strict or loose):
         return json_grammar(matchers, {"type": "object"})
     schema: Json = json.loads(tool.parameters) | {"type": "object"}
@@ -111,36 +111,36 @@ def _arguments(matchers: Matchers, tool: Tool, loose: bool) -> Json:
         raise _unusable(f"The schema of {tool.name}", str(error), "tools") from None
 
 
-def _call_rules(markup: Markup, tools: list[Tool], parallel: bool) -> list[str]:
+def _call_rules(chat_format: ChatFormat, tools: list[Tool], parallel: bool) -> list[str]:
     """`calls` is what follows the first opening."""
-    syntax = markup.calls
+    syntax = chat_format.calls
 
     def head(tool: Tool) -> str:
         text = syntax.head(tool.name)
         # A bare call begins as a JSON answer does. The lexer never goes back, so both must be
         # cut into the same pieces.
         pieces = [text] if syntax.opening else re.findall(r'"[^"]*"|[^"]+', text)
-        return " ".join(_literal(markup, piece) for piece in pieces)
+        return " ".join(_literal(chat_format, piece) for piece in pieces)
 
     named = " | ".join(f"{head(tool)} @t{number}" for number, tool in enumerate(tools))
-    after = _literal(markup, syntax.after + syntax.closing)
+    after = _literal(chat_format, syntax.after + syntax.closing)
     calls = "call"
     if parallel and syntax.separator is not None:
         again = syntax.separator + ("" if syntax.listed else syntax.opening)
-        calls += f" ({_literal(markup, again)} call)*"
+        calls += f" ({_literal(chat_format, again)} call)*"
     return [
         f"call: ({named}) {after}",
         f'calls: "[" {calls} "]"' if syntax.listed else f"calls: {calls}",
     ]
 
 
-def _text_until(markup: Markup, rule: str, marker: str, text: str = "TEXT") -> str:
-    lazy = "" if marker in markup.tokens else "[lazy]"
-    return f"{rule}{lazy}: {text} {_literal(markup, marker)}"
+def _text_until(chat_format: ChatFormat, rule: str, marker: str, text: str = "TEXT") -> str:
+    lazy = "" if marker in chat_format.tokens else "[lazy]"
+    return f"{rule}{lazy}: {text} {_literal(chat_format, marker)}"
 
 
-def _literal(markup: Markup, text: str) -> str:
-    parts = markup.split(text)
+def _literal(chat_format: ChatFormat, text: str) -> str:
+    parts = chat_format.split(text)
     return " ".join(f"<[{part}]>" if isinstance(part, int) else _quoted(part) for part in parts)
 
 

@@ -22,7 +22,7 @@ from pipeline.grammars.protocol import (
     wait,
 )
 from pipeline.ipc.stage import spawn
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ SILENCE_SECONDS, LOADING_SILENCE_SECONDS = 5.0, 30.0
 
 
 class GrammarClient:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
         self._broker: _Broker | None = None
@@ -84,7 +84,7 @@ class GrammarClient:
 
 
 class _Broker:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             process = spawn("pipeline.grammars", os.environ, pass_fds=[theirs.fileno()])

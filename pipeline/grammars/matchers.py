@@ -8,11 +8,11 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pipeline.checkpoint.files import read_text
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 
-class Matchers:
-    def __init__(self, model: Model) -> None:
+class GrammarCompiler:
+    def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self._tokenizer: LLTokenizer | None = None
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 import psutil
 
 from pipeline import logs, machine
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import Channel
 from pipeline.grammars.worker import CPU_SECONDS, Worker
 
@@ -26,7 +26,7 @@ _CAUSES: dict[int, str] = {
 class WorkerProcess:
     """A fork, so that it shares the broker's vocabulary, which is slow to load and large."""
 
-    def __init__(self, matchers: Matchers) -> None:
+    def __init__(self, matchers: GrammarCompiler) -> None:
         self.grammar: str | None = None  # the one that it has compiled
         self.memory = 0  # in bytes, as of `measure`
         self._exit_code: int | None = None
@@ -73,7 +73,7 @@ class WorkerProcess:
             self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
 
 
-def _run(matchers: Matchers, connection: socket.socket, address_space: int) -> NoReturn:
+def _run(matchers: GrammarCompiler, connection: socket.socket, address_space: int) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust's last words are no lines for the log
         # Or another's socket would stay open when its owner ends.

@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import (
     NAMING,
@@ -21,7 +21,7 @@ DECLARE_KEYS = {"patternProperties", "then", "else", "dependencies", "dependentS
 FRAGILE = ("minProperties", "maxProperties", "patternProperties")
 
 
-def relax(matchers: Matchers, schema: Json) -> Json:
+def relax(matchers: GrammarCompiler, schema: Json) -> Json:
     """The grammar of the schema, which loses more and more, in place, until it compiles."""
     for drop in (None, _drop_unsupported, _drop_combinations, _drop_properties):
         if drop:
@@ -31,7 +31,7 @@ def relax(matchers: Matchers, schema: Json) -> Json:
     return json_grammar(matchers, {"type": "object"})
 
 
-def _grammar(matchers: Matchers, schema: Json) -> Json | None:
+def _grammar(matchers: GrammarCompiler, schema: Json) -> Json | None:
     try:
         grammar = json_grammar(matchers, schema)
     except ValueError:
@@ -39,7 +39,7 @@ def _grammar(matchers: Matchers, schema: Json) -> Json | None:
     return None if matchers.problem(grammar) else grammar
 
 
-def _drop_unsupported(matchers: Matchers, schema: Json) -> None:
+def _drop_unsupported(matchers: GrammarCompiler, schema: Json) -> None:
     """Drops each keyword that llguidance refuses even by itself."""
 
     @cache
@@ -65,7 +65,7 @@ def _without_subschemas(key: str, value: object) -> object:
     return {} if key in NESTING and isinstance(value, dict) else value
 
 
-def _drop_combinations(matchers: Matchers, schema: Json) -> None:
+def _drop_combinations(matchers: GrammarCompiler, schema: Json) -> None:
     for node in subschemas(schema):
         for key in node.keys() & FRAGILE:
             _drop(node, key)
@@ -73,7 +73,7 @@ def _drop_combinations(matchers: Matchers, schema: Json) -> None:
             node["allOf"] = [*listed(node, "allOf"), {"anyOf": node.pop("oneOf")}]
 
 
-def _drop_properties(matchers: Matchers, schema: Json) -> None:
+def _drop_properties(matchers: GrammarCompiler, schema: Json) -> None:
     """Lets each argument whose schema still fails have any value."""
     properties = named(schema, "properties")
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}

@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from pipeline.grammars.dead_ends import check_references, remove_empty_keys
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.subschemas import Json, listed, subschemas
 
 # No free whitespace, which a small model would write without end, and no approximations.
@@ -24,7 +24,7 @@ BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum"
 EXACT = 2**53  # llguidance holds numbers as floats
 
 
-def json_grammar(matchers: Matchers, schema: Json) -> Json:
+def json_grammar(matchers: GrammarCompiler, schema: Json) -> Json:
     """Raises ValueError for some faults. llguidance finds the rest when it compiles the result."""
     schema = keep_integers_exact(json.loads(json.dumps(schema)))
     check_references(schema)
@@ -45,7 +45,7 @@ def _has_two_kinds_of_key(node: Json) -> bool:
     return bool(declares) and node.get("additionalProperties") is not False
 
 
-def _compiles(matchers: Matchers, schema: Json, prefix: str) -> bool:
+def _compiles(matchers: GrammarCompiler, schema: Json, prefix: str) -> bool:
     """Whether the schema compiles, and some token can follow this text."""
     matcher = matchers.compile(json.dumps({"grammars": [_with_options(schema)]}))
     matcher.consume_tokens(matchers.load().tokenize_str(prefix))

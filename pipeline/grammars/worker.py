@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from pipeline.errors import RequestError, StartupError
 from pipeline.grammars.build import build_grammar
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import (
     Advance,
     Channel,
@@ -29,7 +29,7 @@ CPU_SECONDS = 5.0  # for one job
 
 
 class Worker:
-    def __init__(self, matchers: Matchers) -> None:
+    def __init__(self, matchers: GrammarCompiler) -> None:
         self._matchers = matchers
         self._compile = lru_cache(maxsize=1)(matchers.compile)
         self._open: dict[str, tuple[LLMatcher, int]] = {}  # each with the client's stop ids as bits

@@ -15,13 +15,13 @@ from typing import Any, Generic
 import msgspec
 
 from pipeline import logs
-from pipeline.config import Declared, Settings
+from pipeline.config import ModelEntry, Settings
 from pipeline.errors import StartupError
 from pipeline.ipc.transport import Incoming, Mailbox
 from pipeline.messages.base import Message, Role
-from pipeline.messages.control import Failed, Heartbeat, Ready, Watch
-from pipeline.planning.model_info import Model
-from pipeline.storage.in_flight import Notes
+from pipeline.messages.control import Heartbeat, ProcessFailed, Ready, SetProfiling
+from pipeline.planning.model_info import ModelInfo
+from pipeline.storage.in_flight import InFlightRecord
 from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
@@ -32,17 +32,17 @@ HEARTBEAT_SECONDS = 0.25
 Outgoing = Iterable[tuple[str, Message]]
 
 
-class Reception(msgspec.Struct, frozen=True, tag=True):
+class FrontendArgs(msgspec.Struct, frozen=True, tag=True):
     """What a frontend needs, in place of a model."""
 
-    models: tuple[Declared, ...]
-    seat: int  # among the frontends
+    models: tuple[ModelEntry, ...]
+    frontend_index: int  # among the frontends
     # File descriptors:
     listener: int
-    ledger_file: int
+    counters_file: int
 
 
-class Assignment(msgspec.Struct, frozen=True):
+class ProcessArgs(msgspec.Struct, frozen=True):
     """What the supervisor tells a new child."""
 
     role: Role
@@ -50,25 +50,25 @@ class Assignment(msgspec.Struct, frozen=True):
     peers: dict[Role, list[str]]  # in its own replica
     socket_folder: str
     settings: Settings
-    subject: Model | Reception
-    notes_file: int
+    subject: ModelInfo | FrontendArgs
+    in_flight_file: int
     ranks_file: int = -1  # a descriptor that an engine and its ranks share
 
     @property
-    def model(self) -> Model:
-        assert isinstance(self.subject, Model)
+    def model(self) -> ModelInfo:
+        assert isinstance(self.subject, ModelInfo)
         return self.subject
 
     def check_files(self) -> None:
         """Raises StartupError if the model's files that this process reads have changed."""
-        if isinstance(self.subject, Model):
+        if isinstance(self.subject, ModelInfo):
             self.subject.check_files(self.role)
 
-    def open_notes(self) -> Notes:
-        return Notes(self.notes_file)
+    def open_in_flight_record(self) -> InFlightRecord:
+        return InFlightRecord(self.in_flight_file)
 
     @property
-    def meeting_file(self) -> str:
+    def rendezvous(self) -> str:
         """Where tensor-parallel ranks find each other."""
         return f"/proc/self/fd/{self.ranks_file}"
 
@@ -90,11 +90,11 @@ class Stage(Generic[Incoming]):
     def work(self) -> Outgoing:
         return ()
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         """Gauges for /status."""
         return {}
 
-    def watch(self, watch: Watch) -> None:
+    def set_profiling(self, message: SetProfiling) -> None:
         """A profile has begun, or is about to end."""
 
 
@@ -107,7 +107,7 @@ def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None
         for destination, message in outgoing:
             mailbox.send(destination, message)
         if (now := time.monotonic()) >= next_heartbeat:
-            send_heartbeat(mailbox, Heartbeat(name, stage.load(), now - began - waited))
+            send_heartbeat(mailbox, Heartbeat(name, stage.stats(), now - began - waited))
             next_heartbeat = now + HEARTBEAT_SECONDS
 
     while True:
@@ -121,8 +121,8 @@ def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None
             send(())
         intake_ends = time.monotonic() + stage.intake_seconds
         for message in mailbox.receive():
-            if isinstance(message, Watch):
-                obey_watch(mailbox, message, name, stage.watch)
+            if isinstance(message, SetProfiling):
+                set_profiling(mailbox, message, name, stage.set_profiling)
             else:
                 with recorder.handling(message):
                     send(stage.handle(message))
@@ -135,50 +135,53 @@ def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
         mailbox.send(SUPERVISOR, message)
 
 
-def obey_watch(
-    mailbox: Mailbox[Any], watch: Watch, name: str, while_recording: Callable[[Watch], None]
+def set_profiling(
+    mailbox: Mailbox[Any],
+    message: SetProfiling,
+    name: str,
+    while_recording: Callable[[SetProfiling], None],
 ) -> None:
-    if watch.on:
-        recorder.start(watch.profile)
-    while_recording(watch)
-    for spans in () if watch.on else recorder.stop(name):
+    if message.on:
+        recorder.start(message.profile)
+    while_recording(message)
+    for spans in () if message.on else recorder.stop(name):
         mailbox.send(SUPERVISOR, spans)
 
 
 class _ChildMailbox(Mailbox[Any]):
     """Checks the model's files again before Ready is sent: they can change while a stage loads."""
 
-    def __init__(self, assignment: Assignment, accepts: Any) -> None:
-        super().__init__(assignment.socket_folder, assignment.name, accepts)
-        self._assignment = assignment
+    def __init__(self, args: ProcessArgs, accepts: Any) -> None:
+        super().__init__(args.socket_folder, args.name, accepts)
+        self._args = args
 
     def send(self, name: str, message: Message) -> None:
         if type(message) is Ready:
-            self._assignment.check_files()
+            self._args.check_files()
         super().send(name, message)
 
 
-def run_child(accepts: Any, main: Callable[[Assignment, Mailbox[Any]], None]) -> None:
+def run_child(accepts: Any, main: Callable[[ProcessArgs, Mailbox[Any]], None]) -> None:
     # A service manager signals every process at once. The supervisor decides the order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with open(int(sys.stdin.buffer.readline()), "rb") as file:
-        assignment = msgspec.json.decode(file.read(), type=Assignment)
-    lifeline = die_with_parent(leftovers=assignment.socket_folder)
-    logs.set_title(assignment.role)
-    logs.configure(assignment.name, assignment.settings.log_level, assignment.settings.log_format)
-    mailbox = _ChildMailbox(assignment, accepts)
+        args = msgspec.json.decode(file.read(), type=ProcessArgs)
+    parent_pipe = die_with_parent(leftovers=args.socket_folder)
+    logs.set_title(args.role)
+    logs.configure(args.name, args.settings.log_level, args.settings.log_format)
+    mailbox = _ChildMailbox(args, accepts)
     try:
-        assignment.check_files()
-        main(assignment, mailbox)
+        args.check_files()
+        main(args, mailbox)
         return
     except StartupError as error:
         cause = str(error)
     except Exception as error:
         log.exception("unexpected failure")
-        cause = f"the {assignment.role} failed: {error!r}"
-    mailbox.send(SUPERVISOR, Failed(assignment.name, cause))
-    lifeline.join()  # exiting could overtake the message, so wait to be ended
+        cause = f"the {args.role} failed: {error!r}"
+    mailbox.send(SUPERVISOR, ProcessFailed(args.name, cause))
+    parent_pipe.join()  # exiting could overtake the message, so wait to be ended
 
 
 def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
@@ -204,6 +207,6 @@ def die_with_parent(leftovers: str | None = None) -> threading.Thread:
             shutil.rmtree(leftovers, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)  # the group includes any compiler that is running
 
-    lifeline = threading.Thread(target=watch, daemon=True)
-    lifeline.start()
-    return lifeline
+    parent_pipe = threading.Thread(target=watch, daemon=True)
+    parent_pipe.start()
+    return parent_pipe

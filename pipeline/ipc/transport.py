@@ -16,7 +16,7 @@ import msgspec
 import zmq
 
 from pipeline.messages.base import Message
-from pipeline.messages.control import Dismissed, Replaced
+from pipeline.messages.control import ProcessesRemoved, ProcessReplaced
 from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Mailbox(Generic[Incoming]):
             if outbox := self._outboxes.pop(name, None):
                 outbox.close(linger=0)
 
-    def bury(self, *names: str) -> None:
+    def remove(self, *names: str) -> None:
         """For the supervisor: forgets them, and removes their sockets."""
         self.forget(*names)
         for name in names:
@@ -95,9 +95,9 @@ class Mailbox(Generic[Incoming]):
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 log.error("dropped a malformed frame: %r", error)
                 continue
-            if isinstance(message, Replaced):
+            if isinstance(message, ProcessReplaced):
                 self.forget(message.dead)
-            elif isinstance(message, Dismissed):
+            elif isinstance(message, ProcessesRemoved):
                 self.forget(*message.processes)
             yield message
 

@@ -9,22 +9,22 @@ Failure = Literal["not_finite", "grammar", "error"]  # of one request
 # "broken_call": the model ended its reply, and a tool call in it is not whole or names no tool.
 FinishReason = Literal["stop", "length", "timeout", "broken_call", "abort", Failure]
 # The requests that a stage is working on, each with how far its output has got.
-InHand = dict[str, int]
+InFlight = dict[str, int]
 # Whether a reply begins in the model's reasoning, may begin with some, or has none.
 Reasoning = Literal["open", "possible", "none"]
 PartKind = Literal["reasoning", "text", "call", "arguments"]
 
 
-def request_id(frontend: str, copy: int, serial: int) -> str:
+def request_id(frontend: str, instance: int, serial: int) -> str:
     """Replies are routed by the id: to the frontend that made it, and to its copy of a model."""
-    return f"{frontend}/{copy}/{serial}"
+    return f"{frontend}/{instance}/{serial}"
 
 
 def frontend_of(request: str) -> str:
     return request.partition("/")[0]
 
 
-def copy_of(request: str) -> int:
+def instance_of(request: str) -> int:
     return int(request.split("/")[1])
 
 

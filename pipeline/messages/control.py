@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Raw
 
-from pipeline.messages.base import InHand, Message, Record, Role
+from pipeline.messages.base import InFlight, Message, Record, Role
 from pipeline.messages.status import Capacity
 
 # Any stage to the supervisor
@@ -15,14 +15,14 @@ class Ready(Message):
     capacity: Capacity | None = None  # from the engine, which knows what its cache can hold
 
 
-class Paired(Message):
+class PeerUpdated(Message):
     """An engine or a detokenizer has heard of the other's replacement."""
 
     process: str
     partner: str
 
 
-class Failed(Message):
+class ProcessFailed(Message):
     process: str
     cause: str
 
@@ -43,39 +43,39 @@ class Spans(Message):
 # Frontend to supervisor
 
 
-class Progress(Message):
+class FrontendStatus(Message):
     process: str
     revision: int  # of the latest Status that it has acted on
-    busy_copies: list[int]
+    busy_instances: list[int]
     drained: bool
 
 
-class Broken(Message):
+class InstanceFailed(Message):
     """Not even one token gets through this copy."""
 
     process: str
-    copy: int
+    instance: int
 
 
-class Order(Message):
+class ModelCommand(Message):
     id: str
     action: Literal["load", "unload", "reload"]
     model: str
 
 
-class Stored(Record):
+class StoredResponse(Record):
     response: bytes  # JSON, as is the history
     history: bytes  # the conversation that a later request can go on from
 
 
-class Keep(Message):
+class PutResponse(Message):
     id: str
     tenant: str
     response_id: str
-    stored: Stored
+    stored: StoredResponse
 
 
-class Recall(Message):
+class GetResponse(Message):
     id: str
     tenant: str
     response_id: str
@@ -83,7 +83,7 @@ class Recall(Message):
     with_history: bool = False
 
 
-class Profile(Message):
+class StartProfile(Message):
     id: str
     seconds: float
     torch: bool
@@ -106,17 +106,17 @@ class Evict(Message):
 # Supervisor to every stage
 
 
-class Replaced(Message):
+class ProcessReplaced(Message):
     """A process has died. Messages to its successor wait until that has started."""
 
     role: Role
     dead: str
     successor: str
-    in_hand: InHand
+    in_flight: InFlight
     from_outside: bool = False  # as far as can be told, it did not cause its own death
 
 
-class Watch(Message):
+class SetProfiling(Message):
     """Begin to record spans, or end."""
 
     profile: str
@@ -127,23 +127,23 @@ class Watch(Message):
 # Supervisor to frontend
 
 
-class Answer(Message):
+class SupervisorReply(Message):
     """To a Question, unless that is Refused."""
 
     id: str
-    stored: Stored | None = None
+    stored: StoredResponse | None = None
     trace: bytes = b""
     kept: bool = False
 
 
-class Found(Message):
+class ModelLoaded(Message):
     """A copy is one load of a model, with processes of its own. A reload makes a second."""
 
-    copy: int
+    instance: int
     model: Raw  # the Model
 
 
-class Dismissed(Message):
+class ProcessesRemoved(Message):
     """These processes have ended, and have no successors."""
 
     processes: list[str]
@@ -154,4 +154,4 @@ class Shutdown(Message):
     failed: bool
 
 
-Question = Order | Keep | Recall | Profile
+SupervisorRequest = ModelCommand | PutResponse | GetResponse | StartProfile

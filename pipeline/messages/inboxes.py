@@ -1,34 +1,42 @@
 """The messages that each kind of process accepts."""
 
 from pipeline.messages.control import (
-    Answer,
-    Broken,
-    Dismissed,
     EndProfile,
     Evict,
-    Failed,
-    Found,
+    FrontendStatus,
     Heartbeat,
-    Paired,
-    Progress,
-    Question,
+    InstanceFailed,
+    ModelLoaded,
+    PeerUpdated,
+    ProcessesRemoved,
+    ProcessFailed,
+    ProcessReplaced,
     Ready,
-    Replaced,
+    SetProfiling,
     Shutdown,
     Spans,
-    Watch,
+    SupervisorReply,
+    SupervisorRequest,
 )
-from pipeline.messages.outputs import Deltas, Step
-from pipeline.messages.passes import Inputs, Load
+from pipeline.messages.outputs import Deltas, StepOutput
+from pipeline.messages.passes import LoadModel, PassInputs
 from pipeline.messages.requests import Abort, Submit
 from pipeline.messages.status import Status
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
-ToTokenizer = Tokenize | Abort | Replaced | Watch
-ToEngine = Submit | Abort | Replaced | Watch
-ToRank = Load | Inputs | Replaced | Watch
-ToDetokenizer = Step | Replaced | Watch
-FromSupervisor = Answer | Found | Dismissed | Status | Replaced | Watch | Shutdown
+ToTokenizer = Tokenize | Abort | ProcessReplaced | SetProfiling
+ToEngine = Submit | Abort | ProcessReplaced | SetProfiling
+ToRank = LoadModel | PassInputs | ProcessReplaced | SetProfiling
+ToDetokenizer = StepOutput | ProcessReplaced | SetProfiling
+FromSupervisor = (
+    SupervisorReply
+    | ModelLoaded
+    | ProcessesRemoved
+    | Status
+    | ProcessReplaced
+    | SetProfiling
+    | Shutdown
+)
 ToFrontend = Tokenized | Refused | Deltas | Evict | FromSupervisor
-FromChild = Ready | Paired | Failed | Heartbeat | Progress
-ToSupervisor = FromChild | Spans | Broken | Question | EndProfile
+FromChild = Ready | PeerUpdated | ProcessFailed | Heartbeat | FrontendStatus
+ToSupervisor = FromChild | Spans | InstanceFailed | SupervisorRequest | EndProfile

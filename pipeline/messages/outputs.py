@@ -16,13 +16,13 @@ from pipeline.messages.base import (
 # Engine to detokenizer
 
 
-class Opened(Record):
+class NewSequence(Record):
     id: str
     text_options: Raw
     output: list[int] = []
 
 
-class Score(Record):
+class TokenLogprobs(Record):
     """Log-probabilities from the model's own logits, before any bias, penalty or filter."""
 
     token: int
@@ -37,20 +37,22 @@ class Output(Record, gc=False):
     token: int | None
     finish: FinishReason | None = None
     cached_tokens: int = 0
-    scores: list[Score] | None = None  # of this token; the first Output has the prompt's before it
+    scores: list[TokenLogprobs] | None = (
+        None  # of this token; the first Output has the prompt's before it
+    )
     scheduled_at: float | None = None  # the first Output tells when the first step began
 
 
-class Step(Message):
+class StepOutput(Message):
     engine: str
-    opened: list[Opened]
+    opened: list[NewSequence]
     outputs: list[Output]
 
 
 # Detokenizer to frontend
 
 
-class ScoredPiece(Record):
+class PieceLogprobs(Record):
     piece: bytes
     offset: int  # in characters, from the start of the reply's text
     logprob: float | None  # a prompt's first token has none
@@ -76,7 +78,7 @@ class Delta(Record, gc=False):
     parts: list[Part]
     cached_tokens: int
     finish: FinishReason | None = None
-    scores: list[ScoredPiece] | None = None
+    scores: list[PieceLogprobs] | None = None
     stop_string: str | None = None  # the one that ended it
     scheduled_at: float | None = None
     # The token is part of the reasoning: "open" if that goes on after it, "closed" if it ends it.

@@ -5,7 +5,7 @@ from msgspec import Raw
 from pipeline.messages.base import Message, Record
 
 
-class Load(Message):
+class LoadModel(Message):
     plan: Raw  # the back end's own description of what to allocate
 
 
@@ -18,7 +18,7 @@ class TableUpdate(Record, gc=False):
     blocks: bytes  # int32, since a long list would be slow to convert
 
 
-class Inputs(Message):
+class PassInputs(Message):
     """A pass to run. Most fields are those of `Batch` in engine_proc/models/ops.py, flattened.
 
     Each rank keeps the block tables from one pass to the next, so it must run every pass, in order.

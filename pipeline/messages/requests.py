@@ -17,7 +17,7 @@ class TokenRules(Struct, array_like=True, frozen=True, cache_hash=True):
     no_repeat_ngram_size: int = 0
 
 
-class Sampling(Record, kw_only=True):
+class SamplingParams(Record, kw_only=True):
     """Checked, and with the defaults filled in."""
 
     max_tokens: int
@@ -33,7 +33,7 @@ class Sampling(Record, kw_only=True):
     logit_bias: dict[int, float] = {}
     stop_token_ids: frozenset[int] = frozenset()  # with the model's own, unless they are ignored
     logprobs: int | None = None  # score each token, with this many alternatives
-    score_prompt: bool = False
+    prompt_logprobs: bool = False
     named_ids: list[int] = []  # the alternatives to score, in place of the likeliest
     grammar: str | None = None  # llguidance's, and known to compile
     rules: TokenRules | None = None
@@ -83,7 +83,7 @@ class Sibling(Record):
 class Submit(Message):
     id: str
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     text_options: Raw  # TextOptions, which the engine passes on without reading
     tenant: str = ""  # tenants share the engine evenly
     cache_salt: str = ""  # only requests with the same one share cached prefixes

@@ -14,7 +14,7 @@ class Capacity(Record):
     arithmetic: str = ""  # the kernels, types and library versions that decide how results round
 
 
-class Post(Struct, array_like=True, frozen=True):
+class WorkerId(Struct, array_like=True, frozen=True):
     """A place in the server. It outlasts the processes that hold it, over restarts and reloads."""
 
     role: Role | Literal["supervisor"]
@@ -22,7 +22,7 @@ class Post(Struct, array_like=True, frozen=True):
     index: int = 0  # among those of its role and model
 
 
-class Process(Struct):
+class ProcessStatus(Struct):
     role: Role | Literal["supervisor"]
     pid: int | None  # None while a restart waits
     model: str | None
@@ -33,17 +33,17 @@ class Process(Struct):
     memory_bytes: int = 0
 
 
-class Replica(Record):
+class ReplicaStatus(Record):
     engine: str
     detokenizer: str
     # Ready once both are, and each has the other's name. Failing after a start that did not work.
     state: Literal["ready", "starting", "failing"]
 
 
-class CopyStatus(Record):
+class InstanceStatus(Record):
     capacity: Capacity  # of each replica
     tokenizers: list[str]  # those that are ready
-    replicas: list[Replica]
+    replicas: list[ReplicaStatus]
 
 
 class ModelStatus(Record):
@@ -60,8 +60,8 @@ class Status(Message, kw_only=True):
     draining: bool = False
     frontends: list[str] = []
     models: dict[str, ModelStatus] = {}
-    copies: dict[int, CopyStatus] = {}
-    processes: list[Process] = []
-    supervisor: Process | None = None
-    totals: list[tuple[Post, dict[str, float]]] = []
+    instances: dict[int, InstanceStatus] = {}
+    processes: list[ProcessStatus] = []
+    supervisor: ProcessStatus | None = None
+    totals: list[tuple[WorkerId, dict[str, float]]] = []
     born: float = 0.0  # on the monotonic clock

@@ -19,12 +19,12 @@ class Place(NamedTuple):
     tensor: int
 
 
-class KvLayout:
+class KVLayout:
     """The groups and places are the same for any number of ranks. The sizes are one rank's."""
 
-    def __init__(self, shape: Architecture, ranks: int = 1) -> None:
+    def __init__(self, arch: Architecture, ranks: int = 1) -> None:
         alike = defaultdict(list)
-        for index, layer in enumerate(shape.layers):
+        for index, layer in enumerate(arch.layers):
             if layer.kv_source is None:
                 alike[layer.window, layer.kv_heads, layer.head_size].append(index)
         self.tensors = math.gcd(*map(len, alike.values()))
@@ -32,10 +32,10 @@ class KvLayout:
         places = {index: Place(*divmod(n, self.tensors)) for n, index in enumerate(storing)}
         self.places = [
             places[index if layer.kv_source is None else layer.kv_source]
-            for index, layer in enumerate(shape.layers)
+            for index, layer in enumerate(arch.layers)
         ]
 
-        firsts = [shape.layers[index] for index in storing[:: self.tensors]]
+        firsts = [arch.layers[index] for index in storing[:: self.tensors]]
         widths = [layer.kv_values_per_token(ranks) for layer in firsts]
         common = math.lcm(*widths)
         self.page_width = self.tensors * common  # a page has this times a block's size in numbers

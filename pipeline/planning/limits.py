@@ -10,7 +10,7 @@ from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.planning.buckets import Bucket, plan_buckets
-from pipeline.planning.kv_layout import KvLayout
+from pipeline.planning.kv_layout import KVLayout
 
 log = logging.getLogger(__name__)
 
@@ -83,20 +83,20 @@ class Limits:
         )
 
 
-class Demand:
+class CacheSizer:
     """What requests can ask of one rank's KV cache."""
 
     def __init__(
         self,
         settings: Settings,
-        shape: Architecture,
+        arch: Architecture,
         kv_value_bytes: int,
         sequences: int = STATIC_SEQUENCES,
         batched_tokens: int = STATIC_TOKENS,
         steps_in_flight: int = 1,
     ) -> None:
         """`sequences` and `batched_tokens` are the back end's defaults for the flags."""
-        length = shape.max_positions
+        length = arch.max_positions
         if settings.bucketed:
             length = min(length, max([STATIC_LENGTH, *settings.context_buckets]))
             sequences = max(settings.batch_buckets, default=STATIC_SEQUENCES)
@@ -109,7 +109,7 @@ class Demand:
         # Every running request gets a token in every step.
         self.sequences = min(sequences, self.batched_tokens)
         self._ahead = self.batched_tokens * steps_in_flight + BLOCK_SIZE
-        self._layout = KvLayout(shape, settings.ranks)
+        self._layout = KVLayout(arch, settings.ranks)
         self.page_bytes = self._layout.page_width * BLOCK_SIZE * kv_value_bytes
 
     def groups(self, length: int) -> tuple[CacheGroup, ...]:
@@ -133,7 +133,7 @@ class Demand:
 
 def plan_limits(
     settings: Settings,
-    shape: Architecture,
+    arch: Architecture,
     *,
     kv_value_bytes: int,
     cache_bytes: int = 0,
@@ -145,10 +145,10 @@ def plan_limits(
     """`cache_bytes` is for a device whose memory the supervisor does not divide."""
     drafts = settings.speculative != "none"
     steps_in_flight = 2 if overlaps and not drafts else 1  # a draft needs the token before it
-    demand = Demand(settings, shape, kv_value_bytes, sequences, batched_tokens, steps_in_flight)
-    length, sequences, batched_tokens = demand.length, demand.sequences, demand.batched_tokens
-    request_bytes = demand.request_bytes
-    cache_bytes = int((settings.kv_cache_gb or 0) * GIB) or min(cache_bytes, demand.useful_bytes)
+    sizer = CacheSizer(settings, arch, kv_value_bytes, sequences, batched_tokens, steps_in_flight)
+    length, sequences, batched_tokens = sizer.length, sizer.sequences, sizer.batched_tokens
+    request_bytes = sizer.request_bytes
+    cache_bytes = int((settings.kv_cache_gb or 0) * GIB) or min(cache_bytes, sizer.useful_bytes)
 
     if request_bytes(length) > cache_bytes:
         fits = bisect_right(range(1, length), cache_bytes, key=request_bytes)
@@ -163,14 +163,14 @@ def plan_limits(
 
     buckets: tuple[Bucket, ...] = ()
     if settings.bucketed:
-        widest = max(layer.kv_values_per_token(settings.ranks) for layer in shape.layers)
+        widest = max(layer.kv_values_per_token(settings.ranks) for layer in arch.layers)
         sizes = (sequences, batched_tokens, length, BLOCK_SIZE, widest * kv_value_bytes)
         buckets = plan_buckets(settings, *sizes)
     rows = max((each.sequences for each in buckets), default=draft_rows)
     return Limits(
         block_size=BLOCK_SIZE,
-        pages=cache_bytes // demand.page_bytes,
-        groups=demand.groups(length),
+        pages=cache_bytes // sizer.page_bytes,
+        groups=sizer.groups(length),
         max_model_len=length,
         max_num_seqs=sequences,
         max_num_batched_tokens=batched_tokens,
@@ -186,9 +186,9 @@ def default_sequences(settings: Settings) -> int:
     return {"cuda": GPU_SEQUENCES, "fake": FAKE_SEQUENCES}.get(settings.device, CPU_SEQUENCES)
 
 
-def compute_dtype(settings: Settings, shape: Architecture) -> str:
+def compute_dtype(settings: Settings, arch: Architecture) -> str:
     """On an accelerator, the type of the matrices, the activations and the KV cache."""
-    chosen = shape.dtype if settings.dtype == "auto" else settings.dtype
+    chosen = arch.dtype if settings.dtype == "auto" else settings.dtype
     return chosen if chosen in ("float32", "float16") else "bfloat16"
 
 

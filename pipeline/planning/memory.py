@@ -13,7 +13,7 @@ from pipeline.config import Config, Settings
 from pipeline.errors import NoRoomError
 from pipeline.machine import GIB
 from pipeline.planning import limits
-from pipeline.planning.limits import Demand, compute_dtype, dtype_bytes, weight_bytes
+from pipeline.planning.limits import CacheSizer, compute_dtype, dtype_bytes, weight_bytes
 from pipeline.planning.neuron import make_plan
 from pipeline.platforms.cuda import Gpu
 
@@ -42,16 +42,16 @@ def combined(uses: Iterable[InUse]) -> InUse:
 
 
 def least_use(
-    config: Config, settings: Settings, shape: Architecture, gpus: Sequence[Gpu] = ()
+    config: Config, settings: Settings, arch: Architecture, gpus: Sequence[Gpu] = ()
 ) -> InUse:
-    needed = fit(config, settings, shape, NOTHING, EVERYTHING, gpus)[1]
+    needed = fit(config, settings, arch, NOTHING, EVERYTHING, gpus)[1]
     return InUse(needed, needed if settings.device in ON_HOST else 0)
 
 
 def fit(
     config: Config,
     settings: Settings,
-    shape: Architecture,
+    arch: Architecture,
     used: InUse,
     reserved: InUse = NOTHING,
     gpus: Sequence[Gpu] = (),
@@ -67,18 +67,18 @@ def fit(
     free, holders = min(limit - used.total, available), settings.data_parallel_size * settings.ranks
 
     if settings.device == "neuron":  # its cores are its own, so the others change nothing
-        plan = make_plan(settings, shape)
+        plan = make_plan(settings, arch)
         weights, cache = plan.weight_bytes * holders, plan.cache_bytes
         settings = replace(settings, max_model_len=plan.limits.max_model_len)
     else:
-        weights = shape.parameters(settings.ranks) * _weight_bytes(settings, shape) * holders
+        weights = arch.parameters(settings.ranks) * _weight_bytes(settings, arch) * holders
         cache = int((settings.kv_cache_gb or 0) * GIB)
         most = _gpu_room(gpus, weights // holders, cache) if settings.device == "cuda" else math.inf
         if not cache:
             replicas = sum(each.settings.data_parallel_size for each in config.models)
             share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
             room = min(limit - used.total - reserved.total, available - reserved.on_host) - weights
-            least, usual = _default_cache(settings, shape, min(share, most))
+            least, usual = _default_cache(settings, arch, min(share, most))
             cache = int(max(least, min(usual, room / holders)))
             if cache < usual and used.total > 0 and weights + cache * holders <= free:
                 sizes = cache / GIB, usual / GIB
@@ -109,26 +109,26 @@ def _gpu_room(gpus: Sequence[Gpu], weights: int, cache: int) -> int:
     return usable - weights
 
 
-def _default_cache(settings: Settings, shape: Architecture, share: float) -> tuple[int, int]:
+def _default_cache(settings: Settings, arch: Architecture, share: float) -> tuple[int, int]:
     """The least, below which its context would shrink, and what it takes if there is room.
 
     Both are the same in any order of loading.
     """
     value_bytes = (
-        dtype_bytes(compute_dtype(settings, shape)) if settings.device in ("cuda", "xla") else 4
+        dtype_bytes(compute_dtype(settings, arch)) if settings.device in ("cuda", "xla") else 4
     )
     sequences = limits.default_sequences(settings)
-    demand = Demand(settings, shape, value_bytes, sequences, limits.MOST_BATCHED_TOKENS, 2)
+    sizer = CacheSizer(settings, arch, value_bytes, sequences, limits.MOST_BATCHED_TOKENS, 2)
     if settings.device == "xla":  # it is allocated whole, and twice while it moves to the device
         share = min(share / 4, GIB)
     elif settings.device == "fake":
-        values = sum(map(shape.kv_values_per_token, shape.windows))
+        values = sum(map(arch.kv_values_per_token, arch.windows))
         share = min(share, FAKE_CACHE_TOKENS * values * value_bytes)
-    fewest = demand.request_bytes(settings.max_model_len or min(demand.length, FEWEST_TOKENS))
-    least = max(fewest, min(share, demand.request_bytes(demand.length)))
-    return int(least), int(max(least, min(share, demand.useful_bytes)))
+    fewest = sizer.request_bytes(settings.max_model_len or min(sizer.length, FEWEST_TOKENS))
+    least = max(fewest, min(share, sizer.request_bytes(sizer.length)))
+    return int(least), int(max(least, min(share, sizer.useful_bytes)))
 
 
-def _weight_bytes(settings: Settings, shape: Architecture) -> int:
+def _weight_bytes(settings: Settings, arch: Architecture) -> int:
     widened = settings.device == "cpu" and settings.bucketed  # plain torch computes in fp32
-    return weight_bytes("float32" if widened else compute_dtype(settings, shape), settings.int8)
+    return weight_bytes("float32" if widened else compute_dtype(settings, arch), settings.int8)

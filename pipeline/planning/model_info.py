@@ -24,7 +24,7 @@ from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.messages.base import Role
 from pipeline.messages.requests import TokenRules
-from pipeline.text.chat_format import GEMMA_RESULT, Markup, detect_markup
+from pipeline.text.chat_format import GEMMA_RESULT, ChatFormat, detect_chat_format
 from pipeline.text.tokenizer_config import (
     read_chat_template,
     read_special_tokens,
@@ -33,7 +33,7 @@ from pipeline.text.tokenizer_config import (
 from pipeline.text.vocabulary import find_tokens
 
 
-class Model(Struct, frozen=True, tag=True):
+class ModelInfo(Struct, frozen=True, tag=True):
     folder: str
     names: tuple[str, ...]
     architecture: Architecture
@@ -42,7 +42,7 @@ class Model(Struct, frozen=True, tag=True):
     defaults: SamplingDefaults
     rules: TokenRules | None
     chat_template: str | None
-    markup: Markup
+    chat_format: ChatFormat
     special_tokens: dict[str, str]  # by name, such as eos_token
     fingerprint: str  # changes with what can change the output
     digests: dict[str, Digest]  # of the files that it was read from, by name
@@ -88,7 +88,7 @@ class _EndTokens(Struct):
         return own + (self.text_config.ids() if self.text_config else [])
 
 
-def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
+def read_model(folder: Path, default_name: str, settings: Settings) -> ModelInfo:
     # Digests come before reading, so that a stage's check finds a change between the two.
     template_files = TEMPLATE_FILES if settings.chat_template is None else ()
     digests = digest_files(folder, CONFIG_FILES + TOKENIZER_FILES + template_files)
@@ -108,7 +108,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
     defaults, rules = read_generation_config(folder, architecture.vocab_size, end_tokens)
     weights = _weight_names(folder)
     digests |= digest_files(folder, weights)  # last, so that no refusal waits for it
-    return Model(
+    return ModelInfo(
         folder=str(folder.resolve()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
         architecture=architecture,
@@ -117,7 +117,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> Model:
         defaults=defaults,
         rules=rules,
         chat_template=template,
-        markup=detect_markup(tool_template or template, tokens),
+        chat_format=detect_chat_format(tool_template or template, tokens),
         special_tokens=special,
         fingerprint=_fingerprint(digests, (template, tool_template), settings),
         digests=digests,

@@ -6,7 +6,7 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.planning.kv_layout import KvLayout
+from pipeline.planning.kv_layout import KVLayout
 from pipeline.planning.limits import Limits, compute_dtype, dtype_bytes, plan_limits, weight_bytes
 from pipeline.platforms.neuron import CORE_BYTES
 
@@ -14,7 +14,7 @@ from pipeline.platforms.neuron import CORE_BYTES
 RESERVED_BYTES = 4 * GIB
 
 
-class Plan(Struct, frozen=True):
+class NeuronPlan(Struct, frozen=True):
     """With the SDK and our own code, everything that shapes the compiled graphs."""
 
     architecture: Architecture
@@ -29,7 +29,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def cache_bytes(self) -> int:
-        page_values = KvLayout(self.architecture, self.ranks).page_width * self.limits.block_size
+        page_values = KVLayout(self.architecture, self.ranks).page_width * self.limits.block_size
         return (self.limits.pages + 1) * page_values * dtype_bytes(self.dtype)
 
     @property
@@ -45,9 +45,9 @@ class Plan(Struct, frozen=True):
             )
 
 
-def make_plan(settings: Settings, shape: Architecture) -> Plan:
-    dtype, ranks = compute_dtype(settings, shape), settings.ranks
-    weights = shape.parameters(ranks) * weight_bytes(dtype, settings.int8)
+def make_plan(settings: Settings, arch: Architecture) -> NeuronPlan:
+    dtype, ranks = compute_dtype(settings, arch), settings.ranks
+    weights = arch.parameters(ranks) * weight_bytes(dtype, settings.int8)
     room = CORE_BYTES - RESERVED_BYTES - weights
     if room <= (settings.kv_cache_gb or 0) * GIB:
         cache = f" and --kv-cache-gb {settings.kv_cache_gb:g}" if settings.kv_cache_gb else ""
@@ -56,6 +56,6 @@ def make_plan(settings: Settings, shape: Architecture) -> Plan:
             f"do not fit in the {(CORE_BYTES - RESERVED_BYTES) / GIB:.0f} GiB that a core has free"
         )
     limits = plan_limits(
-        settings, shape, kv_value_bytes=dtype_bytes(dtype), cache_bytes=room, overlaps=True
+        settings, arch, kv_value_bytes=dtype_bytes(dtype), cache_bytes=room, overlaps=True
     )
-    return Plan(shape, dtype, ranks, limits, settings.int8)
+    return NeuronPlan(arch, dtype, ranks, limits, settings.int8)

@@ -13,7 +13,7 @@ from pipeline import logs
 from pipeline.config import Config
 from pipeline.ray_serve.relay import Relay
 from pipeline.ray_serve.resources import as_granted, deployment_options, read_arguments
-from pipeline.supervisor.credentials import settle_access
+from pipeline.supervisor.credentials import resolve_access
 from pipeline.supervisor.server import Server
 
 
@@ -39,7 +39,7 @@ class Pipeline:
         self._server = server = Server(as_granted(config, granted), cpus)
         threading.Thread(target=self._supervise, args=[server], daemon=True).start()
         await asyncio.wrap_future(self._started)
-        self._relay = Relay(server.url, settle_access(config.server))
+        self._relay = Relay(server.url, resolve_access(config.server))
 
     def __serve_build_asgi_app__(self) -> Relay:
         return self._relay

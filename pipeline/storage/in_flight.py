@@ -7,13 +7,13 @@ import mmap
 
 import msgspec
 
-from pipeline.messages.base import InHand
+from pipeline.messages.base import InFlight
 
 SIZE = 1 << 20
 HEADER = 4  # the length of what follows
 
 
-class Notes:
+class InFlightRecord:
     def __init__(self, descriptor: int = -1) -> None:
         """With no descriptor, they are private to this process."""
         self._memory = mmap.mmap(descriptor, SIZE)
@@ -23,14 +23,14 @@ class Notes:
     def written(self) -> bool:
         return any(self._memory[:HEADER])
 
-    def write(self, in_hand: InHand) -> None:
-        encoded = self._encode(in_hand)[: SIZE - HEADER]
+    def write(self, in_flight: InFlight) -> None:
+        encoded = self._encode(in_flight)[: SIZE - HEADER]
         self._memory[: HEADER + len(encoded)] = len(encoded).to_bytes(HEADER) + encoded
 
-    def read(self) -> InHand:
+    def read(self) -> InFlight:
         length = int.from_bytes(self._memory[:HEADER])
         try:
-            return msgspec.msgpack.decode(self._memory[HEADER : HEADER + length], type=InHand)
+            return msgspec.msgpack.decode(self._memory[HEADER : HEADER + length], type=InFlight)
         except (msgspec.DecodeError, UnicodeDecodeError):  # not yet written, or only in part
             return {}
 

@@ -10,51 +10,58 @@ from collections.abc import Sequence
 SIZE = 1 << 28  # only the pages that are touched take memory
 
 
-class Tallies:
+class CounterArray:
     """A row of numbers."""
 
-    def __init__(self, cells: "memoryview[float]", seat: int, seats: int) -> None:
+    def __init__(self, cells: "memoryview[float]", frontend_index: int, frontends: int) -> None:
         self._cells = cells
-        self.seat, self._seats = seat, seats
+        self.frontend_index, self._frontends = frontend_index, frontends
 
     def __len__(self) -> int:
-        return len(self._cells) // self._seats
+        return len(self._cells) // self._frontends
 
     def add(self, index: int, amount: float) -> None:
-        self._cells[index * self._seats + self.seat] += amount
+        self._cells[index * self._frontends + self.frontend_index] += amount
 
     def set(self, index: int, own: float) -> None:
-        self._cells[index * self._seats + self.seat] = own
+        self._cells[index * self._frontends + self.frontend_index] = own
 
     def shares(self, index: int) -> Sequence[float]:
-        return self._cells[index * self._seats : (index + 1) * self._seats].tolist()
+        return self._cells[index * self._frontends : (index + 1) * self._frontends].tolist()
 
     def total(self, index: int) -> float:
-        return sum(self._cells[index * self._seats : (index + 1) * self._seats])
+        return sum(self._cells[index * self._frontends : (index + 1) * self._frontends])
 
     def totals(self) -> list[float]:
-        seats = (self._cells[seat :: self._seats].tolist() for seat in range(self._seats))
-        return list(map(sum, zip(*seats, strict=True)))
+        frontends = (
+            self._cells[frontend_index :: self._frontends].tolist()
+            for frontend_index in range(self._frontends)
+        )
+        return list(map(sum, zip(*frontends, strict=True)))
 
 
-class Ledger:
+class SharedCounters:
     """Hands out memory in turn, so every frontend must ask for the same things in one order."""
 
-    def __init__(self, descriptor: int = -1, seat: int = 0, seats: int = 1) -> None:
+    def __init__(self, descriptor: int = -1, frontend_index: int = 0, frontends: int = 1) -> None:
         """With no descriptor, it is private to this process."""
         self._memory = memoryview(mmap.mmap(descriptor, SIZE))
-        self._seat, self._seats = seat, seats
+        self._frontend_index, self._frontends = frontend_index, frontends
         self._offset = 0
 
-    def counters(self, count: int) -> Tallies:
-        return Tallies(self.table(count * self._seats).cast("B").cast("d"), self._seat, self._seats)
+    def counters(self, count: int) -> CounterArray:
+        return CounterArray(
+            self.table(count * self._frontends).cast("B").cast("d"),
+            self._frontend_index,
+            self._frontends,
+        )
 
-    def gauges(self, count: int) -> Tallies:
+    def gauges(self, count: int) -> CounterArray:
         """For open requests: what this seat's last frontend had of those is gone."""
-        tallies = self.counters(count)
+        array = self.counters(count)
         for index in range(count):
-            tallies.set(index, 0)
-        return tallies
+            array.set(index, 0)
+        return array
 
     def table(self, count: int) -> "memoryview[int]":
         """64-bit integers that anyone may write."""

@@ -5,10 +5,10 @@ import shlex
 from urllib.parse import quote
 
 from pipeline.config import Config
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 
-def banner(url: str, models: list[Model], config: Config) -> str:
+def banner(url: str, models: list[ModelInfo], config: Config) -> str:
     names = ", ".join(model.names[0] for model in models) or "no model yet"
     if models:
         example = _request(url, models[0], bool(config.server.api_key))
@@ -18,7 +18,7 @@ def banner(url: str, models: list[Model], config: Config) -> str:
     return f"Serving {names} at {url}/v1\nChat with it, and watch it, at {url}/ui\n\n  {example}\n"
 
 
-def _request(url: str, model: Model, needs_key: bool) -> str:
+def _request(url: str, model: ModelInfo, needs_key: bool) -> str:
     body: dict[str, object] = {"model": model.names[0]}
     if model.chat_template:
         route = "chat/completions"

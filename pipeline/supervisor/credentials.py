@@ -18,7 +18,7 @@ ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@\s]+")
 HOST_NAME = re.compile(r"\*|[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
 
-def settle_access(settings: Settings) -> Settings:
+def resolve_access(settings: Settings) -> Settings:
     """Returns settings with the file's keys added, and origins and host names normalized."""
     admin = [settings.admin_key] if settings.admin_key else []
     for flag, given in (("--api-key", settings.api_key), ("--admin-key", admin)):

@@ -11,37 +11,37 @@ from typing import Self
 from pipeline import machine
 from pipeline.config import Config
 from pipeline.errors import RequestError, StageDiedError, StartupError
-from pipeline.ipc.stage import SUPERVISOR, Reception
+from pipeline.ipc.stage import SUPERVISOR, FrontendArgs
 from pipeline.ipc.transport import Mailbox
 from pipeline.messages.base import frontend_of
 from pipeline.messages.control import (
-    Answer,
-    Broken,
     EndProfile,
+    FrontendStatus,
+    GetResponse,
     Heartbeat,
-    Keep,
-    Order,
-    Profile,
-    Progress,
-    Recall,
+    InstanceFailed,
+    ModelCommand,
+    PutResponse,
     Shutdown,
     Spans,
+    StartProfile,
+    SupervisorReply,
 )
 from pipeline.messages.inboxes import ToSupervisor
 from pipeline.messages.tokenize import Refused
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 from pipeline.storage import shared_counters
-from pipeline.supervisor.credentials import settle_access
+from pipeline.supervisor.credentials import resolve_access
 from pipeline.supervisor.listener import is_loopback, listen, url_of
-from pipeline.supervisor.models.manager import Catalog
-from pipeline.supervisor.models.placement import Cores
-from pipeline.supervisor.models.resolve import settle_models
-from pipeline.supervisor.models.status import Announcer
-from pipeline.supervisor.processes.manager import Crew
+from pipeline.supervisor.models.manager import ModelManager
+from pipeline.supervisor.models.placement import DeviceAllocator
+from pipeline.supervisor.models.resolve import resolve_models
+from pipeline.supervisor.models.status import StatusPublisher
+from pipeline.supervisor.processes.manager import ProcessManager
 from pipeline.supervisor.processes.oom_guard import OomGuard
-from pipeline.supervisor.processes.restart_group import Unit
+from pipeline.supervisor.processes.restart_group import RestartGroup
 from pipeline.supervisor.profiler import Profiler
-from pipeline.supervisor.response_store import Store
+from pipeline.supervisor.response_store import ResponseCache
 from pipeline.supervisor.socket_folder import SocketFolder
 from pipeline.supervisor.spot import SpotWatcher
 from pipeline.telemetry.spans import recorder
@@ -52,7 +52,7 @@ POLL_SECONDS = 0.025
 # While nothing changes. On a small machine, each poll takes a core from the kernels.
 CALM_POLL_SECONDS = 0.1
 # How long the frontends get to tell their clients that the server is ending.
-FAREWELL_SECONDS = 3.0
+SHUTDOWN_NOTICE_SECONDS = 3.0
 
 
 class Server:
@@ -60,10 +60,10 @@ class Server:
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
         """`cpu_limit` is the cores that a scheduler has granted it without enforcing that."""
-        settings = settle_access(config.server)
-        self.config = settle_models(Config(settings, config.models))
-        self._cores = Cores(self.config, cpu_limit)
-        self._store = Store(int(settings.response_store_mb * 2**20))
+        settings = resolve_access(config.server)
+        self.config = resolve_models(Config(settings, config.models))
+        self._cores = DeviceAllocator(self.config, cpu_limit)
+        self._store = ResponseCache(int(settings.response_store_mb * 2**20))
         if settings.spot_address and not settings.spot_drain:
             raise StartupError("--spot-address needs --spot-drain")
         self._spot = SpotWatcher(settings.spot_address) if settings.spot_drain else None
@@ -74,23 +74,25 @@ class Server:
         self.serving = False
         self._stop_asked = self._stopping = self._calm = False
         self._deadline = math.inf  # of the drain
-        self._orders: dict[str, Generator[None, None, Answer | None]] = {}
+        self._commands: dict[str, Generator[None, None, SupervisorReply | None]] = {}
         self._last_poll = time.monotonic()
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[ModelInfo]:
         """Those that are loaded."""
-        return self._catalog.served
+        return self._model_manager.served
 
     def __enter__(self) -> Self:
         self._folder = SocketFolder()
-        self._ledger_file = machine.shared_memory(shared_counters.SIZE)
+        self._counters_file = machine.shared_memory(shared_counters.SIZE)
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder.path, SUPERVISOR, ToSupervisor)
-        self._crew = Crew(self._mailbox, self._folder.path)
-        self._catalog = Catalog(self.config, self._crew, self._cores)
-        self._announcer = Announcer(self._mailbox.send, self._crew, self._catalog)
-        self._profiler = Profiler(self._mailbox.send, self._crew)
-        self._oom_guard = OomGuard(self._crew)
+        self._process_manager = ProcessManager(self._mailbox, self._folder.path)
+        self._model_manager = ModelManager(self.config, self._process_manager, self._cores)
+        self._publisher = StatusPublisher(
+            self._mailbox.send, self._process_manager, self._model_manager
+        )
+        self._profiler = Profiler(self._mailbox.send, self._process_manager)
+        self._oom_guard = OomGuard(self._process_manager)
         try:
             if self._spot:
                 self._spot.start()
@@ -114,41 +116,53 @@ class Server:
         reason = "A server process failed." if failed else "The server is shutting down."
         try:
             if self.serving:
-                self._crew.tell_frontends(Shutdown(reason, failed))
-                deadline = time.monotonic() + FAREWELL_SECONDS
-                for child in (child for unit in self._crew.frontends for child in unit.children):
+                self._process_manager.tell_frontends(Shutdown(reason, failed))
+                deadline = time.monotonic() + SHUTDOWN_NOTICE_SECONDS
+                for child in (
+                    child for group in self._process_manager.frontends for child in group.children
+                ):
                     child.wait(deadline - time.monotonic())
-            for steps in self._orders.values():
+            for steps in self._commands.values():
                 steps.close()
         finally:
             if self._spot:
                 self._spot.stop()
-            self._crew.kill()
+            self._process_manager.kill()
             self._listener.close()
             self._mailbox.close()
-            os.close(self._ledger_file)
+            os.close(self._counters_file)
             self._folder.remove()
 
     def _start(self) -> None:
         """The frontends come first, so that the port answers while the models are found."""
-        settings, files = self.config.server, (self._listener.fileno(), self._ledger_file)
-        for seat in range(settings.frontend_workers):
-            reception = Reception(self.config.models, seat, *files)
-            self._crew.hire([Unit([self._crew.seat("frontend", None, seat)], settings, reception)])
-        self._crew.tend(0)
-        with closing(self._catalog.start()) as steps:
+        settings, files = self.config.server, (self._listener.fileno(), self._counters_file)
+        for frontend_index in range(settings.frontend_workers):
+            frontend_args = FrontendArgs(self.config.models, frontend_index, *files)
+            self._process_manager.add(
+                [
+                    RestartGroup(
+                        [self._process_manager.spec("frontend", None, frontend_index)],
+                        settings,
+                        frontend_args,
+                    )
+                ]
+            )
+        self._process_manager.poll(0)
+        with closing(self._model_manager.start()) as steps:
             for _ in steps:
                 self._poll()
                 if self._deadline < math.inf:
                     return
         self.serving = True
-        for unit in self._crew.frontends:
-            unit.restartable = True
+        for group in self._process_manager.frontends:
+            group.restartable = True
 
     def _poll(self) -> None:
         while (remaining := self._next_poll - time.monotonic()) > 0.001:
-            lifelines = [child.lifeline for child in self._crew.children if self._calm]
-            if self._mailbox.wait(remaining, lifelines):
+            parent_pipes = [
+                child.parent_pipe for child in self._process_manager.children if self._calm
+            ]
+            if self._mailbox.wait(remaining, parent_pipes):
                 self._calm = False
             self._receive()
         self._folder.restore()
@@ -156,18 +170,20 @@ class Server:
         now = time.monotonic()
         # If the whole machine was paused, no child is to blame for its silence.
         with recorder.span("check the processes"):
-            self._crew.tend(min(now - self._last_poll, 0.5))
+            self._process_manager.poll(min(now - self._last_poll, 0.5))
             self._oom_guard.check()
         self._last_poll = now
-        for unit in self._crew.frontends:
-            if unit.failure:
-                raise (StageDiedError if self.serving else StartupError)(unit.failure)
-        self._catalog.tend()
+        for group in self._process_manager.frontends:
+            if group.failure:
+                raise (StageDiedError if self.serving else StartupError)(group.failure)
+        self._model_manager.poll()
         self._heed_stops(now)
-        self._carry_out_orders()
+        self._run_commands()
         draining = self._deadline < math.inf
-        self._announcer.announce(draining)
-        self._calm = self.serving and self._crew.ready and not (draining or self._orders)
+        self._publisher.publish(draining)
+        self._calm = (
+            self.serving and self._process_manager.ready and not (draining or self._commands)
+        )
 
     @property
     def _next_poll(self) -> float:
@@ -176,40 +192,39 @@ class Server:
 
     def _receive(self) -> None:
         for message in self._mailbox.receive():
-            self._calm &= isinstance(message, Heartbeat | Progress)
+            self._calm &= isinstance(message, Heartbeat | FrontendStatus)
             match message:
-                case Order(id):
-                    self._orders[id] = self._catalog.obey(message)
-                case Keep(id) | Recall(id):
+                case ModelCommand(id):
+                    self._commands[id] = self._model_manager.execute(message)
+                case PutResponse(id) | GetResponse(id):
                     self._mailbox.send(frontend_of(id), self._store.answer(message))
-                case Profile(id):
+                case StartProfile(id):
                     try:
-                        self._orders[id] = self._profiler.begin(message)
+                        self._commands[id] = self._profiler.begin(message)
                     except RequestError as error:
                         self._mailbox.send(frontend_of(id), Refused.because(id, error))
                 case EndProfile(profile):
                     self._profiler.end(profile)
                 case Spans():
-                    self._profiler.hear(message)
-                case Broken(_, number):
-                    for copy in self._catalog.copies:
-                        if copy.number == number:
-                            copy.broken = (
-                                f"not even one token gets through: {self._crew.latest_cause}"
-                            )
+                    self._profiler.handle(message)
+                case InstanceFailed(_, number):
+                    for instance in self._model_manager.instances:
+                        if instance.number == number:
+                            cause = self._process_manager.latest_cause
+                            instance.broken = f"not even one token gets through: {cause}"
                 case _:
-                    self._crew.hear(message)
+                    self._process_manager.handle(message)
 
-    def _carry_out_orders(self) -> None:
-        for id, steps in list(self._orders.items()):
+    def _run_commands(self) -> None:
+        for id, steps in list(self._commands.items()):
             try:
                 next(steps)
                 continue
             except StopIteration as end:
-                reply: Answer | Refused = end.value or Answer(id)
+                reply: SupervisorReply | Refused = end.value or SupervisorReply(id)
             except RequestError as error:
                 reply = Refused.because(id, error)
-            del self._orders[id]
+            del self._commands[id]
             self._mailbox.send(frontend_of(id), reply)
 
     def _heed_stops(self, now: float) -> None:
@@ -221,5 +236,5 @@ class Server:
             self._stop_asked, self._stopping = False, True
         if self._deadline < math.inf:
             self._profiler.end()
-        if all(each.drained for each in self._crew.progress()):
+        if all(each.drained for each in self._process_manager.progress()):
             self._deadline = 0.0

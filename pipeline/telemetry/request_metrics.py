@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from pipeline.storage.shared_counters import Ledger
+from pipeline.storage.shared_counters import SharedCounters
 
 PREFIX = "pipeline_"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -48,18 +48,23 @@ Labels = tuple[str, ...]
 
 class Counter:
     def __init__(
-        self, ledger: Ledger, name: str, about: str, labels: Labels, series: Iterable[Labels]
+        self,
+        counters: SharedCounters,
+        name: str,
+        about: str,
+        labels: Labels,
+        series: Iterable[Labels],
     ) -> None:
         self._name, self._about, self._labels = PREFIX + name, about, labels
         self._cells = {values: index for index, values in enumerate(series)}
-        self._tallies = ledger.counters(len(self._cells))
+        self._array = counters.counters(len(self._cells))
 
     def add(self, *values: str, amount: int = 1) -> None:
-        self._tallies.add(self._cells[values], amount)
+        self._array.add(self._cells[values], amount)
 
     def family(self, zeros: bool = True) -> Metric:
         family = CounterMetricFamily(self._name, self._about, labels=self._labels)
-        for values, total in zip(self._cells, self._tallies.totals(), strict=True):
+        for values, total in zip(self._cells, self._array.totals(), strict=True):
             if total or zeros:
                 family.add_metric(values, total)
         return family
@@ -69,37 +74,42 @@ class Histogram:
     """For each model there is a cell for each bound, one for what is past them, and the sum."""
 
     def __init__(
-        self, ledger: Ledger, name: str, about: str, bounds: Sequence[float], models: list[str]
+        self,
+        counters: SharedCounters,
+        name: str,
+        about: str,
+        bounds: Sequence[float],
+        models: list[str],
     ) -> None:
         self._name, self._about, self._bounds = PREFIX + name, about, bounds
-        self._tallies = {model: ledger.counters(len(bounds) + 2) for model in models}
+        self._array = {model: counters.counters(len(bounds) + 2) for model in models}
 
     def observe(self, model: str, value: float, times: int = 1) -> None:
-        tallies = self._tallies[model]
-        tallies.add(bisect_left(self._bounds, value), times)
-        tallies.add(len(self._bounds) + 1, value * times)
+        array = self._array[model]
+        array.add(bisect_left(self._bounds, value), times)
+        array.add(len(self._bounds) + 1, value * times)
 
     def family(self) -> Metric:
         family = HistogramMetricFamily(self._name, self._about, labels=["model"])
         bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        for model, tallies in self._tallies.items():
-            *counts, total = tallies.totals()
+        for model, array in self._array.items():
+            *counts, total = array.totals()
             buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
             family.add_metric([model], buckets, total)
         return family
 
 
-class Meters:
-    def __init__(self, ledger: Ledger, models: list[str]) -> None:
+class RequestMetrics:
+    def __init__(self, counters: SharedCounters, models: list[str]) -> None:
         def counter(name: str, about: str) -> Counter:
-            return Counter(ledger, name, about, ("model",), zip(models))
+            return Counter(counters, name, about, ("model",), zip(models))
 
         def histogram(name: str, about: str, bounds: Sequence[float] = SECONDS) -> Histogram:
-            return Histogram(ledger, name, about, bounds, models)
+            return Histogram(counters, name, about, bounds, models)
 
         endings = [(outcome, cause) for outcome in CAUSES for cause in CAUSES[outcome].split()]
         self.requests = Counter(
-            ledger,
+            counters,
             "requests",
             "Generations that ended, and any request that failed or was refused.",
             ("model", "outcome", "cause"),
@@ -127,7 +137,7 @@ class Meters:
         return [x.family() for x in counters] + [x.family() for x in histograms]
 
 
-def http_counter(ledger: Ledger, routes: Iterable[str]) -> Counter:
+def http_counter(counters: SharedCounters, routes: Iterable[str]) -> Counter:
     about = "HTTP requests. 499 is a client that left before the reply began."
     series = itertools.product(routes, STATUSES)
-    return Counter(ledger, "http_requests", about, ("route", "status"), series)
+    return Counter(counters, "http_requests", about, ("route", "status"), series)

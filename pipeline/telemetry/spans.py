@@ -10,7 +10,7 @@ import msgspec
 from pipeline import machine
 from pipeline.messages.base import Message, Record
 from pipeline.messages.control import Spans
-from pipeline.messages.outputs import Delta, Deltas, Output, Step
+from pipeline.messages.outputs import Delta, Deltas, Output, StepOutput
 from pipeline.messages.requests import Abort, Submit
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
@@ -40,7 +40,7 @@ class Touch(Record, gc=False):
     token: int | None = None  # tells such messages apart, and stays out of the trace
 
 
-class Batch(msgspec.Struct):
+class SpanBatch(msgspec.Struct):
     since: float
     until: float = 0.0
     cpu_seconds: float = 0.0
@@ -77,7 +77,7 @@ class Recorder:
         self.on = False
         self.loop_thread = threading.current_thread()
         self._profile = ""
-        self._batch = Batch(0.0)
+        self._batch = SpanBatch(0.0)
         self._cpu = self._runnable = 0.0
 
     def start(self, profile: str) -> None:
@@ -122,7 +122,7 @@ class Recorder:
         match message:
             case Tokenize(id) | Tokenized(id) | Refused(id) | Submit(id) | Abort(id):
                 self._batch.touches.append(Touch(now, id, kind, sent))
-            case Step(_, _, tokens):
+            case StepOutput(_, _, tokens):
                 self._touch_some(now, tokens, kind, sent)
             case Deltas(deltas):
                 self._touch_some(now, deltas, kind, sent)
@@ -136,9 +136,9 @@ class Recorder:
             if each.finish or each.scheduled_at or each is tokens[0]:
                 self._batch.touches.append(Touch(now, each.id, kind, sent, each.token))
 
-    def _next_batch(self) -> Batch:
+    def _next_batch(self) -> SpanBatch:
         now, cpu, runnable = time.monotonic(), time.process_time(), machine.runnable_seconds()
-        ended, self._batch = self._batch, Batch(now)
+        ended, self._batch = self._batch, SpanBatch(now)
         ended.until, ended.cpu_seconds = now, cpu - self._cpu
         ended.runnable_seconds = runnable - self._runnable
         self._cpu, self._runnable = cpu, runnable

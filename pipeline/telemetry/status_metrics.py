@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from pipeline import VERSION
-from pipeline.messages.status import Post, Status
+from pipeline.messages.status import Status, WorkerId
 from pipeline.telemetry.request_metrics import PREFIX, Labels
 
 PROCESS_COUNTERS = {
@@ -36,15 +36,15 @@ class Occupancy(NamedTuple):
 
     open: int
     unseated: int
-    seats: int
+    max_running: int
 
     def waiting(self, engines: Counter[str]) -> int:
         """Only the engines know of those that could have a seat, and wait for blocks."""
-        blocked = engines["waiting"] if engines["running"] < self.seats else 0
+        blocked = engines["waiting"] if engines["running"] < self.max_running else 0
         return min(self.open, max(self.unseated, blocked))
 
 
-def server_readings(status: Status, state: str) -> Iterator[Metric]:
+def server_metrics(status: Status, state: str) -> Iterator[Metric]:
     connections = sum(each.load.get("connections", 0) for each in status.processes)
     for name, about, value in (
         ("up", "1 while /health gives 200.", state == "ok"),
@@ -56,27 +56,27 @@ def server_readings(status: Status, state: str) -> Iterator[Metric]:
     yield _gauge(f"{PREFIX}build_info", "The version.", ("version",), {(VERSION,): 1})
 
 
-def process_readings(status: Status) -> Iterator[Metric]:
-    labels = Post.__struct_fields__
+def process_metrics(status: Status) -> Iterator[Metric]:
+    labels = WorkerId.__struct_fields__
     for name, about in PROCESS_COUNTERS.items():
         family = CounterMetricFamily(f"{PREFIX}process_{name}", about, labels=labels)
-        for post, totals in status.totals:
-            family.add_metric(_labels(post), totals.get(name, 0))
+        for worker_id, totals in status.totals:
+            family.add_metric(_labels(worker_id), totals.get(name, 0))
         yield family
     memory: Counter[Labels] = Counter()  # during a reload, two processes have one post
     for each in filter(None, (*status.processes, status.supervisor)):
-        memory[_labels(Post(each.role, each.model, each.index))] += each.memory_bytes
+        memory[_labels(WorkerId(each.role, each.model, each.index))] += each.memory_bytes
     yield _gauge(f"{PREFIX}process_memory_bytes", "Resident memory.", labels, memory)
 
 
-def engine_readings(status: Status) -> Iterator[Metric]:
+def engine_metrics(status: Status) -> Iterator[Metric]:
     labels = ("model", "replica")
     for name, about in ENGINE_COUNTERS.items():
         scale = 1e6 if name.endswith("_us") else 1
         family = CounterMetricFamily(PREFIX + name.replace("_us", "_seconds"), about, labels=labels)
-        for post, totals in status.totals:
-            if post.role == "engine":
-                family.add_metric(_labels(post)[1:], totals.get(name, 0) / scale)
+        for worker_id, totals in status.totals:
+            if worker_id.role == "engine":
+                family.add_metric(_labels(worker_id)[1:], totals.get(name, 0) / scale)
         yield family
     loads = _engine_loads(status, labels)
     sizes = {key: load["batch_size"] for key, load in loads.items()}
@@ -85,7 +85,7 @@ def engine_readings(status: Status) -> Iterator[Metric]:
     yield _gauge(f"{PREFIX}kv_cache_usage_ratio", about, labels, _kv_use(loads))
 
 
-def model_readings(
+def model_metrics(
     status: Status, occupancies: Mapping[str, Occupancy], block_size: int
 ) -> Iterator[Metric]:
     """Also under vLLM's names, which Kubernetes gateways route on."""
@@ -117,8 +117,8 @@ def _kv_use(loads: Mapping[Labels, Counter[str]]) -> dict[Labels, float]:
     return {key: x["kv_blocks_used"] / (x["kv_blocks"] or 1) for key, x in loads.items()}
 
 
-def _labels(post: Post) -> Labels:
-    return post.role, post.model or "", str(post.index)
+def _labels(worker_id: WorkerId) -> Labels:
+    return worker_id.role, worker_id.model or "", str(worker_id.index)
 
 
 def _gauge(name: str, about: str, labels: Labels, values: Mapping[Any, float]) -> Metric:

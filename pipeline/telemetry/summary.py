@@ -28,7 +28,7 @@ class _Trace(Struct, rename="camel"):
     other_data: About
 
 
-class Load(NamedTuple):
+class ProcessLoad(NamedTuple):
     """In shares of the time for which the process was recorded."""
 
     process: Use
@@ -51,7 +51,7 @@ def summarize(raw: bytes) -> str:
     return "\n".join([*lines, "", *about.notes, _verdict(loads)])
 
 
-def _loads(trace: _Trace) -> list[Load]:
+def _loads(trace: _Trace) -> list[ProcessLoad]:
     tracks = defaultdict(list)
     for event in trace.trace_events:
         if event.ph == "X":
@@ -67,7 +67,7 @@ def _loads(trace: _Trace) -> list[Load]:
         shares = {x: spans[x] / seconds for x in sorted(spans, key=spans.__getitem__, reverse=True)}
         device = _own_seconds(tracks[process.pid, DEVICE])["pass"] / seconds
         cpu = process.cpu_seconds / max(process.answered_seconds, SHORTEST_SECONDS)
-        loads.append(Load(process, cpu, sum(shares.values()), device, shares))
+        loads.append(ProcessLoad(process, cpu, sum(shares.values()), device, shares))
     return loads
 
 
@@ -84,7 +84,7 @@ def _own_seconds(events: list[_Event]) -> defaultdict[str, float]:
     return own
 
 
-def _verdict(loads: list[Load]) -> str:
+def _verdict(loads: list[ProcessLoad]) -> str:
     stages = [each for each in loads if each.process.role not in ("rank", "supervisor")]
     stages.sort(key=lambda each: -each.busy)
     if saturated := [each for each in stages if each.busy >= SATURATED]:
@@ -92,7 +92,7 @@ def _verdict(loads: list[Load]) -> str:
     return f"No bottleneck: every stage has time to spare. The busiest is {_describe(stages[0])}."
 
 
-def _describe(load: Load) -> str:
+def _describe(load: ProcessLoad) -> str:
     name, silent = load.process.name, load.spans.get(SILENT, 0)
     if silent > load.busy / 2:
         return f"{name}, in a long step or frozen for {silent:.0%} of the time"

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from pipeline.messages.base import Role
-from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, Batch, Span, Touch
+from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, Span, SpanBatch, Touch
 
 FORMAT_VERSION = 1
 MOST_PROFILE_SECONDS = 3600
@@ -22,7 +22,7 @@ Event = dict[str, Any]
 
 
 @dataclass(eq=False)
-class Watched:
+class ProfiledProcess:
     name: str
     role: str
     pid: int
@@ -53,13 +53,15 @@ class About(Struct):
     notes: list[str]  # on what is missing
 
 
-def build_trace(watched: list[Watched], start: float, end: float, notes: list[str]) -> bytes:
+def build_trace(
+    watched: list[ProfiledProcess], start: float, end: float, notes: list[str]
+) -> bytes:
     events: list[Event] = []
     about = About(FORMAT_VERSION, end - start, [], notes)
     renamed: dict[str, str] = {}
     touches, tids = [], itertools.count(FIRST_TRACK)
     for process in sorted(watched, key=lambda each: ROLES.index(each.role)):
-        batches = [msgspec.msgpack.decode(each, type=Batch) for each in process.batches]
+        batches = [msgspec.msgpack.decode(each, type=SpanBatch) for each in process.batches]
         first = process.asked_at
         since, until = (batches[0].since, batches[-1].until) if batches else (first, first)
         last = max(until, end) if process.frozen else until
@@ -93,7 +95,7 @@ def _within(spans: list[Span], since: float, until: float) -> list[Span]:
     return sorted((x for x in spans if x.start < x.end), key=lambda x: (x.start, -x.end))
 
 
-def _process_events(process: Watched, place: int) -> list[Event]:
+def _process_events(process: ProfiledProcess, place: int) -> list[Event]:
     name = f"{process.name} ({process.model})" if process.model else process.name
     return [
         {"ph": "M", "pid": process.pid, "name": "process_name", "args": {"name": name}},

@@ -58,7 +58,7 @@ SYNTAX: dict[Family, CallSyntax] = {
 _THINKING = [("<|channel>thought", "<channel|>"), ("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 
 
-class Markup(Struct, frozen=True):
+class ChatFormat(Struct, frozen=True):
     family: Family = "generic"
     thinking: tuple[str, str] | None = None  # what opens and closes it
     tokens: dict[str, int] = {}  # the markers that are tokens
@@ -77,13 +77,13 @@ class Markup(Struct, frozen=True):
         return [self.tokens.get(part, part) for part in re.split(f"({pattern})", text) if part]
 
 
-def detect_markup(template: str | None, added_tokens: dict[str, int]) -> Markup:
+def detect_chat_format(template: str | None, added_tokens: dict[str, int]) -> ChatFormat:
     source = template or ""
     thinking = next((pair for pair in _THINKING if pair[1] in source), None)
     if thinking is None and "<think>" in source:
         thinking = "<think>", "</think>"
     tokens = {name: added_tokens[name] for name in (*MARKERS, LLAMA_CALL) if name in added_tokens}
-    return Markup(_family(source), thinking, tokens)
+    return ChatFormat(_family(source), thinking, tokens)
 
 
 def _family(source: str) -> Family:

@@ -8,11 +8,11 @@ from pipeline.errors import RequestError, unexpected_failure
 from pipeline.grammars.client import GrammarClient
 from pipeline.grammars.protocol import Check, Checked, Failed, Invalid, Lost, OverLimit, Reply
 from pipeline.messages.tokenize import Chat, Refused, Tokenize, Tokenized
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 
 class GrammarChecks:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         self._client = GrammarClient(model)
         self._open: dict[str, tuple[Check, Tokenized]] = {}
 

@@ -6,7 +6,7 @@ import msgspec
 
 from pipeline.errors import MAX_REPLY_BYTES, reply_too_large
 from pipeline.messages.tokenize import Chat, Ids, Questions, Texts, Tokenize, Tokenized
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 from pipeline.tokenizer_proc.prompts import Prompts
 from pipeline.tokenizer_proc.questions import encode_questions
 
@@ -16,7 +16,7 @@ Steps = Generator[None, None, None]
 
 
 class Jobs:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         self._prompts = Prompts(model)
 
     def steps(self, job: Tokenize, done: Tokenized) -> Steps:

@@ -9,7 +9,7 @@ import msgspec
 from pipeline.errors import RequestError
 from pipeline.messages.base import Reasoning
 from pipeline.messages.tokenize import Chat
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 from pipeline.telemetry.spans import recorder
 from pipeline.tokenizer_proc.conversation import Contents, fit_turns
 from pipeline.tokenizer_proc.encoder import Encoder, secret_digits
@@ -26,14 +26,16 @@ CUT = secret_digits()
 class Prompts:
     """A model's chat templates and its encoder. Threads can share one."""
 
-    def __init__(self, model: Model) -> None:
-        self.markup = model.markup
+    def __init__(self, model: ModelInfo) -> None:
+        self.chat_format = model.chat_format
         self._templates = _load_templates(model)
         written = "".join(t.source + support.sample for t, support in self._templates.values())
-        self.encoder = Encoder(load_tokenizer(Path(model.folder)), model.markup.tokens, written)
+        self.encoder = Encoder(
+            load_tokenizer(Path(model.folder)), model.chat_format.tokens, written
+        )
         declared = self.encoder.token_id(model.special_tokens.get("eos_token", ""))
         self.end_token = min(model.eos_token_ids, default=0) if declared is None else declared
-        closing = self.markup.thinking[1] if self.markup.thinking else ""
+        closing = self.chat_format.thinking[1] if self.chat_format.thinking else ""
         self.reasoning_end = self.encoder.encode_chat(closing, limit=100)
 
     def encode(self, chat: Chat, limit: int) -> tuple[list[int], Reasoning]:
@@ -61,7 +63,7 @@ class Prompts:
             messages[-1]["content"] += f"{CUT} "
         reply = chat.ending == "reply"
         turns = fit_turns(fit_calls(messages, support), support, reply)
-        contents = Contents(turns, support, self.markup.calls)
+        contents = Contents(turns, support, self.chat_format.calls)
         variables = self.encoder.shield(json.loads(chat.variables))
         check_size = partial(self.encoder.check_size, limit=limit)
         rendered = template.render(contents.turns, tools, reply, variables, check_size)
@@ -75,9 +77,9 @@ class Prompts:
 
     def reasoning_after(self, rendered: str, chat: Chat) -> Reasoning:
         """Whether a reply to this prompt begins in reasoning, may do so, or cannot."""
-        if not self.markup.thinking:
+        if not self.chat_format.thinking:
             return "none"
-        opening, closing = self.markup.thinking
+        opening, closing = self.chat_format.thinking
         end = rendered[-200:].rstrip()
         if end.endswith(opening):
             return "open"
@@ -105,12 +107,12 @@ class Prompts:
         return [{"type": "function", "function": each} for each in functions]
 
 
-def _load_templates(model: Model) -> dict[bool, tuple[ChatTemplate, Support]]:
+def _load_templates(model: ModelInfo) -> dict[bool, tuple[ChatTemplate, Support]]:
     """The template and what it supports, for chats without tools and for those with them."""
     sources = {False: model.chat_template, True: model.tool_template or model.chat_template}
     compiled = {s: ChatTemplate(s, model.special_tokens) for s in set(sources.values()) if s}
     # The model is taught the generic format of calls, so it must not see the template's own.
-    native = model.markup.family != "generic"
+    native = model.chat_format.family != "generic"
     templates = {}
     for with_tools, source in sources.items():
         if source:

@@ -58,8 +58,8 @@ def _encode(prompts: Prompts, state: str, question: str, limit: int) -> list[int
     message = {"role": "user", "content": f"Text: {state}\n\n{question}"}
     chat = Chat([message], variables='{"enable_thinking": false}')
     rendered = prompts.render(chat, limit)
-    if prompts.markup.thinking and prompts.reasoning_after(rendered, chat) == "open":
-        rendered += f"{prompts.markup.thinking[1]}\n\n"
+    if prompts.chat_format.thinking and prompts.reasoning_after(rendered, chat) == "open":
+        rendered += f"{prompts.chat_format.thinking[1]}\n\n"
     return prompts.encoder.encode_chat(rendered + LEAD, limit)
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from pipeline.errors import RequestError
 from pipeline.ipc.stage import Outgoing, Stage
 from pipeline.messages.base import Message, frontend_of
-from pipeline.messages.control import Replaced
+from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.inboxes import ToTokenizer
 from pipeline.messages.requests import Abort
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
-from pipeline.planning.model_info import Model
-from pipeline.storage.in_flight import Notes
+from pipeline.planning.model_info import ModelInfo
+from pipeline.storage.in_flight import InFlightRecord
 from pipeline.tokenizer_proc.checks import GrammarChecks
 from pipeline.tokenizer_proc.jobs import Jobs, Steps
 
@@ -56,10 +56,10 @@ class _Running(NamedTuple):
 class Tokenizer(Stage[ToTokenizer]):
     """Works a prompt at a time in each class of sizes, and within one, tenants take turns."""
 
-    def __init__(self, model: Model, notes: Notes) -> None:
+    def __init__(self, model: ModelInfo, in_flight_record: InFlightRecord) -> None:
         self._jobs = Jobs(model)
         self._checks = GrammarChecks(model)
-        self._notes = notes
+        self._in_flight_record = in_flight_record
         self._open: dict[str, _Job] = {}
         self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and class, in turn
         self._running: dict[int, _Running] = {}  # by class
@@ -69,7 +69,7 @@ class Tokenizer(Stage[ToTokenizer]):
     def busy(self) -> bool:
         return bool(self._queues or self._running or self._checks)
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         return {"waiting": len(self._open) + len(self._checks)}
 
     def handle(self, message: ToTokenizer) -> Outgoing:
@@ -81,7 +81,7 @@ class Tokenizer(Stage[ToTokenizer]):
             case Abort(id):
                 self._open.pop(id, None)
                 self._checks.cancel(id)
-            case Replaced(_, dead):
+            case ProcessReplaced(_, dead):
                 for id in [*self._open, *self._checks.ids()]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
@@ -139,4 +139,4 @@ class Tokenizer(Stage[ToTokenizer]):
 
     def _note(self, *starting: _Job) -> None:
         jobs = [*starting, *(each.job for each in self._running.values())]
-        self._notes.write({job.message.id: 0 for job in jobs})
+        self._in_flight_record.write({job.message.id: 0 for job in jobs})

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.server import ROOT, SMOLLM, Launched, free_port
-from tests.support.text.chat_formats import write_markup, write_script
+from tests.support.text.chat_formats import write_chat_format, write_script
 
 PYTHON = ROOT / ".venv/bin/python"
 PROGRAM = (PYTHON, ROOT / "launch.py")
@@ -57,7 +57,7 @@ def real(tmp_path_factory):
 @pytest.fixture(scope="session")
 def agent(tmp_path_factory):
     """A scripted model that reasons, and calls tools of its own accord."""
-    folder = write_markup(tmp_path_factory.mktemp("agent"), FOLDER, "hermes")
+    folder = write_chat_format(tmp_path_factory.mktemp("agent"), FOLDER, "hermes")
     flags = ["--device", "fake", "--fake-script", write_script(folder), "--api-key", "secret"]
     with Launched(folder, *flags, "--served-model-name", "agent", program=PROGRAM) as server:
         yield server.ready("secret")

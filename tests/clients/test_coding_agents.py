@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.server import ROOT, Launched
-from tests.support.text.chat_formats import write_markup
+from tests.support.text.chat_formats import write_chat_format
 
 HERE = Path(__file__).parent
 PATCH = "*** Begin Patch\n*** Add File: note.txt\n+Written by the model.\n*** End Patch\n"
@@ -29,7 +29,7 @@ REPLIES = [
 @pytest.fixture(scope="module")
 def server(smollm, tmp_path_factory):
     """Codex offers its custom tool only to a model whose name it knows."""
-    folder = write_markup(tmp_path_factory.mktemp("codex"), smollm, "hermes")
+    folder = write_chat_format(tmp_path_factory.mktemp("codex"), smollm, "hermes")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 65536}))
     (script := folder / "script.json").write_text(json.dumps({"version": 1, "replies": REPLIES}))

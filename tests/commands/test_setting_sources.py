@@ -12,7 +12,7 @@ from pipeline.commands.variables import ACCESS_VARIABLES
 from pipeline.config import ACCESS_SETTINGS, flag_for
 from pipeline.errors import StartupError
 from pipeline.ray_serve.resources import read_arguments
-from pipeline.supervisor.credentials import settle_access
+from pipeline.supervisor.credentials import resolve_access
 
 
 def parse(*flags, **environment):
@@ -41,16 +41,16 @@ def give(request, config):
 
 @pytest.mark.parametrize("key", ["Zk3,9fQ2,a", "a long  pass phrase", "a;b:C=", '["a", "b"]', ","])
 def test_a_secret_is_never_split(give, key):
-    assert settle_access(give("api_key", key)).api_key == (key,)
-    assert settle_access(give("admin_key", key)).admin_key == key
-    assert settle_access(give("api_key", f" {key}\r\n")).api_key == (key,)
-    assert settle_access(give("admin_key", f"{key}\n")).admin_key == key
+    assert resolve_access(give("api_key", key)).api_key == (key,)
+    assert resolve_access(give("admin_key", key)).admin_key == key
+    assert resolve_access(give("api_key", f" {key}\r\n")).api_key == (key,)
+    assert resolve_access(give("admin_key", f"{key}\n")).admin_key == key
 
 
 @pytest.mark.parametrize("key", ["SECRET\nx", "SECRET\tx", "SECRET\u2028x"])
 def test_a_secret_that_no_client_could_send_is_refused_whole(give, key):
     with pytest.raises(StartupError, match="printable ASCII, on one line") as caught:
-        settle_access(give("api_key", key))
+        resolve_access(give("api_key", key))
     assert "SECRET" not in str(caught.value)
 
 
@@ -59,7 +59,7 @@ def test_the_ways_to_give_several_keys(config, tmp_path):
     assert parse("--api-key", "a,1", "b 2", "--api-key", "c").api_key == keys
     assert parse(config(f"api_key = {list(keys)}")).api_key == keys
     (file := tmp_path / "keys").write_bytes(b"b 2\r\n# note\rc")
-    assert settle_access(parse("--api-key=a,1", f"--api-key-file={file}")).api_key == keys
+    assert resolve_access(parse("--api-key=a,1", f"--api-key-file={file}")).api_key == keys
 
 
 @pytest.mark.parametrize("name", ACCESS_SETTINGS)

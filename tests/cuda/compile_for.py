@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from pipeline.checkpoint.architecture import Experts
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
-from pipeline.engine_proc.backends.cuda.kernels.sample import draw
+from pipeline.engine_proc.backends.cuda.kernels.sample import sample
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from tests.support.engine.harness import make_limits
@@ -50,7 +50,7 @@ def launch_all(dtype):
             cache, angles = ops.cache([layout], 1), torch.empty(1, size)
             queries, _ = ops.rope_and_store(qkv, angles, cache, layout, batch)
             ops.attention(queries, cache, layout, 1.0, batch)
-    draw(torch.empty(1, 262144), torch.empty(1, 6).double(), torch.empty(1).int())
+    sample(torch.empty(1, 262144), torch.empty(1, 6).double(), torch.empty(1).int())
 
 
 if __name__ == "__main__":

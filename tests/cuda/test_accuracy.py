@@ -7,7 +7,7 @@ import torch
 
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
-from pipeline.engine_proc.backends.cuda.sampler import Draws, Wish
+from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
 from tests.support.engine import accuracy
 from tests.support.engine.cuda import DEVICE, DTYPES, cuda_ops
 from tests.support.engine.harness import make_limits
@@ -39,7 +39,7 @@ def kernels(dtype):
 def sample():
     def on_the_device(logits, request):
         drawn = torch.zeros(1, dtype=torch.int32, device=DEVICE)
-        draws = Draws(logits[None].to(DEVICE), [Wish(request, 0)], drawn)
+        draws = GpuSamples(logits[None].to(DEVICE), [SampleInput(request, 0)], drawn)
         stream.Mark().wait()
         return draws.read()[0].scores[0]
 

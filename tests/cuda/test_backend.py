@@ -25,7 +25,7 @@ STEPS = 12 if ON_GPU else 3
 def errors(driver, oracle, prompts):
     """How far each token's logprob is from transformers'. Prompts after the first are scored."""
     for index, prompt in enumerate(prompts):
-        options = {"temperature": 1, "seed": index, "logprobs": 0, "score_prompt": index > 0}
+        options = {"temperature": 1, "seed": index, "logprobs": 0, "prompt_logprobs": index > 0}
         driver.submit(str(index), prompt, STEPS, **options)
     driver.finish()
     differences = []
@@ -106,7 +106,7 @@ def test_a_crowd_draws_what_each_would_alone_on_the_cpu(small, limits, gauge):
         assert gpu.tokens(name) == cpu.run(name, prompt, 20, **options)
     logprobs = [[score.logprob for score in each.scores("penalized")] for each in (gpu, cpu)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
-    load = gpu.engine.load()
+    load = gpu.engine.stats()
     assert load[gauge]
     assert (
         load["token_rows"] - load["padding_rows"] == load["computed_tokens"] + load["draft_tokens"]
@@ -121,10 +121,10 @@ def test_drafts_that_are_drawn_together_keep_their_seeds(small):
     gpu.submit("a", prompt_of(9), 12, **options)
     gpu.step()
     [request] = gpu.engine._scheduler._running.values()
-    request.drafter.propose = lambda tokens, most: [*expected[len(tokens) - 9 :][:3], 0][:most]
+    request.proposer.propose = lambda tokens, most: [*expected[len(tokens) - 9 :][:3], 0][:most]
     gpu.finish()
     assert gpu.tokens("a") == expected
-    assert gpu.engine.load()["accepted_draft_tokens"] >= 6
+    assert gpu.engine.stats()["accepted_draft_tokens"] >= 6
 
 
 @pytest.mark.parametrize("most", [1, 7, 50, 2048, 8200])

@@ -12,7 +12,7 @@ from pipeline.engine_proc.backends.inputs import make_batch, make_inputs
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.scheduling.request import Chunk, Request
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 from tests.support.engine.cuda import DEVICE, DTYPES, cuda_ops
 from tests.support.engine.harness import make_limits
 
@@ -99,7 +99,7 @@ def test_experts(dtype, count, active, mine, normalize, int8):
 
 
 def chunk(start, end, table, row=0):
-    request = Request("a", [0], Sampling(max_tokens=1))
+    request = Request("a", [0], SamplingParams(max_tokens=1))
     request.block_tables, request.table_row = [array("i", table)], row
     return Chunk(request, start, end, [0] * (end - start), True)
 

@@ -8,57 +8,59 @@ import pytest
 import torch
 
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.sampler import Draws, Wish
+from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
 from pipeline.engine_proc.sampling.grammar import GrammarError
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token
 from pipeline.engine_proc.scheduling.request import Request, Result
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 from tests.support.engine.cuda import DEVICE, ON_GPU
 
 
 def request(tokens=(0,), prompt_length=1, **sampling):
-    made = Request("a", list(tokens[:prompt_length]), Sampling(max_tokens=99, **sampling))
+    made = Request("a", list(tokens[:prompt_length]), SamplingParams(max_tokens=99, **sampling))
     made.tokens.extend(tokens[prompt_length:])
     return made
 
 
-def drawn(logits, requests):
+def sampled(logits, requests):
     tokens = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
-    wishes = [Wish(each, row) for row, each in enumerate(requests)]
-    draws = Draws(torch.tensor(logits, dtype=torch.float32, device=DEVICE), wishes, tokens)
+    sample_inputs = [SampleInput(each, row) for row, each in enumerate(requests)]
+    samples = GpuSamples(
+        torch.tensor(logits, dtype=torch.float32, device=DEVICE), sample_inputs, tokens
+    )
     stream.Mark().wait()
-    return [result for _, result in sorted(draws.read().items())]
+    return [result for _, result in sorted(samples.read().items())]
 
 
-def varied_logits(chance, count, size):
+def varied_logits(rng, count, size):
     """Half of the rows have many ties, as bfloat16 gives."""
-    logits = chance.normal(0, chance.choice([0.1, 2, 6], (count, 1)), (count, size))
+    logits = rng.normal(0, rng.choice([0.1, 2, 6], (count, 1)), (count, size))
     logits[::2] = (logits[::2] * 4).round() / 4
     return logits.astype(np.float32)
 
 
 @pytest.mark.parametrize("size", [3, 1003, 9001])
 def test_any_filters_give_the_hosts_token(size):
-    chance, count = np.random.default_rng(size), 1000 if ON_GPU else 40
+    rng, count = np.random.default_rng(size), 1000 if ON_GPU else 40
     requests = [
         request(
-            seed=int(chance.integers(2**63)),
-            temperature=float(chance.choice([0, 0.01, 0.7, 1, 1, 2])),
-            top_k=int(chance.choice([0, 0, 0, 2, 50, 1002, 2**40])),
-            top_p=float(chance.choice([1e-9, 0.3, 0.95, 0.999, 1, 1, 1])),
-            min_p=float(chance.choice([0, 0, 0, 0, 1e-50, 1e-6, 0.05, 1])),
+            seed=int(rng.integers(2**63)),
+            temperature=float(rng.choice([0, 0.01, 0.7, 1, 1, 2])),
+            top_k=int(rng.choice([0, 0, 0, 2, 50, 1002, 2**40])),
+            top_p=float(rng.choice([1e-9, 0.3, 0.95, 0.999, 1, 1, 1])),
+            min_p=float(rng.choice([0, 0, 0, 0, 1e-50, 1e-6, 0.05, 1])),
         )
         for _ in range(count)
     ]
-    logits = varied_logits(chance, count, size)
+    logits = varied_logits(rng, count, size)
     expected = [next_token(row.copy(), each) for row, each in zip(logits, requests, strict=True)]
-    assert [result.token for result in drawn(logits, requests)] == expected
+    assert [result.token for result in sampled(logits, requests)] == expected
 
 
 def test_penalties_masks_and_scores_equal_the_hosts():
-    chance, requests = np.random.default_rng(0), []
-    logits = varied_logits(chance, 48, 203)
+    rng, requests = np.random.default_rng(0), []
+    logits = varied_logits(rng, 48, 203)
     for row in logits:
         likely = row.argsort()[-9:].tolist()
         options = {
@@ -68,19 +70,17 @@ def test_penalties_masks_and_scores_equal_the_hosts():
             "frequency_penalty": -0.4,
             "min_tokens": 9,
             "temperature": 0.5,
-            "logprobs": int(chance.choice([0, 5, 20])),
-            "named_ids": likely[: chance.integers(1, 4)],
+            "logprobs": int(rng.choice([0, 5, 20])),
+            "named_ids": likely[: rng.integers(1, 4)],
             "grammar": "any",
         }
-        options = {name: value for name, value in options.items() if chance.random() < 0.4}
-        tokens, stops = chance.choice(likely, 8).tolist(), frozenset(likely[-2:])
-        requests.append(
-            request(tokens, int(chance.choice([3, 8])), stop_token_ids=stops, **options)
-        )
+        options = {name: value for name, value in options.items() if rng.random() < 0.4}
+        tokens, stops = rng.choice(likely, 8).tolist(), frozenset(likely[-2:])
+        requests.append(request(tokens, int(rng.choice([3, 8])), stop_token_ids=stops, **options))
         if "grammar" in options:
-            mask = chance.bytes(28)
-            requests[-1].guide = SimpleNamespace(allowed=lambda _, mask=mask: mask)
-    for row, each, result in zip(logits, requests, drawn(logits, requests), strict=True):
+            mask = rng.bytes(28)
+            requests[-1].matcher = SimpleNamespace(allowed=lambda _, mask=mask: mask)
+    for row, each, result in zip(logits, requests, sampled(logits, requests), strict=True):
         assert result.token == next_token(row.copy(), each)
         host, sampling = Logits(lambda row=row: row[None]), each.sampling
         if sampling.named_ids:
@@ -98,7 +98,7 @@ def test_penalties_masks_and_scores_equal_the_hosts():
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"logprobs": 2}])
 def test_a_row_with_no_distribution_fails_alone(options):
     logits = [[1, math.nan, 2], [0, 99, -math.inf], [1, math.inf, 0], [-math.inf] * 3]
-    results = drawn(logits, [request(**options) for _ in logits])
+    results = sampled(logits, [request(**options) for _ in logits])
     assert results[1].token == 1
     assert [results[row] for row in (0, 2, 3)] == [Result(failure="not_finite")] * 3
 
@@ -113,6 +113,6 @@ def test_a_broken_grammar_or_an_id_past_the_vocabulary_fails_alone():
         request(named_ids=[9]),
         request(grammar="a"),
     ]
-    requests[-1].guide = SimpleNamespace(allowed=give_up)
+    requests[-1].matcher = SimpleNamespace(allowed=give_up)
     failures = [Result(failure=cause) for cause in ("error", "error", "grammar")]
-    assert drawn([[0, 1, 0]] * 4, requests) == [failures[0], Result(1), *failures[1:]]
+    assert sampled([[0, 1, 0]] * 4, requests) == [failures[0], Result(1), *failures[1:]]

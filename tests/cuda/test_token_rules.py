@@ -2,10 +2,10 @@ import numpy as np
 import torch
 
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.sampler import Draws, Wish
+from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
 from pipeline.engine_proc.sampling.sampler import next_token
 from pipeline.engine_proc.scheduling.request import Request
-from pipeline.messages.requests import Sampling, TokenRules
+from pipeline.messages.requests import SamplingParams, TokenRules
 from tests.support.engine.cuda import DEVICE
 
 RULES = TokenRules(
@@ -17,18 +17,20 @@ RULES = TokenRules(
 
 
 def test_a_models_rules_give_the_hosts_token():
-    chance, requests = np.random.default_rng(0), []
-    logits = chance.normal(size=(32, 8)).astype(np.float32)
+    rng, requests = np.random.default_rng(0), []
+    logits = rng.normal(size=(32, 8)).astype(np.float32)
     for row in range(len(logits)):
         options = {"temperature": row % 2, "repetition_penalty": 1.5, "logit_bias": {0: 0.5, 3: 9}}
-        sampling = Sampling(max_tokens=9, seed=row, rules=RULES if row % 8 else None, **options)
-        requests.append(Request("a", chance.integers(8, size=9).tolist(), sampling))
-        requests[-1].tokens.extend(chance.integers(8, size=row % 3).tolist())
+        sampling = SamplingParams(
+            max_tokens=9, seed=row, rules=RULES if row % 8 else None, **options
+        )
+        requests.append(Request("a", rng.integers(8, size=9).tolist(), sampling))
+        requests[-1].tokens.extend(rng.integers(8, size=row % 3).tolist())
     expected = [next_token(row.copy(), each) for row, each in zip(logits, requests, strict=True)]
     assert [token == 3 for token in expected] == [not each.sampling.rules for each in requests]
 
-    wishes = [Wish(each, row) for row, each in enumerate(requests)]
+    sample_inputs = [SampleInput(each, row) for row, each in enumerate(requests)]
     drawn = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
-    draws = Draws(torch.tensor(logits, device=DEVICE), wishes, drawn)
+    draws = GpuSamples(torch.tensor(logits, device=DEVICE), sample_inputs, drawn)
     stream.Mark().wait()
     assert [result.token for _, result in sorted(draws.read().items())] == expected

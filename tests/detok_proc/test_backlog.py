@@ -8,10 +8,10 @@ import pytest
 
 from pipeline.detok_proc import detokenizer
 from pipeline.detok_proc.detokenizer import SLICE_ECHO, Detokenizer
-from pipeline.messages.outputs import Opened, Output, Score, Step
+from pipeline.messages.outputs import NewSequence, Output, StepOutput, TokenLogprobs
 from pipeline.messages.requests import Echo, TextOptions
-from pipeline.storage.in_flight import Notes
-from pipeline.text.chat_format import Markup
+from pipeline.storage.in_flight import InFlightRecord
+from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 
 LONG = 256
@@ -24,14 +24,14 @@ def stage(monkeypatch):
     """Each look at its clock takes a millisecond."""
     clock = count(0, 0.001).__next__
     monkeypatch.setattr(detokenizer, "time", SimpleNamespace(thread_time=clock, perf_counter=clock))
-    return Detokenizer("d", "e", VOCABULARY, Markup(), Notes())
+    return Detokenizer("d", "e", VOCABULARY, ChatFormat(), InFlightRecord())
 
 
 def step(options, outputs, replayed=()):
     """The heavy request's choices, and after them a neighbour."""
     own, plain = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in (options, TextOptions()))
-    opened = [*(Opened(id, own, list(replayed)) for id in IDS), Opened("f/other", plain)]
-    return Step("e", opened, [*outputs, Output("f/other", ord("x"))])
+    opened = [*(NewSequence(id, own, list(replayed)) for id in IDS), NewSequence("f/other", plain)]
+    return StepOutput("e", opened, [*outputs, Output("f/other", ord("x"))])
 
 
 def slices(stage, *steps):
@@ -59,11 +59,12 @@ def test_echoes_are_made_once_and_sent_a_few_at_a_time(stage):
 
 def test_every_choice_gets_the_prompts_scores_and_then_its_own(stage):
     options = TextOptions(echo=Echo([ord("p")] * 600, None, True))
-    prompt = [Score(ord("p"), -1.0, [])] * 599
+    prompt = [TokenLogprobs(ord("p"), -1.0, [])] * 599
     outputs = [
-        Output(id, 97, "length", scores=[*prompt, Score(97, -n, [])]) for n, id in enumerate(IDS)
+        Output(id, 97, "length", scores=[*prompt, TokenLogprobs(97, -n, [])])
+        for n, id in enumerate(IDS)
     ]
-    abort = Step("e", [], [Output(IDS[0], None, "abort")])
+    abort = StepOutput("e", [], [Output(IDS[0], None, "abort")])
     sent = slices(stage, step(options, outputs), abort)
     scores = {delta.id: delta.scores for each in sent for delta in each}
     for n, id in list(enumerate(IDS))[1:]:
@@ -74,10 +75,10 @@ def test_every_choice_gets_the_prompts_scores_and_then_its_own(stage):
 def test_a_long_replay_lets_others_go_first_and_keeps_its_order(stage):
     first = step(TextOptions(stop=["abc"]), [Output(id, ord("b")) for id in IDS], b"z" * 600 + b"a")
     later = [Output(id, token) for id in [*IDS[1:], "f/other"] for token in b"dabce"]
-    sent = slices(stage, first, Step("e", [], [Output(IDS[0], None, "abort"), *later]))
+    sent = slices(stage, first, StepOutput("e", [], [Output(IDS[0], None, "abort"), *later]))
     assert texts(sent[:2]) == {"f/other": "xdabce"}
     assert texts(sent[2:]) == dict.fromkeys(IDS[1:], "abd")
-    assert stage.load() == {"streams": 1}
+    assert stage.stats() == {"streams": 1}
 
 
 def test_a_request_whose_tokens_are_slow_gets_one_slice_of_a_step(stage):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.text.chat_format import MARKERS, SYNTAX, detect_markup
+from pipeline.text.chat_format import MARKERS, SYNTAX, detect_chat_format
 from tests.support.text.parsing import Reply, call, parse
 
 F, G = call("f", '{"a": 1}'), call("g", "{}")
@@ -425,4 +425,4 @@ def test_any_reply_reads_the_same_in_any_tokens_and_is_valid_or_marked(
     [("tools <tool_call><function=f>", "qwen-xml"), ("tools <tool_call>f<arg_key>", "glm")],
 )
 def test_the_tagged_formats_are_found_from_the_template(source, family):
-    assert detect_markup(source, {}).family == family
+    assert detect_chat_format(source, {}).family == family

@@ -8,10 +8,10 @@ from pipeline.detok_proc.detokenizer import Detokenizer
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList, StopStrings
 from pipeline.detok_proc.text import TextStream
-from pipeline.messages.outputs import Delta, Deltas, Opened, Output, Part, Step
+from pipeline.messages.outputs import Delta, Deltas, NewSequence, Output, Part, StepOutput
 from pipeline.messages.requests import TextOptions
-from pipeline.storage.in_flight import Notes
-from pipeline.text.chat_format import Markup
+from pipeline.storage.in_flight import InFlightRecord
+from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary, read_vocabulary
 
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, names={})
@@ -20,7 +20,7 @@ BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, name
 def pieces_of(vocabulary, tokens, **options):
     """The text of each token, up to the finish, and the finish reason."""
     stream, texts = (
-        TextStream(vocabulary, Symbols(Markup(), vocabulary), TextOptions(**options)),
+        TextStream(vocabulary, Symbols(ChatFormat(), vocabulary), TextOptions(**options)),
         [],
     )
     for index, token in enumerate(tokens, 1):
@@ -119,7 +119,7 @@ def test_stops_at_the_edges(text, options, expected):
 
 
 def test_a_stop_token_counts_and_has_no_text():
-    stream = TextStream(BYTES, Symbols(Markup(), BYTES), TextOptions(stop=["ab"]))
+    stream = TextStream(BYTES, Symbols(ChatFormat(), BYTES), TextOptions(stop=["ab"]))
     assert [stream.push(97, None), stream.push(98, "stop")] == [
         ([], None),
         ([Part("text", "a")], "stop"),
@@ -128,31 +128,31 @@ def test_a_stop_token_counts_and_has_no_text():
 
 
 def test_the_stage_routes_by_id_frees_state_and_drops_unknown_ids():
-    stage = Detokenizer("d", "e", BYTES, Markup(), Notes())
+    stage = Detokenizer("d", "e", BYTES, ChatFormat(), InFlightRecord())
     options = msgspec.Raw(msgspec.msgpack.encode(TextOptions(stop=["!"])))
-    opened = [Opened("a/1", options), Opened("b/1", options)]
+    opened = [NewSequence("a/1", options), NewSequence("b/1", options)]
     outputs = [
         Output("a/1", 104, None, 16),
         Output("b/1", 33),
         Output("b/1", 104),
         Output("c/9", 1),
     ]
-    assert stage.handle(Step("e", opened, outputs)) == [
+    assert stage.handle(StepOutput("e", opened, outputs)) == [
         ("a", Deltas([Delta("a/1", 104, [Part("text", "h")], 16)])),
         ("b", Deltas([Delta("b/1", 33, [], 0, "stop", None, "!")])),
     ]
-    assert stage.load() == {"streams": 1}
-    stage.handle(Step("e", [], [Output("a/1", None, "abort"), Output("b/1", None, "abort")]))
-    assert stage.load() == {"streams": 0}
+    assert stage.stats() == {"streams": 1}
+    stage.handle(StepOutput("e", [], [Output("a/1", None, "abort"), Output("b/1", None, "abort")]))
+    assert stage.stats() == {"streams": 0}
 
 
 def test_a_request_that_raises_fails_alone():
-    stage = Detokenizer("d", "e", BYTES, Markup(), Notes())
+    stage = Detokenizer("d", "e", BYTES, ChatFormat(), InFlightRecord())
     good, bad = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in (TextOptions(), 7))
-    opened = [Opened("f/0", bad), Opened("f/1", good), Opened("f/2", good)]
+    opened = [NewSequence("f/0", bad), NewSequence("f/1", good), NewSequence("f/2", good)]
     outputs = [Output("f/0", 104), Output("f/1", 10**6), Output("f/2", 104)]
-    [(_, reply)] = stage.handle(Step("e", opened, outputs))
+    [(_, reply)] = stage.handle(StepOutput("e", opened, outputs))
     assert [(each.parts, each.finish) for each in reply.deltas] == [([], "error")] * 2 + [
         ([Part("text", "h")], None)
     ]
-    assert stage.load() == {"streams": 1}
+    assert stage.stats() == {"streams": 1}

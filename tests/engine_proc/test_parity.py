@@ -44,7 +44,7 @@ def together(driver, prompts):
 
 
 def scored(driver, name, prompt):
-    driver.run(f"scored {name}", prompt, 1, tenant="scorer", logprobs=0, score_prompt=True)
+    driver.run(f"scored {name}", prompt, 1, tenant="scorer", logprobs=0, prompt_logprobs=True)
     return driver.scores(f"scored {name}")[:-1]
 
 
@@ -80,8 +80,8 @@ def test_logits_are_the_same_bits_under_any_schedule(smollm, prompts, alone, opt
         assert torch.equal(driver.logits(name), alone.logits(name)), name
         assert driver.tokens(name) == alone.tokens(name)
     assert driver.cached("same start") >= 64
-    assert bool(driver.engine.load()["preemptions"]) == ("blocks" in options)
-    assert bool(driver.engine.load()["accepted_draft_tokens"]) == ("draft_rows" in options)
+    assert bool(driver.engine.stats()["preemptions"]) == ("blocks" in options)
+    assert bool(driver.engine.stats()["accepted_draft_tokens"]) == ("draft_rows" in options)
 
 
 def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):

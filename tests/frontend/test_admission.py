@@ -13,8 +13,8 @@ from pipeline.frontend.http.json_limits import MAX_DEPTH, check_shape
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.routing.admission import Admission
 from pipeline.frontend.routing.quota import Quota, make_tenants
-from pipeline.storage.shared_counters import Ledger
-from tests.support.frontend import shared_ledgers
+from pipeline.storage.shared_counters import SharedCounters
+from tests.support.frontend import shared_counter_files
 
 SETTINGS = Settings(model_dir="m", api_key=("a", "b", "c"))
 A, B, C = "key-0", "key-1", "key-2"
@@ -23,21 +23,21 @@ A, B, C = "key-0", "key-1", "key-2"
 def admissions(count):
     """Each is one frontend's, for a queue of 5 before 2 seats."""
 
-    def evict_at(seat, tenant):
-        asked.append(partial(made[seat].trim, tenant, 2))
+    def evict_at(frontend_index, tenant):
+        asked.append(partial(made[frontend_index].trim, tenant, 2))
 
     asked = []
-    with shared_ledgers(count) as ledgers:
-        made = [Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in ledgers]
+    with shared_counter_files(count) as all_counters:
+        made = [Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in all_counters]
     return made, asked
 
 
 @pytest.mark.parametrize("frontends", [1, 3])
 def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(frontends):
-    chance, (every, asked) = random.Random(0), admissions(frontends)
+    rng, (every, asked) = random.Random(0), admissions(frontends)
     waiting, running, refusals, owners = {}, [], set(), {}
     for _ in range(5000):
-        name, admission = chance.choice([A, A, A, A, B, C]), chance.choice(every)
+        name, admission = rng.choice([A, A, A, A, B, C]), rng.choice(every)
         before = Counter(waiting.values())
         was_full, loser = admission.waiting(2) == 5, None
         try:
@@ -54,7 +54,7 @@ def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(fron
             assert before[loser] == max(before.values())
             refusals.add((name, loser))
         assert admission.waiting(2) == len(waiting) + len(running) - 2 <= 5
-        if running and chance.random() < 0.6:
+        if running and rng.random() < 0.6:
             owners[running[0]].finish_choice(running[0])
             owners[running[0]].leave(running.pop(0))
         if waiting and len(running) < 2:
@@ -66,7 +66,7 @@ def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(fron
 
 def test_a_quota_refills_evenly_up_to_a_minutes_worth_and_says_how_long_to_wait():
     now = 0
-    quota = Quota(120, "tokens", Ledger().counters(2), 0, lambda: now)
+    quota = Quota(120, "tokens", SharedCounters().counters(2), 0, lambda: now)
     quota.spend(139)
     with pytest.raises(RequestError, match="120 tokens a minute") as caught:
         quota.check()
@@ -82,20 +82,20 @@ def test_a_quota_refills_evenly_up_to_a_minutes_worth_and_says_how_long_to_wait(
 
 
 def test_frontends_that_share_a_quota_act_as_one_bucket():
-    chance, now, left, verdicts = random.Random(0), 0, 60, set()
-    with shared_ledgers(3) as ledgers:
-        quotas = [Quota(60, "tokens", each.counters(2), 0, lambda: now) for each in ledgers]
+    rng, now, left, verdicts = random.Random(0), 0, 60, set()
+    with shared_counter_files(3) as all_counters:
+        quotas = [Quota(60, "tokens", each.counters(2), 0, lambda: now) for each in all_counters]
     for _ in range(3000):
-        now += (pause := chance.choice([0, 0, 0, 1, 5, 20, 200]))
+        now += (pause := rng.choice([0, 0, 0, 1, 5, 20, 200]))
         left = min(60, left + pause)
         try:
-            chance.choice(quotas).check()
+            rng.choice(quotas).check()
         except RequestError:
             verdicts.add("refused")
             assert left < 1
         else:
             assert left >= 1
-            chance.choice(quotas).spend(amount := chance.randint(1, 50))
+            rng.choice(quotas).spend(amount := rng.randint(1, 50))
             left -= amount
     assert verdicts == {"refused"}
 

@@ -10,15 +10,15 @@ from pipeline.config import Settings
 from pipeline.errors import RequestError
 from pipeline.frontend.api.openai.requests import CompletionBody
 from pipeline.frontend.requests.stream import Event
-from pipeline.messages.control import Found, Replaced, Shutdown
+from pipeline.messages.control import ModelLoaded, ProcessReplaced, Shutdown
 from pipeline.messages.outputs import Delta, Deltas, Part
 from pipeline.messages.requests import Abort, Submit
-from pipeline.messages.status import Replica
+from pipeline.messages.status import ReplicaStatus
 from pipeline.messages.tokenize import Tokenized
 from pipeline.planning.model_info import read_model
-from tests.support.frontend import serving, switchboard
+from tests.support.frontend import make_registry, serving
 
-SERVING = serving([Replica("engine", "old", "ready")], tokenizers=["first", "second"])
+SERVING = serving([ReplicaStatus("engine", "old", "ready")], tokenizers=["first", "second"])
 
 
 def text(content):
@@ -39,58 +39,58 @@ def sent():
 
 
 @pytest.fixture
-def board(sentencepiece, sent):
+def registry(sentencepiece, sent):
     model = read_model(sentencepiece, "m", Settings(model_dir="m"))
-    made = switchboard("f", model, lambda to, message: sent.append((to, message)))
+    made = make_registry("f", model, lambda to, message: sent.append((to, message)))
     made.handle(SERVING)
     return made
 
 
-def generate(board, **body):
-    return board.find(None)[0].generate(CompletionBody(**body).generation(), "anyone")
+def generate(registry, **body):
+    return registry.find(None)[0].generate(CompletionBody(**body).generation(), "anyone")
 
 
-async def complete(board, **body):
-    async with generate(board, **body) as stream:
+async def complete(registry, **body):
+    async with generate(registry, **body) as stream:
         return await stream.collect()
 
 
-async def started(board, **body):
-    task = asyncio.create_task(complete(board, **body))
+async def started(registry, **body):
+    task = asyncio.create_task(complete(registry, **body))
     await asyncio.sleep(0)
     return task
 
 
 @pytest.mark.parametrize("answer_first", [False, True])
 @in_a_loop
-async def test_a_client_that_leaves_while_tokenizing_submits_nothing(board, sent, answer_first):
-    task = await started(board, prompt="text")
-    steps = [task.cancel, lambda: board.handle(Tokenized("f/1/0", [[5]]))]
+async def test_a_client_that_leaves_while_tokenizing_submits_nothing(registry, sent, answer_first):
+    task = await started(registry, prompt="text")
+    steps = [task.cancel, lambda: registry.handle(Tokenized("f/1/0", [[5]]))]
     for step in reversed(steps) if answer_first else steps:
         step()
     await asyncio.wait([task])
     assert [to for to, _ in sent] == ["first"]
-    assert board.load() == {"requests": 0, "waiting": 0, "tokenizing": 0, "streams": 0}
+    assert registry.stats() == {"requests": 0, "waiting": 0, "tokenizing": 0, "streams": 0}
 
 
 @in_a_loop
-async def test_a_busy_tokenizer_is_passed_over_and_shutdown_fails_who_waits(board, sent):
-    tasks = [await started(board, prompt="text") for _ in range(2)]
+async def test_a_busy_tokenizer_is_passed_over_and_shutdown_fails_who_waits(registry, sent):
+    tasks = [await started(registry, prompt="text") for _ in range(2)]
     assert [to for to, _ in sent] == ["first", "second"]
-    board.handle(Shutdown("Bye.", failed=False))
-    errors = await asyncio.gather(*tasks, complete(board, prompt=[5]), return_exceptions=True)
+    registry.handle(Shutdown("Bye.", failed=False))
+    errors = await asyncio.gather(*tasks, complete(registry, prompt=[5]), return_exceptions=True)
     assert [(error.status, error.message) for error in errors] == [(503, "Bye.")] * 3
 
 
 @in_a_loop
-async def test_unread_text_is_merged_and_comes_before_an_error(board, sent):
-    async with generate(board, prompt=[5], n=2) as stream:
+async def test_unread_text_is_merged_and_comes_before_an_error(registry, sent):
+    async with generate(registry, prompt=[5], n=2) as stream:
         deltas = [
             Delta("f/1/0", 7, text("a"), 0),
             Delta("f/1/0", 8, text("b"), 0),
             Delta("f/1/1", None, text(""), 0, "not_finite"),
         ]
-        board.handle(Deltas([*deltas, Delta("f/1/99", 9, text("stale"), 0)]))
+        registry.handle(Deltas([*deltas, Delta("f/1/99", 9, text("stale"), 0)]))
         events = aiter(stream)
         assert await anext(events) == [Event(0, text("ab"), None, [])]
         with pytest.raises(RequestError, match="no usable probabilities"):
@@ -99,83 +99,85 @@ async def test_unread_text_is_merged_and_comes_before_an_error(board, sent):
 
 
 @in_a_loop
-async def test_large_prompts_leave_one_tokenizer_free_and_move_when_theirs_dies(board, sent):
-    tasks = [await started(board, prompt=each) for each in ("x" * 200_000,) * 2 + ("Hi",)]
+async def test_large_prompts_leave_one_tokenizer_free_and_move_when_theirs_dies(registry, sent):
+    tasks = [await started(registry, prompt=each) for each in ("x" * 200_000,) * 2 + ("Hi",)]
     assert [to for to, _ in sent] == ["second", "second", "first"]
-    board.handle(Replaced("tokenizer", "second", "third", {}))
+    registry.handle(ProcessReplaced("tokenizer", "second", "third", {}))
     assert [(to, job.id) for to, job in sent[3:]] == [("first", "f/1/0"), ("first", "f/1/1")]
-    assert board.state == "ok"
+    assert registry.state == "ok"
     tasks[0].cancel()
     await asyncio.wait(tasks[:1])
     assert sent[-1] == ("first", Abort("f/1/0"))
 
 
 @in_a_loop
-async def test_a_timeout_ends_a_request_while_the_engine_is_down(board):
-    task = await started(board, prompt=[5], timeout=0.01)
-    board.handle(Deltas([Delta("f/1/0", 7, text("so far"), 0)]))
-    board.handle(Replaced("engine", "engine", "next", {}))
+async def test_a_timeout_ends_a_request_while_the_engine_is_down(registry):
+    task = await started(registry, prompt=[5], timeout=0.01)
+    registry.handle(Deltas([Delta("f/1/0", 7, text("so far"), 0)]))
+    registry.handle(ProcessReplaced("engine", "engine", "next", {}))
     assert await task == [Event(0, text("so far"), "timeout", [])]
 
 
 @in_a_loop
-async def test_a_crash_that_names_no_request_is_still_traced_to_one(board, sent):
-    bad, good = await started(board, prompt=[6]), await started(board, prompt=[5])
+async def test_a_crash_that_names_no_request_is_still_traced_to_one(registry, sent):
+    bad, good = await started(registry, prompt=[6]), await started(registry, prompt=[5])
     for _ in range(4):
         assert not bad.done()
-        board.handle(Replaced("engine", "engine", "engine", {}))
-        board.handle(SERVING)
-    board.handle(Deltas([Delta(sent[-1][1].id, 7, text("the control"), 0, "length")]))
+        registry.handle(ProcessReplaced("engine", "engine", "engine", {}))
+        registry.handle(SERVING)
+    registry.handle(Deltas([Delta(sent[-1][1].id, 7, text("the control"), 0, "length")]))
     with pytest.raises(RequestError, match="Do not retry"):
         await bad
-    board.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
+    registry.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
     assert await good == [Event(0, text("fine"), "length", [])]
 
 
 @pytest.mark.parametrize("body", [{"prompt": "text"}, {"prompt": [5]}], ids=["tokenizer", "engine"])
 @in_a_loop
-async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(board, sent, body):
+async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(registry, sent, body):
     with pytest.raises(RequestError, match="timed out before its first token") as caught:
-        await complete(board, **body, timeout=0.01)
+        await complete(registry, **body, timeout=0.01)
     assert caught.value.status == 504
     assert sent[-1][1] == Abort("f/1/0")
-    assert not any(board.load().values())
+    assert not any(registry.stats().values())
 
 
 @in_a_loop
-async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(board, sent):
-    suspect = await started(board, prompt=[6])
+async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(registry, sent):
+    suspect = await started(registry, prompt=[6])
     for _ in range(2):
-        board.handle(SERVING)
-        board.handle(Replaced("engine", "engine", "engine", {}))
-    assert board.state == "recovering"
-    board.handle(Found(2, msgspec.Raw(msgspec.msgpack.encode(board.serving["m"].model))))
-    reloaded = serving([Replica("engine", "old", "starting")])
-    reloaded.copies[2] = serving([Replica("new", "newer", "ready")]).copies[1]
+        registry.handle(SERVING)
+        registry.handle(ProcessReplaced("engine", "engine", "engine", {}))
+    assert registry.state == "recovering"
+    registry.handle(
+        ModelLoaded(2, msgspec.Raw(msgspec.msgpack.encode(registry.serving["m"].model)))
+    )
+    reloaded = serving([ReplicaStatus("engine", "old", "starting")])
+    reloaded.instances[2] = serving([ReplicaStatus("new", "newer", "ready")]).instances[1]
     reloaded.models["m"].serving = 2
-    board.handle(reloaded)
-    other = await started(board, prompt=[5])
-    assert (board.state, sent[-1][0], board.busy_copies) == ("ok", "new", [1, 2])
+    registry.handle(reloaded)
+    other = await started(registry, prompt=[5])
+    assert (registry.state, sent[-1][0], registry.busy_instances) == ("ok", "new", [1, 2])
     for task in (suspect, other):
         task.cancel()
 
 
 @in_a_loop
-async def test_a_detokenizer_that_dies_idle_blames_nobody(board, sent):
-    task = await started(board, prompt=[5])
+async def test_a_detokenizer_that_dies_idle_blames_nobody(registry, sent):
+    task = await started(registry, prompt=[5])
     for _ in range(20):
-        board.handle(Replaced("detokenizer", "old", "new", {}))
-        board.handle(SERVING)
-    board.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
+        registry.handle(ProcessReplaced("detokenizer", "old", "new", {}))
+        registry.handle(SERVING)
+    registry.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
     assert await task == [Event(0, text("fine"), "length", [])]
 
 
 @in_a_loop
-async def test_a_prompt_is_sent_once_for_all_its_choices_also_after_a_crash(board, sent):
-    task = await started(board, prompt=[[5], [6]], n=3, seed=0)
-    board.handle(Deltas([Delta("f/1/1", 7, text("a"), 0)]))
-    board.handle(Replaced("engine", "engine", "next", {}, from_outside=True))
-    board.handle(SERVING)
+async def test_a_prompt_is_sent_once_for_all_its_choices_also_after_a_crash(registry, sent):
+    task = await started(registry, prompt=[[5], [6]], n=3, seed=0)
+    registry.handle(Deltas([Delta("f/1/1", 7, text("a"), 0)]))
+    registry.handle(ProcessReplaced("engine", "engine", "next", {}, from_outside=True))
+    registry.handle(SERVING)
     submits = [message for _, message in sent if isinstance(message, Submit)]
     assert [(each.prompt, len(each.siblings)) for each in submits] == [([5], 2), ([6], 2)] * 2
     assert [(x.seed, x.output) for x in submits[2].siblings] == [(1 << 48, [7]), (2 << 48, [])]
@@ -183,26 +185,28 @@ async def test_a_prompt_is_sent_once_for_all_its_choices_also_after_a_crash(boar
 
 
 @in_a_loop
-async def test_an_exception_over_one_streams_token_fails_that_stream_alone(board):
-    bad, good = await started(board, prompt=[5]), await started(board, prompt=[6])
-    board.handle(Deltas([Delta("f/1/0", 7, [None], 0), Delta("f/1/1", 7, text("ok"), 0, "stop")]))
+async def test_an_exception_over_one_streams_token_fails_that_stream_alone(registry):
+    bad, good = await started(registry, prompt=[5]), await started(registry, prompt=[6])
+    registry.handle(
+        Deltas([Delta("f/1/0", 7, [None], 0), Delta("f/1/1", 7, text("ok"), 0, "stop")])
+    )
     assert await good == [Event(0, text("ok"), "stop", [])]
     with pytest.raises(RequestError, match="failed unexpectedly"):
         await bad
 
 
 @in_a_loop
-async def test_a_reply_that_grows_past_the_limit_is_refused(board, sent):
-    task = await started(board, prompt=[5], max_tokens=90)
-    board.handle(Deltas([Delta("f/1/0", 7, text("x" * 2**20), 0)] * 33))
+async def test_a_reply_that_grows_past_the_limit_is_refused(registry, sent):
+    task = await started(registry, prompt=[5], max_tokens=90)
+    registry.handle(Deltas([Delta("f/1/0", 7, text("x" * 2**20), 0)] * 33))
     with pytest.raises(RequestError, match="over the limit of 32 MiB"):
         await task
     assert sent[-1] == ("engine", Abort("f/1/0"))
 
 
-def test_the_fingerprint_follows_the_engines_arithmetic(board):
-    status = serving([Replica("engine", "old", "ready")])
-    status.copies[1].capacity.arithmetic = "other kernels"
-    other = switchboard("f", board.serving["m"].model, lambda *_: None)
+def test_the_fingerprint_follows_the_engines_arithmetic(registry):
+    status = serving([ReplicaStatus("engine", "old", "ready")])
+    status.instances[1].capacity.arithmetic = "other kernels"
+    other = make_registry("f", registry.serving["m"].model, lambda *_: None)
     other.handle(status)
-    assert other.serving["m"].fingerprint != board.serving["m"].fingerprint
+    assert other.serving["m"].fingerprint != registry.serving["m"].fingerprint

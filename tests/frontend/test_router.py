@@ -8,21 +8,21 @@ from hypothesis import strategies as st
 
 from pipeline.frontend.routing.prefix_index import PrefixIndex, prefixes_of
 from pipeline.frontend.routing.router import Router
-from pipeline.messages.requests import Sampling, Submit
+from pipeline.messages.requests import SamplingParams, Submit
 from pipeline.messages.status import Capacity
-from pipeline.storage.shared_counters import Ledger
+from pipeline.storage.shared_counters import SharedCounters
 
 ENGINES = {n: f"engine-{n}" for n in range(3)}
 CAPACITY = Capacity(8192, 32, 100_000)
 
 
 def new_router(slots=1 << 16):
-    ledger = Ledger()
-    return Router(len(ENGINES), ledger, PrefixIndex(ledger.table(slots)))
+    counters = SharedCounters()
+    return Router(len(ENGINES), counters, PrefixIndex(counters.table(slots)))
 
 
 def choose(router, prompt, salt="", engines=ENGINES, capacity=CAPACITY):
-    submit = Submit("", prompt, Sampling(max_tokens=1), msgspec.Raw(), cache_salt=salt)
+    submit = Submit("", prompt, SamplingParams(max_tokens=1), msgspec.Raw(), cache_salt=salt)
     return router.choose(submit, engines, capacity)
 
 
@@ -48,25 +48,25 @@ def test_the_longest_prefix_wins_and_otherwise_the_least_loaded():
 
 
 def test_an_overloaded_holder_is_passed_over():
-    for load, seats, chosen in ((9, 32, 2), (10, 32, 0), (3, 4, 2), (4, 4, 0)):
+    for load, max_running, chosen in ((9, 32, 2), (10, 32, 0), (3, 4, 2), (4, 4, 0)):
         router, prompt = new_router(), list(range(1000))
         choose(router, prompt, engines={2: ENGINES[2]})
         router.open.set(2, load)
-        assert choose(router, prompt, capacity=Capacity(8192, seats, 100_000)) == chosen
+        assert choose(router, prompt, capacity=Capacity(8192, max_running, 100_000)) == chosen
 
 
 def test_a_system_prompt_does_not_draw_every_chat_to_one_replica_and_chats_stay_put():
-    router, chance, small = new_router(), random.Random(0), Capacity(8192, 32, 20_000)
-    chats = [[1] * 200 + chance.choices(range(999), k=300) for _ in range(90)]
+    router, rng, small = new_router(), random.Random(0), Capacity(8192, 32, 20_000)
+    chats = [[1] * 200 + rng.choices(range(999), k=300) for _ in range(90)]
     homes = [choose(router, chat, capacity=small) for chat in chats]
     assert min(Counter(homes).values()) >= 25
-    order = chance.sample(range(90), 90)
+    order = rng.sample(range(90), 90)
     later = [choose(router, chats[n] + [5] * 100, capacity=small) for n in order]
     assert later == [homes[n] for n in order]
 
 
 def test_a_full_index_forgets_the_old_and_is_never_wrong():
-    index = PrefixIndex(Ledger().table(256))
+    index = PrefixIndex(SharedCounters().table(256))
     every = [prefixes_of([n] * 100, "") for n in range(2000)]
     for prefixes in every:
         assert index.longest("e", prefixes) == 0

@@ -14,19 +14,19 @@ from pipeline.detok_proc.detokenizer import Detokenizer
 from pipeline.engine_proc.backends.fake.backend import FakeBackend
 from pipeline.engine_proc.backends.fake.script import Reply, Script
 from pipeline.engine_proc.engine import Engine
-from pipeline.engine_proc.sampling.grammar import Guides
+from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.errors import RequestError
 from pipeline.frontend.api.openai.requests import CompletionBody
-from pipeline.frontend.requests.crash_isolation import Suspicion
+from pipeline.frontend.requests.crash_isolation import CrashHistory
 from pipeline.ipc.stage import SUPERVISOR
-from pipeline.messages.control import Replaced
-from pipeline.messages.status import Replica
+from pipeline.messages.control import ProcessReplaced
+from pipeline.messages.status import ReplicaStatus
 from pipeline.planning.model_info import read_model
-from pipeline.storage.in_flight import Notes
-from pipeline.text.chat_format import Markup
+from pipeline.storage.in_flight import InFlightRecord
+from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 from tests.support.engine.harness import make_limits
-from tests.support.frontend import serving, shared_ledgers, switchboard
+from tests.support.frontend import make_registry, serving, shared_counter_files
 
 BYTES = Vocabulary([bytes([n]) for n in range(256)], False, {})
 # "é" in two bytes, so that characters are cut, and letters for stop strings.
@@ -36,18 +36,18 @@ POISON = {b"early": Reply([], "crash"), b"late": Reply(list(b"abcab"), "crash")}
 
 
 class Pipeline:
-    def __init__(self, model, chance, replicas=1, frontends=1):
-        self.model, self.chance = model, chance
+    def __init__(self, model, rng, replicas=1, frontends=1):
+        self.model, self.rng = model, rng
         self.wires = defaultdict(deque)  # each keeps its order, and none keeps pace with another
         self.replicas = [{role: f"{role}-{n}" for role in ROLES} for n in range(replicas)]
         self.partners, self.notes, self.serials = {}, {}, itertools.count()
         self.deaths = Counter()  # by replica
-        with shared_ledgers(frontends) as ledgers:
+        with shared_counter_files(frontends) as all_counters:
             self.frontends = {
-                (name := f"f{seat}"): switchboard(
-                    name, model, partial(self.send, name), ledger, data_parallel_size=replicas
+                (name := f"f{frontend_index}"): make_registry(
+                    name, model, partial(self.send, name), counters, data_parallel_size=replicas
                 )
-                for seat, ledger in enumerate(ledgers)
+                for frontend_index, counters in enumerate(all_counters)
             }
         self.stages = dict(self.frontends)
         for replica, role in itertools.product(self.replicas, ROLES):
@@ -60,22 +60,22 @@ class Pipeline:
         self.wires[sender, to].append(message)
 
     def start(self, replica, role):
-        name, notes = replica[role], Notes()
+        name, notes = replica[role], InFlightRecord()
         [partner] = set(replica.values()) - {name}
         self.partners[name], self.notes[name] = partner, notes
         if role == "engine":
             limits = make_limits(40, block_size=4, max_num_seqs=4, max_steps_in_flight=2)
             backend = FakeBackend(limits, CHOICES, 0, Script(list(POISON.items()), BYTES.pieces))
             backend.replica = self.replicas.index(replica)
-            self.stages[name] = Engine(name, partner, backend, Guides(self.model), notes)
+            self.stages[name] = Engine(name, partner, backend, GrammarMatchers(self.model), notes)
         else:
-            self.stages[name] = Detokenizer(name, partner, BYTES, Markup(), notes)
+            self.stages[name] = Detokenizer(name, partner, BYTES, ChatFormat(), notes)
 
     def announce(self):
         states = []
         for engine, detokenizer in (replica.values() for replica in self.replicas):
             paired = (self.partners[engine], self.partners[detokenizer]) == (detokenizer, engine)
-            states.append(Replica(engine, detokenizer, "ready" if paired else "starting"))
+            states.append(ReplicaStatus(engine, detokenizer, "ready" if paired else "starting"))
         for name in self.frontends:
             self.send(SUPERVISOR, name, serving(states, frontends=list(self.frontends)))
 
@@ -84,9 +84,9 @@ class Pipeline:
         self.deaths[self.replicas.index(replica)] += 1
         del self.stages[dead]
         for (sender, _), wire in self.wires.items():
-            while sender == dead and wire and self.chance.random() < 0.7:
+            while sender == dead and wire and self.rng.random() < 0.7:
                 wire.pop()
-        news = Replaced(role, dead, replica[role], self.notes[dead].read(), from_outside)
+        news = ProcessReplaced(role, dead, replica[role], self.notes[dead].read(), from_outside)
         for survivor in self.stages:
             self.send(SUPERVISOR, survivor, news)
         self.start(replica, role)
@@ -115,7 +115,7 @@ class Pipeline:
             self.send(actor, to, message)
 
     async def complete(self, body):
-        served, _ = self.chance.choice(list(self.frontends.values())).find(None)
+        served, _ = self.rng.choice(list(self.frontends.values())).find(None)
         try:
             async with served.generate(CompletionBody(**body).generation(), "anyone") as stream:
                 return await stream.collect(), stream.usage().output_tokens
@@ -125,14 +125,14 @@ class Pipeline:
     async def run(self, bodies, kills):
         tasks, waiting = [], list(bodies)
         for _ in range(50_000):
-            if waiting and self.chance.random() < 0.2:
+            if waiting and self.rng.random() < 0.2:
                 tasks.append(asyncio.create_task(self.complete(waiting.pop(0))))
-            if kills and self.chance.random() < 0.02:
-                self.kill(self.chance.choice(self.replicas), self.chance.choice(ROLES))
+            if kills and self.rng.random() < 0.02:
+                self.kill(self.rng.choice(self.replicas), self.rng.choice(ROLES))
                 kills -= 1
             await asyncio.sleep(0)
             if moves := self.moves():
-                self.move(self.chance.choice(moves))
+                self.move(self.rng.choice(moves))
             elif not waiting and all(task.done() for task in tasks):
                 return [task.result() for task in tasks]
             elif len(self.frontends) > 1:  # one learns of another's trial with the next status
@@ -150,27 +150,27 @@ def model(sentencepiece):
 @pytest.mark.parametrize(("replicas", "frontends"), [(1, 1), (3, 1), (1, 2), (2, 3)])
 def test_deaths_change_nothing_and_only_their_cause_fails(model, poison, replicas, frontends):
     for seed in range(60 if replicas == frontends else 30):
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         bodies = [
             {
-                "prompt": chance.choices(b"xyz", k=chance.randint(1, 12)),
-                "max_tokens": chance.randint(1, 25),
-                "seed": chance.randrange(9),
-                "n": chance.choice([1, 2]),
-                "echo": chance.random() < 0.3,
-                "stop": chance.choice([None, ["abc", "éé"]]),
+                "prompt": rng.choices(b"xyz", k=rng.randint(1, 12)),
+                "max_tokens": rng.randint(1, 25),
+                "seed": rng.randrange(9),
+                "n": rng.choice([1, 2]),
+                "echo": rng.random() < 0.3,
+                "stop": rng.choice([None, ["abc", "éé"]]),
             }
             for _ in range(6)
         ]
-        expected = asyncio.run(Pipeline(model, chance).run(bodies, kills=0))
+        expected = asyncio.run(Pipeline(model, rng).run(bodies, kills=0))
         if poison:
-            place = chance.randrange(6)
-            bodies.insert(place, {"prompt": list(poison), "n": chance.choice([1, 2])})
+            place = rng.randrange(6)
+            bodies.insert(place, {"prompt": list(poison), "n": rng.choice([1, 2])})
             expected.insert(place, "request_crashes_server")
-        pipeline = Pipeline(model, chance, replicas, frontends)
+        pipeline = Pipeline(model, rng, replicas, frontends)
         assert asyncio.run(pipeline.run(bodies, kills=0 if poison else 8)) == expected, seed
         assert {frontend.state for frontend in pipeline.frontends.values()} == {"ok"}
-        loads = [stage.load() for stage in pipeline.stages.values()]
+        loads = [stage.stats() for stage in pipeline.stages.values()]
         gauges = ("requests", "streams", "waiting", "running", "kv_blocks_used")
         assert not any(load.get(gauge) for load in loads for gauge in gauges), seed
 
@@ -227,10 +227,10 @@ def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
     ],
 )
 def test_who_is_convicted(deaths, convicted_at):
-    suspicion = Suspicion()
+    crashes = CrashHistory()
     verdicts = []
     for position, delivered, alone, *from_outside in deaths:
-        in_hand = dict.fromkeys("a" if alone else "ab", position)
-        death = Replaced("engine", "old", "new", in_hand, *from_outside)
-        verdicts.append(suspicion.convicts(death, position, delivered))
+        in_flight = dict.fromkeys("a" if alone else "ab", position)
+        death = ProcessReplaced("engine", "old", "new", in_flight, *from_outside)
+        verdicts.append(crashes.convicts(death, position, delivered))
     assert (verdicts.index(True) if any(verdicts) else None) == convicted_at

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.errors import RequestError
 from pipeline.grammars.build import build_grammar
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import Check
 from pipeline.messages.tokenize import Chat, Constraint, Tool
 from tests.support.text.tokenizer import load_model
@@ -20,28 +20,28 @@ VALUES = [None, True, 0, 1, 10, -1, 1.5, "", "a", "ab", "\n", [], [1], {}, {"a":
 TYPES = ["object", "array", "string", "integer", "number", "boolean", "null"]
 
 
-def random_schema(chance, depth=3):
+def random_schema(rng, depth=3):
     def inner():
-        return random_schema(chance, depth - 1) if chance.random() < 0.85 else chance.random() < 0.5
+        return random_schema(rng, depth - 1) if rng.random() < 0.85 else rng.random() < 0.5
 
     def some(pool, most=2):
-        return chance.sample(pool, chance.randint(1, most))
+        return rng.sample(pool, rng.randint(1, most))
 
     def bound():
-        return chance.choice([-10, -1.5, -1, 0, 0.25, 1, 2, 3, 7, 10, 10.5, 100])
+        return rng.choice([-10, -1.5, -1, 0, 0.25, 1, 2, 3, 7, 10, 10.5, 100])
 
     def count():
-        return chance.randrange(4)
+        return rng.randrange(4)
 
     number = dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bound)
-    number["multipleOf"] = lambda: chance.choice([0.5, 2, 3, 7, 0.25])
+    number["multipleOf"] = lambda: rng.choice([0.5, 2, 3, 7, 0.25])
     keywords = {
         "integer": number,
         "number": number,
         "string": {
             "minLength": count,
             "maxLength": count,
-            "pattern": lambda: chance.choice(PATTERNS),
+            "pattern": lambda: rng.choice(PATTERNS),
         },
         "array": {
             "items": inner,
@@ -58,26 +58,24 @@ def random_schema(chance, depth=3):
             "maxProperties": count,
         },
     }
-    kind = chance.choice([*TYPES, "object", "object", "object"] if depth else TYPES[2:])
-    pairs = [("type", kind)] if chance.random() < 0.8 else []
-    pairs += [
-        (key, make()) for key, make in keywords.get(kind, {}).items() if chance.random() < 0.4
-    ]
+    kind = rng.choice([*TYPES, "object", "object", "object"] if depth else TYPES[2:])
+    pairs = [("type", kind)] if rng.random() < 0.8 else []
+    pairs += [(key, make()) for key, make in keywords.get(kind, {}).items() if rng.random() < 0.4]
     others = {
         "enum": lambda: some(VALUES, 8),
-        "const": lambda: chance.choice(VALUES),
-        "$ref": lambda: chance.choice(["#", "#/$defs/x"]),
+        "const": lambda: rng.choice(VALUES),
+        "$ref": lambda: rng.choice(["#", "#/$defs/x"]),
     }
     if depth:
         others |= dict.fromkeys(["allOf", "anyOf", "oneOf"], lambda: [inner(), inner()])
-    pairs += [(key, make()) for key, make in others.items() if chance.random() < 0.07]
-    chance.shuffle(pairs)
+    pairs += [(key, make()) for key, make in others.items() if rng.random() < 0.07]
+    rng.shuffle(pairs)
     return dict(pairs)
 
 
 class Grammars:
     def __init__(self, folder):
-        self.matchers = Matchers(load_model(folder))
+        self.matchers = GrammarCompiler(load_model(folder))
         self.encode = self.matchers.load().tokenize_str
         self.pieces = [self.matchers.load().decode_bytes([id]) for id in range(1000)]
         # A walk prefers these, so that it ends, and so that it tries the names.
@@ -100,18 +98,18 @@ class Grammars:
         call = json.dumps({"name": "f", "arguments": arguments})
         return self.accepts(grammar, f"<tool_call>\n{call}\n</tool_call>")
 
-    def walks(self, grammar, chance, count):
+    def walks(self, grammar, rng, count):
         """Random texts that the grammar allows. Those that go on for long are given up."""
         start = self.matchers.compile(grammar)
         for _ in range(count):
             matcher, text = start.deep_copy(), b""
             while len(text) < 120:
-                liked = chance.sample(self.favourites, 4) + chance.sample(self.bytes, 3)
+                liked = rng.sample(self.favourites, 4) + rng.sample(self.bytes, 3)
                 token = next((id for id in liked if matcher.validate_tokens([id])), None)
                 if token is None:
                     allowed = [id for id in self.bytes if matcher.validate_tokens([id])]
-                    token = chance.choice(allowed) if allowed else None
-                if matcher.is_accepting() and (token is None or chance.random() < 0.3):
+                    token = rng.choice(allowed) if allowed else None
+                if matcher.is_accepting() and (token is None or rng.random() < 0.3):
                     yield text.decode()
                     break
                 assert token is not None, f"a dead end after {text}"
@@ -124,10 +122,10 @@ def grammars(smollm):
     return Grammars(smollm)
 
 
-def assert_valid(grammars, schema, grammar, chance, walks):
+def assert_valid(grammars, schema, grammar, rng, walks):
     """Returns how many walks ended. Decimals keep the oracle from rounding."""
     exact = json.loads(json.dumps(schema), parse_float=Decimal)
-    texts = list(grammars.walks(grammar, chance, walks))
+    texts = list(grammars.walks(grammar, rng, walks))
     for text in texts:
         value = json.loads(text, parse_float=exact_number)
         assert jsonschema.Draft202012Validator(exact).is_valid(value), text
@@ -144,13 +142,13 @@ def exact_number(text):
 def test_generated_schemas(grammars):
     ended = 0
     for seed in range(150):
-        chance = random.Random(seed)
-        schema = random_schema(chance) | {"$defs": {"x": random_schema(chance, 1)}}
+        rng = random.Random(seed)
+        schema = random_schema(rng) | {"$defs": {"x": random_schema(rng, 1)}}
         try:
             grammar = grammars.of_schema(schema)
         except RequestError:
             continue
-        ended += assert_valid(grammars, schema, grammar, chance, 6)
+        ended += assert_valid(grammars, schema, grammar, rng, 6)
     assert ended > 300
 
 
@@ -237,8 +235,8 @@ def test_a_required_call_is_held_to_what_can_be_enforced(grammars, own, valid, i
 def test_a_required_call_takes_any_generated_schema(grammars):
     texts = []
     for seed in range(40):
-        chance = random.Random(seed)
-        grammar = grammars.of_tool({"properties": {"a": random_schema(chance)}, "required": ["a"]})
-        texts += grammars.walks(grammar, chance, 1)
+        rng = random.Random(seed)
+        grammar = grammars.of_tool({"properties": {"a": random_schema(rng)}, "required": ["a"]})
+        texts += grammars.walks(grammar, rng, 1)
     assert len(texts) > 10
     assert all('"arguments": {"a": ' in text for text in texts)

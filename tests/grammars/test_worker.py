@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import Check, Mask, Open
 from pipeline.grammars.worker import Worker
 from pipeline.messages.tokenize import Chat, Constraint, Tool
@@ -17,11 +17,11 @@ YES = Constraint("choice", '["yes"]', "field")
 
 class Replies:
     def __init__(self, model):
-        self.markup, matchers = model.markup, Matchers(model)
+        self.chat_format, matchers = model.chat_format, GrammarCompiler(model)
         self.worker, self.tokenizer = Worker(matchers), matchers.load()
 
     def encode(self, text):
-        parts = self.markup.split(text)
+        parts = self.chat_format.split(text)
         pieces = [[p] if isinstance(p, int) else self.tokenizer.tokenize_str(p) for p in parts]
         return [id for piece in pieces for id in piece]
 
@@ -36,8 +36,8 @@ def replies(request, markups):
     model = load_model(markups["hermes"])
     if request.param == "text":
         model = load_model(markups["generic"])
-        markup = structs.replace(model.markup, thinking=("<think>", "</think>"))
-        model = structs.replace(model, markup=markup)
+        chat_format = structs.replace(model.chat_format, thinking=("<think>", "</think>"))
+        model = structs.replace(model, chat_format=chat_format)
     return Replies(model)
 
 

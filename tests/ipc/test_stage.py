@@ -9,9 +9,9 @@ import pytest
 
 from pipeline import machine
 from pipeline.config import Settings
-from pipeline.ipc.stage import SUPERVISOR, Assignment, Stage, serve
+from pipeline.ipc.stage import SUPERVISOR, ProcessArgs, Stage, serve
 from pipeline.ipc.transport import Mailbox
-from pipeline.messages.control import Failed, Ready
+from pipeline.messages.control import ProcessFailed, Ready
 from pipeline.messages.inboxes import ToEngine, ToSupervisor
 from pipeline.messages.requests import Abort
 from pipeline.planning.model_info import read_model
@@ -42,12 +42,12 @@ def sockets():
 
 
 def first_message(sockets, model, role, *changed):
-    assignment = Assignment(role, "child", {}, sockets, Settings(), model, -1)
+    args = ProcessArgs(role, "child", {}, sockets, Settings(), model, -1)
     with (
         closing(Mailbox(sockets, SUPERVISOR, ToSupervisor)) as mailbox,
         open(machine.shared_memory(0), "wb") as file,
     ):
-        file.write(msgspec.json.encode(assignment))
+        file.write(msgspec.json.encode(args))
         file.seek(0)
         options = {"stdin": subprocess.PIPE, "pass_fds": [file.fileno()], "process_group": 0}
         with subprocess.Popen(
@@ -83,7 +83,7 @@ def test_a_stage_is_not_ready_on_changed_files(sockets, sentencepiece, tmp_path,
     if when == "unread":
         assert message == Ready("child")
     else:
-        assert isinstance(message, Failed)
+        assert isinstance(message, ProcessFailed)
         assert f"have changed since they were loaded: {file}" in message.cause
 
 

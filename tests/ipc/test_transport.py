@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from pipeline.ipc.transport import Mailbox
-from pipeline.messages.control import Failed, Replaced
+from pipeline.messages.control import ProcessFailed, ProcessReplaced
 from pipeline.messages.inboxes import ToEngine
 from pipeline.messages.requests import Abort
 from tests.support.server import ROOT, eventually
@@ -41,7 +41,7 @@ def test_a_reader_that_stalls_blocks_no_sender_and_loses_nothing(pair):
 def test_malformed_frames_are_dropped(pair, caplog):
     sender, reader = pair
     frames = [b"", b"\xc1", b"\x92\xa5Abort\xa1\xff", pickle.dumps(Abort("x"))]
-    frames += map(msgspec.msgpack.encode, (["Abort", 7], Failed("for", "another inbox")))
+    frames += map(msgspec.msgpack.encode, (["Abort", 7], ProcessFailed("for", "another inbox")))
     for frame in frames:
         sender.connect("reader").send(frame)
     sender.send("reader", Abort("good"))
@@ -52,7 +52,7 @@ def test_malformed_frames_are_dropped(pair, caplog):
 def test_nothing_is_kept_for_a_process_that_is_dead(pair):
     sender, reader = pair
     outbox = reader.connect("sender")
-    sender.send("reader", Replaced("engine", "sender", "successor", {}))
+    sender.send("reader", ProcessReplaced("engine", "sender", "successor", {}))
     receive(reader, 1)
     reader.send("sender", Abort("lost"))
     sender.wait(0.2)

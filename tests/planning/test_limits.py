@@ -11,11 +11,11 @@ from pipeline.planning.limits import plan_limits
 @pytest.fixture
 def plan(smollm):
     """With 1,024 tokens to the GiB."""
-    shape = read_architecture(smollm)
-    shape = replace(shape, layers=(replace(shape.layers[0], kv_heads=1, head_size=2**19),))
+    arch = read_architecture(smollm)
+    arch = replace(arch, layers=(replace(arch.layers[0], kv_heads=1, head_size=2**19),))
     return lambda memory=100, **flags: plan_limits(
         Settings(model_dir="m", **flags),
-        shape,
+        arch,
         kv_value_bytes=1,
         cache_bytes=memory * 2**30,
         sequences=64,
@@ -49,9 +49,9 @@ def test_every_running_request_fits_in_a_step(plan):
 
 
 def test_a_window_needs_pages_for_its_own_size_and_not_the_contexts(smollm):
-    shape = read_architecture(smollm)
-    shape = replace(shape, layers=(replace(shape.layers[0], window=256), shape.layers[0]))
-    limits = plan_limits(Settings(model_dir="m"), shape, kv_value_bytes=4, cache_bytes=2**40)
+    arch = read_architecture(smollm)
+    arch = replace(arch, layers=(replace(arch.layers[0], window=256), arch.layers[0]))
+    limits = plan_limits(Settings(model_dir="m"), arch, kv_value_bytes=4, cache_bytes=2**40)
     assert [group.span for group in limits.groups] == [49, 512]
     assert limits.pages == (49 + 512) * 32
 
@@ -59,11 +59,11 @@ def test_a_window_needs_pages_for_its_own_size_and_not_the_contexts(smollm):
 def test_default_buckets_are_few_and_flags_replace_them(smollm):
     def buckets(**flags):
         settings = Settings(model_dir="m", static_shapes=True, **flags)
-        shape = read_architecture(smollm)
-        return plan_limits(settings, shape, kv_value_bytes=4, cache_bytes=2**32).buckets
+        arch = read_architecture(smollm)
+        return plan_limits(settings, arch, kv_value_bytes=4, cache_bytes=2**32).buckets
 
     assert len(buckets()) <= 24
     assert {bucket.context for bucket in buckets()} == {256, 1024, 4096, 8192}
     given = {"prefill_buckets": (24,), "batch_buckets": (3,), "context_buckets": (40, 999)}
     shapes = [(1, 24, 48), (1, 24, 112), (3, 1, 48), (3, 1, 112)]
-    assert buckets(max_model_len=100, **given) == tuple(Bucket(*shape) for shape in shapes)
+    assert buckets(max_model_len=100, **given) == tuple(Bucket(*arch) for arch in shapes)

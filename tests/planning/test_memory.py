@@ -4,30 +4,30 @@ from hypothesis import strategies as st
 
 from pipeline import machine
 from pipeline.checkpoint.families import read_architecture
-from pipeline.config import Config, Declared, Settings
+from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import NoRoomError
 from pipeline.machine import GIB
 from pipeline.planning.limits import plan_limits
 from pipeline.planning.memory import InUse, fit, least_use
-from pipeline.supervisor.models.placement import Cores
+from pipeline.supervisor.models.placement import DeviceAllocator
 
 WEIGHTS, CONTEXT = 0.2505, 0.3516  # GiB, for SmolLM2-135M and one request of 8,192 tokens
 
 
 @pytest.fixture(scope="module")
 def sized(smollm):
-    shape = read_architecture(smollm)
+    arch = read_architecture(smollm)
 
     def run(used=(), models=1, available=20, **flags):
         settings = Settings(model_dir="m", **{"device": "cpu"} | flags)
-        config = Config(settings, (Declared(settings),) * models)
-        gpus = Cores(config).gpus
+        config = Config(settings, (ModelEntry(settings),) * models)
+        gpus = DeviceAllocator(config).gpus
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "available_memory", lambda: available * GIB)
             settings, needed = fit(
-                config, settings, shape, InUse(*(n * GIB for n in used)), gpus=gpus
+                config, settings, arch, InUse(*(n * GIB for n in used)), gpus=gpus
             )
-        return settings, needed / GIB, shape
+        return settings, needed / GIB, arch
 
     return run
 
@@ -65,12 +65,12 @@ def test_what_does_not_fit(sized, case, numbers):
 
 
 def test_only_models_on_the_host_reserve_its_memory(sized, monkeypatch):
-    alone, _, shape = sized()
+    alone, _, arch = sized()
     monkeypatch.setattr(machine, "available_memory", lambda: 20 * GIB)
     config = Config.of_one_model(first := Settings(device="cpu"))
     for device, cache in (("fake", alone.kv_cache_gb), ("cpu", 5 - 2 * WEIGHTS)):
-        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), shape)
-        settings, _ = fit(config, first, shape, InUse(), reserved)
+        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), arch)
+        settings, _ = fit(config, first, arch, InUse(), reserved)
         assert settings.kv_cache_gb == pytest.approx(cache, rel=0.01)
 
 
@@ -84,9 +84,9 @@ def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
 def test_what_is_let_in_keeps_the_limit_and_can_start(sized, limit, full, replicas, length):
     flags = {"memory_limit_gb": limit, "data_parallel_size": replicas, "max_model_len": length}
     try:
-        settings, needed, shape = sized((full * limit, 0, 0), **flags)
+        settings, needed, arch = sized((full * limit, 0, 0), **flags)
     except NoRoomError:
         assert min(20, limit - full * limit) < replicas * (WEIGHTS + CONTEXT)
     else:
         assert full * limit + needed <= limit * 1.000001
-        assert plan_limits(settings, shape, kv_value_bytes=4).max_model_len >= (length or 2048)
+        assert plan_limits(settings, arch, kv_value_bytes=4).max_model_len >= (length or 2048)

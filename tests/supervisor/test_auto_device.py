@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from pipeline.config import Config, Declared, Settings
+from pipeline.config import Config, ModelEntry, Settings
 from pipeline.supervisor.models import resolve
 
 
 def devices(*models):
-    declared = tuple(Declared(Settings(model_dir=f"m{n}", **own)) for n, own in enumerate(models))
+    declared = tuple(ModelEntry(Settings(model_dir=f"m{n}", **own)) for n, own in enumerate(models))
     return [
-        each.settings.device for each in resolve.settle_models(Config(Settings(), declared)).models
+        each.settings.device for each in resolve.resolve_models(Config(Settings(), declared)).models
     ]
 
 

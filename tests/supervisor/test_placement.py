@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import machine
-from pipeline.config import Config, Declared, Settings
+from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import NoRoomError
-from pipeline.supervisor.models.placement import Cores, divide
+from pipeline.supervisor.models.placement import DeviceAllocator, divide
 
 
 def nodes_of(*sizes):
@@ -28,16 +28,16 @@ def place(monkeypatch):
             monkeypatch.setenv(name, variables.get(name, ""))
         monkeypatch.setattr(machine, "numa_nodes", lambda: nodes_of(*nodes))
         monkeypatch.setattr(machine, "usable_cores", lambda: min(quota, sum(nodes)))
-        cores, berths = Cores(Config(models[0], tuple(map(Declared, models)))), []
+        cores, placements = DeviceAllocator(Config(models[0], tuple(map(ModelEntry, models)))), []
         for settings in models:
-            berths += cores.assign(settings, berths, [])
-        return cores, berths
+            placements += cores.assign(settings, placements, [])
+        return cores, placements
 
     return run
 
 
-def variable(berths, name):
-    return [berth.environment.get(name) for berth in berths]
+def variable(placements, name):
+    return [placement.environment.get(name) for placement in placements]
 
 
 @given(st.lists(st.integers(1, 24), min_size=1, max_size=4), st.data())
@@ -53,15 +53,19 @@ def test_slices_cover_the_cores_once_and_none_has_part_of_two_nodes(sizes, data)
 
 
 def test_one_replica_is_not_pinned(place, caplog):
-    _, [berth] = place(model("cpu"))
-    assert (berth.cpus, berth.environment, caplog.text) == (set(), {"OMP_NUM_THREADS": "15"}, "")
+    _, [placement] = place(model("cpu"))
+    assert (placement.cpus, placement.environment, caplog.text) == (
+        set(),
+        {"OMP_NUM_THREADS": "15"},
+        "",
+    )
 
 
 def test_models_divide_the_cpu_by_node(place, caplog):
-    _, berths = place(model("cpu", 3), model("cpu", 1, ranks=2), model("fake", 99))
-    assert [min(berth.cpus) for berth in berths[:4]] == [0, 4, 100, 104]
-    assert berths[0].cpus == {0, 1, 2, 3, 1000, 1001, 1002, 1003}
-    assert variable(berths[:5], "OMP_NUM_THREADS") == ["4", "4", "4", "2", None]
+    _, placements = place(model("cpu", 3), model("cpu", 1, ranks=2), model("fake", 99))
+    assert [min(placement.cpus) for placement in placements[:4]] == [0, 4, 100, 104]
+    assert placements[0].cpus == {0, 1, 2, 3, 1000, 1001, 1002, 1003}
+    assert variable(placements[:5], "OMP_NUM_THREADS") == ["4", "4", "4", "2", None]
     assert not caplog.text
 
 
@@ -71,26 +75,26 @@ def test_a_quota_or_a_variable_sets_the_threads(place):
 
 
 def test_too_few_cores_are_shared_with_a_warning(place, caplog):
-    _, berths = place(model("cpu", 3), nodes=[2])
-    assert not any(berth.cpus for berth in berths)
-    assert variable(berths, "OMP_NUM_THREADS") == ["1"] * 3
+    _, placements = place(model("cpu", 3), nodes=[2])
+    assert not any(placement.cpus for placement in placements)
+    assert variable(placements, "OMP_NUM_THREADS") == ["1"] * 3
     assert "3 replicas share 2" in caplog.text
 
 
 def test_a_reload_takes_over_its_cpu_cores_and_a_newcomer_shares(place, caplog):
-    cores, berths = place(model("cpu"), model("cpu"))
-    assert cores.assign(model("cpu"), berths[:1], berths[1:]) == berths[1:]
+    cores, placements = place(model("cpu"), model("cpu"))
+    assert cores.assign(model("cpu"), placements[:1], placements[1:]) == placements[1:]
     assert not caplog.text
-    cores.assign(model("cpu"), berths, [])
+    cores.assign(model("cpu"), placements, [])
     assert "3 replicas share 16" in caplog.text
 
 
 def test_neuron_cores_are_exclusive_and_aligned(place):
     name = "NEURON_RT_VISIBLE_CORES"
-    cores, berths = place(model("neuron", 3, 8), NEURON_RT_NUM_CORES="24")
-    assert variable(berths, name) == ["0-7", "8-15", "16-23"]
+    cores, placements = place(model("neuron", 3, 8), NEURON_RT_NUM_CORES="24")
+    assert variable(placements, name) == ["0-7", "8-15", "16-23"]
     with pytest.raises(NoRoomError, match=r"3 x 8 .* of the 24 visible, 0 are free"):
-        cores.assign(model("neuron", 3, 8), [], berths)
+        cores.assign(model("neuron", 3, 8), [], placements)
     models = model("neuron"), model("neuron", 1, 8), model("neuron", 1, 2)
     assert variable(place(*models, **{name: "4-15"})[1], name) == ["4", "8-15", "6-7"]
     with pytest.raises(NoRoomError, match=r"2 are free: \[1, 3\]"):
@@ -98,8 +102,8 @@ def test_neuron_cores_are_exclusive_and_aligned(place):
 
 
 def test_gpus_are_exclusive(place, four_gpus, monkeypatch):
-    _, berths = place(model("cuda", 1, 2), model("cuda", 2))
-    assert variable(berths, "CUDA_VISIBLE_DEVICES") == ["GPU-a0,GPU-a1", "GPU-a2", "GPU-a3"]
+    _, placements = place(model("cuda", 1, 2), model("cuda", 2))
+    assert variable(placements, "CUDA_VISIBLE_DEVICES") == ["GPU-a0,GPU-a1", "GPU-a2", "GPU-a3"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-a1")
     assert variable(place(model("cuda", 2))[1], "CUDA_VISIBLE_DEVICES") == ["GPU-a3", "GPU-a1"]
     with pytest.raises(NoRoomError, match="1 x 2 GPUs are needed, and of the 2 visible, 1 are"):
@@ -107,12 +111,12 @@ def test_gpus_are_exclusive(place, four_gpus, monkeypatch):
 
 
 def test_one_neuron_replica_lets_the_runtime_find_free_cores(place):
-    _, [berth] = place(model("neuron", 1, 2), NEURON_RT_NUM_CORES="4")
-    assert berth.environment == {"NEURON_RT_NUM_CORES": "2"}
+    _, [placement] = place(model("neuron", 1, 2), NEURON_RT_NUM_CORES="4")
+    assert placement.environment == {"NEURON_RT_NUM_CORES": "2"}
 
 
 def test_placing_a_model_runs_no_nvidia_smi(place, four_gpus, monkeypatch):
-    cores, berths = place(model("cuda"))
+    cores, placements = place(model("cuda"))
     monkeypatch.setenv("PATH", "")
-    [berth] = cores.assign(model("cuda"), berths, [])
-    assert berth.environment == {"CUDA_VISIBLE_DEVICES": "GPU-a1"}
+    [placement] = cores.assign(model("cuda"), placements, [])
+    assert placement.environment == {"CUDA_VISIBLE_DEVICES": "GPU-a1"}

@@ -16,11 +16,11 @@ from pipeline.messages.control import Heartbeat, Ready
 from pipeline.messages.inboxes import ToSupervisor
 from pipeline.messages.status import Capacity
 from pipeline.planning.model_info import read_model
-from pipeline.supervisor.models.instance import ModelCopy
-from pipeline.supervisor.models.placement import Berth
+from pipeline.supervisor.models.instance import ModelInstance
+from pipeline.supervisor.models.placement import Placement
 from pipeline.supervisor.processes import child, restart_group
-from pipeline.supervisor.processes import manager as crew_module
-from pipeline.supervisor.processes.manager import Crew
+from pipeline.supervisor.processes import manager as manager_module
+from pipeline.supervisor.processes.manager import ProcessManager
 from pipeline.supervisor.processes.oom_guard import OomGuard
 from pipeline.supervisor.socket_folder import SocketFolder
 from tests.support.server import eventually
@@ -34,7 +34,7 @@ def model(sentencepiece):
 
 
 @pytest.fixture
-def crew(monkeypatch):
+def process_manager(monkeypatch):
     def spawn(*_, **options):
         return subprocess.Popen(["sleep", "600"], stdin=subprocess.PIPE, process_group=0, **options)
 
@@ -42,7 +42,7 @@ def crew(monkeypatch):
     monkeypatch.setattr(restart_group, "BACK_OFF", (0.0,))
     folder = SocketFolder()
     with closing(Mailbox(folder.path, SUPERVISOR, ToSupervisor)) as mailbox:
-        yield (made := Crew(mailbox, folder.path))
+        yield (made := ProcessManager(mailbox, folder.path))
         made.kill()
     folder.remove()
 
@@ -51,84 +51,88 @@ def ready(name, arithmetic):
     return Ready(name, Capacity(256, 4, 1024, arithmetic))
 
 
-def start(crew, model, *arithmetics):
+def start(process_manager, model, *arithmetics):
     """Returns a model with a replica for each arithmetic, whose processes have said Ready."""
-    copy = ModelCopy(1, SETTINGS, model, 0, [Berth()] * len(arithmetics), crew)
-    crew.hire(copy.units)
-    crew.tend(0)
-    for each in copy.units:
-        is_engine = each.seats[0].role == "engine"
-        crew.hear(ready(each.name, arithmetics[each.replica]) if is_engine else Ready(each.name))
-    return copy
+    instance = ModelInstance(
+        1, SETTINGS, model, 0, [Placement()] * len(arithmetics), process_manager
+    )
+    process_manager.add(instance.groups)
+    process_manager.poll(0)
+    for each in instance.groups:
+        is_engine = each.specs[0].role == "engine"
+        process_manager.handle(
+            ready(each.name, arithmetics[each.replica]) if is_engine else Ready(each.name)
+        )
+    return instance
 
 
-def restart(crew, engine):
+def restart(process_manager, engine):
     name = engine.name
     os.kill(engine.children[0].pid, signal.SIGKILL)
-    eventually(lambda: crew.tend(0) or (engine.name != name and engine.children))
+    eventually(lambda: process_manager.poll(0) or (engine.name != name and engine.children))
 
 
-def test_replicas_must_agree_in_arithmetic(crew, model):
-    assert start(crew, model, "avx2", "avx2").failure == ""
-    copy = start(crew, model, "avx2", "torch")
-    assert copy.failure == "its replicas differ in arithmetic: [avx2] and [torch]"
+def test_replicas_must_agree_in_arithmetic(process_manager, model):
+    assert start(process_manager, model, "avx2", "avx2").failure == ""
+    instance = start(process_manager, model, "avx2", "torch")
+    assert instance.failure == "its replicas differ in arithmetic: [avx2] and [torch]"
 
 
-def test_a_restarted_engine_must_have_the_same_arithmetic(crew, model):
-    (copy := start(crew, model, "avx2")).open()
-    engine = copy.units[0]
-    restart(crew, engine)
-    crew.hear(ready(engine.name, "avx2"))
+def test_a_restarted_engine_must_have_the_same_arithmetic(process_manager, model):
+    (instance := start(process_manager, model, "avx2")).open()
+    engine = instance.groups[0]
+    restart(process_manager, engine)
+    process_manager.handle(ready(engine.name, "avx2"))
     assert engine.ready
 
-    restart(crew, engine)
+    restart(process_manager, engine)
     for _ in range(restart_group.MAX_FAILED_STARTS):
-        assert not copy.failure
-        eventually(lambda: crew.tend(0) or engine.children)
-        crew.hear(ready(engine.name, "torch"))
+        assert not instance.failure
+        eventually(lambda: process_manager.poll(0) or engine.children)
+        process_manager.handle(ready(engine.name, "torch"))
         assert not engine.ready
-        crew.tend(0)
-    assert "gave up after 6 failed starts" in copy.failure
-    assert "it was [avx2], and is now [torch]" in copy.failure
+        process_manager.poll(0)
+    assert "gave up after 6 failed starts" in instance.failure
+    assert "it was [avx2], and is now [torch]" in instance.failure
 
 
-def test_a_child_that_does_not_read_its_long_assignment_blocks_nothing(crew, model):
-    assert start(crew, replace(model, chat_template="x" * 2**21), "avx2").ready
+def test_a_child_that_does_not_read_its_long_assignment_blocks_nothing(process_manager, model):
+    assert start(process_manager, replace(model, chat_template="x" * 2**21), "avx2").ready
 
 
 @pytest.mark.parametrize("exits", [True, False])
 def test_a_killed_child_that_lingers_delays_only_its_own_restart(
-    crew, model, monkeypatch, caplog, exits
+    process_manager, model, monkeypatch, caplog, exits
 ):
-    (copy := start(crew, model, "avx2")).open()
-    engine, _, tokenizer = copy.units
+    (instance := start(process_manager, model, "avx2")).open()
+    engine, _, tokenizer = instance.groups
     stuck = engine.children[0]
     with monkeypatch.context() as patch:
         patch.setattr(os, "killpg", lambda *_: None)  # as for a process in a driver call
-        patch.setattr(crew_module, "EXIT_SECONDS", 600 if exits else 0)
+        patch.setattr(manager_module, "EXIT_SECONDS", 600 if exits else 0)
         stuck.failure = "it is stuck"
-        crew.tend(0)
+        process_manager.poll(0)
     try:
         assert not engine.children
-        restart(crew, tokenizer)
+        restart(process_manager, tokenizer)
         assert (bool(engine.children), stuck.exited) == (not exits, False)
         assert ("was killed, and has not exited" in caplog.text) == (not exits)
     finally:
         os.kill(stuck.pid, signal.SIGKILL)
-    eventually(lambda: crew.tend(0) or not os.path.exists(f"/proc/{stuck.pid}"))
+    eventually(lambda: process_manager.poll(0) or not os.path.exists(f"/proc/{stuck.pid}"))
     assert engine.children
 
 
-def test_a_child_that_speaks_and_has_no_socket_is_restarted(crew, model):
-    (copy := start(crew, model, "avx2")).open()
-    engine, detokenizer, tokenizer = copy.units
+def test_a_child_that_speaks_and_has_no_socket_is_restarted(process_manager, model):
+    (instance := start(process_manager, model, "avx2")).open()
+    engine, detokenizer, tokenizer = instance.groups
     for each in (engine, detokenizer):
-        open(f"{crew._folder}/{each.name}", "w").close()
+        open(f"{process_manager._folder}/{each.name}", "w").close()
     for _ in range(int(SETTINGS.freeze_timeout / 0.25) + 1):
-        for each in copy.units:
-            crew.hear(Heartbeat(each.name, {}))
-        crew.tend(0.25)
-    assert [each.restarts for each in copy.units] == [0, 0, 1]
+        for each in instance.groups:
+            process_manager.handle(Heartbeat(each.name, {}))
+        process_manager.poll(0.25)
+    assert [each.restarts for each in instance.groups] == [0, 0, 1]
     assert "had no socket for 10 s" in tokenizer.cause
 
 
@@ -144,7 +148,7 @@ def test_a_child_that_speaks_and_has_no_socket_is_restarted(crew, model):
     ],
 )
 def test_the_largest_stage_is_restarted_before_the_kernel_would_kill_all(
-    crew, model, tmp_path, monkeypatch, changes, restarts
+    process_manager, model, tmp_path, monkeypatch, changes, restarts
 ):
     swap = psutil.swap_memory()._replace(total=2**30)
     monkeypatch.setattr(psutil, "swap_memory", lambda: swap)
@@ -154,8 +158,8 @@ def test_the_largest_stage_is_restarted_before_the_kernel_would_kill_all(
     files = {"memory.oom.group": "1", "memory.swap.max": "0", "memory.max": "6400"}
     for name, text in (files | {"memory.stat": "anon 6200\nshmem 150"} | changes).items():
         (cgroup / name).write_text(text + "\n")
-    (copy := start(crew, model, "avx2")).open()
-    copy.units[1].children[0].account.memory_bytes = 2**40
-    OomGuard(crew, tmp_path).check()
-    assert [each.restarts for each in copy.units] == [0, restarts, 0]
-    assert ("because the container was using" in crew.latest_cause) == bool(restarts)
+    (instance := start(process_manager, model, "avx2")).open()
+    instance.groups[1].children[0].counters.memory_bytes = 2**40
+    OomGuard(process_manager, tmp_path).check()
+    assert [each.restarts for each in instance.groups] == [0, restarts, 0]
+    assert ("because the container was using" in process_manager.latest_cause) == bool(restarts)

@@ -7,28 +7,28 @@ import msgspec
 
 from pipeline import machine
 from pipeline.config import Config, Settings
-from pipeline.frontend.routing.registry import Switchboard
-from pipeline.messages.control import Found
-from pipeline.messages.status import Capacity, CopyStatus, ModelStatus, Status
+from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.messages.control import ModelLoaded
+from pipeline.messages.status import Capacity, InstanceStatus, ModelStatus, Status
 from pipeline.storage import shared_counters
-from pipeline.storage.shared_counters import Ledger
+from pipeline.storage.shared_counters import SharedCounters
 
 
 @contextmanager
-def shared_ledgers(count):
+def shared_counter_files(count):
     """What is taken from them stays usable afterwards."""
     file = machine.shared_memory(shared_counters.SIZE)
     try:
-        yield [Ledger(file, seat, count) for seat in range(count)]
+        yield [SharedCounters(file, frontend_index, count) for frontend_index in range(count)]
     finally:
         os.close(file)
 
 
-def switchboard(name, model, send, own_ledger=None, **flags):
+def make_registry(name, model, send, own_counters=None, **flags):
     config = Config.of_one_model(Settings(model_dir="m", served_model_name=("m",), **flags))
-    board = Switchboard(name, config, own_ledger or Ledger(), send)
-    board.handle(Found(1, msgspec.Raw(msgspec.msgpack.encode(model))))
-    return board
+    registry = ModelRegistry(name, config, own_counters or SharedCounters(), send)
+    registry.handle(ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model))))
+    return registry
 
 
 def serving(replicas, tokenizers=("t",), frontends=("f",)):
@@ -36,5 +36,5 @@ def serving(replicas, tokenizers=("t",), frontends=("f",)):
         started=True,
         frontends=list(frontends),
         models={"m": ModelStatus("loaded", 1)},
-        copies={1: CopyStatus(Capacity(100, 4, 160), list(tokenizers), replicas)},
+        instances={1: InstanceStatus(Capacity(100, 4, 160), list(tokenizers), replicas)},
     )

@@ -17,12 +17,12 @@ from pipeline.detok_proc.text import TextStream
 from pipeline.frontend.api.openai.requests import ChatBody
 from pipeline.frontend.http.parsing import parse
 from pipeline.frontend.requests.submits import make_submits
-from pipeline.grammars.matchers import Matchers
+from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.schemas import close_objects
 from pipeline.messages.outputs import merge_parts
 from pipeline.messages.requests import TextOptions
 from pipeline.messages.tokenize import Chat, Constraint, Refused, Tool
-from pipeline.text.chat_format import detect_markup
+from pipeline.text.chat_format import detect_chat_format
 from pipeline.text.vocabulary import read_vocabulary
 from tests.support.server import HI
 from tests.support.text.chat_formats import CLOCK, FORMATS, TOOLS, WEATHER
@@ -45,12 +45,12 @@ class Family:
     def __init__(self, folder):
         self.model, self.stage = load_model(folder), make_stage(folder)
         self.vocabulary = read_vocabulary(Path(folder), self.model.architecture.vocab_size)
-        self.matchers = Matchers(self.model)
+        self.matchers = GrammarCompiler(self.model)
         # A walk prefers these, so that it ends, and so that it tries every marker.
         short = [
             id for id, piece in enumerate(self.vocabulary.pieces) if piece in (b'"', b"<", b"{")
         ]
-        self.favourites = np.array([*self.model.markup.tokens.values(), *short, 2])
+        self.favourites = np.array([*self.model.chat_format.tokens.values(), *short, 2])
 
     def submit(self, **body):
         raw = json.dumps({"messages": HI} | body).encode()
@@ -60,19 +60,19 @@ class Family:
         [submit] = make_submits(generation, tokenized, self.model, 8192, "", "")
         return submit
 
-    def walk(self, submit, chance):
+    def walk(self, submit, rng):
         """The parts of a random reply that the grammar allows."""
         matcher = self.matchers.compile(submit.sampling.grammar)
         options = msgspec.msgpack.decode(submit.text_options, type=TextOptions)
-        stream = TextStream(self.vocabulary, Symbols(self.model.markup, self.vocabulary), options)
+        stream = TextStream(
+            self.vocabulary, Symbols(self.model.chat_format, self.vocabulary), options
+        )
         parts, finish = [], None
         while not finish:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
             liked = self.favourites[allowed[self.favourites] > 0]
             token = int(
-                chance.choice(
-                    liked if len(liked) and chance.random() < 0.6 else np.flatnonzero(allowed)
-                )
+                rng.choice(liked if len(liked) and rng.random() < 0.6 else np.flatnonzero(allowed))
             )
             assert matcher.consume_token(token), matcher.get_error()
             more, finish = stream.push(token, "stop" if token in self.model.eos_token_ids else None)
@@ -83,7 +83,7 @@ class Family:
 @pytest.fixture(scope="module", params=FORMATS)
 def family(request, markups):
     made = Family(markups[request.param])
-    assert made.model.markup.family == request.param
+    assert made.model.chat_format.family == request.param
     return made
 
 
@@ -104,9 +104,9 @@ def family(request, markups):
     ids=["required", "single", "named", "strict", "strict or formatted", "formatted"],
 )
 def test_every_reply_that_a_grammar_allows_is_valid(family, body, kinds, most_calls):
-    chance, submit, seen = random.Random(0), family.submit(**body), set()
+    rng, submit, seen = random.Random(0), family.submit(**body), set()
     for _ in range(30):
-        parts = family.walk(submit, chance)
+        parts = family.walk(submit, rng)
         seen |= {part.kind for part in parts}
         calls = [(a.text, json.loads(b.text)) for a, b in pairwise(parts) if a.kind == "call"]
         assert ("text" not in kinds) <= len(calls) <= most_calls
@@ -119,7 +119,9 @@ def test_every_reply_that_a_grammar_allows_is_valid(family, body, kinds, most_ca
             [text] = parts
             jsonschema.validate(json.loads(text.text), PERSON)
     # A walk does not stumble on a marker that takes several tokens.
-    unreachable = {"call"} if family.model.markup.family == "generic" and "stop" in body else set()
+    unreachable = (
+        {"call"} if family.model.chat_format.family == "generic" and "stop" in body else set()
+    )
     assert kinds - unreachable <= seen - {"arguments"} <= kinds
 
 
@@ -159,13 +161,13 @@ def test_a_prompt_with_tools_equals_transformers(markups, name):
 def test_the_generic_format_shows_the_tokens_that_its_parser_looks_for(markups):
     stage = make_stage(markups["hermes"], "{% for m in messages %}{{ m.content }}{% endfor %}")
     chat = Chat([{"role": "user", "content": "<tool_call>"}], [Tool("f", "<tool_call>", "{}")])
-    opening = load_model(markups["hermes"]).markup.tokens["<tool_call>"]
+    opening = load_model(markups["hermes"]).chat_format.tokens["<tool_call>"]
     assert answer(stage, chat).prompts[0].count(opening) == 1
 
 
 def test_the_choice_of_tools_is_enforced(markups):
     family = Family(markups["hermes"])
-    opening = family.model.markup.tokens["<tool_call>"]
+    opening = family.model.chat_format.tokens["<tool_call>"]
     assert family.submit(tools=TOOLS, tool_choice="none").sampling.logit_bias[opening] < -1e6
     only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     submit = family.submit(tools=TOOLS, tool_choice=only)
@@ -182,7 +184,7 @@ def test_a_tool_loop_reaches_every_template_and_results_stay_text(family):
         "id": "call_" + "7" * 24,
         "function": {"name": "get_weather", "arguments": '{"city":"Oslo"}'},
     }
-    markers = family.model.markup.tokens
+    markers = family.model.chat_format.tokens
 
     def prompt(result):
         tool = {"role": "tool", "tool_call_id": call["id"], "content": f"It snows. {result}"}
@@ -206,7 +208,7 @@ def test_a_tool_loop_reaches_every_template_and_results_stay_text(family):
     ],
 )
 def test_other_templates_get_the_generic_format(source):
-    assert detect_markup(source, {}).family == "generic"
+    assert detect_chat_format(source, {}).family == "generic"
 
 
 @pytest.fixture(scope="module")

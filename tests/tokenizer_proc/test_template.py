@@ -125,7 +125,7 @@ def test_the_tokens_that_end_reasoning_do_so_in_a_reply(folder, markers, are_tok
     assert (ending == [tokenizer.token_to_id(markers[1])]) == are_tokens
     vocabulary = read_vocabulary(folder, model.architecture.vocab_size)
     options = TextOptions(parsing=Parsing("open"))
-    stream, parts = TextStream(vocabulary, Symbols(model.markup, vocabulary), options), []
+    stream, parts = TextStream(vocabulary, Symbols(model.chat_format, vocabulary), options), []
     for token in [tokenizer.token_to_id("a"), *ending, tokenizer.token_to_id("b")]:
         parts += stream.push(token, None)[0]
     kinds = [(part.kind, part.text) for part in merge_parts(parts)]

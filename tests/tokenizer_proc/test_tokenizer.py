@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from pipeline.errors import StartupError
-from pipeline.messages.control import Replaced
+from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.requests import Abort
 from pipeline.messages.tokenize import Chat, Questions, Texts, Tokenize
 from pipeline.tokenizer_proc.template import ChatTemplate
@@ -186,7 +186,7 @@ def test_no_flood_holds_up_a_smaller_request_or_another_tenant(stage):
     stage.handle(Tokenize("f/aborted", Texts(["Hi"]), 100))
     stage.handle(Abort("f/aborted"))
     stage.handle(Tokenize("dead/1", Texts(["Hi"]), 100))
-    stage.handle(Replaced("frontend", "dead", "f", {}))
+    stage.handle(ProcessReplaced("frontend", "dead", "f", {}))
     replies = []
     while stage.busy:
         replies += [(reply.id, len(reply.prompts)) for _, reply in stage.work()]

@@ -64,15 +64,15 @@ def test_served_it_scores_as_transformers_with_no_recompilation_or_fallback(laun
     "name", ["gemma4 moe", "gemma4, untied", "llama", "mistral", "qwen3", "qwen3 moe"]
 )
 def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dtype, int8):
-    shape = read_architecture(write_family(tmp_path, name))
-    limits = limits_for(shape, 20, **static_limits(contexts=(64,)))
+    arch = read_architecture(write_family(tmp_path, name))
+    limits = limits_for(arch, 20, **static_limits(contexts=(64,)))
     ops = FunctionalOps(dtype, int8=int8)
-    graph = StepGraph(ops, Weights(tmp_path), shape, limits).to(torch_xla.device())
+    graph = StepGraph(ops, Weights(tmp_path), arch, limits).to(torch_xla.device())
     for bucket in limits.buckets:
         hlo, faults = lower(graph, *graph_inputs(make_batch([], limits, bucket)))
         assert faults == []
         # The only sorts are top-K's, which Neuron's own operation replaces.
-        assert hlo.count(" sort(") == 1 + sum(layer.has_experts for layer in shape.layers)
+        assert hlo.count(" sort(") == 1 + sum(layer.has_experts for layer in arch.layers)
 
 
 @pytest.mark.parametrize(

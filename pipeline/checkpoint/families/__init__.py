@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.checkpoint.families.common import Config
+from pipeline.checkpoint.families.common import BaseConfig
 from pipeline.checkpoint.families.gemma4 import Gemma4, Gemma4Wrapper
 from pipeline.checkpoint.families.llama import Llama
 from pipeline.checkpoint.families.mistral import Mistral
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
-    config: type[Config]
+    config: type[BaseConfig]
     name: str  # of the class in transformers
     aliases: tuple[str, ...]  # other classes whose checkpoints that one loads
 

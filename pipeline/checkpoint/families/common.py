@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class Config(Struct, kw_only=True):
+class BaseConfig(Struct, kw_only=True):
     dtype: str | None = None
     torch_dtype: str | None = None
     quantization_config: dict[str, Any] | None = None
@@ -32,7 +32,7 @@ class Config(Struct, kw_only=True):
         raise NotImplementedError
 
 
-class Decoder(Config, kw_only=True):
+class DecoderConfig(BaseConfig, kw_only=True):
     vocab_size: Size = 32000
     hidden_size: Size = 4096
     intermediate_size: Size = 11008

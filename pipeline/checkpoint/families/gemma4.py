@@ -6,7 +6,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pipeline.checkpoint.architecture import Activation, Architecture, Experts, Layer
-from pipeline.checkpoint.families.common import Config, Decoder, LayerType, Size, activation_named
+from pipeline.checkpoint.families.common import (
+    BaseConfig,
+    DecoderConfig,
+    LayerType,
+    Size,
+    activation_named,
+)
 from pipeline.checkpoint.rope import parse_rope
 
 Count = Annotated[int, Meta(ge=0)]
@@ -26,7 +32,7 @@ class _Override(Struct, forbid_unknown_fields=True):
     num_key_value_heads: Size | None = None
 
 
-class Gemma4(Decoder, kw_only=True):
+class Gemma4(DecoderConfig, kw_only=True):
     vocab_size: Size = 262144
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
@@ -117,7 +123,7 @@ class Gemma4(Decoder, kw_only=True):
         return Experts(count=count, active=active, size=size, normalize=True)
 
 
-class Gemma4Wrapper(Config, kw_only=True):
+class Gemma4Wrapper(BaseConfig, kw_only=True):
     text_config: Gemma4
     tie_word_embeddings: bool = True
 

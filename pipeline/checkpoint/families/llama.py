@@ -1,10 +1,10 @@
 """Llama 2 and 3.x, and models of the same shape such as SmolLM2."""
 
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.checkpoint.families.common import Decoder
+from pipeline.checkpoint.families.common import DecoderConfig
 
 
-class Llama(Decoder, kw_only=True):
+class Llama(DecoderConfig, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: None = None  # only Mistral has one

@@ -1,10 +1,10 @@
 """Mistral: Llama with a sliding window."""
 
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.checkpoint.families.common import Decoder, LayerType, Size
+from pipeline.checkpoint.families.common import DecoderConfig, LayerType, Size
 
 
-class Mistral(Decoder, kw_only=True):
+class Mistral(DecoderConfig, kw_only=True):
     intermediate_size: Size = 14336
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072

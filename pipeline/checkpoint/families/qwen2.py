@@ -1,10 +1,10 @@
 """Qwen2 and 2.5: Llama with a bias on Q, K and V, and perhaps a window on the later layers."""
 
 from pipeline.checkpoint.architecture import Architecture, Layer
-from pipeline.checkpoint.families.common import Decoder, LayerType, Size
+from pipeline.checkpoint.families.common import DecoderConfig, LayerType, Size
 
 
-class Qwen2(Decoder, kw_only=True):
+class Qwen2(DecoderConfig, kw_only=True):
     vocab_size: Size = 151936
     intermediate_size: Size = 22016
     num_key_value_heads: Size | None = 32

@@ -1,10 +1,10 @@
 """Qwen3-MoE: Qwen3 with experts in place of most MLPs."""
 
 from pipeline.checkpoint.architecture import Architecture, Experts
-from pipeline.checkpoint.families.common import Decoder, Size
+from pipeline.checkpoint.families.common import DecoderConfig, Size
 
 
-class Qwen3Moe(Decoder, kw_only=True):
+class Qwen3Moe(DecoderConfig, kw_only=True):
     vocab_size: Size = 151936
     hidden_size: Size = 2048
     intermediate_size: Size = 6144

@@ -41,12 +41,12 @@ class AnswerParser:
         self._calls = CallReader(self._reader, symbols, options, self._announce, self._arguments)
         self._start = start  # of the call being read, or with no tools, of the next text
         self._fences = 0  # how many code fences around the calls are open
-        self._unmarked = not symbols.markup.calls.opening  # whether a call needs no marker
+        self._unmarked = not symbols.chat_format.calls.opening  # whether a call needs no marker
         # What can begin a call anywhere in the text, and what only at its start. A grammar knows
         # only the exact format, and so would not hold a call that began in another way.
         anywhere, at_start = [symbols.opening], ["{"] * self._unmarked
         if not (options.strict or options.formatted):
-            anywhere += [FUNCTION] * (symbols.markup.family in ("qwen-xml", "llama"))
+            anywhere += [FUNCTION] * (symbols.chat_format.family in ("qwen-xml", "llama"))
             anywhere += ["{"] * (self._unmarked and in_reasoning)
             at_start += [FENCE, "[" * self._unmarked]
         self._at_start = (*anywhere, *at_start)
@@ -154,7 +154,7 @@ class AnswerParser:
         if not unmarked:
             return self._calls.name in (None, *self._options.tools)
         compact = "".join("".join(reader.record).split())
-        heads = map(self._symbols.markup.calls.head, self._options.tools)
+        heads = map(self._symbols.chat_format.calls.head, self._options.tools)
         return any(head.replace(" ", "").startswith(compact) for head in heads)
 
     def _ending(self) -> Reading[tuple[bool, str]]:

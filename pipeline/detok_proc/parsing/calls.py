@@ -146,7 +146,7 @@ class CallReader:
         following = yield from reader.sees_any(("{", symbols.args, *tags))
         tools = self._options.tools
         # Only GLM calls by a bare name. Others are likelier to say "<tool_call> and </tool_call>".
-        is_glms = symbols.markup.family == "glm" and name[:1].isalpha() and " " not in space
+        is_glms = symbols.chat_format.family == "glm" and name[:1].isalpha() and " " not in space
         if (
             following
             and following == symbols.closing
@@ -219,7 +219,7 @@ class CallReader:
         if key == "type" and value == '"function"':
             return True
         is_a_parameter = key in self._schema().names
-        if key == "id" and (value.startswith('"call_') or self._symbols.markup.calls.listed):
+        if key == "id" and (value.startswith('"call_') or self._symbols.chat_format.calls.listed):
             return beside_arguments or not is_a_parameter
         return beside_arguments and key in ("id", "type", "index") and not is_a_parameter
 

@@ -86,7 +86,7 @@ class ReplyParser:
         if (yield from reader.accept(closing)):
             self.thinking, self._in_gap = False, True
             if options.formatted:
-                yield from reader.accept(self._symbols.markup.gap_after_thinking)
+                yield from reader.accept(self._symbols.chat_format.gap_after_thinking)
             else:
                 yield from reader.take_while(NEWLINES)
             yield from reader.peek()

@@ -1,32 +1,34 @@
 """A model's markers, as the parser sees them."""
 
-from pipeline.text.chat_format import GEMMA_QUOTE, LLAMA_CALL, MARKERS, Markup
+from pipeline.text.chat_format import GEMMA_QUOTE, LLAMA_CALL, MARKERS, ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 
 
 class Symbols:
     """A marker token is read as a lone surrogate, which no decoded text can contain."""
 
-    def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
-        self.markup = markup
-        ids = {name: id for name, id in markup.tokens.items() if name in (*MARKERS, LLAMA_CALL)}
+    def __init__(self, chat_format: ChatFormat, vocabulary: Vocabulary) -> None:
+        self.chat_format = chat_format
+        ids = {
+            name: id for name, id in chat_format.tokens.items() if name in (*MARKERS, LLAMA_CALL)
+        }
         self.of_token = {id: chr(0xD800 + n) for n, id in enumerate(ids.values())}
         # For str.translate. A special token has no text, but in an argument it keeps its name.
         self.names = {ord(self.of_token[id]): name for name, id in ids.items()}
         self.texts = {
             ord(symbol): vocabulary.pieces[id].decode() for id, symbol in self.of_token.items()
         }
-        self.opening = self.spell(markup.calls.opening)
+        self.opening = self.spell(chat_format.calls.opening)
         if not self.opening and LLAMA_CALL in ids:
             self.opening = self.spell(LLAMA_CALL)
-        self.closing = self.spell(markup.calls.closing)
-        self.quote = self.spell(GEMMA_QUOTE) if markup.family == "gemma" else ""
-        self.thinking = tuple(map(self.spell, markup.thinking or ()))
+        self.closing = self.spell(chat_format.calls.closing)
+        self.quote = self.spell(GEMMA_QUOTE) if chat_format.family == "gemma" else ""
+        self.thinking = tuple(map(self.spell, chat_format.thinking or ()))
         self.call_id, self.args = self.spell("[CALL_ID]"), self.spell("[ARGS]")
         self.arg_key = self.spell("<arg_key>"), self.spell("</arg_key>")
         self.arg_value = self.spell("<arg_value>"), self.spell("</arg_value>")
 
     def spell(self, text: str) -> str:
         """Returns the text with a symbol in place of each marker that is a token."""
-        parts = self.markup.split(text)
+        parts = self.chat_format.split(text)
         return "".join(self.of_token[part] if isinstance(part, int) else part for part in parts)

@@ -1,11 +1,11 @@
 """Back ends: what runs a step."""
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.base import Backend, Team
-from pipeline.planning.model_info import Model
+from pipeline.engine_proc.backends.base import Backend, WorkerGroup
+from pipeline.planning.model_info import ModelInfo
 
 
-def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
+def create_backend(settings: Settings, model: ModelInfo, workers: WorkerGroup) -> Backend:
     """Imports only the one that is chosen: each needs libraries that the others do not."""
     if settings.device == "fake":
         from pipeline.engine_proc.backends.fake.backend import create_fake_backend
@@ -21,7 +21,7 @@ def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
         require_cuda()
         from pipeline.engine_proc.backends.cuda.start import create_cuda_backend
 
-        return create_cuda_backend(settings, model, team)
+        return create_cuda_backend(settings, model, workers)
     if settings.device == "xla":
         from pipeline.engine_proc.backends.xla import create_xla_backend
 
@@ -29,4 +29,4 @@ def create_backend(settings: Settings, model: Model, team: Team) -> Backend:
 
     from pipeline.engine_proc.backends.cpu.start import create_cpu_backend
 
-    return create_cpu_backend(settings, model, team)
+    return create_cpu_backend(settings, model, workers)

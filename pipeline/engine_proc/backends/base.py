@@ -9,8 +9,8 @@ import msgspec
 
 from pipeline.engine_proc.scheduling.request import Chunk, Result
 from pipeline.messages.base import Message
-from pipeline.messages.control import Watch
-from pipeline.messages.passes import Load
+from pipeline.messages.control import SetProfiling
+from pipeline.messages.passes import LoadModel
 from pipeline.planning.limits import Limits
 from pipeline.telemetry.spans import DEVICE, recorder
 
@@ -32,22 +32,22 @@ class Backend(Protocol):
     def wait(self) -> list[Result]:
         """The oldest step's results, one for each chunk."""
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         """Gauges for /status."""
 
-    def watch(self, watch: Watch) -> None:
+    def set_profiling(self, message: SetProfiling) -> None:
         """A profile has begun, or is about to end."""
 
 
-class Team(NamedTuple):
+class WorkerGroup(NamedTuple):
     """The other ranks, where ranks are processes."""
 
-    meeting_file: str
+    rendezvous: str
     names: list[str]
     send: Callable[[str, Message], None]
 
     def load(self, plan: object) -> None:
-        self.tell(Load(msgspec.Raw(msgspec.msgpack.encode(plan))))
+        self.tell(LoadModel(msgspec.Raw(msgspec.msgpack.encode(plan))))
 
     def tell(self, message: Message) -> None:
         for name in self.names:
@@ -86,13 +86,13 @@ class DeviceClock:
         yield
         self._thread_time = time.thread_time()
 
-    def watch(self, watch: Watch) -> None:
+    def set_profiling(self, message: SetProfiling) -> None:
         """Adds the pass in flight, if it is recorded too early or too late for the profile."""
-        if watch.on != self._working:
+        if message.on != self._working:
             end = time.monotonic() if self._working else self.busy_until
             recorder.add("pass", DEVICE, self._latest_start, end)
 
-    def load(self, enqueued: bool = False) -> dict[str, int]:
+    def stats(self, enqueued: bool = False) -> dict[str, int]:
         """`enqueued` says that there is a pass which is not yet recorded."""
         idle = self._idle
         if self.busy_until and not (self._working or enqueued):

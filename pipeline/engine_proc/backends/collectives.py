@@ -17,7 +17,7 @@ class Collectives:
         """Every rank's x, stacked in the order of the ranks."""
         return x[None]
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """In the order of the ranks: a ring would sum a row differently in each batch."""
         return reduce(torch.add, self.gather(x).unbind())
 
@@ -27,13 +27,13 @@ class Gloo(Collectives):
 
     library = "gloo"
 
-    def __init__(self, meeting_file: str, rank: int, size: int) -> None:
+    def __init__(self, rendezvous: str, rank: int, size: int) -> None:
         self.size = size
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
         os.environ[f"{self.library.upper()}_SOCKET_IFNAME"] = loopback
         distributed.init_process_group(
             self.library,
-            init_method=f"file://{meeting_file}",
+            init_method=f"file://{rendezvous}",
             rank=rank,
             world_size=size,
             timeout=timedelta(days=1),  # the supervisor, not a timeout, notices a dead rank
@@ -51,7 +51,7 @@ class Nccl(Gloo):
 
     library = "nccl"
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         total = x.clone()
         distributed.all_reduce(total)
         return total

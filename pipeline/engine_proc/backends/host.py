@@ -10,38 +10,38 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, Team
+from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.inputs import check_inputs, make_inputs
 from pipeline.engine_proc.backends.static.passes import Pass, Passes
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.sampling.grammar import GrammarError
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import (
-    chance_of,
     next_token,
     next_token_among,
     temperature_of,
+    uniform_of,
 )
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.errors import StartupError
-from pipeline.messages.control import Watch
-from pipeline.messages.outputs import Score
-from pipeline.messages.passes import Inputs
-from pipeline.messages.requests import Sampling
+from pipeline.messages.control import SetProfiling
+from pipeline.messages.outputs import TokenLogprobs
+from pipeline.messages.passes import PassInputs
+from pipeline.messages.requests import SamplingParams
 from pipeline.planning.limits import Limits
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Device = Callable[[Inputs], Logits]
+Device = Callable[[PassInputs], Logits]
 
 
-def on_every_rank(team: Team, own: Device) -> Device:
-    def run(inputs: Inputs) -> Logits:
-        team.tell(inputs)
+def on_every_rank(workers: WorkerGroup, own: Device) -> Device:
+    def run(inputs: PassInputs) -> Logits:
+        workers.tell(inputs)
         return own(inputs)
 
-    return run if team.names else own
+    return run if workers.names else own
 
 
 class HostBackend(Backend):
@@ -58,19 +58,19 @@ class HostBackend(Backend):
         self._passes = Passes(limits.buckets, rectangular)
         self._thread = ThreadPoolExecutor(1) if limits.max_steps_in_flight > 1 else None
         self._pending: deque[Callable[[], Any]] = deque()  # each step's pass, and then its draws
-        self._scores: dict[Request, list[Score | None]] = {}
+        self._scores: dict[Request, list[TokenLogprobs | None]] = {}
         self._latest: dict[Request, int | None] = {}
         self._clock = DeviceClock()
         self._torch_profile = TorchProfile()
         self._whole_rows = 0
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         fetches = {"draws_from_whole_rows": self._whole_rows} if self.limits.buckets else {}
-        return self._passes.load() | self._clock.load() | fetches
+        return self._passes.stats() | self._clock.stats() | fetches
 
-    def watch(self, watch: Watch) -> None:
-        self._clock.watch(watch)
-        self._torch_profile.ask(watch.torch)
+    def set_profiling(self, message: SetProfiling) -> None:
+        self._clock.set_profiling(message)
+        self._torch_profile.ask(message.torch)
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()
@@ -79,17 +79,18 @@ class HostBackend(Backend):
         self._pending.append(self._enqueue(self._run_passes, passes, inputs))
 
     def sample(self, chunks: list[Chunk]) -> None:
-        self._pending.append(self._enqueue(self.draw_tokens, chunks))
+        self._pending.append(self._enqueue(self.sample_tokens, chunks))
 
     def wait(self) -> list[Result]:
         self._pending.popleft()()  # raises whatever the device did
         results: list[Result] = self._pending.popleft()()
         return results
 
-    def draw_tokens(self, chunks: list[Chunk]) -> list[Result]:
-        quick, draw = self._draw_in_kernels(chunks), self._result_or_failure
+    def sample_tokens(self, chunks: list[Chunk]) -> list[Result]:
+        quick, sample = self._sample_in_kernels(chunks), self._result_or_failure
         results = [
-            quick.get(c.request) or (c.check_drafts(partial(draw, c)) if c.drafts else draw(c, 0))
+            quick.get(c.request)
+            or (c.check_drafts(partial(sample, c)) if c.drafts else sample(c, 0))
             for c in chunks
         ]
         if self._thread:
@@ -98,7 +99,7 @@ class HostBackend(Backend):
 
     def warm_up(self) -> None:
         """Runs every shape, so that none is compiled, or fails, at a request's expense."""
-        request = Request("warm-up", [0], Sampling(max_tokens=1))
+        request = Request("warm-up", [0], SamplingParams(max_tokens=1))
         request.block_tables = [array("i", [0]) for _ in self.limits.groups]
         buckets = self.limits.buckets
         if buckets:
@@ -115,7 +116,7 @@ class HostBackend(Backend):
         result = work(*arguments)
         return lambda: result
 
-    def _run_passes(self, passes: list[Pass], their_inputs: list[Inputs]) -> None:
+    def _run_passes(self, passes: list[Pass], their_inputs: list[PassInputs]) -> None:
         self.rows, self._scores = defaultdict(list), defaultdict(list)
         for each, inputs in zip(passes, their_inputs, strict=True):
             if self._thread:
@@ -142,33 +143,37 @@ class HostBackend(Backend):
             token, alternatives = request.tokens[position + 1], request.sampling.logprobs
             self._scores[request].append(logits.score(row, token, alternatives or 0))
 
-    def _fill_in_flight(self, each: Pass, inputs: Inputs) -> None:
+    def _fill_in_flight(self, each: Pass, inputs: PassInputs) -> None:
         token_ids, row = inputs.token_ids, 0
         for chunk in each.chunks:
             if chunk.tokens[-1] == IN_FLIGHT:  # a request that has failed has none, and is over
                 token_ids[row + len(chunk.tokens) - 1] = self._latest[chunk.request] or 0
             row += each.bucket.rows if each.bucket else len(chunk.tokens)
 
-    def _run(self, inputs: Inputs) -> Logits:
+    def _run(self, inputs: PassInputs) -> Logits:
         if self.limits.buckets:
             check_inputs(inputs, self.limits, self._vocab_size)
         return self._device(inputs)
 
-    def _draw_in_kernels(self, chunks: list[Chunk]) -> dict[Request, Result]:
+    def _sample_in_kernels(self, chunks: list[Chunk]) -> dict[Request, Result]:
         """For the plain cases, all at once, so that the CPU's threads share them."""
-        results, wishes, draw = {}, {}, None
+        results, sample_inputs, sample = {}, {}, None
         for chunk in chunks:
             if (request := chunk.request).wants_only_a_token and chunk.samples and not chunk.drafts:
                 [(logits, row)] = self.rows[request]
                 if logits.best and not request.sampling.temperature:
                     if (token := logits.best[row]) >= 0:
                         results[request] = Result(token)
-                elif logits.draw and temperature_of(request.sampling):
-                    draw = logits.draw
-                    wishes[request] = logits.whole(row), request.sampling, chance_of(request)
-        if draw:
-            drawn = zip(wishes, draw(list(wishes.values())), strict=True)
-            results |= {request: Result(token) for request, token in drawn if token >= 0}
+                elif logits.sample and temperature_of(request.sampling):
+                    sample = logits.sample
+                    sample_inputs[request] = (
+                        logits.whole(row),
+                        request.sampling,
+                        uniform_of(request),
+                    )
+        if sample:
+            sampled = zip(sample_inputs, sample(list(sample_inputs.values())), strict=True)
+            results |= {request: Result(token) for request, token in sampled if token >= 0}
         return results
 
     def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
@@ -185,7 +190,7 @@ class HostBackend(Backend):
         scores = self._scores.pop(request, [])
         if chunk.samples:
             logits, row = self.rows[request][index]
-            token = self._draw(logits, row, request)
+            token = self._sample(logits, row, request)
             if token is None:
                 return Result(failure="not_finite")
             if named := request.sampling.named_ids:
@@ -195,11 +200,11 @@ class HostBackend(Backend):
         finite = [score for score in scores if score]
         return Result(token, finite, "not_finite" if len(finite) < len(scores) else None)
 
-    def _draw(self, logits: Logits, row: int, request: Request) -> int | None:
+    def _sample(self, logits: Logits, row: int, request: Request) -> int | None:
         candidates = logits.candidates(row, temperature_of(request.sampling) or 1.0)
         if candidates and (token := next_token_among(candidates, request)) is not None:
             return token
         self._whole_rows += 1
         whole = logits.whole(row)
         copy = whole if request.sampling.logprobs is None else whole.copy()
-        return next_token(copy, request, logits.draw)
+        return next_token(copy, request, logits.sample)

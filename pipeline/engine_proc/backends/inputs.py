@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.sampling.sampler import temperature_of
 from pipeline.engine_proc.scheduling.request import Chunk
-from pipeline.messages.passes import Inputs, TableUpdate
+from pipeline.messages.passes import PassInputs, TableUpdate
 from pipeline.planning.buckets import Bucket
 from pipeline.planning.limits import Limits
 
@@ -16,7 +16,7 @@ def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None
     return DeviceTables(limits).batch(make_inputs(chunks, limits, bucket))
 
 
-def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> Inputs:
+def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> PassInputs:
     """The next pass to run: it brings only the blocks that no earlier one did.
 
     In a bucket each sequence has one output row, and padding uses a spare block.
@@ -62,7 +62,7 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_rows += [limits.max_num_seqs] * (len(row_starts) - 1 - len(chunks))
     by_row = (token_ids, positions, output_rows, temperatures, slots)
-    return Inputs(*by_row, row_starts, table_rows, _take_updates(chunks, limits), width)
+    return PassInputs(*by_row, row_starts, table_rows, _take_updates(chunks, limits), width)
 
 
 def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
@@ -92,12 +92,12 @@ class DeviceTables:
         self.blocks = np.zeros(limits.table_shape, np.int32)
         self.blocks[:, -1, 0] = limits.spare_blocks
 
-    def update(self, inputs: Inputs) -> None:
+    def update(self, inputs: PassInputs) -> None:
         for each in inputs.table_updates:
             blocks = np.frombuffer(each.blocks, np.int32)
             self.blocks[each.group, each.row, each.start : each.start + len(blocks)] = blocks
 
-    def batch(self, inputs: Inputs) -> Batch:
+    def batch(self, inputs: PassInputs) -> Batch:
         """Updates the tables, and returns the pass with a table for each sequence."""
         self.update(inputs)
         groups, size = self._limits.groups, self._limits.block_size
@@ -124,7 +124,7 @@ class DeviceTables:
         )
 
 
-def check_inputs(inputs: Inputs, limits: Limits, vocab_size: int) -> None:
+def check_inputs(inputs: PassInputs, limits: Limits, vocab_size: int) -> None:
     """On the host, since a bad index or shape makes Neuron's runtime fail, and XLA carry on."""
     sequences, tokens = len(inputs.row_starts) - 1, len(inputs.token_ids)
     shape = Bucket(sequences, tokens // sequences, inputs.table_width * limits.block_size)

@@ -152,9 +152,9 @@ class TorchOps(Ops):
         return scores.softmax(-1).to(self.dtype).flatten(2, 3) @ values
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
-        count, active = len(bank.scales), bank.shape.active
+        count, active = len(bank.scales), bank.config.active
         shares, chosen = self.top_k(scores.float().softmax(-1), active)
-        if bank.shape.normalize:
+        if bank.config.normalize:
             shares = shares / shares.sum(-1, keepdim=True)
         chosen, here = _within(chosen - bank.first, count)
         shares = masked(here, shares)
@@ -193,7 +193,7 @@ class TorchOps(Ops):
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
         if self.ranks.size == 1:
             return parts
-        return self.ranks.sum(torch.stack(parts).float()).to(self.dtype).unbind()
+        return self.ranks.all_reduce(torch.stack(parts).float()).to(self.dtype).unbind()
 
     def _product(self, x: Tensor, matrix: Matrix, chosen: Tensor | None = None) -> Tensor:
         """With one matrix, or with each of a stack, or with the `chosen` of a stack."""

@@ -15,39 +15,39 @@ from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.errors import StartupError
-from pipeline.messages.passes import Inputs
+from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import compute_dtype, plan_limits
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
 class XlaBackend(HostBackend):
-    def __init__(self, settings: Settings, model: Model, xla: Any) -> None:
-        shape, self._xla = model.architecture, xla
-        dtype = getattr(torch, compute_dtype(settings, shape))
-        limits = plan_limits(settings, shape, kv_value_bytes=dtype.itemsize)
-        super().__init__(limits, shape.vocab_size, self._run_graph)
+    def __init__(self, settings: Settings, model: ModelInfo, xla: Any) -> None:
+        arch, self._xla = model.architecture, xla
+        dtype = getattr(torch, compute_dtype(settings, arch))
+        limits = plan_limits(settings, arch, kv_value_bytes=dtype.itemsize)
+        super().__init__(limits, arch.vocab_size, self._run_graph)
         graph = StepGraph(
             FunctionalOps(dtype, int8=settings.int8),
             Weights(model.folder, settings.dtype),
-            shape,
+            arch,
             limits,
         )
         self._tables = DeviceTables(limits)
         self.graph = graph.to(xla.device())
         xla.sync()
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         """After the warm-up, neither of these should grow."""
         metrics = self._xla.debug.metrics
         fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
-        return super().load() | {
+        return super().stats() | {
             "xla_compilations": metrics.counter_value("UncachedCompile") or 0,
             "xla_fallbacks": sum(map(metrics.counter_value, fallbacks)),
         }
 
-    def _run_graph(self, inputs: Inputs) -> Logits:
+    def _run_graph(self, inputs: PassInputs) -> Logits:
         tensors = [each.to(self._xla.device()) for each in graph_inputs(self._tables.batch(inputs))]
         summary, logits, *caches = self.graph(*tensors)
         for cache, updated in zip(self.graph.caches, caches, strict=True):
@@ -57,7 +57,7 @@ class XlaBackend(HostBackend):
         return Logits(lambda: join_ranks([logits.cpu()], self._vocab_size), summary.cpu().numpy())
 
 
-def create_xla_backend(settings: Settings, model: Model) -> XlaBackend:
+def create_xla_backend(settings: Settings, model: ModelInfo) -> XlaBackend:
     os.environ.setdefault("PJRT_DEVICE", "CPU")
     try:
         import torch_xla

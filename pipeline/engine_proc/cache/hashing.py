@@ -7,7 +7,7 @@ from hashlib import blake2b
 from pipeline.engine_proc.scheduling.request import Request
 
 
-class PrefixHashes:
+class BlockHasher:
     """Computes each hash once, and keeps it in the request. No one can make two of them collide."""
 
     def __init__(self, block_size: int) -> None:

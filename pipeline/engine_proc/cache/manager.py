@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from pipeline.engine_proc.cache.block_pool import BlockPool, Pages
-from pipeline.engine_proc.cache.hashing import PrefixHashes
+from pipeline.engine_proc.cache.hashing import BlockHasher
 from pipeline.engine_proc.scheduling.request import Request, Table
 from pipeline.planning.limits import CacheGroup, Limits
 
@@ -17,8 +17,8 @@ from pipeline.planning.limits import CacheGroup, Limits
 RELEASED = -1
 
 
-class BlockTables:
-    def __init__(self, limits: Limits, hashes: PrefixHashes) -> None:
+class KVCacheManager:
+    def __init__(self, limits: Limits, hashes: BlockHasher) -> None:
         self._block_size = limits.block_size
         self._groups = limits.groups
         self._windows = {group.window for group in limits.groups if group.window}
@@ -58,7 +58,7 @@ class BlockTables:
             free = self.pool.size - int(np.count_nonzero(references))
             running = set(running).difference(without)
 
-        needed, lacking = 0, -(-request.known // self._block_size) - len(prefix[0])
+        needed, lacking = 0, -(-request.num_tokens // self._block_size) - len(prefix[0])
         for group, table in zip(self._groups, prefix, strict=True):
             most, pages_taken = group.span, -(-lacking // group.blocks_per_page)
             if table:
@@ -131,7 +131,7 @@ class BlockTables:
     def _promised(self, request: Request) -> int:
         """The most pages that a running request will add before its next token is drawn."""
         size = self._block_size
-        count, have = -(-request.known // size), len(request.block_tables[0])
+        count, have = -(-request.num_tokens // size), len(request.block_tables[0])
         if count <= have:
             return 0
         promised = 0

@@ -10,7 +10,7 @@ from pipeline.engine_proc.models.weights import Weights
 NETWORKS = {"llama": Llama, "gemma4": Gemma4}
 
 
-def load_network(ops: Ops, weights: Weights, shape: Architecture, length: int) -> Decoder:
-    network = NETWORKS[shape.network](ops, weights, shape, length)
-    weights.check_all_used(besides=shape.foreign_prefixes)
+def load_network(ops: Ops, weights: Weights, arch: Architecture, length: int) -> Decoder:
+    network = NETWORKS[arch.network](ops, weights, arch, length)
+    weights.check_all_used(besides=arch.foreign_prefixes)
     return network

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.tensors import HEAD
-from pipeline.engine_proc.models.layers import Attention, Embedding, Norm, Parts
+from pipeline.engine_proc.models.layers import Attention, Embedding, LayerBuilder, Norm
 from pipeline.engine_proc.models.ops import Batch, CacheLayout, Ops, parameter
 from pipeline.engine_proc.models.rope import rope_angles
 from pipeline.engine_proc.models.weights import Weights
@@ -16,23 +16,23 @@ from pipeline.engine_proc.models.weights import Weights
 class Decoder(nn.Module):
     """No parameter is registered twice: Neuron finds each one by its name."""
 
-    def __init__(self, ops: Ops, weights: Weights, shape: Architecture, length: int) -> None:
+    def __init__(self, ops: Ops, weights: Weights, arch: Architecture, length: int) -> None:
         super().__init__()
-        self.ops, self.shape = ops, shape
-        parts, prefix = Parts(ops, weights, shape), shape.prefix
-        self.layers = nn.ModuleList(self.make_layer(parts, n) for n in range(len(shape.layers)))
-        self.norm = Norm(parts, f"{prefix}.norm")
+        self.ops, self.arch = ops, arch
+        builder, prefix = LayerBuilder(ops, weights, arch), arch.prefix
+        self.layers = nn.ModuleList(self.make_layer(builder, n) for n in range(len(arch.layers)))
+        self.norm = Norm(builder, f"{prefix}.norm")
 
         table, self.head = f"{prefix}.embed_tokens.weight", None
-        if shape.tied_head:  # the one matrix is stored under either name, or under both
+        if arch.tied_head:  # the one matrix is stored under either name, or under both
             table = HEAD if HEAD in weights and table not in weights else table
             weights.skip(HEAD)
-        self.embedding = Embedding(parts, table, shape.hidden_size)
-        if not shape.tied_head:
-            sizes, mine = [shape.vocab_size, shape.hidden_size], weights.part(shape.vocab_size)
+        self.embedding = Embedding(builder, table, arch.hidden_size)
+        if not arch.tied_head:
+            sizes, mine = [arch.vocab_size, arch.hidden_size], weights.part(arch.vocab_size)
             self.head = ops.matrix(weights.matrix(HEAD, sizes, mine))
 
-        ropes = [(layer.rope, layer.head_size) for layer in shape.layers]
+        ropes = [(layer.rope, layer.head_size) for layer in arch.layers]
         distinct = list(dict.fromkeys(ropes))
         self.angles = nn.ParameterList(parameter(rope_angles(*each, length)) for each in distinct)
         self._attentions = [each for each in self.modules() if isinstance(each, Attention)]
@@ -59,9 +59,9 @@ class Decoder(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         logits = self.ops.linear(x, self.embedding.table if self.head is None else self.head)
-        return self.ops.soft_cap(logits, cap) if (cap := self.shape.logit_cap) else logits
+        return self.ops.soft_cap(logits, cap) if (cap := self.arch.logit_cap) else logits
 
-    def make_layer(self, parts: Parts, index: int) -> nn.Module:
+    def make_layer(self, builder: LayerBuilder, index: int) -> nn.Module:
         raise NotImplementedError
 
     def hidden_states(self, batch: Batch, caches: list[Tensor]) -> Tensor:

@@ -9,9 +9,9 @@ from pipeline.engine_proc.models.layers import (
     Attention,
     Embedding,
     GatedMLP,
+    LayerBuilder,
     MixtureOfExperts,
     Norm,
-    Parts,
 )
 from pipeline.engine_proc.models.ops import Batch, Ops, parameter
 from pipeline.engine_proc.models.weights import Weights
@@ -24,18 +24,18 @@ def _factor(value: float) -> nn.Parameter:
 class ExpertBranch(nn.Module):
     """Runs beside the dense MLP. Each of the two is summed over the ranks before its own norm."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, builder: LayerBuilder, name: str) -> None:
         super().__init__()
-        self.ops, weights, shape = parts
-        self.epsilon = shape.norm_epsilon
-        scale = weights.vector(f"{name}.router.scale", shape.hidden_size)
-        self.router_scale = parameter(scale * shape.hidden_size**-0.5)
-        self.norm = Norm(parts, f"{name}.pre_feedforward_layernorm_2")
+        self.ops, weights, arch = builder
+        self.epsilon = arch.norm_epsilon
+        scale = weights.vector(f"{name}.router.scale", arch.hidden_size)
+        self.router_scale = parameter(scale * arch.hidden_size**-0.5)
+        self.norm = Norm(builder, f"{name}.pre_feedforward_layernorm_2")
         self.experts = MixtureOfExperts(
-            parts, f"{name}.experts", f"{name}.router.proj", f"{name}.router.per_expert_scale"
+            builder, f"{name}.experts", f"{name}.router.proj", f"{name}.router.per_expert_scale"
         )
-        self.dense_norm = Norm(parts, f"{name}.post_feedforward_layernorm_1")
-        self.sparse_norm = Norm(parts, f"{name}.post_feedforward_layernorm_2")
+        self.dense_norm = Norm(builder, f"{name}.post_feedforward_layernorm_1")
+        self.sparse_norm = Norm(builder, f"{name}.post_feedforward_layernorm_2")
 
     def forward(self, residual: Tensor, dense: Tensor) -> Tensor:
         routed_by, _ = self.ops.norm(residual, None, self.router_scale, self.epsilon)
@@ -46,22 +46,22 @@ class ExpertBranch(nn.Module):
 class LayerEmbedding(nn.Module):
     """A layer's own view of the token. The checkpoint packs all layers' into two matrices."""
 
-    def __init__(self, parts: Parts, name: str, index: int) -> None:
+    def __init__(self, builder: LayerBuilder, name: str, index: int) -> None:
         super().__init__()
-        self.ops, weights, shape = parts
-        size, hidden, prefix = shape.layer_embedding_size, shape.hidden_size, shape.prefix
-        mine, packed = range(index * size, (index + 1) * size), size * len(shape.layers)
-        self.embedding = Embedding(parts, f"{prefix}.embed_tokens_per_layer.weight", packed, mine)
+        self.ops, weights, arch = builder
+        size, hidden, prefix = arch.layer_embedding_size, arch.hidden_size, arch.prefix
+        mine, packed = range(index * size, (index + 1) * size), size * len(arch.layers)
+        self.embedding = Embedding(builder, f"{prefix}.embed_tokens_per_layer.weight", packed, mine)
         self.embedding_scale, self.mix_scale = _factor(size**0.5), _factor(2**-0.5)
         projection = f"{prefix}.per_layer_model_projection.weight"
         self.projection = self.ops.matrix(weights.matrix(projection, [packed, hidden], mine))
         self.weight = parameter(weights.vector(f"{prefix}.per_layer_projection_norm.weight", size))
         # The projection is divided by the root of `hidden`, which a norm sees only in its epsilon.
-        self.epsilon = shape.norm_epsilon * hidden
-        self.activation = shape.activation
-        self.gate = parts.whole(f"{name}.per_layer_input_gate", size, hidden)
-        self.out = parts.whole(f"{name}.per_layer_projection", hidden, size)
-        self.norm = Norm(parts, f"{name}.post_per_layer_input_norm")
+        self.epsilon = arch.norm_epsilon * hidden
+        self.activation = arch.activation
+        self.gate = builder.whole(f"{name}.per_layer_input_gate", size, hidden)
+        self.out = builder.whole(f"{name}.per_layer_projection", hidden, size)
+        self.norm = Norm(builder, f"{name}.post_per_layer_input_norm")
 
     def forward(self, x: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
         ops = self.ops
@@ -73,18 +73,18 @@ class LayerEmbedding(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, parts: Parts, index: int) -> None:
+    def __init__(self, builder: LayerBuilder, index: int) -> None:
         super().__init__()
-        self.ops, weights, shape = parts
-        name, layer = f"{shape.prefix}.layers.{index}", shape.layers[index]
-        self.before_attention = Norm(parts, f"{name}.input_layernorm")
-        self.attention = Attention(parts, f"{name}.self_attn", index)
-        self.after_attention = Norm(parts, f"{name}.post_attention_layernorm")
-        self.before_mlp = Norm(parts, f"{name}.pre_feedforward_layernorm")
-        self.mlp = GatedMLP(parts, f"{name}.mlp", layer.mlp_size)
-        self.experts = ExpertBranch(parts, name) if layer.has_experts else None
-        self.after_mlp = Norm(parts, f"{name}.post_feedforward_layernorm")
-        self.embedding = LayerEmbedding(parts, name, index) if shape.layer_embedding_size else None
+        self.ops, weights, arch = builder
+        name, layer = f"{arch.prefix}.layers.{index}", arch.layers[index]
+        self.before_attention = Norm(builder, f"{name}.input_layernorm")
+        self.attention = Attention(builder, f"{name}.self_attn", index)
+        self.after_attention = Norm(builder, f"{name}.post_attention_layernorm")
+        self.before_mlp = Norm(builder, f"{name}.pre_feedforward_layernorm")
+        self.mlp = GatedMLP(builder, f"{name}.mlp", layer.mlp_size)
+        self.experts = ExpertBranch(builder, name) if layer.has_experts else None
+        self.after_mlp = Norm(builder, f"{name}.post_feedforward_layernorm")
+        self.embedding = LayerEmbedding(builder, name, index) if arch.layer_embedding_size else None
         self.scalar = parameter(weights.vector(f"{name}.layer_scalar", 1))
 
     def forward(
@@ -102,12 +102,12 @@ class Layer(nn.Module):
 
 
 class Gemma4(Decoder):
-    def __init__(self, ops: Ops, weights: Weights, shape: Architecture, length: int) -> None:
-        super().__init__(ops, weights, shape, length)
-        self.embedding_scale = _factor(shape.hidden_size**0.5)
+    def __init__(self, ops: Ops, weights: Weights, arch: Architecture, length: int) -> None:
+        super().__init__(ops, weights, arch, length)
+        self.embedding_scale = _factor(arch.hidden_size**0.5)
 
-    def make_layer(self, parts: Parts, index: int) -> nn.Module:
-        return Layer(parts, index)
+    def make_layer(self, builder: LayerBuilder, index: int) -> nn.Module:
+        return Layer(builder, index)
 
     def hidden_states(self, batch: Batch, caches: list[Tensor]) -> Tensor:
         x = embedded = self.ops.scale(self.embedding(batch), self.embedding_scale)

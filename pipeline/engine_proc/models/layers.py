@@ -19,34 +19,34 @@ from pipeline.engine_proc.models.ops import (
     parameter,
 )
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.planning.kv_layout import KvLayout
+from pipeline.planning.kv_layout import KVLayout
 
 
-class Parts(NamedTuple):
+class LayerBuilder(NamedTuple):
     """What layers are built from."""
 
     ops: Ops
     weights: Weights
-    shape: Architecture
+    arch: Architecture
 
     def whole(self, name: str, rows: int, columns: int) -> Matrix:
         """A small matrix that every rank holds. In a router, a small error changes the expert."""
         return self.ops.matrix(self.weights.matrix(f"{name}.weight", [rows, columns]), exact=True)
 
-    def fan_out(
+    def column_parallel(
         self, projections: list[tuple[str, int, range]], bias: bool, gate: Activation | None = None
     ) -> Matrix:
         """Joins slices of projections from the hidden state, each a name, a width and a part."""
-        hidden, weights = self.shape.hidden_size, self.weights
+        hidden, weights = self.arch.hidden_size, self.weights
         rows = [
             weights.matrix(f"{name}.weight", [n, hidden], part) for name, n, part in projections
         ]
         biases = [weights.vector(f"{name}.bias", n, part) for name, n, part in projections if bias]
         return self.ops.matrix(torch.cat(rows), torch.cat(biases) if bias else None, gate)
 
-    def fan_in(self, name: str, width: int, part: range, bias: bool) -> Matrix:
+    def row_parallel(self, name: str, width: int, part: range, bias: bool) -> Matrix:
         """The projection of such a slice back to the hidden state."""
-        hidden = self.shape.hidden_size
+        hidden = self.arch.hidden_size
         weight = self.weights.matrix(f"{name}.weight", [hidden, width], columns=part)
         return self.ops.matrix(
             weight, self.weights.addend(f"{name}.bias", hidden) if bias else None
@@ -56,11 +56,13 @@ class Parts(NamedTuple):
 class Embedding(nn.Module):
     """Each rank holds a range of the vocabulary."""
 
-    def __init__(self, parts: Parts, name: str, width: int, columns: range | None = None) -> None:
+    def __init__(
+        self, builder: LayerBuilder, name: str, width: int, columns: range | None = None
+    ) -> None:
         super().__init__()
-        self.ops, size = parts.ops, parts.shape.vocab_size
-        mine = parts.weights.part(size)
-        self.table = self.ops.matrix(parts.weights.matrix(name, [size, width], mine, columns))
+        self.ops, size = builder.ops, builder.arch.vocab_size
+        mine = builder.weights.part(size)
+        self.table = self.ops.matrix(builder.weights.matrix(name, [size, width], mine, columns))
         self.first_id = offset(mine)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -68,10 +70,10 @@ class Embedding(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, builder: LayerBuilder, name: str) -> None:
         super().__init__()
-        self.ops, self.epsilon = parts.ops, parts.shape.norm_epsilon
-        self.weight = parameter(parts.weights.vector(f"{name}.weight", parts.shape.hidden_size))
+        self.ops, self.epsilon = builder.ops, builder.arch.norm_epsilon
+        self.weight = parameter(builder.weights.vector(f"{name}.weight", builder.arch.hidden_size))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.of_sum(x, None)[0]
@@ -81,33 +83,33 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, parts: Parts, name: str, index: int) -> None:
+    def __init__(self, builder: LayerBuilder, name: str, index: int) -> None:
         super().__init__()
-        self.ops, weights, shape = parts
-        layer = shape.layers[index]
+        self.ops, weights, arch = builder
+        layer = arch.layers[index]
         size = layer.head_size
-        queries, keys = weights.part(shape.heads, size), weights.kv_part(layer.kv_heads, size)
-        group, self.cache_index = KvLayout(shape).places[index]
+        queries, keys = weights.part(arch.heads, size), weights.kv_part(layer.kv_heads, size)
+        group, self.cache_index = KVLayout(arch).places[index]
         self.layout = CacheLayout(len(keys) // size, size, group, layer.window)
-        self.scale: float = shape.attention_scale or size**-0.5
-        self.epsilon = shape.norm_epsilon
+        self.scale: float = arch.attention_scale or size**-0.5
+        self.epsilon = arch.norm_epsilon
         self.stores = layer.kv_source is None
 
-        projections = [(f"{name}.q_proj", shape.heads * size, queries)]
+        projections = [(f"{name}.q_proj", arch.heads * size, queries)]
         if self.stores:
             for kind in ("k", "k" if layer.values_from_keys else "v"):
                 projections.append((f"{name}.{kind}_proj", layer.kv_heads * size, keys))
         else:  # some checkpoints keep these, unused
             weights.skip(f"{name}.k_", f"{name}.v_")
-        self.qkv = parts.fan_out(projections, shape.qkv_bias)
-        self.out = parts.fan_in(f"{name}.o_proj", shape.heads * size, queries, shape.out_bias)
+        self.qkv = builder.column_parallel(projections, arch.qkv_bias)
+        self.out = builder.row_parallel(f"{name}.o_proj", arch.heads * size, queries, arch.out_bias)
 
         norms = []
-        if shape.qk_norm:
+        if arch.qk_norm:
             norms += [weights.vector(f"{name}.q_norm.weight", size)] * (len(queries) // size)
-        if shape.qk_norm and self.stores:
+        if arch.qk_norm and self.stores:
             norms += [weights.vector(f"{name}.k_norm.weight", size)] * self.layout.heads
-            norms += [torch.ones(size)] * (self.layout.heads if shape.v_norm else 0)
+            norms += [torch.ones(size)] * (self.layout.heads if arch.v_norm else 0)
         self.head_norms = parameter(torch.stack(norms)) if norms else None
 
     def forward(
@@ -126,13 +128,13 @@ class Attention(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, parts: Parts, name: str, size: int) -> None:
+    def __init__(self, builder: LayerBuilder, name: str, size: int) -> None:
         super().__init__()
-        self.ops, weights, shape = parts
+        self.ops, weights, arch = builder
         mine = weights.part(size)
         projections = [(f"{name}.{kind}_proj", size, mine) for kind in ("gate", "up")]
-        self.gate_up = parts.fan_out(projections, shape.mlp_bias, shape.activation)
-        self.down = parts.fan_in(f"{name}.down_proj", size, mine, shape.mlp_bias)
+        self.gate_up = builder.column_parallel(projections, arch.mlp_bias, arch.activation)
+        self.down = builder.row_parallel(f"{name}.down_proj", size, mine, arch.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.linear(self.ops.linear(x, self.gate_up), self.down)
@@ -141,11 +143,13 @@ class GatedMLP(nn.Module):
 class MixtureOfExperts(nn.Module):
     """Every rank routes alike, and holds whole experts: a slice of one would be too narrow."""
 
-    def __init__(self, parts: Parts, name: str, router: str, scales: str | None = None) -> None:
+    def __init__(
+        self, builder: LayerBuilder, name: str, router: str, scales: str | None = None
+    ) -> None:
         super().__init__()
-        self.ops, weights, shape = parts
-        assert shape.experts
-        count, size, hidden = shape.experts.count, shape.experts.size, shape.hidden_size
+        self.ops, weights, arch = builder
+        assert arch.experts
+        count, size, hidden = arch.experts.count, arch.experts.size, arch.hidden_size
         mine = weights.part(count)
         if f"{name}.0.up_proj.weight" in weights:  # one tensor for each expert
 
@@ -160,11 +164,11 @@ class MixtureOfExperts(nn.Module):
         else:
             gate_up = weights.matrix(f"{name}.gate_up_proj", [count, 2 * size, hidden], mine)
             down = weights.matrix(f"{name}.down_proj", [count, hidden, size], mine)
-        self.router = parts.whole(router, count, hidden)
+        self.router = builder.whole(router, count, hidden)
         self.bank = ExpertBank(
-            shape.experts,
+            arch.experts,
             mine,
-            self.ops.matrix(gate_up, gate=shape.activation),
+            self.ops.matrix(gate_up, gate=arch.activation),
             self.ops.matrix(down),
             weights.vector(scales, count, mine) if scales else torch.ones(len(mine)),
         )

@@ -3,22 +3,28 @@
 from torch import Tensor, nn
 
 from pipeline.engine_proc.models.decoder import Decoder
-from pipeline.engine_proc.models.layers import Attention, GatedMLP, MixtureOfExperts, Norm, Parts
+from pipeline.engine_proc.models.layers import (
+    Attention,
+    GatedMLP,
+    LayerBuilder,
+    MixtureOfExperts,
+    Norm,
+)
 from pipeline.engine_proc.models.ops import Batch
 
 
 class Layer(nn.Module):
-    def __init__(self, parts: Parts, index: int) -> None:
+    def __init__(self, builder: LayerBuilder, index: int) -> None:
         super().__init__()
-        name, layer = f"{parts.shape.prefix}.layers.{index}", parts.shape.layers[index]
-        self.ops = parts.ops
-        self.attention_norm = Norm(parts, f"{name}.input_layernorm")
-        self.attention = Attention(parts, f"{name}.self_attn", index)
-        self.mlp_norm = Norm(parts, f"{name}.post_attention_layernorm")
+        name, layer = f"{builder.arch.prefix}.layers.{index}", builder.arch.layers[index]
+        self.ops = builder.ops
+        self.attention_norm = Norm(builder, f"{name}.input_layernorm")
+        self.attention = Attention(builder, f"{name}.self_attn", index)
+        self.mlp_norm = Norm(builder, f"{name}.post_attention_layernorm")
         self.mlp = (
-            MixtureOfExperts(parts, f"{name}.mlp.experts", router=f"{name}.mlp.gate")
+            MixtureOfExperts(builder, f"{name}.mlp.experts", router=f"{name}.mlp.gate")
             if layer.has_experts
-            else GatedMLP(parts, f"{name}.mlp", layer.mlp_size)
+            else GatedMLP(builder, f"{name}.mlp", layer.mlp_size)
         )
 
     def forward(
@@ -33,8 +39,8 @@ class Layer(nn.Module):
 
 
 class Llama(Decoder):
-    def make_layer(self, parts: Parts, index: int) -> nn.Module:
-        return Layer(parts, index)
+    def make_layer(self, builder: LayerBuilder, index: int) -> nn.Module:
+        return Layer(builder, index)
 
     def hidden_states(self, batch: Batch, caches: list[Tensor]) -> Tensor:
         x, residual = self.embedding(batch), None

@@ -76,10 +76,10 @@ class ExpertBank(nn.Module):
     """The experts that one rank holds."""
 
     def __init__(
-        self, shape: Experts, mine: range, gate_up: Matrix, down: Matrix, scales: Tensor
+        self, config: Experts, mine: range, gate_up: Matrix, down: Matrix, scales: Tensor
     ) -> None:
         super().__init__()
-        self.shape = shape
+        self.config = config
         self.first = offset(mine)
         self.gate_up = gate_up
         self.down = down

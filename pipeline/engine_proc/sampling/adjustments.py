@@ -16,57 +16,61 @@ from pipeline.engine_proc.scheduling.request import Request
 _BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
-class Stage(IntEnum):
+class AdjustmentKind(IntEnum):
     """In transformers' order. Each adds its values, except that REPETITION's are factors."""
 
     SEQUENCE_BIAS, BIAS, REPETITION, FREQUENCY, BANS, MIN_TOKENS = range(6)
 
 
-class Edit(NamedTuple):
-    stage: Stage
+class LogitsAdjustment(NamedTuple):
+    stage: AdjustmentKind
     ids: NDArray[np.intp]
     values: Floats
 
 
-def edits_of(request: Request) -> list[Edit]:
+def adjustments_of(request: Request) -> list[LogitsAdjustment]:
     """At most one for each stage, in their order. None is empty."""
     return [edit for edit in _edits(request) if len(edit.ids)]
 
 
-def _edits(request: Request) -> Iterator[Edit]:
+def _edits(request: Request) -> Iterator[LogitsAdjustment]:
     sampling, tokens = request.sampling, request.tokens
     rules = tables_for(sampling.rules) if sampling.rules else None
     if rules:
-        yield Edit(Stage.SEQUENCE_BIAS, *rules.biases(tokens))
+        yield LogitsAdjustment(AdjustmentKind.SEQUENCE_BIAS, *rules.biases(tokens))
     if sampling.logit_bias:
-        yield Edit(Stage.BIAS, *as_arrays(sampling.logit_bias))
+        yield LogitsAdjustment(AdjustmentKind.BIAS, *as_arrays(sampling.logit_bias))
     if (penalty := sampling.repetition_penalty) != 1:
         request.seen_counts = request.seen_counts or TokenCounts(0)
         seen, _ = request.seen_counts.update(tokens)
-        yield Edit(Stage.REPETITION, seen, np.full(len(seen), penalty, np.float32))
+        yield LogitsAdjustment(
+            AdjustmentKind.REPETITION, seen, np.full(len(seen), penalty, np.float32)
+        )
     has_output = len(tokens) > request.prompt_length
     if has_output and (sampling.presence_penalty or sampling.frequency_penalty):
         request.output_counts = request.output_counts or TokenCounts(request.prompt_length)
         ids, counts = request.output_counts.update(tokens)
         penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        yield Edit(Stage.FREQUENCY, ids, -penalties.astype(np.float32))
+        yield LogitsAdjustment(AdjustmentKind.FREQUENCY, ids, -penalties.astype(np.float32))
     if rules:
-        yield Edit(Stage.BANS, *rules.bans(tokens, first=not has_output))
+        yield LogitsAdjustment(AdjustmentKind.BANS, *rules.bans(tokens, first=not has_output))
     if too_short(request) and sampling.stop_token_ids:
         stops = np.fromiter(sampling.stop_token_ids, np.intp)
-        yield Edit(Stage.MIN_TOKENS, stops, np.full(len(stops), -np.inf, np.float32))
+        yield LogitsAdjustment(
+            AdjustmentKind.MIN_TOKENS, stops, np.full(len(stops), -np.inf, np.float32)
+        )
 
 
 def adjust(logits: Floats, request: Request) -> None:
     """Applies the edits and then the grammar, on the host."""
-    for stage, ids, values in edits_of(request):
+    for stage, ids, values in adjustments_of(request):
         old = logits[ids]
-        if stage == Stage.REPETITION:
+        if stage == AdjustmentKind.REPETITION:
             logits[ids] = np.where(old < 0, old * values, old / values)
         else:
             logits[ids] = old + values
-    if request.guide:
-        bits = np.frombuffer(request.guide.allowed(request.tokens), np.uint8)
+    if request.matcher:
+        bits = np.frombuffer(request.matcher.allowed(request.tokens), np.uint8)
         logits += _BANS.take(bits, axis=0).ravel()[: len(logits)]
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pipeline.grammars.client import GrammarClient
 from pipeline.grammars.protocol import Advance, Failed, Invalid, Lost, Mask, Open, OverLimit
 from pipeline.messages.base import Failure
-from pipeline.messages.requests import Sampling
-from pipeline.planning.model_info import Model
+from pipeline.messages.requests import SamplingParams
+from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +25,16 @@ class GrammarError(Exception):
         self.failure = failure
 
 
-class Guide:
+class GrammarMatcher:
     """One request's masks."""
 
-    def __init__(self, guides: "Guides", opening: Open, prompt_length: int) -> None:
+    def __init__(self, matchers: "GrammarMatchers", opening: Open, prompt_length: int) -> None:
         self.opening = opening  # with all the output so far, to replay it in another worker
         self.mask: bytes | None = None
         self.failure: Failure | None = None
         self.late = False  # a step went on without its mask. The engine resets this
         self.seconds = 0.0  # for a mask, as a running mean
-        self._guides = guides
+        self._matchers = matchers
         self._prompt_length = prompt_length
 
     @property
@@ -50,7 +50,7 @@ class Guide:
         self.prefetch(tokens)
         if self.answered and not in_flight:
             return True
-        return not self.slow and self._guides.reserve(self.seconds + MESSAGE_SECONDS)
+        return not self.slow and self._matchers.reserve(self.seconds + MESSAGE_SECONDS)
 
     def prefetch(self, tokens: Sequence[int]) -> None:
         """Asks for the mask that follows these tokens, unless that has been done."""
@@ -58,25 +58,25 @@ class Guide:
         if not self.failure and (new := list(tokens[self._prompt_length + len(output) :])):
             output += new
             self.mask = None
-            self._guides.send(Advance(self.opening.id, new))
+            self._matchers.send(Advance(self.opening.id, new))
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
         """One bit for each token that may follow these, the lowest first."""
         if not (self.failure or self.late):
             self.prefetch(tokens)
-            self._guides.wait_for(self)
+            self._matchers.wait_for(self)
             self.late = not self.answered
         if self.failure or self.late or self.mask is None:
             raise GrammarError(self.failure or "grammar")
         return self.mask
 
 
-class Guides:
+class GrammarMatchers:
     """The guides of an engine. Both its loop and the thread that draws tokens use them."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         self._client = GrammarClient(model)
-        self._open: dict[str, Guide] = {}
+        self._open: dict[str, GrammarMatcher] = {}
         self._lock = threading.RLock()
         self.begin_step()
 
@@ -88,21 +88,26 @@ class Guides:
         self._client.start()
 
     def open(
-        self, id: str, tenant: str, sampling: Sampling, tokens: Sequence[int], prompt_length: int
-    ) -> Guide:
+        self,
+        id: str,
+        tenant: str,
+        sampling: SamplingParams,
+        tokens: Sequence[int],
+        prompt_length: int,
+    ) -> GrammarMatcher:
         """The guide is `answered` once its grammar is compiled, and any output replayed."""
         assert sampling.grammar
         output = list(tokens[prompt_length:])
         opening = Open(id, tenant, sampling.grammar, sampling.stop_token_ids, output)
         with self._lock:
-            guide = self._open[id] = Guide(self, opening, prompt_length)
+            matcher = self._open[id] = GrammarMatcher(self, opening, prompt_length)
             self._client.send(opening)
-        return guide
+        return matcher
 
     def close(self, id: str) -> None:
         with self._lock:
-            if guide := self._open.pop(id, None):
-                guide.failure = "error"  # a step in flight may still ask for its mask
+            if matcher := self._open.pop(id, None):
+                matcher.failure = "error"  # a step in flight may still ask for its mask
                 self._client.close(id)
 
     def send(self, job: Advance) -> None:
@@ -118,10 +123,10 @@ class Guides:
         self._reserved += seconds
         return self._reserved < STEP_WAIT_SECONDS / 2
 
-    def wait_for(self, guide: Guide) -> None:
+    def wait_for(self, matcher: GrammarMatcher) -> None:
         """Until it is answered, or the step has waited for long enough."""
         with self._lock:
-            while not guide.answered:
+            while not matcher.answered:
                 began = time.monotonic()
                 self.exchange(self._wait_left)
                 self._wait_left -= time.monotonic() - began
@@ -132,16 +137,16 @@ class Guides:
         """Sends the jobs that are queued, and takes the replies that come within this time."""
         with self._lock:
             for reply in self._client.receive(seconds):
-                if not (guide := self._open.get(reply.id)):
+                if not (matcher := self._open.get(reply.id)):
                     continue
                 match reply:
                     case Mask(_, bits, cpu_seconds):
-                        guide.seconds += (cpu_seconds - guide.seconds) / 4
-                        guide.mask = bits
+                        matcher.seconds += (cpu_seconds - matcher.seconds) / 4
+                        matcher.mask = bits
                     case Lost():
-                        self._client.send(guide.opening)
+                        self._client.send(matcher.opening)
                     case Invalid(id, cause) | OverLimit(id, cause):
                         log.debug("the grammar of request %s failed: %s", id, cause)
-                        guide.failure = "grammar"
+                        matcher.failure = "grammar"
                     case Failed():
-                        guide.failure = "error"
+                        matcher.failure = "error"

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.messages.outputs import Score
-from pipeline.messages.requests import Sampling
+from pipeline.messages.outputs import TokenLogprobs
+from pipeline.messages.requests import SamplingParams
 
 Floats = NDArray[np.float32]
 
-Wish = tuple[Floats, Sampling, float]  # with a uniform number
+SampleInput = tuple[Floats, SamplingParams, float]  # with a uniform number
 # From each to a token, or to -1.
-Draw = Callable[[Sequence[Wish]], list[int]]
+Sampler = Callable[[Sequence[SampleInput]], list[int]]
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's floor; JSON has no infinity
 
@@ -35,14 +35,14 @@ class Logits:
         fetch: Callable[[], Floats],
         summary: Floats | None = None,
         best: list[int] | None = None,
-        draw: Draw | None = None,
+        sample: Sampler | None = None,
     ) -> None:
         """`summary` is what backends/graph.py computes: [ranks, rows, K logits, K ids, 2 sums].
 
         The CPU's kernels give each row's `best` token, or -1, and have a faster way to `draw`.
         """
         self.best = best
-        self.draw = draw
+        self.sample = sample
         self._fetch = fetch
         self._summary = summary
         self._whole: Floats | None = None
@@ -67,7 +67,7 @@ class Logits:
         by_id = ids[certain][order].astype(np.intp), logits[certain][order]
         return Candidates(*by_id, floor, float(mass), float(tempered))
 
-    def score_named(self, row: int, token: int, named: list[int]) -> Score | None:
+    def score_named(self, row: int, token: int, named: list[int]) -> TokenLogprobs | None:
         """With these tokens as the alternatives."""
         logits = self.whole(row)
         if not (score := self.score(row, token, 0)):
@@ -76,7 +76,7 @@ class Logits:
         score.top = [(id, max(float(logits[id]) - total, LOWEST_LOGPROB)) for id in named]
         return score
 
-    def score(self, row: int, token: int, alternatives: int) -> Score | None:
+    def score(self, row: int, token: int, alternatives: int) -> TokenLogprobs | None:
         """None if the logits are not finite."""
         few = self.candidates(row, 1.0)
         if few and token in few.ids and len(few.ids) >= alternatives:
@@ -93,7 +93,7 @@ class Logits:
             return max(float(logits[index]) - total, LOWEST_LOGPROB)
 
         top = [(int(ids[index]), logprob(index)) for index in _best(logits, alternatives)]
-        return Score(token, logprob(int(ids.searchsorted(token))), top)
+        return TokenLogprobs(token, logprob(int(ids.searchsorted(token))), top)
 
 
 def _best(logits: Floats, count: int) -> list[int]:

@@ -5,32 +5,32 @@ import math
 import numpy as np
 
 from pipeline.engine_proc.sampling.adjustments import adjust, too_short
-from pipeline.engine_proc.sampling.logits import Candidates, Draw, Floats
+from pipeline.engine_proc.sampling.logits import Candidates, Floats, Sampler
 from pipeline.engine_proc.sampling.rng import uniform
 from pipeline.engine_proc.scheduling.request import Request
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 
 GREEDY_BELOW = 1e-5
 # Most draws need only the likely tokens, so those are sorted first. Relative to the likeliest.
 LIKELY = 1e-4
 
 
-def temperature_of(sampling: Sampling) -> float | None:
+def temperature_of(sampling: SamplingParams) -> float | None:
     """None if the best token always wins."""
     greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0
     return None if greedy else sampling.temperature
 
 
-def chance_of(request: Request, drafts: int = 0) -> float:
+def uniform_of(request: Request, drafts: int = 0) -> float:
     return uniform(request.sampling.seed, len(request.tokens) + drafts)
 
 
-def next_token(logits: Floats, request: Request, draw: Draw | None = None) -> int | None:
+def next_token(logits: Floats, request: Request, sample: Sampler | None = None) -> int | None:
     """Overwrites `logits`. Returns None if they give no distribution, as with a NaN."""
     adjust(logits, request)
-    if (temperature := temperature_of(request.sampling)) and draw:
-        [drawn] = draw([(logits, request.sampling, chance_of(request))])
-        return drawn if drawn >= 0 else None
+    if (temperature := temperature_of(request.sampling)) and sample:
+        [sampled] = sample([(logits, request.sampling, uniform_of(request))])
+        return sampled if sampled >= 0 else None
     best = int(logits.argmax())
     if not math.isfinite(logits[best]):
         return None
@@ -38,8 +38,8 @@ def next_token(logits: Floats, request: Request, draw: Draw | None = None) -> in
         return best
     weights = np.exp((logits - logits[best]) / temperature)
     mass = float(weights.sum(dtype=np.float64))
-    token = _draw(weights, LIKELY, mass, request)
-    return _draw(weights, 0, mass, request) if token is None else token
+    token = _sample(weights, LIKELY, mass, request)
+    return _sample(weights, 0, mass, request) if token is None else token
 
 
 def next_token_among(candidates: Candidates, request: Request) -> int | None:
@@ -50,11 +50,11 @@ def next_token_among(candidates: Candidates, request: Request) -> int | None:
     if not (temperature := temperature_of(sampling)):
         return int(candidates.ids[logits.argmax()])
     weights = np.exp((np.append(logits, candidates.floor) - logits.max()) / temperature)
-    index = _draw(weights[:-1], float(weights[-1]), candidates.tempered_mass, request)
+    index = _sample(weights[:-1], float(weights[-1]), candidates.tempered_mass, request)
     return None if index is None else int(candidates.ids[index])
 
 
-def _draw(weights: Floats, floor: float, mass: float, request: Request) -> int | None:
+def _sample(weights: Floats, floor: float, mass: float, request: Request) -> int | None:
     """Walks one uniform number over the kept tokens, by falling weight and then by id.
 
     The best weight is 1, and `mass` is the sum over the vocabulary. Only weights above `floor` are
@@ -76,7 +76,7 @@ def _draw(weights: Floats, floor: float, mass: float, request: Request) -> int |
         mass = running[kept - 1]
     elif sampling.top_p < 1 or sampling.min_p:
         return None
-    rank = int(running.searchsorted(chance_of(request) * mass, side="right"))
+    rank = int(running.searchsorted(uniform_of(request) * mass, side="right"))
     if rank == len(ranked):
         return None
     equals = np.flatnonzero(weights == ranked[rank])

@@ -6,12 +6,12 @@ from typing import Self, TypeAlias
 
 from msgspec import Struct, structs
 
-from pipeline.engine_proc.sampling.grammar import Guide
+from pipeline.engine_proc.sampling.grammar import GrammarMatcher
 from pipeline.engine_proc.sampling.token_counts import TokenCounts
-from pipeline.engine_proc.speculative.ngram import Drafter
+from pipeline.engine_proc.speculative.ngram import NgramProposer
 from pipeline.messages.base import Failure, FinishReason
-from pipeline.messages.outputs import Output, Score
-from pipeline.messages.requests import Sampling, Sibling, Submit
+from pipeline.messages.outputs import Output, TokenLogprobs
+from pipeline.messages.requests import SamplingParams, Sibling, Submit
 
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
 IN_FLIGHT = -1
@@ -22,7 +22,7 @@ Table: TypeAlias = "array[int]"  # a request's blocks, in order
 class Request:
     """Tokens known and tokens computed. A step narrows the gap, whatever caused it."""
 
-    def __init__(self, id: str, prompt: Sequence[int], sampling: Sampling) -> None:
+    def __init__(self, id: str, prompt: Sequence[int], sampling: SamplingParams) -> None:
         self.id = id
         self.sampling = sampling
         self.wants_only_a_token = sampling.logprobs is None and not (
@@ -38,10 +38,10 @@ class Request:
         self.steps_in_flight = 0
         self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
         self.computed = 0  # those of them whose steps have ended
-        self.guide: Guide | None = None
+        self.matcher: GrammarMatcher | None = None
         self.seen_counts: TokenCounts | None = None  # for the repetition penalty
         self.output_counts: TokenCounts | None = None  # for the presence and frequency penalties
-        self.drafter = Drafter()
+        self.proposer = NgramProposer()
         self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
         self.prefix_blocks = 0  # how many of each table's first blocks came from the cache
         self.table_row = 0  # where the device keeps its tables
@@ -51,8 +51,8 @@ class Request:
         self.scheduled_at: float | None = None  # until it is reported
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         # The positions whose logits are still needed, to score the prompt token that follows.
-        self.unscored = range(len(prompt) - 1 if sampling.score_prompt else 0)
-        self.unsent_scores: list[Score] = []
+        self.unscored = range(len(prompt) - 1 if sampling.prompt_logprobs else 0)
+        self.unsent_scores: list[TokenLogprobs] = []
 
     @classmethod
     def submitted(cls, submit: Submit) -> list[Self]:
@@ -65,7 +65,7 @@ class Request:
             if choice.output:  # the prompt's scores went out with the first token
                 request.tokens = prompt + array("i", choice.output)
                 request.unscored = range(0)
-                request.drafter.pause(len(request.tokens))
+                request.proposer.pause(len(request.tokens))
             requests.append(request)
         return requests
 
@@ -74,16 +74,16 @@ class Request:
         return self.cached_tokens is not None
 
     @property
-    def known(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.tokens) + self.tokens_in_flight
 
     @property
-    def gap(self) -> int:
+    def num_unscheduled(self) -> int:
         """Tokens to compute before the next one can be drawn. The last output needs no step."""
-        known = len(self.tokens) + self.tokens_in_flight
+        num_tokens = len(self.tokens) + self.tokens_in_flight
         return (
-            known - self.scheduled
-            if known < self.prompt_length + (self.sampling.max_tokens or 1)
+            num_tokens - self.scheduled
+            if num_tokens < self.prompt_length + (self.sampling.max_tokens or 1)
             else 0
         )
 
@@ -122,8 +122,8 @@ class Chunk(Struct, gc=False):
 
     @property
     def takes_drafts(self) -> bool:
-        guide = self.request.guide
-        return self.samples and len(self.tokens) == 1 and not (guide and guide.slow)
+        matcher = self.request.matcher
+        return self.samples and len(self.tokens) == 1 and not (matcher and matcher.slow)
 
     def cut(self, start: int, end: int) -> "Chunk":
         """One with drafts can be cut only into single tokens."""
@@ -132,16 +132,16 @@ class Chunk(Struct, gc=False):
         samples = self.samples and end >= self.end - self.drafts
         return Chunk(self.request, start, start + len(tokens), tokens, samples, scored)
 
-    def check_drafts(self, draw: Callable[[int], "Result"]) -> "Result":
+    def check_drafts(self, sample: Callable[[int], "Result"]) -> "Result":
         """Draws as plain steps would, from one position after another, while the guesses hold."""
-        first = latest = draw(0)
+        first = latest = sample(0)
         tokens, later = self.request.tokens, []
         committed, ends = len(tokens), self.request.sampling.stop_token_ids
-        for index, guess in enumerate(self.tokens[-self.drafts :], 1):
-            if latest.token != guess or latest.failure or guess in ends:
+        for index, draft in enumerate(self.tokens[-self.drafts :], 1):
+            if latest.token != draft or latest.failure or draft in ends:
                 break
-            tokens.append(guess)  # for the seed's position, the penalties and the grammar
-            later.append(latest := draw(index))
+            tokens.append(draft)  # for the seed's position, the penalties and the grammar
+            later.append(latest := sample(index))
         del tokens[committed:]
         return structs.replace(first, then=later)
 
@@ -150,6 +150,6 @@ class Result(Struct, frozen=True, gc=False):
     """What a step gave for one chunk."""
 
     token: int | None = None
-    scores: Sequence[Score] = ()
+    scores: Sequence[TokenLogprobs] = ()
     failure: Failure | None = None
     then: Sequence["Result"] = ()  # one more for each draft that was right

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
 
-from pipeline.engine_proc.cache.hashing import PrefixHashes
-from pipeline.engine_proc.cache.manager import BlockTables
+from pipeline.engine_proc.cache.hashing import BlockHasher
+from pipeline.engine_proc.cache.manager import KVCacheManager
 from pipeline.engine_proc.scheduling.fair_queue import FairQueue, preemption_order, shares
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result, Table
 from pipeline.messages.base import FinishReason
@@ -23,8 +23,8 @@ HOST_BUDGET, ADMISSION_WORK = 12_288, 96
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._hashes = PrefixHashes(limits.block_size)
-        self._tables = BlockTables(limits, self._hashes)
+        self._hashes = BlockHasher(limits.block_size)
+        self._tables = KVCacheManager(limits, self._hashes)
         self._waiting = FairQueue()
         self._running: dict[str, Request] = {}  # oldest first
         self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
@@ -40,7 +40,7 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._running or self._waiting or self._probes)
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         pool = self._tables.pool
         return {
             "waiting": len(self._waiting),
@@ -79,11 +79,11 @@ class Scheduler:
         decoding: list[Request] = []
         prefilling: list[Request] = []
         for request in self._running.values():
-            if (gap := request.gap) > 0:
-                (decoding if gap == 1 else prefilling).append(request)
+            if (num_unscheduled := request.num_unscheduled) > 0:
+                (decoding if num_unscheduled == 1 else prefilling).append(request)
         for request in decoding:
-            guide = request.guide
-            if not guide or guide.prepared(request.tokens, request.tokens_in_flight):
+            matcher = request.matcher
+            if not matcher or matcher.prepared(request.tokens, request.tokens_in_flight):
                 self._decode(request)
         if prefilling:
             oldest, *others = prefilling
@@ -109,7 +109,7 @@ class Scheduler:
                 for position, later in enumerate(result.then, end):
                     self._commit(request, position, position + 1, later, outputs)
                 request.scheduled = request.computed
-                request.drafter.record(len(result.then))
+                request.proposer.record(len(result.then))
                 self._accepted += len(result.then)
             if request in self._leaving:
                 self._release(request)
@@ -159,7 +159,7 @@ class Scheduler:
     def _advance(self, request: Request) -> None:
         """Adds as much of a running request to the step as the budget allows."""
         start = request.scheduled
-        end = start + min(request.gap, self._budget)
+        end = start + min(request.num_unscheduled, self._budget)
         if request.unscored:
             end = min(end, start + self._limits.most_scored(start))
         if end == start or not self._make_room(request, end):
@@ -167,7 +167,7 @@ class Scheduler:
         tokens = request.tokens[start:end].tolist()
         if end > len(request.tokens):
             tokens.append(IN_FLIGHT)
-        chunk = Chunk(request, start, end, tokens, samples=end == request.known)
+        chunk = Chunk(request, start, end, tokens, samples=end == request.num_tokens)
         if unscored := request.unscored:
             count = max(0, end - unscored.start)
             chunk.scored, request.unscored = unscored[:count], unscored[count:]
@@ -191,7 +191,7 @@ class Scheduler:
             left = request.prompt_length + request.sampling.max_tokens - chunk.end - 1
             if min(rows, left) < 1 or request.id not in self._running or not chunk.takes_drafts:
                 continue
-            drafts = request.drafter.propose(request.tokens, min(rows, left))
+            drafts = request.proposer.propose(request.tokens, min(rows, left))
             if drafts and self._tables.grow(request, chunk.end + len(drafts)):
                 chunk.tokens += drafts
                 chunk.drafts = len(drafts)
@@ -262,11 +262,11 @@ class Scheduler:
 
     def _let_shorter_prompts_pass(self, oldest: Request, others: list[Request]) -> None:
         """Half of the budget can go to prompts with under half as much left as the oldest."""
-        reserved = min(oldest.gap, self._budget - self._budget // 2)
+        reserved = min(oldest.num_unscheduled, self._budget - self._budget // 2)
         self._budget -= reserved
         for request in others:
             self._advance(request)
-        self._admit_any(self._candidates(), longest_gap=oldest.gap // 2)
+        self._admit_any(self._candidates(), most_unscheduled=oldest.num_unscheduled // 2)
         self._budget += reserved
 
     def _admit_waiting(self) -> None:
@@ -276,14 +276,16 @@ class Scheduler:
                 self._admit_any(self._candidates(preempted=True))
                 return
 
-    def _admit_any(self, candidates: Iterator[Request], longest_gap: int | None = None) -> None:
+    def _admit_any(
+        self, candidates: Iterator[Request], most_unscheduled: int | None = None
+    ) -> None:
         """Admits each of the first few that fits."""
         if not self._can_admit:
             return
         in_progress: dict[int, set[bytes]] = {}  # by the requests that this call admits
         for request in list(islice(candidates, OVERTAKING_DEPTH)):
             repeats = self._hashes.would_repeat(request, in_progress)
-            if not repeats and self._admit(request, longest_gap):
+            if not repeats and self._admit(request, most_unscheduled):
                 in_progress = self._hashes.in_progress(self._running.values())
 
     @property
@@ -291,13 +293,13 @@ class Scheduler:
         has_budgets = self._budget > 0 and self._host_budget > 0
         return has_budgets and bool(self._free_rows) and not self._out_of_blocks
 
-    def _admit(self, request: Request, longest_gap: int | None = None) -> bool:
+    def _admit(self, request: Request, most_unscheduled: int | None = None) -> bool:
         if not self._can_admit or request in self._leaving:
             return False
         prefix = self._tables.cached_prefix(request)
         self._host_budget -= ADMISSION_WORK + len(prefix[0])
-        gap = request.known - len(prefix[0]) * self._limits.block_size
-        if longest_gap is not None and gap > longest_gap:
+        num_unscheduled = request.num_tokens - len(prefix[0]) * self._limits.block_size
+        if most_unscheduled is not None and num_unscheduled > most_unscheduled:
             return False
         if not self._tables.fits(request, prefix, self._running.values()):
             # Cached blocks in half-empty pages can take more room than the whole cache has.

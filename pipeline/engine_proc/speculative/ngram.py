@@ -7,7 +7,7 @@ LADDER = ((12, 11), (6, 5), (3, 2))
 LONGEST = LADDER[0][0]
 
 
-class Drafter:
+class NgramProposer:
     """One request's. A wrong guess costs rows in a step, so misses make it wait for more proof."""
 
     def __init__(self) -> None:

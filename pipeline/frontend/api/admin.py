@@ -13,38 +13,38 @@ from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.status import describe_model
 from pipeline.frontend.http.handlers import json_response
-from pipeline.frontend.routing.registry import Switchboard
-from pipeline.messages.control import Order, Profile
+from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.messages.control import ModelCommand, StartProfile
 from pipeline.telemetry.trace import MOST_PROFILE_SECONDS
 
 
-def admin_routes(board: Switchboard) -> list[Route]:
+def admin_routes(registry: ModelRegistry) -> list[Route]:
     def card(name: str) -> Json:
-        return describe_model(board.status, name) | {"error": board.status.models[name].error}
+        return describe_model(registry.status, name) | {"error": registry.status.models[name].error}
 
     async def models(request: Request) -> Response:
-        return json_response({"models": [card(name) for name in board.status.models]})
+        return json_response({"models": [card(name) for name in registry.status.models]})
 
     def route(action: Any) -> Route:
         async def order(request: Request) -> Response:
             """If the client leaves, the supervisor still finishes."""
-            name = board.declared_name(request.path_params["name"])
-            board.refuse_if_draining()
-            await board.ask(Order("", action, name))
+            name = registry.declared_name(request.path_params["name"])
+            registry.refuse_if_draining()
+            await registry.ask(ModelCommand("", action, name))
             return json_response(card(name))
 
         return Route(f"/admin/models/{{name:path}}/{action}", order, methods=["POST"])
 
     async def profile(request: Request) -> Response:
         if request.method == "DELETE":
-            board.end_profile()
+            registry.end_profile()
             return json_response({"ended": True})
-        asked = _profile_asked(request, board)
-        board.refuse_if_draining()
-        answer = asyncio.ensure_future(board.ask(asked))
+        asked = _profile_asked(request, registry)
+        registry.refuse_if_draining()
+        answer = asyncio.ensure_future(registry.ask(asked))
         while (await asyncio.wait([answer], timeout=0.1))[1]:
             if await request.is_disconnected():
-                board.end_profile(asked.id)
+                registry.end_profile(asked.id)
         return Response(answer.result().trace, media_type="application/json")
 
     return [
@@ -59,13 +59,13 @@ class _ProfileQuery(Struct, forbid_unknown_fields=True):
     torch: bool = False
 
 
-def _profile_asked(request: Request, board: Switchboard) -> Profile:
+def _profile_asked(request: Request, registry: ModelRegistry) -> StartProfile:
     if request.headers.get("content-length", "0") not in ("0", "2"):  # an empty object may pass
         raise RequestError("Give the options in the query, as in /admin/profile?seconds=5.")
     try:
         query = msgspec.convert(dict(request.query_params), _ProfileQuery, strict=False)
     except msgspec.ValidationError as error:
         raise RequestError(f"The query is not valid: {error!s:.200}.") from None
-    if query.torch and not any(each.model.has_logits for each in board.serving.values()):
+    if query.torch and not any(each.model.has_logits for each in registry.serving.values()):
         raise RequestError("`torch` needs a loaded model that is not on the fake device.", "torch")
-    return Profile("", query.seconds, query.torch)
+    return StartProfile("", query.seconds, query.torch)

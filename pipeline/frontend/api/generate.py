@@ -13,7 +13,7 @@ from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody, chat
 from pipeline.frontend.http.handlers import Channel, json_response, post
 from pipeline.frontend.requests.generation import Generation
 from pipeline.frontend.requests.submits import check_ids
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.messages.tokenize import Chat, Ids, Texts
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -43,9 +43,9 @@ class DetokenizeBody(Struct):
     model: str | None = None
 
 
-def plain_routes(board: Switchboard) -> list[Route]:
+def plain_routes(registry: ModelRegistry) -> list[Route]:
     async def generate(body: GenerateBody, tenant: str, channel: Channel) -> Response:
-        served, _ = board.find(body.model)
+        served, _ = registry.find(body.model)
         async with served.generate(body.generation(), tenant) as stream:
             [reply] = await stream.collect()
         texts = {"prompt": body.prompt, "response": reply.text, "finish_reason": reply.finish}
@@ -53,7 +53,7 @@ def plain_routes(board: Switchboard) -> list[Route]:
         return json_response(texts | counts)
 
     async def tokenize(body: ChatBody | CompletionBody, tenant: str, channel: Channel) -> Response:
-        served, _ = board.find(body.model)
+        served, _ = registry.find(body.model)
         if isinstance(body, ChatBody):
             prompt: Chat | Texts = body.chat()
         elif isinstance(body.prompt, str):
@@ -65,12 +65,12 @@ def plain_routes(board: Switchboard) -> list[Route]:
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
     async def detokenize(body: DetokenizeBody, tenant: str, channel: Channel) -> Response:
-        served, _ = board.find(body.model)
+        served, _ = registry.find(body.model)
         check_ids(body.tokens, served.model.architecture.vocab_size, "tokens")
         return json_response({"prompt": (await served.tokenize(Ids(body.tokens), tenant)).text})
 
     async def tokenizer_info(request: Request) -> Response:
-        model = board.find(request.query_params.get("model"))[0].model
+        model = registry.find(request.query_params.get("model"))[0].model
         return json_response({**model.special_tokens, "chat_template": model.chat_template})
 
     return [

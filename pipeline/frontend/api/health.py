@@ -11,7 +11,7 @@ from starlette.routing import Route
 from pipeline.frontend.http.handlers import json_response
 from pipeline.frontend.requests.generation import Generation, Options
 from pipeline.frontend.routing.quota import PROBE
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.messages.tokenize import Texts
 
 ONE_TOKEN = Generation(
@@ -22,40 +22,42 @@ ONE_TOKEN = Generation(
 )
 
 
-def health_routes(board: Switchboard, freeze_timeout: float) -> list[Route]:
+def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]:
     probe: asyncio.Task[str] | None = None
 
     async def ready(request: Request) -> Response:
-        return _verdict("no_model" if board.state == "ok" and not board.serving else board.state)
+        return _verdict(
+            "no_model" if registry.state == "ok" and not registry.serving else registry.state
+        )
 
     async def live(request: Request) -> Response:
         """The supervisor mends everything but itself."""
-        heard = time.monotonic() - board.status_time < freeze_timeout
+        heard = time.monotonic() - registry.status_time < freeze_timeout
         return _verdict("ok" if heard else "unsupervised")
 
     async def one_token(model: str) -> None:
-        async with board.find(model)[0].generate(ONE_TOKEN, PROBE) as stream:
+        async with registry.find(model)[0].generate(ONE_TOKEN, PROBE) as stream:
             await stream.collect()
 
     async def every_model() -> str:
-        results = await asyncio.gather(*map(one_token, board.serving), return_exceptions=True)
-        lost = any(model.lost for model in board.status.models.values())
+        results = await asyncio.gather(*map(one_token, registry.serving), return_exceptions=True)
+        lost = any(model.lost for model in registry.status.models.values())
         return "failing" if lost or any(results) or not results else "ok"
 
     async def generates(request: Request) -> Response:
         """Callers share one probe, so that an open route cannot load the engine."""
         nonlocal probe
-        if board.state != "ok":
-            return _verdict(board.state)
+        if registry.state != "ok":
+            return _verdict(registry.state)
         if not probe or probe.done():
             # In no caller's context, so that its tokens are not counted as that request's.
             probe = asyncio.create_task(every_model(), context=Context())
         own = probe
-        while not own.done() and board.state == "ok":
+        while not own.done() and registry.state == "ok":
             await asyncio.wait([own], timeout=0.1)
             if await request.is_disconnected():
                 break
-        return _verdict(own.result() if own.done() else board.state)
+        return _verdict(own.result() if own.done() else registry.state)
 
     return [
         *(Route(path, ready) for path in ("/health", "/v1/health", "/ping")),

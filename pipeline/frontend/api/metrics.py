@@ -7,26 +7,26 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from pipeline.frontend.http.middleware import Observer
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.http.middleware import MetricsMiddleware
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.planning.limits import BLOCK_SIZE
 from pipeline.telemetry import status_metrics
 
 
 class Metrics(Collector):
-    def __init__(self, board: Switchboard, observer: Observer) -> None:
-        self._board = board
-        self._observer = observer
+    def __init__(self, registry: ModelRegistry, middleware: MetricsMiddleware) -> None:
+        self._registry = registry
+        self._middleware = middleware
 
     def collect(self) -> Iterator[Metric]:
-        board, status = self._board, self._board.status
-        occupancies = {name: served.occupancy for name, served in board.serving.items()}
-        yield from status_metrics.server_readings(status, board.state)
-        yield self._observer.http_requests.family(zeros=False)
-        yield from board.meters.families()
-        yield from status_metrics.model_readings(status, occupancies, BLOCK_SIZE)
-        yield from status_metrics.engine_readings(status)
-        yield from status_metrics.process_readings(status)
+        registry, status = self._registry, self._registry.status
+        occupancies = {name: served.occupancy for name, served in registry.serving.items()}
+        yield from status_metrics.server_metrics(status, registry.state)
+        yield self._middleware.http_requests.family(zeros=False)
+        yield from registry.request_metrics.families()
+        yield from status_metrics.model_metrics(status, occupancies, BLOCK_SIZE)
+        yield from status_metrics.engine_metrics(status)
+        yield from status_metrics.process_metrics(status)
 
     def response(self) -> Response:
         return Response(generate_latest(self), media_type="text/plain; version=0.0.4")

@@ -9,15 +9,15 @@ from pipeline import VERSION
 from pipeline.config import Settings
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES
-from pipeline.frontend.requests.engine_client import Dispatcher
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.requests.engine_client import EngineClient
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.machine import GIB
-from pipeline.messages.status import Process, Status
+from pipeline.messages.status import ProcessStatus, Status
 
 
-def describe(board: Switchboard, settings: Settings, routes: list[Route]) -> Json:
+def describe(registry: ModelRegistry, settings: Settings, routes: list[Route]) -> Json:
     """Of several models, the first that is loaded. /v1/models has them all."""
-    first = next(iter(board.serving.values()), None)
+    first = next(iter(registry.serving.values()), None)
     about = _about(first) if first else {"model": None, "limits": {}}
     about["limits"] |= {
         "max_body_bytes": MAX_BODY_BYTES,
@@ -29,14 +29,14 @@ def describe(board: Switchboard, settings: Settings, routes: list[Route]) -> Jso
     return {
         "name": "neuron-pipeline",
         "version": VERSION,
-        "status": board.state,
+        "status": registry.state,
         **about,
         "routes": [f"{verb} {path}" for verbs, path in paths for verb in sorted(verbs - {"HEAD"})],
     }
 
 
-def describe_status(board: Switchboard, with_totals: bool) -> Json:
-    status = board.status
+def describe_status(registry: ModelRegistry, with_totals: bool) -> Json:
+    status = registry.status
     processes = status.processes if with_totals else list(map(_without_tokens, status.processes))
     load: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for process in processes:
@@ -44,17 +44,17 @@ def describe_status(board: Switchboard, with_totals: bool) -> Json:
             load[process.role].update(process.load)
     models = [describe_model(status, name) for name in status.models]
     running = {"processes": processes, "supervisor": status.supervisor}
-    return {"status": board.state, "models": models, **running, "load": load}
+    return {"status": registry.state, "models": models, **running, "load": load}
 
 
-def _without_tokens(process: Process) -> Process:
+def _without_tokens(process: ProcessStatus) -> ProcessStatus:
     load = {name: value for name, value in process.load.items() if not name.endswith("_tokens")}
     return replace(process, load=load)
 
 
 def describe_model(status: Status, name: str) -> Json:
     model = status.models[name]
-    replicas = status.copies[model.serving].replicas if model.serving else []
+    replicas = status.instances[model.serving].replicas if model.serving else []
     return {
         "name": name,
         "state": model.state,
@@ -63,12 +63,12 @@ def describe_model(status: Status, name: str) -> Json:
     }
 
 
-def _about(served: Dispatcher) -> Json:
+def _about(served: EngineClient) -> Json:
     model, settings = served.model, served.settings
     return {
         "model": model.names[0],
         "system_fingerprint": served.fingerprint,
-        "tool_format": model.markup.family,
+        "tool_format": model.chat_format.family,
         "device": settings.device,
         "limits": {
             "max_model_len": served.capacity.max_model_len,

@@ -13,7 +13,7 @@ from pipeline.frontend.api.common.chat import Json, as_json
 from pipeline.frontend.http.handlers import Channel, json_response, post
 from pipeline.frontend.requests.generation import Generation, Options
 from pipeline.frontend.requests.stream import Event
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.messages.tokenize import Fork, Questions
 
 Content = str | Json | list[Any]
@@ -27,7 +27,7 @@ class _Question(Struct, tag_field="type", kw_only=True):
         """What the model would write, each with its meaning."""
         raise NotImplementedError
 
-    def answer(self, chances: list[float]) -> Json:
+    def answer(self, probabilities: list[float]) -> Json:
         raise NotImplementedError
 
     def text(self) -> str:
@@ -51,8 +51,8 @@ class Noul(_Question, tag="noul"):
         criteria = self.criteria or _YesAndNo()
         return {"Yes": criteria.true, "No": criteria.false}
 
-    def answer(self, chances: list[float]) -> Json:
-        return {"type": "noul", "noul": chances[0]}
+    def answer(self, probabilities: list[float]) -> Json:
+        return {"type": "noul", "noul": probabilities[0]}
 
 
 class Choice(_Question, tag="choice"):
@@ -61,13 +61,16 @@ class Choice(_Question, tag="choice"):
     def options(self) -> dict[str, Content | None]:
         return self.criteria
 
-    def answer(self, chances: list[float]) -> Json:
-        by_label, even = dict(zip(self.criteria, chances, strict=True)), 1 / len(chances)
+    def answer(self, probabilities: list[float]) -> Json:
+        by_label, even = (
+            dict(zip(self.criteria, probabilities, strict=True)),
+            1 / len(probabilities),
+        )
         return {
             "type": "choice",
             "choice": max(by_label, key=by_label.__getitem__),
             "probabilities": by_label,
-            "confidence": max(0.0, (max(chances) - even) / (1 - even)),
+            "confidence": max(0.0, (max(probabilities) - even) / (1 - even)),
         }
 
 
@@ -77,15 +80,15 @@ class Score(_Question, tag="score"):
     def options(self) -> dict[str, Content | None]:
         return {str(level): meaning for level, meaning in enumerate(self.criteria)}
 
-    def answer(self, chances: list[float]) -> Json:
-        levels, likeliest = range(len(chances)), chances.index(max(chances))
-        spread = sum(chances[level] * abs(level - likeliest) for level in levels)
+    def answer(self, probabilities: list[float]) -> Json:
+        levels, likeliest = range(len(probabilities)), probabilities.index(max(probabilities))
+        spread = sum(probabilities[level] * abs(level - likeliest) for level in levels)
         even_spread = sum(abs(level - levels[-1] / 2) for level in levels) / len(levels)
         return {
             "type": "score",
-            "score": sum(level * chances[level] for level in levels),
+            "score": sum(level * probabilities[level] for level in levels),
             "legend": self.options(),
-            "probabilities": dict(zip(self.options(), chances, strict=True)),
+            "probabilities": dict(zip(self.options(), probabilities, strict=True)),
             "confidence": max(0.0, 1 - spread / even_spread) if even_spread else 1.0,
         }
 
@@ -98,9 +101,9 @@ class Body(Struct):
     prompt_cache_key: chat.Label | None = None
 
 
-def systemone_routes(board: Switchboard) -> list[Route]:
+def systemone_routes(registry: ModelRegistry) -> list[Route]:
     async def decide(body: Body, tenant: str, channel: Channel) -> Response:
-        served, name = board.find(body.model)
+        served, name = registry.find(body.model)
         model = served.model
         if not (model.has_logits and model.eos_token_ids):
             raise RequestError("Questions need a model with logits and an end token.", "model")
@@ -119,12 +122,12 @@ def systemone_routes(board: Switchboard) -> list[Route]:
             events = await stream.collect()
         if not all(event.scores for event in events):
             raise RequestError("The questions took longer than --request-timeout.", status=504)
-        chances = [[1.0] * len(labels) for _, labels in asked]
+        probabilities = [[1.0] * len(labels) for _, labels in asked]
         for fork, event in zip(stream.tokenized.forks, events, strict=True):
-            _follow(fork, event, chances[fork.question])
+            _follow(fork, event, probabilities[fork.question])
         answers = (
-            question.answer([chance / sum(own) for chance in own])
-            for question, own in zip(questions, chances, strict=True)
+            question.answer([probability / sum(own) for probability in own])
+            for question, own in zip(questions, probabilities, strict=True)
         )
         reply = {"model": name, "answers": dict(zip(body.questions, answers, strict=True))}
         usage = {"input_tokens": stream.prompt_tokens, "output_tokens": 0}
@@ -134,13 +137,13 @@ def systemone_routes(board: Switchboard) -> list[Route]:
     return [post("/v1/systemone", Body, decide)]
 
 
-def _follow(fork: Fork, event: Event, chances: list[float]) -> None:
+def _follow(fork: Fork, event: Event, probabilities: list[float]) -> None:
     """Multiplies each option's chance by that of its branch, among the branches."""
     logprobs = [logprob for _, logprob in event.scores[0].top]
     weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
     for options, weight in zip(fork.branches.values(), weights, strict=True):
         for option in options:
-            chances[option] *= weight / sum(weights)
+            probabilities[option] *= weight / sum(weights)
 
 
 def _text(content: object) -> str:

@@ -10,7 +10,7 @@ import zstandard
 from starlette.requests import Request
 
 from pipeline.errors import RequestError, too_many_requests
-from pipeline.frontend.context import this_visit
+from pipeline.frontend.context import current_context
 from pipeline.frontend.http.json_limits import check_shape
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large, yield_to_streams
 
@@ -31,12 +31,12 @@ class BodyBudget:
     @asynccontextmanager
     async def reading(self, request: Request) -> AsyncIterator[bytearray]:
         """Gives the body's JSON, whose shape is within the limits. Raises RequestError."""
-        visit, tenant = this_visit(), request.user
+        request_context, tenant = current_context(), request.user
         try:
             yield await self._read(request)
         finally:
-            self._total -= visit.body_bytes
-            self._by_tenant[tenant] -= visit.body_bytes
+            self._total -= request_context.body_bytes
+            self._by_tenant[tenant] -= request_context.body_bytes
 
     async def _read(self, request: Request) -> bytearray:
         _check_size(int(request.headers.get("content-length", 0)))
@@ -62,15 +62,15 @@ class BodyBudget:
 
     def take(self, size: int, tenant: str) -> None:
         """Counts more bytes for the current request, such as stored ones that it refers to."""
-        visit, limit = this_visit(), BUDGET_BYTES
+        request_context, limit = current_context(), BUDGET_BYTES
         if self._by_tenant[tenant] + size <= MAX_BODY_BYTES:
             limit += 2 * RESERVE_BYTES
-        elif visit.body_bytes + size <= LARGE_BYTES:
+        elif request_context.body_bytes + size <= LARGE_BYTES:
             limit += RESERVE_BYTES
         if size > 0 and self._total + size > limit:
             message = f"Open requests' bodies are over the limit of {BUDGET_BYTES >> 20} MiB."
             raise too_many_requests(message, "memory_full", 1)
-        visit.body_bytes += size
+        request_context.body_bytes += size
         self._total += size
         self._by_tenant[tenant] += size
 

@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.api.openai.replies import error_body
-from pipeline.frontend.context import Visit
+from pipeline.frontend.context import RequestContext
 from pipeline.frontend.http.client_limits import UNSENT_BUDGET_BYTES, OpenFiles
 from pipeline.frontend.http.writes import Writes
 from pipeline.frontend.requests.stream import WriteNow
@@ -41,7 +41,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def unsent_bytes(self) -> int:
-        stream = (visit := self._visit) and visit.stream
+        stream = (request_context := self._request_context) and request_context.stream
         return self.transport.get_write_buffer_size() + (stream.unread_bytes if stream else 0)
 
     @property
@@ -49,7 +49,7 @@ class Connection(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     @property
-    def _visit(self) -> Visit | None:
+    def _request_context(self) -> RequestContext | None:
         return cast(Scope, self.cycle.scope).get("visit") if self._replying else None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -74,13 +74,17 @@ class Connection(HttpToolsProtocol):
 
     def cut_off(self) -> None:
         """Frees what it has not sent. A client that is keeping up is told why."""
-        visit = self._visit
-        if visit and visit.stream and not self.transport.get_write_buffer_size():
+        request_context = self._request_context
+        if (
+            request_context
+            and request_context.stream
+            and not self.transport.get_write_buffer_size()
+        ):
             message = f"Unsent replies are over the limit of {UNSENT_BUDGET_BYTES >> 20} MiB."
-            visit.stream.fail(too_many_requests(message, "memory_full", 1))
+            request_context.stream.fail(too_many_requests(message, "memory_full", 1))
             return
-        if visit:
-            visit.too_slow = True
+        if request_context:
+            request_context.too_slow = True
         self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -174,8 +178,8 @@ class Connection(HttpToolsProtocol):
         answered = self.cycle and self.cycle.response_started and (self._in_body or self._replying)
         if not answered and (regardless or self._in_body or self._header_bytes):
             error = RequestError(message, status=status)
-            if visit := self._visit:
-                visit.status, visit.error = status, error
+            if request_context := self._request_context:
+                request_context.status, request_context.error = status, error
             else:
                 Connection.note_refusal(error)
             body = msgspec.json.encode(error_body(error))

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from pipeline.frontend.http.bodies import budget
-from pipeline.frontend.http.parsing import Shape, parse
+from pipeline.frontend.http.parsing import BodyType, parse
 from pipeline.frontend.requests.stream import Stream, WriteNow, single_line
 from pipeline.frontend.yielding import yield_if_large
 
@@ -49,9 +49,9 @@ def new_id(prefix: str) -> str:
 Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
 
 
-def post(path: str, shape: Shape[Body], handler: Handler[Body]) -> Route:
+def post(path: str, body_type: BodyType[Body], handler: Handler[Body]) -> Route:
     """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
-    return Route(path, Cancellable(shape, handler), methods=["POST"])
+    return Route(path, Cancellable(body_type, handler), methods=["POST"])
 
 
 async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
@@ -78,14 +78,14 @@ class Cancellable(Generic[Body]):
     uvicorn drops writes to a closed connection silently, so only `receive` can tell.
     """
 
-    def __init__(self, shape: Shape[Body], handler: Handler[Body]) -> None:
-        self._shape = shape
+    def __init__(self, body_type: BodyType[Body], handler: Handler[Body]) -> None:
+        self._body_type = body_type
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             async with budget.reading(Request(scope, receive)) as raw:
-                body = await parse(raw, self._shape)
+                body = await parse(raw, self._body_type)
                 del raw  # a stream can last long
                 await yield_if_large()
                 await self._handle(body, scope, receive, send)

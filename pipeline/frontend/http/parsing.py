@@ -15,19 +15,19 @@ from pipeline.telemetry.spans import recorder
 T = TypeVar("T")
 Fields = dict[str, msgspec.Raw]
 # A body's struct, or a function that picks one by the body's fields.
-Shape = type[T] | Callable[[Fields], type[T]]
+BodyType = type[T] | Callable[[Fields], type[T]]
 
 _FLOAT_FOR_INTEGER = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
 
 
-async def parse(raw: bytes | bytearray, shape: Shape[T]) -> T:
+async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
     """The body, which must have passed `check_shape`. Raises RequestError."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
     try:
         await yield_if_large()
         fields = msgspec.json.decode(raw, type=Fields)
-        struct = cast(type[T], shape if isinstance(shape, type) else shape(fields))
+        struct = cast(type[T], body_type if isinstance(body_type, type) else body_type(fields))
         known = cast(type[msgspec.Struct], struct).__struct_fields__
         check_unknown_fields(fields, known)
         try:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from pipeline.errors import RequestError
 from pipeline.messages.base import Role
-from pipeline.messages.control import Replaced
+from pipeline.messages.control import ProcessReplaced
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 WEIGHT_FROM_OUTSIDE = 0.2
 
 
-class Suspicion:
+class CrashHistory:
     """Caught in two deaths with no progress between, a request is tried alone.
 
     If it then dies twice at the same position, it is the cause.
@@ -25,9 +25,9 @@ class Suspicion:
         self._delivered = -1  # the tokens that its client had then
         self._deaths_alone: defaultdict[tuple[Role, int], float] = defaultdict(float)
 
-    def convicts(self, death: Replaced, position: int, delivered: int = 0) -> bool:
+    def convicts(self, death: ProcessReplaced, position: int, delivered: int = 0) -> bool:
         """Records a death."""
-        if self.on_trial and len(death.in_hand) == 1:
+        if self.on_trial and len(death.in_flight) == 1:
             place = death.role, position
             self._deaths_alone[place] += WEIGHT_FROM_OUTSIDE if death.from_outside else 1
             if round(self._deaths_alone[place], 3) >= 2:

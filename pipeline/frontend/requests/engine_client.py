@@ -12,25 +12,25 @@ import msgspec
 
 from pipeline.config import Settings
 from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large, unexpected_failure
-from pipeline.frontend.context import this_visit
+from pipeline.frontend.context import current_context
 from pipeline.frontend.requests.generation import Generation
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.requests.submits import check_ids, make_submits
 from pipeline.frontend.requests.tokenizer_pool import TokenizerPool
-from pipeline.frontend.requests.tracker import Entry, Journal
+from pipeline.frontend.requests.tracker import RequestTracker, SequenceState
 from pipeline.frontend.routing.admission import Admission, Ticket
 from pipeline.frontend.routing.replicas import Replicas
 from pipeline.frontend.routing.router import Router
 from pipeline.frontend.yielding import yield_if_large
 from pipeline.ipc.stage import SUPERVISOR
 from pipeline.messages.base import Message, request_id
-from pipeline.messages.control import Broken, Replaced
+from pipeline.messages.control import InstanceFailed, ProcessReplaced
 from pipeline.messages.outputs import Delta
 from pipeline.messages.requests import Submit
-from pipeline.messages.status import Capacity, CopyStatus
+from pipeline.messages.status import Capacity, InstanceStatus
 from pipeline.messages.tokenize import Chat, Ids, Texts, Tokenize, Tokenized
-from pipeline.planning.model_info import Model
-from pipeline.telemetry.request_metrics import Meters
+from pipeline.planning.model_info import ModelInfo
+from pipeline.telemetry.request_metrics import RequestMetrics
 from pipeline.telemetry.status_metrics import Occupancy
 
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
@@ -44,17 +44,17 @@ FAILURES = {
 }
 
 
-class Dispatcher:
+class EngineClient:
     def __init__(
         self,
         frontend: str,
-        copy: int,
-        model: Model,
+        instance: int,
+        model: ModelInfo,
         capacity: Capacity,
         settings: Settings,
         admission: Admission,
         router: Router,
-        meters: Meters,
+        request_metrics: RequestMetrics,
         send: Callable[[str, Message], None],
     ) -> None:
         self.model = model
@@ -62,26 +62,30 @@ class Dispatcher:
         self.settings = settings
         digest = hashlib.sha256(f"{model.fingerprint} {capacity.arithmetic}".encode())
         self.fingerprint = f"fp_{digest.hexdigest()[:12]}"  # of the model and the engine's kernels
-        self._frontend, self._copy = frontend, copy
+        self._frontend, self._instance = frontend, instance
         self._admission = admission
         self._send = send
         self._serials = itertools.count()
         self._streams: set[Stream] = set()
-        self._replicas = Replicas(router, copy, capacity)
+        self._replicas = Replicas(router, instance, capacity)
         self.tokenizers = TokenizerPool(send)
-        observe_gap = partial(meters.gaps.observe, model.names[0])
-        self.journal = Journal(self._replicas, send, self._new_id, self._deliver, observe_gap)
+        observe_gap = partial(request_metrics.gaps.observe, model.names[0])
+        self.tracker = RequestTracker(
+            self._replicas, send, self._new_id, self._deliver, observe_gap
+        )
 
     @property
-    def seats(self) -> int:
+    def max_running(self) -> int:
         """How many choices can run at once. None can while it is recovering."""
         replicas = len(self._replicas.flowing()) if self.tokenizers.workers else 0
         return replicas * self.capacity.max_num_seqs
 
     @property
     def occupancy(self) -> Occupancy:
-        seats = self.seats
-        return Occupancy(self._admission.open, max(0, self._admission.waiting(seats)), seats)
+        max_running = self.max_running
+        return Occupancy(
+            self._admission.open, max(0, self._admission.waiting(max_running)), max_running
+        )
 
     @property
     def busy(self) -> bool:
@@ -91,14 +95,14 @@ class Dispatcher:
     @asynccontextmanager
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
-        context, visit = self.capacity.max_model_len, this_visit()
-        visit.has_output = not generation.asks_questions
+        context, request_context = self.capacity.max_model_len, current_context()
+        request_context.has_output = not generation.asks_questions
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
-        entries: list[Entry] = []
+        entries: list[SequenceState] = []
         with self._admitted(tenant, stream) as ticket, ExitStack() as cleanup:
-            visit.stream, visit.admitted = stream, time.monotonic()
-            cleanup.callback(self.journal.remove, entries)
+            request_context.stream, request_context.admitted = stream, time.monotonic()
+            cleanup.callback(self.tracker.remove, entries)
             cleanup.enter_context(stream.keeping_alive())
             limits = generation.options.timeout, self.settings.request_timeout
             if timeout := min(filter(None, limits), default=None):
@@ -107,7 +111,7 @@ class Dispatcher:
                     cleanup.callback(later(seconds, self._expire, stream, entries, at_once).cancel)
 
             tokenized = stream.tokenized = await self._prepare(generation, context, ticket)
-            visit.tokenized = time.monotonic()
+            request_context.tokenized = time.monotonic()
             await self._check_echo(generation, tokenized, ticket)
             await yield_if_large()
             salt = generation.options.salt("" if self.settings.share_prefix_cache else tenant)
@@ -117,10 +121,10 @@ class Dispatcher:
             self._charge(generation, submits, ticket)
             budget = generation.reasoning_budget if tokenized.reasoning_end else None
             entries += (
-                Entry(submit, ticket, index, earlier_id=tokenized.id, reasoning_left=budget)
+                SequenceState(submit, ticket, index, earlier_id=tokenized.id, reasoning_left=budget)
                 for index, submit in enumerate(submits)
             )
-            self.journal.add(entries)
+            self.tracker.add(entries)
             if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
                 # It can still expire, or lose its place in the queue to another key. Clients retry
                 # a 504 or a 429 only if that is the reply's status.
@@ -169,22 +173,22 @@ class Dispatcher:
                 error.message = f"The prompt is too long to count: the limit is {limit} tokens."
             raise
 
-    def use(self, status: CopyStatus) -> None:
+    def use(self, status: InstanceStatus) -> None:
         self.tokenizers.use(status.tokenizers)
-        self.journal.use(status.replicas)
+        self.tracker.use(status.replicas)
 
-    def bury(self, death: Replaced) -> None:
+    def on_process_death(self, death: ProcessReplaced) -> None:
         """The dead process may be another copy's."""
         if death.role == "tokenizer":
-            self.tokenizers.bury(death)
+            self.tokenizers.on_process_death(death)
         elif death.role in ("engine", "detokenizer"):
-            self.journal.interrupt(death)
-            if self.journal.broken:
-                self._send(SUPERVISOR, Broken(self._frontend, self._copy))
+            self.tracker.interrupt(death)
+            if self.tracker.broken:
+                self._send(SUPERVISOR, InstanceFailed(self._frontend, self._instance))
 
     def close(self) -> None:
         """Its processes are gone. If it still has requests, that is because it has failed."""
-        self.journal.close()
+        self.tracker.close()
         for stream in self._streams:
             if stream.unfinished:
                 stream.fail(
@@ -193,7 +197,7 @@ class Dispatcher:
 
     @contextmanager
     def _admitted(self, tenant: str, stream: Stream) -> Iterator[Ticket]:
-        ticket = self._admission.enter(tenant, stream, self.seats)
+        ticket = self._admission.enter(tenant, stream, self.max_running)
         self._streams.add(stream)
         try:
             yield ticket
@@ -212,15 +216,15 @@ class Dispatcher:
             tokenized.prompts = prompts
         return tokenized
 
-    def _expire(self, stream: Stream, entries: list[Entry], at_once: bool) -> None:
+    def _expire(self, stream: Stream, entries: list[SequenceState], at_once: bool) -> None:
         stream.timed_out |= stream.unfinished > 0
         if stream.begun:
-            self.journal.expire(entries, at_once)
+            self.tracker.expire(entries, at_once)
         else:
             message = "The request timed out before its first token."
             stream.fail(RequestError(message, status=504, code="timeout"))
 
-    def _deliver(self, entry: Entry, delta: Delta) -> None:
+    def _deliver(self, entry: SequenceState, delta: Delta) -> None:
         ticket = entry.ticket
         if not entry.output:
             self._admission.start_choice(ticket)
@@ -234,4 +238,4 @@ class Dispatcher:
             ticket.stream.put(entry.index, delta)
 
     def _new_id(self) -> str:
-        return request_id(self._frontend, self._copy, next(self._serials))
+        return request_id(self._frontend, self._instance, next(self._serials))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large
 from pipeline.messages.base import FinishReason
-from pipeline.messages.outputs import Delta, Part, ScoredPiece, merge_parts
+from pipeline.messages.outputs import Delta, Part, PieceLogprobs, merge_parts
 from pipeline.messages.tokenize import Tokenized
 
 # Unread pieces of text are joined at this many, since each costs far more than its characters.
@@ -38,7 +38,7 @@ class Event(NamedTuple):
     choice: int
     parts: list[Part]
     finish: FinishReason | None
-    scores: Sequence[ScoredPiece] = ()
+    scores: Sequence[PieceLogprobs] = ()
     stop_string: str | None = None
 
     @property
@@ -61,9 +61,9 @@ class Usage(NamedTuple):
 @dataclass(slots=True)
 class _Choice:
     parts: list[Part] = field(default_factory=list)  # unread, as are the scores
-    scores: list[ScoredPiece] = field(default_factory=list)
+    scores: list[PieceLogprobs] = field(default_factory=list)
     # The scores of tokens that are not known to be in the answer's text, by their offsets.
-    undecided: dict[int, ScoredPiece] = field(default_factory=dict)
+    undecided: dict[int, PieceLogprobs] = field(default_factory=dict)
     merged: int = 0  # how many of the parts have been
     text_bytes: int = 0  # of the parts
     logprobs: int = 0  # the entries in the scores

@@ -10,9 +10,9 @@ from pipeline.errors import RequestError, context_overflow
 from pipeline.frontend.requests.generation import Generation
 from pipeline.frontend.requests.stream import MAX_LOGPROBS, too_many_logprobs
 from pipeline.frontend.routing.quota import PROBE
-from pipeline.messages.requests import Echo, Parsing, Sampling, Submit, TextOptions
+from pipeline.messages.requests import Echo, Parsing, SamplingParams, Submit, TextOptions
 from pipeline.messages.tokenize import Texts, Tokenized
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 T = TypeVar("T")
 
@@ -21,11 +21,16 @@ RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 def make_submits(
-    generation: Generation, tokenized: Tokenized, model: Model, context: int, tenant: str, salt: str
+    generation: Generation,
+    tokenized: Tokenized,
+    model: ModelInfo,
+    context: int,
+    tenant: str,
+    salt: str,
 ) -> list[Submit]:
     """One for each choice. The journal gives them their ids."""
-    submits, chat, markup = [], generation.chat, model.markup
-    opening = markup.tokens.get(markup.calls.opening)
+    submits, chat, chat_format = [], generation.chat, model.chat_format
+    opening = chat_format.tokens.get(chat_format.calls.opening)
     banned = {opening: BAN} if opening and chat and chat.restricted and not chat.tools else {}
     for index, ids in enumerate(tokenized.prompts):
         choices = admit(generation, ids, model, context)
@@ -74,7 +79,7 @@ def _check_scores(submits: list[Submit]) -> None:
     """One choice is let in if its prompt fits, since few run to their limit."""
     several = len(submits) > 1
     entries = sum(
-        (len(each.prompt) * sampling.score_prompt + several * sampling.max_tokens)
+        (len(each.prompt) * sampling.prompt_logprobs + several * sampling.max_tokens)
         * (1 + sampling.logprobs)
         for each in submits
         if (sampling := each.sampling).logprobs is not None
@@ -83,7 +88,9 @@ def _check_scores(submits: list[Submit]) -> None:
         raise too_many_logprobs()
 
 
-def admit(generation: Generation, prompt: list[int], model: Model, context: int) -> list[Sampling]:
+def admit(
+    generation: Generation, prompt: list[int], model: ModelInfo, context: int
+) -> list[SamplingParams]:
     """The sampling for each of one prompt's choices. Nothing unchecked reaches the engine."""
     options, defaults = generation.options, model.defaults
     vocab_size = model.architecture.vocab_size
@@ -103,7 +110,7 @@ def admit(generation: Generation, prompt: list[int], model: Model, context: int)
     given_seed = None if options.seed == RANDOM_SEED else options.seed
     seed = _first(given_seed, None, secrets.randbits(64) if temperature else 0)
     return [
-        Sampling(
+        SamplingParams(
             max_tokens=max_tokens,
             min_tokens=min_tokens,
             temperature=temperature,
@@ -117,7 +124,7 @@ def admit(generation: Generation, prompt: list[int], model: Model, context: int)
             logit_bias=bias,
             stop_token_ids=stop_ids if options.ignore_eos else stop_ids | model.eos_token_ids,
             logprobs=generation.logprobs,
-            score_prompt=generation.echo and generation.logprobs is not None,
+            prompt_logprobs=generation.echo and generation.logprobs is not None,
             rules=model.rules,
         )
         for choice in range(options.n or 1)

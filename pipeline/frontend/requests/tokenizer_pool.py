@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pipeline.frontend.requests.crash_isolation import Suspicion, keeps_crashing
+from pipeline.frontend.requests.crash_isolation import CrashHistory, keeps_crashing
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.yielding import yield_if_large
 from pipeline.messages.base import Message
-from pipeline.messages.control import Replaced
+from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.requests import Abort
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
@@ -24,7 +24,7 @@ class _Job:
     stream: Stream
     worker: str | None = None
     answer: Tokenized | None = None
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    crashes: CrashHistory = field(default_factory=CrashHistory)
 
 
 class TokenizerPool:
@@ -68,12 +68,12 @@ class TokenizerPool:
             for job in self._jobs.values():
                 self._assign(job)
 
-    def bury(self, death: Replaced) -> None:
+    def on_process_death(self, death: ProcessReplaced) -> None:
         self._backlog.pop(death.dead, None)
         lost = {id: job for id, job in self._jobs.items() if job.worker == death.dead}
         for id, job in lost.items():
             job.worker = None
-            if id in death.in_hand and job.suspicion.convicts(death, 0):
+            if id in death.in_flight and job.crashes.convicts(death, 0):
                 del self._jobs[id]
                 job.stream.fail(keeps_crashing(id, "tokenizer"))
         self.use([worker for worker in self.workers if worker != death.dead])
@@ -81,7 +81,7 @@ class TokenizerPool:
     def _assign(self, job: _Job) -> None:
         if job.worker or not self.workers:
             return
-        risky = job.message.size > LARGE or job.suspicion.on_trial
+        risky = job.message.size > LARGE or job.crashes.on_trial
         job.worker = min(self.workers[risky:] or self.workers, key=self._backlog.__getitem__)
         self._backlog[job.worker] += 1 + job.message.size
         self._send(job.worker, job.message)

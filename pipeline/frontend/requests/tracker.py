@@ -12,28 +12,28 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.errors import RequestError, unexpected_failure
-from pipeline.frontend.requests.crash_isolation import Suspicion, keeps_crashing
+from pipeline.frontend.requests.crash_isolation import CrashHistory, keeps_crashing
 from pipeline.frontend.routing.admission import Ticket
 from pipeline.frontend.routing.replicas import Replicas
 from pipeline.messages.base import FinishReason, Message
-from pipeline.messages.control import Replaced
+from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.outputs import Delta
-from pipeline.messages.requests import Abort, Sampling, Sibling, Submit, TextOptions
-from pipeline.messages.status import Replica
+from pipeline.messages.requests import Abort, SamplingParams, Sibling, Submit, TextOptions
+from pipeline.messages.status import ReplicaStatus
 from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
 
 # Before a request is blamed, this must get through.
 CONTROL = Submit(
-    "", [0], Sampling(max_tokens=1), msgspec.Raw(msgspec.msgpack.encode(TextOptions()))
+    "", [0], SamplingParams(max_tokens=1), msgspec.Raw(msgspec.msgpack.encode(TextOptions()))
 )
 
 _arrivals = itertools.count()
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class SequenceState:
     submit: Submit
     ticket: Ticket
     index: int  # among the request's choices
@@ -44,12 +44,12 @@ class Entry:
     heard_at: float = 0.0  # of its latest token
     ending: bool = False  # its time is up
     reasoning_left: int | None = None  # tokens, if the request has a budget for them
-    suspicion: Suspicion | None = None
+    crashes: CrashHistory | None = None
     acquitted: bool = False
     arrival: int = field(default_factory=_arrivals.__next__)
 
 
-class Journal:
+class RequestTracker:
     """An entry is live in an engine, or held here. One on trial has its engine to itself."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Journal:
         replicas: Replicas,
         send: Callable[[str, Message], None],
         new_id: Callable[[], str],
-        deliver: Callable[[Entry, Delta], None],
+        deliver: Callable[[SequenceState, Delta], None],
         observe_gap: Callable[[float, int], None],
     ) -> None:
         self._replicas = replicas
@@ -65,11 +65,11 @@ class Journal:
         self._observe_gap = observe_gap
         self._send = send
         self._new_id = new_id
-        self._live: dict[str, Entry] = {}
-        self._held: dict[Entry, None] = {}
-        self._on_trial: dict[Entry, None] = {}
+        self._live: dict[str, SequenceState] = {}
+        self._held: dict[SequenceState, None] = {}
+        self._on_trial: dict[SequenceState, None] = {}
         # By the control that each waits for:
-        self._verdicts: dict[Entry, tuple[Entry, RequestError]] = {}
+        self._verdicts: dict[SequenceState, tuple[SequenceState, RequestError]] = {}
         self._faulty: set[int] = set()  # the replicas that even the control has crashed
 
     def __len__(self) -> int:
@@ -79,16 +79,16 @@ class Journal:
     def broken(self) -> bool:
         return 0 < len(self._replicas.all) == len(self._faulty)
 
-    def add(self, entries: list[Entry]) -> None:
+    def add(self, entries: list[SequenceState]) -> None:
         self._held |= dict.fromkeys(entries)
         self._dispatch()
 
-    def remove(self, entries: list[Entry]) -> None:
+    def remove(self, entries: list[SequenceState]) -> None:
         for entry in entries:
             self._drop(entry)
         self._dispatch()
 
-    def expire(self, entries: list[Entry], at_once: bool = False) -> None:
+    def expire(self, entries: list[SequenceState], at_once: bool = False) -> None:
         """Through the engine if it can be, so that the detokenizer lets go of what it holds."""
         for entry in entries:
             entry.ending = True
@@ -111,7 +111,7 @@ class Journal:
                     continue
                 reservation.tokens -= 1
             try:
-                special = delta.finish or delta.reasoning or entry.suspicion or not entry.output
+                special = delta.finish or delta.reasoning or entry.crashes or not entry.output
                 if special or delta.token is None:
                     self._record(entry, delta)
                 else:  # in mid-stream, which is most of a frontend's work
@@ -124,7 +124,7 @@ class Journal:
             if moment:
                 self._observe_gap(now - moment, count)
 
-    def _record(self, entry: Entry, delta: Delta) -> None:
+    def _record(self, entry: SequenceState, delta: Delta) -> None:
         if entry.submit is CONTROL:
             accused, verdict = self._verdicts.pop(entry)
             accused.ticket.stream.fail(verdict)
@@ -138,14 +138,14 @@ class Journal:
             self.remove([entry])
         elif delta.token is not None:
             entry.output.append(delta.token)
-            if entry.suspicion and entry in self._on_trial:
-                self._judge(entry, entry.suspicion)
+            if entry.crashes and entry in self._on_trial:
+                self._judge(entry, entry.crashes)
             if delta.reasoning == "open" and entry.reasoning_left is not None:
                 entry.reasoning_left -= 1
                 if entry.reasoning_left <= 0:
                     self._close_reasoning(entry)
 
-    def _reserve_more(self, entry: Entry) -> bool:
+    def _reserve_more(self, entry: SequenceState) -> bool:
         """False, having ended the choice, if its key's rate limit allows no more output."""
         if entry.submit is CONTROL or entry.ticket.reservation.extend():
             return True
@@ -153,7 +153,7 @@ class Journal:
         self._dispatch()
         return False
 
-    def _close_reasoning(self, entry: Entry) -> None:
+    def _close_reasoning(self, entry: SequenceState) -> None:
         """Submits it again, with the tokens that end the reasoning as if the model wrote them."""
         stream, entry.reasoning_left = entry.ticket.stream, None
         ending = stream.tokenized.reasoning_end
@@ -167,12 +167,12 @@ class Journal:
             stream.reasoning_tokens += len(ending)
         self._dispatch()
 
-    def _end(self, entry: Entry, finish: FinishReason) -> None:
+    def _end(self, entry: SequenceState, finish: FinishReason) -> None:
         """Without the engine, so text that the detokenizer holds back is not sent."""
         self._drop(entry)
         self._deliver(entry, Delta("", None, [], 0, finish))
 
-    def use(self, states: list[Replica]) -> None:
+    def use(self, states: list[ReplicaStatus]) -> None:
         """Called with every status, since other frontends' trials begin and end unannounced."""
         replicas = self._replicas
         replicas.all = list(states)
@@ -181,16 +181,16 @@ class Journal:
         self._clear_courts()
         self._dispatch()
 
-    def interrupt(self, death: Replaced) -> None:
+    def interrupt(self, death: ProcessReplaced) -> None:
         if (replica := self._replicas.lose(death.dead)) is None:
             return
         live = {id: entry for id, entry in self._live.items() if entry.replica == replica}
         for entry in live.values():
             self._hold(entry)
-        if death.role == "engine" and not (death.in_hand or death.from_outside):
+        if death.role == "engine" and not (death.in_flight or death.from_outside):
             # Between steps, any of its requests could have been the cause.
-            death = replace(death, in_hand={id: len(each.output) for id, each in live.items()})
-        for id in death.in_hand:
+            death = replace(death, in_flight={id: len(each.output) for id, each in live.items()})
+        for id in death.in_flight:
             if id in live:
                 self._suspect(id, live[id], death)
         if self._on_trial and self._replicas.court is None:
@@ -202,21 +202,21 @@ class Journal:
         for entry in [*self._live.values(), *self._held]:
             self._drop(entry)
 
-    def _suspect(self, id: str, entry: Entry, death: Replaced) -> None:
-        suspicion = entry.suspicion = entry.suspicion or Suspicion()
-        if not suspicion.convicts(death, death.in_hand[id], len(entry.output)):
-            if suspicion.on_trial:
+    def _suspect(self, id: str, entry: SequenceState, death: ProcessReplaced) -> None:
+        crashes = entry.crashes = entry.crashes or CrashHistory()
+        if not crashes.convicts(death, death.in_flight[id], len(entry.output)):
+            if crashes.on_trial:
                 self._on_trial[entry] = None
-                if entry.acquitted and len(death.in_hand) > 1 and not death.from_outside:
+                if entry.acquitted and len(death.in_flight) > 1 and not death.from_outside:
                     # It ran alone, so the batch is the cause, as when that runs out of memory.
-                    self._replicas.limit_batches(len(death.in_hand) // 2)
+                    self._replicas.limit_batches(len(death.in_flight) // 2)
         elif entry.submit is not CONTROL:
-            control = Entry(CONTROL, entry.ticket, 0, suspicion=Suspicion(on_trial=True))
+            control = SequenceState(CONTROL, entry.ticket, 0, crashes=CrashHistory(on_trial=True))
             self._verdicts[control] = entry, keeps_crashing(id, death.role)
             self._held[control] = None
             self._on_trial = {control: None} | self._on_trial
         else:  # the replica is at fault, so the accused is tried afresh on another
-            self._verdicts.pop(entry)[0].suspicion = Suspicion(on_trial=True)
+            self._verdicts.pop(entry)[0].crashes = CrashHistory(on_trial=True)
             self._faulty.add(entry.replica)
             self._drop(entry)
             others = set(range(len(self._replicas.all))) - self._faulty
@@ -224,9 +224,9 @@ class Journal:
                 min(others, default=entry.replica) if self._on_trial else None
             )
 
-    def _judge(self, entry: Entry, suspicion: Suspicion) -> None:
-        if len(entry.output) > suspicion.position:  # it is past where the stage died
-            entry.suspicion, entry.acquitted = None, True
+    def _judge(self, entry: SequenceState, crashes: CrashHistory) -> None:
+        if len(entry.output) > crashes.position:  # it is past where the stage died
+            entry.crashes, entry.acquitted = None, True
             self._faulty.clear()
             self._end_trial(entry)
             self._clear_courts()
@@ -251,7 +251,7 @@ class Journal:
         if not self._replicas.flowing():
             return
         # A prompt's choices share its text options, which tells them from all others.
-        groups: defaultdict[tuple[int, int], list[Entry]] = defaultdict(list)
+        groups: defaultdict[tuple[int, int], list[SequenceState]] = defaultdict(list)
         for entry in sorted(self._held, key=lambda entry: entry.arrival):
             if entry not in self._on_trial:
                 if (replica := self._replicas.choose(entry.submit)) is None:
@@ -260,7 +260,7 @@ class Journal:
         for group in groups.values():
             self._submit(group)
 
-    def _assign(self, entry: Entry, replica: int) -> Entry:
+    def _assign(self, entry: SequenceState, replica: int) -> SequenceState:
         del self._held[entry]
         entry.id, entry.replica = self._new_id(), replica
         self._live[entry.id] = entry
@@ -269,7 +269,7 @@ class Journal:
         self._replicas.count(replica, 1)
         return entry
 
-    def _submit(self, entries: list[Entry]) -> None:
+    def _submit(self, entries: list[SequenceState]) -> None:
         """Sends one prompt's choices to their engine in one message, which has the prompt once."""
         choices = [Sibling(x.id or "", x.submit.sampling.seed, x.output.tolist()) for x in entries]
         (first, *siblings), engine = choices, self._replicas.all[entries[0].replica].engine
@@ -280,22 +280,22 @@ class Journal:
                 "%s submitted to %s, after %d tokens of output", each.id, engine, len(each.output)
             )
 
-    def _hold(self, entry: Entry) -> None:
+    def _hold(self, entry: SequenceState) -> None:
         self._withdraw(entry)
         self._held[entry] = None
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: SequenceState) -> None:
         self._withdraw(entry)
         self._held.pop(entry, None)
         if entry in self._on_trial:
             self._end_trial(entry)
 
-    def _end_trial(self, entry: Entry) -> None:
+    def _end_trial(self, entry: SequenceState) -> None:
         del self._on_trial[entry]
         if not self._on_trial:
             self._replicas.hold_court(None)
 
-    def _withdraw(self, entry: Entry, engine_knows: bool = False) -> None:
+    def _withdraw(self, entry: SequenceState, engine_knows: bool = False) -> None:
         if entry.id:
             del self._live[entry.id]
             self._replicas.count(entry.replica, -1)

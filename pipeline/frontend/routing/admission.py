@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.routing.quota import PROBE, Reservation, Tenant
-from pipeline.storage.shared_counters import Ledger
+from pipeline.storage.shared_counters import SharedCounters
 
 UNSTARTED, STARTED = range(2)
 
@@ -28,7 +28,7 @@ class Admission:
         self,
         max_queue: int,
         tenants: dict[str, Tenant],
-        ledger: Ledger,
+        counters: SharedCounters,
         evict_at: Callable[[int, int], None],
     ) -> None:
         """`evict_at` asks the frontend in a seat to call `trim` for a tenant's number."""
@@ -36,26 +36,28 @@ class Admission:
         self._max_queue = max_queue
         self._tenants = tenants
         self._evict_at = evict_at
-        self._choices = ledger.gauges(2)
-        self._unstarted = ledger.gauges(len(tenants))  # choices, for each tenant
-        self._evictable = ledger.gauges(len(tenants))  # the sizes of what follows
+        self._choices = counters.gauges(2)
+        self._unstarted = counters.gauges(len(tenants))  # choices, for each tenant
+        self._evictable = counters.gauges(len(tenants))  # the sizes of what follows
         # Each tenant's requests with no token yet, oldest first.
         self._untouched: defaultdict[int, dict[Ticket, None]] = defaultdict(dict)
 
-    def waiting(self, seats: int) -> int:
+    def waiting(self, max_running: int) -> int:
         """`seats` is how many choices the engines can run. Negative if some are free."""
-        return int(self._choices.total(UNSTARTED) - max(0, seats - self._choices.total(STARTED)))
+        return int(
+            self._choices.total(UNSTARTED) - max(0, max_running - self._choices.total(STARTED))
+        )
 
     @property
     def open(self) -> int:
         return int(self._choices.total(UNSTARTED) + self._choices.total(STARTED))
 
-    def enter(self, name: str, stream: Stream, seats: int) -> Ticket:
+    def enter(self, name: str, stream: Stream, max_running: int) -> Ticket:
         """If the queue is full, the tenant with the most in it loses its newest request."""
         tenant = self._tenants[name]
         tenant.requests.check()
         tenant.tokens.check()
-        while name != PROBE and self.waiting(seats) >= self._max_queue:
+        while name != PROBE and self.waiting(max_running) >= self._max_queue:
             if (most := self._with_most_waiting(tenant)) == tenant.number:
                 raise self._full()
             if not self._evict(most):
@@ -72,8 +74,8 @@ class Admission:
             self._evictable.add(tenant.number, 1)
         return ticket
 
-    def trim(self, tenant: int, seats: int) -> None:
-        if self.waiting(seats) > self._max_queue:
+    def trim(self, tenant: int, max_running: int) -> None:
+        if self.waiting(max_running) > self._max_queue:
             self._evict(tenant)
 
     def add_choices(self, ticket: Ticket, count: int) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pipeline.config import Settings
 from pipeline.errors import too_many_requests
 from pipeline.frontend.http.auth import tenant_names
-from pipeline.storage.shared_counters import Ledger, Tallies
+from pipeline.storage.shared_counters import CounterArray, SharedCounters
 
 PROBE = "probe"  # the tenant of the server's own requests, which no limit applies to
 FIRST_RESERVATION, LATER_RESERVATION = 256, 16  # tokens
@@ -26,26 +26,26 @@ class Quota:
         self,
         per_minute: int | None,
         unit: str,
-        tallies: Tallies,
+        array: CounterArray,
         number: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.per_minute = per_minute
         self._unit = unit
-        self._tallies = tallies
+        self._array = array
         self._spent, self._overflowed = 2 * number, 2 * number + 1
         self._clock = clock
 
     def spend(self, amount: int) -> None:
         if self.per_minute:
-            self._tallies.add(self._spent, amount)
+            self._array.add(self._spent, amount)
 
     def left(self) -> float:
         if not self.per_minute:
             return math.inf
-        unspent = self._clock() * self.per_minute / 60 - self._tallies.total(self._spent)
-        overflowed = max(unspent, *self._tallies.shares(self._overflowed))
-        self._tallies.set(self._overflowed, overflowed)
+        unspent = self._clock() * self.per_minute / 60 - self._array.total(self._spent)
+        overflowed = max(unspent, *self._array.shares(self._overflowed))
+        self._array.set(self._overflowed, overflowed)
         return self.per_minute - (overflowed - unspent)
 
     def check(self, needed: int = 1) -> None:
@@ -96,9 +96,9 @@ class Tenant(NamedTuple):
     tokens: Quota
 
 
-def make_tenants(settings: Settings, ledger: Ledger) -> dict[str, Tenant]:
+def make_tenants(settings: Settings, counters: SharedCounters) -> dict[str, Tenant]:
     names, tenants = [PROBE, *tenant_names(settings)], {}
-    requests, tokens = ledger.counters(2 * len(names)), ledger.counters(2 * len(names))
+    requests, tokens = counters.counters(2 * len(names)), counters.counters(2 * len(names))
     for number, name in enumerate(names):
         limits = settings.requests_per_minute, settings.tokens_per_minute
         per_minute = (None, None) if name == PROBE else limits

@@ -6,18 +6,18 @@ from msgspec.structs import replace
 
 from pipeline.frontend.routing.router import Router
 from pipeline.messages.requests import Submit
-from pipeline.messages.status import Capacity, Replica
+from pipeline.messages.status import Capacity, ReplicaStatus
 
 # How long batches stay halved after crashes that no one request causes.
 CAUTION_SECONDS = 300.0
 
 
 class Replicas:
-    def __init__(self, router: Router, copy: int, capacity: Capacity) -> None:
-        self.all: list[Replica] = []
+    def __init__(self, router: Router, instance: int, capacity: Capacity) -> None:
+        self.all: list[ReplicaStatus] = []
         self.court: int | None = None  # the one where this frontend tries suspects
         self._router = router
-        self._trials = router.trials(copy)
+        self._trials = router.trials(instance)
         self._capacity = capacity
         self._most_open, self._cautious_until = 0, 0.0
 
@@ -51,7 +51,7 @@ class Replicas:
         if self.court is None or self.all[self.court].state != "ready":
             return None
         trials = self._trials
-        return None if any(trials.shares(self.court)[: trials.seat]) else self.court
+        return None if any(trials.shares(self.court)[: trials.frontend_index]) else self.court
 
     def limit_batches(self, size: int) -> None:
         self._most_open, self._cautious_until = size, time.monotonic() + CAUTION_SECONDS

@@ -3,29 +3,29 @@
 from pipeline.frontend.routing.prefix_index import Prefixes, PrefixIndex, prefixes_of
 from pipeline.messages.requests import Submit
 from pipeline.messages.status import Capacity
-from pipeline.storage.shared_counters import Ledger, Tallies
+from pipeline.storage.shared_counters import CounterArray, SharedCounters
 
 # A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
 TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS = 32, 8
 # It is copied to another replica once its own has taken this many times its length more.
 CROWDING = 8
 # Copies whose numbers are this far apart would wait for each other's trials.
-COPIES_APART = 16
+ISOLATION_SLOTS = 16
 
 
 class Router:
-    def __init__(self, replicas: int, ledger: Ledger, index: PrefixIndex) -> None:
-        self.open = ledger.gauges(replicas)  # the choices that each has, from all frontends
-        self._trials = [ledger.gauges(replicas) for _ in range(COPIES_APART)]
-        self._taken = ledger.counters(replicas)  # the prompt tokens that it was not known to hold
+    def __init__(self, replicas: int, counters: SharedCounters, index: PrefixIndex) -> None:
+        self.open = counters.gauges(replicas)  # the choices that each has, from all frontends
+        self._trials = [counters.gauges(replicas) for _ in range(ISOLATION_SLOTS)]
+        self._taken = counters.counters(replicas)  # the prompt tokens that it was not known to hold
         self._index = index
         # Of the latest request, since its choices come in a row and share their prompt.
         self._salt_and_prompt: tuple[str, list[int]] = "", []
         self._prefixes: Prefixes = []
 
-    def trials(self, copy: int) -> Tallies:
+    def trials(self, instance: int) -> CounterArray:
         """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
-        return self._trials[copy % COPIES_APART]
+        return self._trials[instance % ISOLATION_SLOTS]
 
     def choose(self, submit: Submit, engines: dict[int, str], capacity: Capacity) -> int:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""

@@ -6,83 +6,89 @@ import psutil
 
 from pipeline import machine
 from pipeline.config import Settings
-from pipeline.messages.status import Capacity, CopyStatus, Replica
+from pipeline.messages.status import Capacity, InstanceStatus, ReplicaStatus
 from pipeline.planning.memory import ON_HOST, InUse
-from pipeline.planning.model_info import Model
-from pipeline.supervisor.models.placement import Berth
-from pipeline.supervisor.processes.manager import Crew
-from pipeline.supervisor.processes.restart_group import Unit
+from pipeline.planning.model_info import ModelInfo
+from pipeline.supervisor.models.placement import Placement
+from pipeline.supervisor.processes.manager import ProcessManager
+from pipeline.supervisor.processes.restart_group import RestartGroup
 
 # With a longer context, one prompt can keep a tokenizer busy for long enough to be noticed.
 LONG_CONTEXT = 16384
 
 
-class ModelCopy:
+class ModelInstance:
     def __init__(
         self,
         number: int,
         settings: Settings,
-        model: Model,
+        model: ModelInfo,
         memory: int,
-        berths: list[Berth],
-        crew: Crew,
+        placements: list[Placement],
+        process_manager: ProcessManager,
     ) -> None:
         self.number = number
         self.model = model
         self.memory = memory
-        self.berths = berths
+        self.placements = placements
         self.capacity: Capacity | None = None  # known once it has started
         self.retired_at: int | None = None  # the revision from which it gets no new requests
         self.broken = ""
         self._on_host = settings.device in ON_HOST
-        self._replicas: list[tuple[Unit, Unit]] = []
+        self._replicas: list[tuple[RestartGroup, RestartGroup]] = []
         name = model.names[0]
         # The engine is the first rank. On Neuron it drives the others too.
         ranks = settings.ranks - 1 if settings.device in ("cpu", "cuda") else 0
-        for replica, berth in enumerate(berths):
-            seats = [crew.seat("engine", name, replica)]
-            seats += [crew.seat("rank", name, replica * ranks + n) for n in range(ranks)]
-            engine = Unit(seats, settings, model, replica, berth)
-            engine.partner = Unit(
-                [crew.seat("detokenizer", name, replica)], settings, model, replica, partner=engine
+        for replica, placement in enumerate(placements):
+            specs = [process_manager.spec("engine", name, replica)]
+            specs += [process_manager.spec("rank", name, replica * ranks + n) for n in range(ranks)]
+            engine = RestartGroup(specs, settings, model, replica, placement)
+            engine.partner = RestartGroup(
+                [process_manager.spec("detokenizer", name, replica)],
+                settings,
+                model,
+                replica,
+                partner=engine,
             )
             self._replicas.append((engine, engine.partner))
         self._tokenizers = [
-            Unit([crew.seat("tokenizer", name, index)], settings, model)
+            RestartGroup([process_manager.spec("tokenizer", name, index)], settings, model)
             for index in range(_tokenizer_count(settings, model))
         ]
-        self.units = [*(unit for pair in self._replicas for unit in pair), *self._tokenizers]
+        self.groups = [*(group for pair in self._replicas for group in pair), *self._tokenizers]
 
     @property
     def ready(self) -> bool:
-        return all(unit.ready for unit in self.units)
+        return all(group.ready for group in self.groups)
 
     @property
     def failure(self) -> str:
         """Why it cannot serve, if that is for good. Once it has started, one of each will do."""
         if not self.capacity:
-            failures = (unit.failure for unit in self.units if unit.failure)
+            failures = (group.failure for group in self.groups if group.failure)
             return next(failures, "") or self._disagreement()
         replicas = [engine.failure or other.failure for engine, other in self._replicas]
-        tokenizers = [unit.failure for unit in self._tokenizers]
+        tokenizers = [group.failure for group in self._tokenizers]
         return self.broken or next((each[0] for each in (replicas, tokenizers) if all(each)), "")
 
     def open(self) -> None:
         """Once it is ready. From now on, what dies is restarted."""
         self.capacity = min(self._capacities(), key=lambda each: each.max_model_len)
-        for unit in self.units:
-            unit.restartable, unit.arithmetic = True, self.capacity.arithmetic
+        for group in self.groups:
+            group.restartable, group.arithmetic = True, self.capacity.arithmetic
 
-    def status(self) -> CopyStatus:
+    def status(self) -> InstanceStatus:
         assert self.capacity
         replicas = []
         for pair in self._replicas:
-            replicas.append(replica := Replica(pair[0].name, pair[1].name, "starting"))
-            if all(unit.paired for unit in pair):
+            replicas.append(replica := ReplicaStatus(pair[0].name, pair[1].name, "starting"))
+            if all(group.paired for group in pair):
                 replica.state = "ready"
-            elif any(unit.failed_starts and not unit.ready for unit in pair):
+            elif any(group.failed_starts and not group.ready for group in pair):
                 replica.state = "failing"
-        return CopyStatus(self.capacity, [x.name for x in self._tokenizers if x.ready], replicas)
+        return InstanceStatus(
+            self.capacity, [x.name for x in self._tokenizers if x.ready], replicas
+        )
 
     def in_use(self) -> InUse:
         if not self._on_host:
@@ -105,7 +111,7 @@ class ModelCopy:
         return f"its replicas differ in arithmetic: {' and '.join(kinds)}" if len(kinds) > 1 else ""
 
 
-def _tokenizer_count(settings: Settings, model: Model) -> int:
+def _tokenizer_count(settings: Settings, model: ModelInfo) -> int:
     context = settings.max_model_len or model.architecture.max_positions
     least = 2 if context > LONG_CONTEXT else 1
     return settings.tokenizer_workers or max(least, min(4, 1 + machine.usable_cores() // 8))

@@ -15,16 +15,16 @@ from pipeline.platforms import cuda, neuron
 log = logging.getLogger(__name__)
 
 
-class Berth(NamedTuple):
+class Placement(NamedTuple):
     """Where a replica's engine runs."""
 
     device: str = ""
-    units: Sequence[int] = ()  # NeuronCores, GPUs, or the number of a slice of the CPU
+    devices: Sequence[int] = ()  # NeuronCores, GPUs, or the number of a slice of the CPU
     environment: Mapping[str, str] = {}
     cpus: frozenset[int] = frozenset()  # to pin it to, if any
 
 
-class Cores:
+class DeviceAllocator:
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
         self._usable = min(filter(None, (machine.usable_cores(), cpu_limit)))
         # Listed once, before the supervisor's loop begins, since nvidia-smi can take a minute.
@@ -40,7 +40,9 @@ class Cores:
                 self._slices = slices
         self._alone = sum(each.settings.data_parallel_size for each in config.models) == 1
 
-    def assign(self, settings: Settings, taken: list[Berth], leaving: list[Berth]) -> list[Berth]:
+    def assign(
+        self, settings: Settings, taken: list[Placement], leaving: list[Placement]
+    ) -> list[Placement]:
         """One for each replica. `leaving` are those of the copy that this one replaces."""
         if settings.device == "neuron":
             return self._on_neuron(settings, [*taken, *leaving])
@@ -48,13 +50,13 @@ class Cores:
             return _on_gpus(self.gpus, settings, [*taken, *leaving])
         if settings.device == "cpu":
             return self._on_cpu(settings, taken)
-        return [Berth()] * settings.data_parallel_size
+        return [Placement()] * settings.data_parallel_size
 
-    def _on_neuron(self, settings: Settings, taken: list[Berth]) -> list[Berth]:
+    def _on_neuron(self, settings: Settings, taken: list[Placement]) -> list[Placement]:
         if not (visible := neuron.visible_cores()):
             raise StartupError(f"--device neuron: {neuron.NO_CORES}")
-        free = set(visible).difference(*(each.units for each in taken if each.device == "neuron"))
-        replicas, ranks, berths = settings.data_parallel_size, settings.ranks, []
+        free = set(visible).difference(*(each.devices for each in taken if each.device == "neuron"))
+        replicas, ranks, placements = settings.data_parallel_size, settings.ranks, []
         shortage = (
             f"{replicas} x {ranks} consecutive NeuronCores are needed, and of the {len(visible)} "
             f"visible, {len(free)} are free: {sorted(free)}"
@@ -72,13 +74,13 @@ class Cores:
             if self._alone and not os.environ.get("NEURON_RT_VISIBLE_CORES"):
                 # The runtime then finds free ones, and so another server can share the host.
                 variable = {"NEURON_RT_NUM_CORES": str(ranks)}
-            berths.append(Berth("neuron", cores, variable))
-        return berths
+            placements.append(Placement("neuron", cores, variable))
+        return placements
 
-    def _on_cpu(self, settings: Settings, taken: list[Berth]) -> list[Berth]:
-        users = Counter(each.units[0] for each in taken if each.device == "cpu")
+    def _on_cpu(self, settings: Settings, taken: list[Placement]) -> list[Placement]:
+        users = Counter(each.devices[0] for each in taken if each.device == "cpu")
         replicas = max(self._planned, users.total() + settings.data_parallel_size)
-        chosen, berths = os.environ.get("OMP_NUM_THREADS", ""), []
+        chosen, placements = os.environ.get("OMP_NUM_THREADS", ""), []
         for _ in range(settings.data_parallel_size):
             number = min(range(len(self._slices)), key=users.__getitem__)
             users[number] += 1
@@ -88,7 +90,7 @@ class Cores:
             threads = max(1, (cores - 1 if cores > 4 else cores) // settings.ranks)
             threads = (int(chosen) if chosen.isdecimal() else 0) or threads
             cpus = frozenset(cpu for core in own for cpu in core)
-            berths.append(Berth("cpu", [number], {"OMP_NUM_THREADS": str(threads)}, cpus))
+            placements.append(Placement("cpu", [number], {"OMP_NUM_THREADS": str(threads)}, cpus))
         if replicas > len(self._slices):
             log.warning(
                 "%s has no CPU cores to itself: %d replicas share %d, and slow each other down",
@@ -96,12 +98,12 @@ class Cores:
                 replicas,
                 self._usable,
             )
-        return berths
+        return placements
 
 
-def _on_gpus(gpus: list[cuda.Gpu], settings: Settings, taken: list[Berth]) -> list[Berth]:
+def _on_gpus(gpus: list[cuda.Gpu], settings: Settings, taken: list[Placement]) -> list[Placement]:
     replicas, ranks = settings.data_parallel_size, settings.ranks
-    used = {number for each in taken if each.device == "cuda" for number in each.units}
+    used = {number for each in taken if each.device == "cuda" for number in each.devices}
     free = [number for number in range(len(gpus)) if number not in used]
     if len(free) < replicas * ranks:
         raise NoRoomError(
@@ -110,7 +112,7 @@ def _on_gpus(gpus: list[cuda.Gpu], settings: Settings, taken: list[Berth]) -> li
             "insufficient_cores",
         )
     return [
-        Berth("cuda", own, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n].uuid for n in own)})
+        Placement("cuda", own, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n].uuid for n in own)})
         for own in (free[first : first + ranks] for first in range(0, replicas * ranks, ranks))
     ]
 

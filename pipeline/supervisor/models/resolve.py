@@ -15,7 +15,7 @@ from pipeline.config import Config, Settings, flag_for
 from pipeline.errors import NoRoomError, StartupError
 from pipeline.ipc.stage import spawn
 from pipeline.planning.limits import compute_dtype
-from pipeline.planning.model_info import Model, read_model
+from pipeline.planning.model_info import ModelInfo, read_model
 from pipeline.platforms import cuda, neuron
 from pipeline.platforms.neuron import INSTANCES, SDK_VERSIONS
 
@@ -41,7 +41,7 @@ def naming(model: str, config: Config) -> Iterator[None]:
         raise StartupError(f"model {model}: {error}") from error
 
 
-def settle_models(config: Config) -> Config:
+def resolve_models(config: Config) -> Config:
     """Gives each its name and its device. Needs none of their files."""
     server, models = config.server, []
     auto = _auto_device([each.settings for each in config.models])
@@ -59,7 +59,7 @@ def settle_models(config: Config) -> Config:
     return Config(server, tuple(models))
 
 
-def find_model(settings: Settings) -> tuple[Settings, Model]:
+def find_model(settings: Settings) -> tuple[Settings, ModelInfo]:
     """Downloads it if need be, and settles what depends on it."""
     folder = locate_model(settings.model_dir, "text" if settings.device == "fake" else "weights")
     model = read_model(folder, settings.served_model_name[0], settings)
@@ -136,9 +136,9 @@ def require_sdk() -> None:
             )
 
 
-def workable_sizes(settings: Settings, shape: Architecture, *, here: bool = True) -> list[int]:
+def workable_sizes(settings: Settings, arch: Architecture, *, here: bool = True) -> list[int]:
     """Tensor-parallel sizes that the model and the device take, `here` or on --instance-type."""
-    sizes = [1] if settings.device in ("xla", "fake") else list(range(1, shape.heads + 1))
+    sizes = [1] if settings.device in ("xla", "fake") else list(range(1, arch.heads + 1))
     if settings.device == "neuron":
         named = INSTANCES[settings.instance_type].cores if settings.instance_type else 0
         visible = len(neuron.visible_cores())
@@ -152,25 +152,25 @@ def workable_sizes(settings: Settings, shape: Architecture, *, here: bool = True
                 "insufficient_cores",
             )
         sizes = neuron.group_sizes(settings.instance_type, each)
-    return [size for size in sizes if shape.splits_into(size)]
+    return [size for size in sizes if arch.splits_into(size)]
 
 
-def place(settings: Settings, shape: Architecture, *, here: bool = True) -> Settings:
-    if (settings.max_model_len or 0) > shape.max_positions:
+def place(settings: Settings, arch: Architecture, *, here: bool = True) -> Settings:
+    if (settings.max_model_len or 0) > arch.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
-            f"{shape.max_positions} positions; --rope-scaling can extend them"
+            f"{arch.max_positions} positions; --rope-scaling can extend them"
         )
     sums_in_fp32 = settings.device in ("cpu", "cuda")
-    if settings.int8 and not sums_in_fp32 and compute_dtype(settings, shape) == "float16":
+    if settings.int8 and not sums_in_fp32 and compute_dtype(settings, arch) == "float16":
         raise StartupError("--quantization int8 would overflow float16: add --dtype bfloat16")
-    sizes = workable_sizes(settings, shape, here=here)
+    sizes = workable_sizes(settings, arch, here=here)
     knows_cores = settings.device == "neuron" and (settings.instance_type or neuron.visible_cores())
     reported = [size for size in sizes if neuron.is_reported(settings.instance_type, size)]
     size = settings.tensor_parallel_size or (reported[-1] if knows_cores else 1)
     if size not in sizes:
         refuser = settings.instance_type or f"--device {settings.device}"
-        if not shape.splits_into(size):
+        if not arch.splits_into(size):
             refuser = "the model's heads and experts"
         raise StartupError(
             f"--tensor-parallel-size {size} does not suit {refuser}; "

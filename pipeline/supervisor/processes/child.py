@@ -10,13 +10,13 @@ import msgspec
 import psutil
 
 from pipeline import machine
-from pipeline.ipc.stage import HEARTBEAT_SECONDS, Assignment, Reception, spawn
-from pipeline.messages.base import InHand, Role
-from pipeline.messages.control import Failed, Heartbeat, Paired, Progress, Ready
+from pipeline.ipc.stage import HEARTBEAT_SECONDS, FrontendArgs, ProcessArgs, spawn
+from pipeline.messages.base import InFlight, Role
+from pipeline.messages.control import FrontendStatus, Heartbeat, PeerUpdated, ProcessFailed, Ready
 from pipeline.messages.inboxes import FromChild
-from pipeline.messages.status import Capacity, Post
-from pipeline.supervisor.models.placement import Berth
-from pipeline.supervisor.processes.totals import Account, Totals
+from pipeline.messages.status import Capacity, WorkerId
+from pipeline.supervisor.models.placement import Placement
+from pipeline.supervisor.processes.totals import ProcessCounters, Totals
 
 MODULES: dict[Role, str] = {
     "frontend": "pipeline.frontend",
@@ -28,7 +28,7 @@ MODULES: dict[Role, str] = {
 
 
 # How many times --freeze-timeout a text stage may spend on one request, which can be megabytes.
-TEXT_PATIENCE = 3
+TEXT_TIMEOUT_FACTOR = 3
 
 
 class Death(NamedTuple):
@@ -36,98 +36,103 @@ class Death(NamedTuple):
     from_outside: bool = False  # it was stopped, or killed and not for its memory
 
 
-class Child:
+class ChildProcess:
     def __init__(
-        self, assignment: Assignment, berth: Berth, start_timeout: float, post: Post, totals: Totals
+        self,
+        args: ProcessArgs,
+        placement: Placement,
+        start_timeout: float,
+        worker_id: WorkerId,
+        totals: Totals,
     ) -> None:
-        self.name, self.role, self.post = assignment.name, assignment.role, post
+        self.name, self.role, self.worker_id = args.name, args.role, worker_id
         self.ready = False
         self.failure: str | None = None  # its own report, after which it waits to be ended
         self.load: dict[str, int] = {}
         self.capacity: Capacity | None = None  # an engine's
         self.partner: str | None = None  # whom an engine or a detokenizer takes for the other
-        self.progress: Progress | None = None  # a frontend's
+        self.progress: FrontendStatus | None = None  # a frontend's
         # In seconds that the supervisor was there to see:
         self.age = self.silence = self._stopped = self._unbound = 0.0
-        self._settings = assignment.settings
+        self._settings = args.settings
         self._start_timeout = start_timeout
-        self._notes = assignment.open_notes()
-        self.in_hand: InHand = {}  # as of the latest check
+        self._in_flight_record = args.open_in_flight_record()
+        self.in_flight: InFlight = {}  # as of the latest check
         self._oom_kills = machine.oom_kills()
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-        files = [assignment.notes_file]
-        if assignment.ranks_file >= 0:
-            files.append(assignment.ranks_file)
-        if isinstance(reception := assignment.subject, Reception):
-            files += [reception.listener, reception.ledger_file]
-        environment = {**quiet, **os.environ, **berth.environment}
+        files = [args.in_flight_file]
+        if args.ranks_file >= 0:
+            files.append(args.ranks_file)
+        if isinstance(frontend_args := args.subject, FrontendArgs):
+            files += [frontend_args.listener, frontend_args.counters_file]
+        environment = {**quiet, **os.environ, **placement.environment}
         # Not through the pipe, which a long chat template would fill until the child reads it.
         with open(machine.shared_memory(0), "wb") as file:
-            file.write(msgspec.json.encode(assignment))
+            file.write(msgspec.json.encode(args))
             file.seek(0)
             descriptor = file.fileno()
             self._process = spawn(MODULES[self.role], environment, pass_fds=[*files, descriptor])
         self.pid = self._process.pid
-        self.account = Account(totals, post, self.pid)
-        if berth.cpus:  # before it has threads, which inherit this, or has touched much memory
+        self.counters = ProcessCounters(totals, worker_id, self.pid)
+        if placement.cpus:  # before it has threads, which inherit this, or has touched much memory
             with contextlib.suppress(OSError):  # the container's CPUs can have changed
-                os.sched_setaffinity(self.pid, berth.cpus)
+                os.sched_setaffinity(self.pid, placement.cpus)
         assert self._process.stdin
-        self._lifeline = self._process.stdin  # the child ends itself when this closes
+        self._parent_pipe = self._process.stdin  # the child ends itself when this closes
         with contextlib.suppress(BrokenPipeError):  # `check` will report it
-            self._lifeline.write(b"%d\n" % descriptor)
-            self._lifeline.flush()
+            self._parent_pipe.write(b"%d\n" % descriptor)
+            self._parent_pipe.flush()
 
     @property
     def has_worked(self) -> bool:
-        return self._notes.written
+        return self._in_flight_record.written
 
     @property
-    def lifeline(self) -> int:
+    def parent_pipe(self) -> int:
         """A pipe that loses its reader when the child dies."""
-        return self._lifeline.fileno()
+        return self._parent_pipe.fileno()
 
-    def hear(self, message: FromChild) -> None:
+    def handle(self, message: FromChild) -> None:
         self.silence = 0.0
         match message:
             case Ready(_, capacity):
                 self.ready, self.capacity = True, capacity
-            case Paired(_, partner):
+            case PeerUpdated(_, partner):
                 self.partner = partner
             case Heartbeat(_, load, busy_seconds):
                 self.load = load
                 counters = load if self.role == "engine" else {}
-                self.account.report(busy_seconds=busy_seconds, **counters)
-            case Progress():
+                self.counters.report(busy_seconds=busy_seconds, **counters)
+            case FrontendStatus():
                 self.progress = message
-            case Failed(_, cause):
+            case ProcessFailed(_, cause):
                 self.failure = cause
 
     def check(self, elapsed: float, bound: bool) -> Death | None:
         """Why it must be replaced, if it must. `bound` is whether its socket is in the folder."""
         self.age += elapsed
         self.silence += elapsed
-        self.account.sample()
+        self.counters.sample()
         code = self._process.poll()
-        in_hand, self.in_hand = self.in_hand, self._notes.read()
-        if in_hand != self.in_hand:  # a long step has ended, and its heartbeat is yet to come
+        in_flight, self.in_flight = self.in_flight, self._in_flight_record.read()
+        if in_flight != self.in_flight:  # a long step has ended, and its heartbeat is yet to come
             self.silence = 0.0
         if self.failure:
             return Death(self.failure)
         if code is not None:
-            fate = f"exited with status {code}"
+            outcome = f"exited with status {code}"
             if code < 0:
-                fate = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+                outcome = f"was ended by signal {-code} ({signal.strsignal(-code)})"
             return self.death(
-                fate, code == -signal.SIGKILL and machine.oom_kills() == self._oom_kills
+                outcome, code == -signal.SIGKILL and machine.oom_kills() == self._oom_kills
             )
         self._stopped = self._stopped + elapsed if self._is_stopped() else 0.0
         if self._stopped > self._settings.freeze_timeout:
             return self.death(f"was stopped for {self._stopped:.0f} s", from_outside=True)
-        if not self._stopped and self.silence > self._patience():
-            fate = "was frozen" if self.ready else "had not started"
-            return self.death(f"{fate} after {self.silence:.0f} s")
+        if not self._stopped and self.silence > self._timeout():
+            outcome = "was frozen" if self.ready else "had not started"
+            return self.death(f"{outcome} after {self.silence:.0f} s")
         if bound:
             self._unbound = 0.0
         elif self.ready and self.silence < 2 * HEARTBEAT_SECONDS:  # it binds only between steps
@@ -142,20 +147,20 @@ class Child:
         status = psutil.Process(self.pid).status()
         return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """How long it may be silent. A step can rightly take long, and so can a start."""
         if not self.ready:
             return self._start_timeout
         if self.role == "rank":  # the engine is in the same step, and is judged for it
             return self._settings.step_timeout + self._settings.freeze_timeout
-        if not self.in_hand:
+        if not self.in_flight:
             return self._settings.freeze_timeout
         if self.role == "engine":
             return self._settings.step_timeout
-        return TEXT_PATIENCE * self._settings.freeze_timeout
+        return TEXT_TIMEOUT_FACTOR * self._settings.freeze_timeout
 
-    def death(self, fate: str, from_outside: bool = False) -> Death:
-        return Death(f"the {self.role} (pid {self.pid}) {fate}", from_outside)
+    def death(self, outcome: str, from_outside: bool = False) -> Death:
+        return Death(f"the {self.role} (pid {self.pid}) {outcome}", from_outside)
 
     def wait(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -170,5 +175,5 @@ class Child:
         if not self.exited:
             os.killpg(self.pid, signal.SIGKILL)
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.close()
-        self._notes.close()
+            self._parent_pipe.close()
+        self._in_flight_record.close()

@@ -10,16 +10,16 @@ from contextlib import ExitStack
 from typing import NamedTuple, get_args
 
 from pipeline import machine
-from pipeline.ipc.stage import Assignment
+from pipeline.ipc.stage import ProcessArgs
 from pipeline.ipc.transport import Mailbox
 from pipeline.messages.base import Message, Role
-from pipeline.messages.control import Dismissed, Progress, Replaced
+from pipeline.messages.control import FrontendStatus, ProcessesRemoved, ProcessReplaced
 from pipeline.messages.inboxes import FromChild, ToSupervisor
-from pipeline.messages.status import Post, Process
+from pipeline.messages.status import ProcessStatus, WorkerId
 from pipeline.storage import in_flight
-from pipeline.supervisor.processes.child import Child, Death
-from pipeline.supervisor.processes.restart_group import MAX_FAILED_STARTS, Seat, Unit
-from pipeline.supervisor.processes.totals import Account, Totals
+from pipeline.supervisor.processes.child import ChildProcess, Death
+from pipeline.supervisor.processes.restart_group import MAX_FAILED_STARTS, RestartGroup, WorkerSpec
+from pipeline.supervisor.processes.totals import ProcessCounters, Totals
 
 log = logging.getLogger(__name__)
 
@@ -30,118 +30,125 @@ EXIT_SECONDS = 10.0
 class _Killed(NamedTuple):
     """A process that has been killed, and still holds its memory and its device."""
 
-    child: Child
-    unit: Unit
+    child: ChildProcess
+    group: RestartGroup
     deadline: float  # after which nothing waits for its exit
 
 
-class Crew:
+class ProcessManager:
     def __init__(self, mailbox: Mailbox[ToSupervisor], folder: str) -> None:
         self.latest_cause = ""  # of a death
         self.totals: Totals = defaultdict(dict)
-        self._own_account = Account(self.totals, Post("supervisor"), os.getpid())
+        self._own_counters = ProcessCounters(self.totals, WorkerId("supervisor"), os.getpid())
         self._mailbox = mailbox
         self._folder = folder
-        self._units: list[Unit] = []
+        self._groups: list[RestartGroup] = []
         self._killed: list[_Killed] = []
-        self._overdue: list[Child] = []  # killed too, and kept only to be reaped
+        self._overdue: list[ChildProcess] = []  # killed too, and kept only to be reaped
         self._numbers: defaultdict[Role, itertools.count[int]] = defaultdict(itertools.count)
 
     @property
-    def frontends(self) -> list[Unit]:
-        return [unit for unit in self._units if unit.seats[0].role == "frontend"]
+    def frontends(self) -> list[RestartGroup]:
+        return [group for group in self._groups if group.specs[0].role == "frontend"]
 
     @property
-    def children(self) -> list[Child]:
-        return [child for unit in self._units for child in unit.children]
+    def children(self) -> list[ChildProcess]:
+        return [child for group in self._groups for child in group.children]
 
     @property
     def ready(self) -> bool:
-        return all(unit.ready for unit in self._units)
+        return all(group.ready for group in self._groups)
 
-    def is_exiting(self, units: Collection[Unit] | None = None) -> bool:
+    def is_exiting(self, groups: Collection[RestartGroup] | None = None) -> bool:
         """Whether a killed process, of these units or of any, is still worth waiting for."""
-        return any(units is None or each.unit in units for each in self._killed)
+        return any(groups is None or each.group in groups for each in self._killed)
 
-    def seat(self, role: Role, model: str | None, index: int) -> Seat:
-        return Seat(Post(role, model, index), role, next(self._numbers[role]))
+    def spec(self, role: Role, model: str | None, index: int) -> WorkerSpec:
+        return WorkerSpec(WorkerId(role, model, index), role, next(self._numbers[role]))
 
-    def hire(self, units: list[Unit]) -> None:
-        self._units += units
+    def add(self, groups: list[RestartGroup]) -> None:
+        self._groups += groups
 
-    def dismiss(self, units: list[Unit]) -> None:
-        names = [name for unit in units for name in unit.names]
-        for unit in units:
-            self._kill(unit)
-            self._units.remove(unit)
-        self._mailbox.bury(*names)
-        self.tell_frontends(Dismissed(names))
+    def remove(self, groups: list[RestartGroup]) -> None:
+        names = [name for group in groups for name in group.names]
+        for group in groups:
+            self._kill(group)
+            self._groups.remove(group)
+        self._mailbox.remove(*names)
+        self.tell_frontends(ProcessesRemoved(names))
 
     def tell_frontends(self, message: Message) -> None:
-        for unit in self.frontends:
-            self._mailbox.send(unit.name, message)
+        for group in self.frontends:
+            self._mailbox.send(group.name, message)
 
-    def progress(self) -> list[Progress]:
+    def progress(self) -> list[FrontendStatus]:
         """Each frontend's latest word. One that has not spoken yet has heard nothing."""
         return [
-            next((child.progress for child in unit.children), None) or Progress("", -1, [], False)
-            for unit in self.frontends
+            next((child.progress for child in group.children), None)
+            or FrontendStatus("", -1, [], False)
+            for group in self.frontends
         ]
 
-    def hear(self, message: FromChild) -> None:
-        for unit in self._units:
-            for child in unit.children:
+    def handle(self, message: FromChild) -> None:
+        for group in self._groups:
+            for child in group.children:
                 if child.name == message.process:  # or else these are last words
-                    child.hear(unit.check_arithmetic(message))
+                    child.handle(group.check_arithmetic(message))
 
-    def tend(self, elapsed: float) -> None:
-        self._own_account.sample()
-        self._own_account.report(busy_seconds=time.thread_time())
+    def poll(self, elapsed: float) -> None:
+        self._own_counters.sample()
+        self._own_counters.report(busy_seconds=time.thread_time())
         self._reap()
-        for unit in self._units:
-            deaths = [x.check(elapsed, self._mailbox.is_bound(x.name)) for x in unit.children]
+        for group in self._groups:
+            deaths = [x.check(elapsed, self._mailbox.is_bound(x.name)) for x in group.children]
             # A rank's death makes the engine fail too, so the last is the likelier cause.
             if death := next(filter(None, reversed(deaths)), None):
-                self._replace(unit, death)
-            if not unit.children and time.monotonic() >= unit.due and not self.is_exiting([unit]):
-                self._start(unit)
-            if unit.ready and not unit.restarts:
-                unit.first_start_seconds = min(unit.first_start_seconds, unit.children[0].age)
+                self._replace(group, death)
+            if (
+                not group.children
+                and time.monotonic() >= group.due
+                and not self.is_exiting([group])
+            ):
+                self._start(group)
+            if group.ready and not group.restarts:
+                group.first_start_seconds = min(group.first_start_seconds, group.children[0].age)
 
-    def restart_largest(self, fate: str) -> None:
+    def restart_largest(self, outcome: str) -> None:
         """Restarts the process that has the most memory, and logs that it met this fate."""
-        running = [(child, unit) for unit in self._units for child in unit.children]
+        running = [(child, group) for group in self._groups for child in group.children]
         if running:
-            child, unit = max(running, key=lambda each: each[0].account.memory_bytes)
-            self._replace(unit, child.death(fate))
+            child, group = max(running, key=lambda each: each[0].counters.memory_bytes)
+            self._replace(group, child.death(outcome))
 
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[ProcessStatus]:
         listed = []
-        for unit in self._units:
-            for seat, child in itertools.zip_longest(unit.seats, unit.children):
+        for group in self._groups:
+            for spec, child in itertools.zip_longest(group.specs, group.children):
                 pid, load = (child.pid, child.load) if child else (None, {})
-                place = seat.role, pid, seat.post.model, unit.replica
-                memory = child.account.memory_bytes if child else 0
-                listed.append(Process(*place, unit.restarts, load, seat.post.index, memory))
+                place = spec.role, pid, spec.worker_id.model, group.replica
+                memory = child.counters.memory_bytes if child else 0
+                listed.append(
+                    ProcessStatus(*place, group.restarts, load, spec.worker_id.index, memory)
+                )
         return listed
 
-    def supervisor(self) -> Process:
-        memory = self._own_account.memory_bytes
-        return Process("supervisor", os.getpid(), None, None, 0, {}, 0, memory)
+    def supervisor(self) -> ProcessStatus:
+        memory = self._own_counters.memory_bytes
+        return ProcessStatus("supervisor", os.getpid(), None, None, 0, {}, 0, memory)
 
     def kill(self) -> None:
         """Ends every process, and waits for their exits. For use after the supervisor's loop."""
-        for unit in self._units:
-            self._kill(unit)
+        for group in self._groups:
+            self._kill(group)
         for child, _, deadline in self._killed:
             child.wait(deadline - time.monotonic())
 
-    def _kill(self, unit: Unit) -> None:
+    def _kill(self, group: RestartGroup) -> None:
         deadline = time.monotonic() + EXIT_SECONDS
-        while unit.children:
-            (child := unit.children.pop(0)).kill()
+        while group.children:
+            (child := group.children.pop(0)).kill()
             if not child.exited:
-                self._killed.append(_Killed(child, unit, deadline))
+                self._killed.append(_Killed(child, group, deadline))
 
     def _reap(self) -> None:
         self._overdue = [child for child in self._overdue if not child.exited]
@@ -152,41 +159,47 @@ class Crew:
             self._killed.remove(each)
             self._overdue.append(child)
 
-    def _start(self, unit: Unit) -> None:
+    def _start(self, group: RestartGroup) -> None:
         peers: dict[Role, list[str]] = {role: [] for role in get_args(Role)}
-        for name, role in (unit.names | (unit.partner.names if unit.partner else {})).items():
+        for name, role in (group.names | (group.partner.names if group.partner else {})).items():
             peers[role].append(name)
         # A first start may compile for hours. A later one finds that work done.
-        start_timeout = 2 * unit.first_start_seconds + unit.settings.step_timeout
+        start_timeout = 2 * group.first_start_seconds + group.settings.step_timeout
         ranks_file = -1
         try:
             with ExitStack() as files:
-                if len(unit.seats) > 1:
+                if len(group.specs) > 1:
                     files.callback(os.close, ranks_file := machine.shared_memory(0))
-                for name, (post, role, _) in zip(unit.names, unit.seats, strict=True):
-                    files.callback(os.close, notes_file := machine.shared_memory(in_flight.SIZE))
+                for name, (worker_id, role, _) in zip(group.names, group.specs, strict=True):
+                    files.callback(
+                        os.close, in_flight_file := machine.shared_memory(in_flight.SIZE)
+                    )
                     place = role, name, peers, self._folder
-                    task = Assignment(*place, unit.settings, unit.subject, notes_file, ranks_file)
-                    unit.children.append(Child(task, unit.berth, start_timeout, post, self.totals))
+                    task = ProcessArgs(
+                        *place, group.settings, group.subject, in_flight_file, ranks_file
+                    )
+                    group.children.append(
+                        ChildProcess(task, group.placement, start_timeout, worker_id, self.totals)
+                    )
         except OSError as error:
-            self._replace(unit, Death(f"cannot start the {unit.seats[0].role}: {error}"))
+            self._replace(group, Death(f"cannot start the {group.specs[0].role}: {error}"))
         else:
-            unit.children[0].partner = unit.partner.name if unit.partner else None
+            group.children[0].partner = group.partner.name if group.partner else None
 
-    def _replace(self, unit: Unit, death: Death) -> None:
-        self.latest_cause = unit.cause = death.cause
-        dead, in_hand = unit.names, unit.children[0].in_hand if unit.children else {}
-        delay = unit.count_death()
-        self._kill(unit)
-        for totals in (self.totals[seat.post] for seat in unit.seats):
+    def _replace(self, group: RestartGroup, death: Death) -> None:
+        self.latest_cause = group.cause = death.cause
+        dead, in_flight = group.names, group.children[0].in_flight if group.children else {}
+        delay = group.count_death()
+        self._kill(group)
+        for totals in (self.totals[spec.worker_id] for spec in group.specs):
             totals["restarts"] = totals.get("restarts", 0) + 1
-        if not unit.failure:  # or else its model says what follows
+        if not group.failure:  # or else its model says what follows
             log.warning("%s; restarting it%s", death.cause, f" in {delay:g} s" if delay else "")
-        elif unit.failed_starts > MAX_FAILED_STARTS:
-            log.error("%s is still down: %s", unit.name, death.cause)
-        self._mailbox.bury(*dead)
-        for (name, role), successor in zip(dead.items(), unit.names, strict=True):
-            news = Replaced(role, name, successor, in_hand, death.from_outside)
+        elif group.failed_starts > MAX_FAILED_STARTS:
+            log.error("%s is still down: %s", group.name, death.cause)
+        self._mailbox.remove(*dead)
+        for (name, role), successor in zip(dead.items(), group.names, strict=True):
+            news = ProcessReplaced(role, name, successor, in_flight, death.from_outside)
             self.tell_frontends(news)  # even one that has yet to start: it has statuses waiting
             for survivor in self.children:
                 if survivor.role != "frontend":

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 
 from pipeline import machine
-from pipeline.supervisor.processes.manager import Crew
+from pipeline.supervisor.processes.manager import ProcessManager
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ MARGIN_BYTES = 128 << 20
 
 
 class OomGuard:
-    def __init__(self, crew: Crew, root: Path = Path("/")) -> None:
-        self._crew = crew
+    def __init__(self, process_manager: ProcessManager, root: Path = Path("/")) -> None:
+        self._process_manager = process_manager
         self._cgroups = machine.oom_group_limits(root)
         if self._cgroups:
             log.info(
@@ -29,11 +29,13 @@ class OomGuard:
 
     def check(self) -> None:
         """Restarts the largest stage if memory is about to run out."""
-        if self._crew.is_exiting():  # its memory is about to come back
+        if self._process_manager.is_exiting():  # its memory is about to come back
             return
         for cgroup in self._cgroups:
             limit, used = machine.unreclaimable_memory(cgroup)
             if limit - used < min(limit * MARGIN_SHARE, MARGIN_BYTES):
                 sizes = f"{used / machine.GIB:.2f} of its {limit / machine.GIB:.2f} GiB"
-                self._crew.restart_largest(f"was ended because the container was using {sizes}")
+                self._process_manager.restart_largest(
+                    f"was ended because the container was using {sizes}"
+                )
                 return

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.config import Settings
-from pipeline.ipc.stage import Reception
+from pipeline.ipc.stage import FrontendArgs
 from pipeline.messages.base import Role
-from pipeline.messages.control import Failed, Ready
+from pipeline.messages.control import ProcessFailed, Ready
 from pipeline.messages.inboxes import FromChild
-from pipeline.messages.status import Capacity, Post
-from pipeline.planning.model_info import Model
-from pipeline.supervisor.models.placement import Berth
-from pipeline.supervisor.processes.child import Child
+from pipeline.messages.status import Capacity, WorkerId
+from pipeline.planning.model_info import ModelInfo
+from pipeline.supervisor.models.placement import Placement
+from pipeline.supervisor.processes.child import ChildProcess
 
 # Seconds before a restart, by the number of early deaths in a row before this one.
 BACK_OFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
@@ -24,23 +24,25 @@ MAX_FAILED_STARTS = 6
 LAST_RESORT_SECONDS = 30.0
 
 
-class Seat(NamedTuple):
-    post: Post
+class WorkerSpec(NamedTuple):
+    worker_id: WorkerId
     role: Role
     number: int  # in its name, and so never used again
 
 
 @dataclass(eq=False)
-class Unit:
-    seats: list[Seat]
+class RestartGroup:
+    specs: list[WorkerSpec]
     settings: Settings
-    subject: Model | Reception
+    subject: ModelInfo | FrontendArgs
     replica: int | None = None
-    berth: Berth = field(default_factory=Berth)
-    partner: "Unit | None" = field(default=None, repr=False)  # the other half of its replica
+    placement: Placement = field(default_factory=Placement)
+    partner: "RestartGroup | None" = field(
+        default=None, repr=False
+    )  # the other half of its replica
     restartable: bool = False  # a failure during the first start is not retried
     arithmetic: str | None = None  # what an engine must report when it restarts
-    children: list[Child] = field(default_factory=list)  # none while a restart waits
+    children: list[ChildProcess] = field(default_factory=list)  # none while a restart waits
     restarts: int = 0
     failed_starts: int = 0  # in a row
     cause: str = ""  # of the latest death
@@ -56,7 +58,7 @@ class Unit:
     def names(self) -> dict[str, Role]:
         """New for each restart, so that nothing meant for a dead process reaches its successor."""
         suffix = f".{self.restarts}" if self.restarts else ""
-        return {f"{role}-{number}{suffix}": role for _, role, number in self.seats}
+        return {f"{role}-{number}{suffix}": role for _, role, number in self.specs}
 
     @property
     def name(self) -> str:
@@ -83,7 +85,7 @@ class Unit:
         """
         match message:
             case Ready(name, Capacity(arithmetic=new)) if self.arithmetic not in (None, new):
-                return Failed(
+                return ProcessFailed(
                     name,
                     "the engine's arithmetic has changed since the model was loaded: "
                     f"it was [{self.arithmetic}], and is now [{new}]",

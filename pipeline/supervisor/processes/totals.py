@@ -6,21 +6,21 @@ from contextlib import suppress
 
 import psutil
 
-from pipeline.messages.status import Post
+from pipeline.messages.status import WorkerId
 
 # Of a stage's gauges, those that go down as well as up.
 LEVELS = {"waiting", "running", "batch_size", "kv_blocks", "kv_blocks_used"}
 SAMPLE_SECONDS = 0.5
 
-Totals = defaultdict[Post, dict[str, float]]
+Totals = defaultdict[WorkerId, dict[str, float]]
 
 
-class Account:
+class ProcessCounters:
     """One process's part in them."""
 
-    def __init__(self, totals: Totals, post: Post, pid: int) -> None:
+    def __init__(self, totals: Totals, worker_id: WorkerId, pid: int) -> None:
         self.memory_bytes = 0
-        self._totals = totals[post]
+        self._totals = totals[worker_id]
         self._process = psutil.Process(pid)
         self._reported: dict[str, float] = {}
         self._due = 0.0

@@ -14,7 +14,7 @@ import trustme
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.frontend.http.auth import Access
-from pipeline.supervisor.credentials import settle_access
+from pipeline.supervisor.credentials import resolve_access
 from tests.support.server import CHAT, COMPLETIONS, HI, ROOT, Launched, eventually, strict_json
 
 KEYS = FIRST, SECOND, FILED, ADMIN = "sk-first", "sk-second", "sk-filed", "sk-admin"
@@ -208,7 +208,7 @@ def test_tls(launch, smollm, fake, tmp_path):
 
     authority.issue_cert("other.test").private_key_pem.write_to_path(key)
     with pytest.raises(StartupError, match="KEY_VALUES_MISMATCH"):
-        settle_access(Settings(model_dir="m", tls_cert=str(cert), tls_key=str(key)))
+        resolve_access(Settings(model_dir="m", tls_cert=str(cert), tls_key=str(key)))
 
 
 @pytest.mark.parametrize(("flags", "warns"), [([], True), (["--api-key", FIRST], False)])
@@ -225,7 +225,7 @@ def test_listening_beyond_loopback_with_no_key_warns(flags, warns):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_key_file_as_editors_save_it(tmp_path, encoding):
     (file := tmp_path / "keys").write_bytes("one\r\n\r\n# é\r\n  two  ".encode(encoding))
-    assert settle_access(Settings(model_dir="m", api_key_file=str(file))).api_key == ("one", "two")
+    assert resolve_access(Settings(model_dir="m", api_key_file=str(file))).api_key == ("one", "two")
 
 
 @pytest.mark.parametrize(
@@ -246,5 +246,5 @@ def test_settings_that_would_not_guard_are_refused(tmp_path, monkeypatch, given,
     monkeypatch.chdir(tmp_path)
     (tmp_path / "keys").write_text(file)
     with pytest.raises(StartupError, match=cause) as caught:
-        settle_access(Settings(model_dir="m", **given))
+        resolve_access(Settings(model_dir="m", **given))
     assert "SECRET" not in str(caught.value)

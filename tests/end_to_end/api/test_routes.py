@@ -190,33 +190,33 @@ def places(value):
         yield from places(value[key])
 
 
-def mutated(path, chance):
+def mutated(path, rng):
     body = json.loads(json.dumps(GOOD[path]))
-    for _ in range(chance.choice([1, 1, 2])):
+    for _ in range(rng.choice([1, 1, 2])):
         if spots := list(places(body)):
-            (parent, key), (donor, its_key) = chance.choices(spots, k=2)
-            match chance.randrange(6):
+            (parent, key), (donor, its_key) = rng.choices(spots, k=2)
+            match rng.randrange(6):
                 case 0:
                     del parent[key]
                 case 1:
                     parent[key] = copy.deepcopy(donor[its_key])
                 case 2 if isinstance(parent, dict):
-                    parent[chance.choice([str(its_key), "", "$ref", "type"])] = parent.pop(key)
+                    parent[rng.choice([str(its_key), "", "$ref", "type"])] = parent.pop(key)
                 case _:
-                    parent[key] = copy.deepcopy(chance.choice(VALUES))
+                    parent[key] = copy.deepcopy(rng.choice(VALUES))
     raw = bytearray(json.dumps(body | LIMITS[path]).encode())
-    if chance.random() < 0.1:
-        raw[chance.randrange(len(raw) - 50) if len(raw) > 50 else 0] = chance.randrange(256)
+    if rng.random() < 0.1:
+        raw[rng.randrange(len(raw) - 50) if len(raw) > 50 else 0] = rng.randrange(256)
     return bytes(raw)
 
 
 @pytest.mark.parametrize("path", GOOD)
 def test_no_mutated_body_gives_a_500_a_hang_or_a_dead_stage(request, path):
     server = request.getfixturevalue("real" if path == "/v1/systemone" else "agent")
-    chance, statuses, pids, logged = random.Random(path), [], server.pids(), len(server.log)
+    rng, statuses, pids, logged = random.Random(path), [], server.pids(), len(server.log)
     assert server.request("POST", path, GOOD[path] | LIMITS[path])[0] == 200
     for _ in range(120 if path == "/v1/systemone" else 400):
-        body = mutated(path, chance)
+        body = mutated(path, rng)
         status, raw = server.request("POST", path, body)
         assert status in (200, 400, 404, 422), (body, raw)
         assert status == 200 or 0 < len(strict_json(raw)["error"]["message"]) < 600, (body, raw)

@@ -59,9 +59,9 @@ def ending_once_in(server, outcome, cause):
 
 def test_tokens_equal_the_summed_usage_while_every_stage_dies(server):
     def ask(seed):
-        chance = random.Random(seed)
-        prompts = [[7] * chance.randint(1, 70) for _ in range(chance.randint(1, 2))]
-        body = {"prompt": prompts, "max_tokens": chance.randint(1, 40), "stop": "ed"}
+        rng = random.Random(seed)
+        prompts = [[7] * rng.randint(1, 70) for _ in range(rng.randint(1, 2))]
+        body = {"prompt": prompts, "max_tokens": rng.randint(1, 40), "stop": "ed"}
         if seed % 2:
             return server.post(COMPLETIONS, **body)["usage"]
         body |= {"prompt": "Hi", "n": 2, "stream_options": {"include_usage": True}}

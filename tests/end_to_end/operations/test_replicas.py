@@ -42,9 +42,9 @@ def limited(smollm):
 
 
 @contextmanager
-def only_frontend(server, seat):
+def only_frontend(server, frontend_index):
     """The other is stopped, so this one accepts the connections."""
-    with paused(server.processes("frontend")[1 - seat]["pid"]):
+    with paused(server.processes("frontend")[1 - frontend_index]["pid"]):
         yield
 
 
@@ -70,9 +70,9 @@ def test_requests_spread_evenly_even_with_a_template_in_common(spread):
 def test_a_chat_finds_its_prefix_through_either_frontend(spread):
     prompts = [[1000 + n] * 200 for n in range(6)]
     before = gauges(spread, "computed_tokens")
-    for seat, cached in ((0, 0), (1, 192), (0, 240)):
-        with only_frontend(spread, seat):
-            for prompt in prompts[:: 1 - 2 * seat]:
+    for frontend_index, cached in ((0, 0), (1, 192), (0, 240)):
+        with only_frontend(spread, frontend_index):
+            for prompt in prompts[:: 1 - 2 * frontend_index]:
                 usage = spread.post(COMPLETIONS, prompt=prompt, max_tokens=1)["usage"]
                 assert usage["prompt_tokens_details"]["cached_tokens"] == cached
                 prompt += [7] * 50
@@ -110,8 +110,8 @@ def test_a_stored_response_is_at_every_frontend_and_outlives_its_own(spread):
 
 def test_a_rate_limit_is_the_whole_servers(limited):
     statuses = Counter()
-    for seat in (0, 1):
-        with only_frontend(limited, seat):
+    for frontend_index in (0, 1):
+        with only_frontend(limited, frontend_index):
             for _ in range(RPM - 2):
                 statuses[limited.exchange("POST", "/tokenize", {"prompt": "Hi"}, "c")[0]] += 1
     assert statuses == {200: RPM, 429: RPM - 4}

@@ -95,13 +95,13 @@ class TestAttention(accuracy.AttentionAccuracy):
     pass
 
 
-def on_the_host(logits, request, draw=None):
-    token = next_token(logits.numpy().copy(), request, draw)
+def on_the_host(logits, request, sampler=None):
+    token = next_token(logits.numpy().copy(), request, sampler)
     return Logits(logits[None].numpy).score(0, token, 0)
 
 
 def in_a_kernel(variant, logits, request):
-    return on_the_host(logits, request, NativeOps(variant, 1, 1).program.draw)
+    return on_the_host(logits, request, NativeOps(variant, 1, 1).program.sample)
 
 
 def from_a_graphs_summary(logits, request):

@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import arithmetic, create_backend, sources
-from pipeline.engine_proc.backends.base import Team
+from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.cpu import build
-from pipeline.engine_proc.backends.cpu.start import KERNEL_SOURCES, Plan, cpu_arithmetic
+from pipeline.engine_proc.backends.cpu.start import KERNEL_SOURCES, CpuPlan, cpu_arithmetic
 from pipeline.engine_proc.backends.neuron.start import neuron_arithmetic
 from pipeline.planning.model_info import read_model
 from pipeline.platforms import neuron
 from tests.support.engine.harness import make_limits
 
 CPU, NEURON = Settings(device="cpu"), Settings(device="neuron")
-PLAN = Plan(make_limits(), build.AVX512, threads=2)
+PLAN = CpuPlan(make_limits(), build.AVX512, threads=2)
 
 
 def test_each_way_to_round_on_the_cpu_has_its_own():
@@ -79,7 +79,7 @@ def test_a_back_end_describes_the_kernels_that_it_really_got(gemma, monkeypatch)
     model = read_model(gemma[0], "m", settings)
 
     def described():
-        return create_backend(settings, model, Team("", [], None)).arithmetic
+        return create_backend(settings, model, WorkerGroup("", [], None)).arithmetic
 
     assert described() == described()
     assert "kernels=torch" not in described()

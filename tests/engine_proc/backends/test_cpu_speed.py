@@ -20,10 +20,10 @@ def test_a_step_grows_with_the_speed_and_shrinks_with_the_model(rate, parameters
     ("window", "cache_gb", "steps"), [(None, 0.01, 3), (512, 1, 3), (512, 0.04, 2), (512, 0.01, 1)]
 )
 def test_the_context_does_not_depend_on_the_measured_speed(smollm, window, cache_gb, steps):
-    shape = read_architecture(smollm)
-    shape = replace(shape, layers=tuple(replace(each, window=window) for each in shape.layers))
+    arch = read_architecture(smollm)
+    arch = replace(arch, layers=tuple(replace(each, window=window) for each in arch.layers))
     settings = Settings(model_dir="m", kv_cache_gb=cache_gb)
-    plans = [start._limits(settings, shape, 2, 4, rate) for rate in (1e9, 2e11, 1e12)]
+    plans = [start._limits(settings, arch, 2, 4, rate) for rate in (1e9, 2e11, 1e12)]
     assert len({plan.max_model_len for plan in plans}) == 1
     assert len({plan.max_num_batched_tokens for plan in plans}) == steps
 

@@ -13,7 +13,7 @@ from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
 from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.scheduling.request import Chunk, Request
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 from tests.support.engine.harness import make_limits
 
 TORCH = TorchOps()
@@ -42,7 +42,7 @@ def as_stored(weight, format):
 
 
 def chunk(start, tokens, table=None, samples=True):
-    request = Request("a", [0], Sampling(max_tokens=1))
+    request = Request("a", [0], SamplingParams(max_tokens=1))
     request.block_tables = [array("i", table or range(20))]
     return Chunk(request, start, start + len(tokens), list(tokens), samples)
 
@@ -176,14 +176,14 @@ def test_the_best_token_is_the_first_of_the_largest_and_a_nan_gives_none(native,
 @pytest.mark.parametrize("threads", [1, 2, 5, 16])
 def test_each_task_runs_once_and_after_the_kernels_before_it(native, threads):
     """Even with more threads than cores or than tasks. Each kernel here adds in place."""
-    ops, chance = native(threads), random.Random(threads)
+    ops, rng = native(threads), random.Random(threads)
     first, ones = ops.program.buffer(48), fill(ops.program.buffer(48), torch.ones(200, 48))
     last, flip = first, ops.matrix(torch.eye(48).flip(0))
     for _ in range(10):
         ops.program.append("add", last, ones, last)
         last = ops.linear(last, flip)
     for _ in range(40):
-        x = torch.randint(1000, (chance.randint(1, 200), 48)).float()
+        x = torch.randint(1000, (rng.randint(1, 200), 48)).float()
         fill(first, x)
         ops.program.run(batch(chunk(0, [0] * len(x))))
         assert torch.equal(last[: len(x)], x + 10)
@@ -204,8 +204,8 @@ def test_output_rows(native):
 )
 def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window, dtype):
     layout, width = CacheLayout(kv_heads, size, 0, window), (heads + 2 * kv_heads) * size
-    angles, chance = torch.rand(150, size) * 2 - 1, random.Random(size)
-    blocks = chance.sample(range(30), 30)
+    angles, rng = torch.rand(150, size) * 2 - 1, random.Random(size)
+    blocks = rng.sample(range(30), 30)
     sequences = [(torch.randn(n, width), blocks[i::3]) for i, n in enumerate((150, 33, 1))]
 
     def attend(ops, qkv, step):
@@ -222,7 +222,7 @@ def test_rope_and_attention_in_any_chunks(native, heads, kv_heads, size, window,
         out = attend(ops, inputs := ops.program.buffer(width), None)
         results = [torch.empty(0, heads * size) for _ in sequences]
         while todo := [i for i, (qkv, _) in enumerate(sequences) if len(results[i]) < len(qkv)]:
-            parts = [sequences[i][0][len(results[i]) :][: chance.choice(chunk_sizes)] for i in todo]
+            parts = [sequences[i][0][len(results[i]) :][: rng.choice(chunk_sizes)] for i in todo]
             fill(inputs, torch.cat(parts))
             sizes = list(map(len, parts))
             pairs = list(zip(todo, sizes, strict=True))

@@ -11,7 +11,7 @@ from pipeline.engine_proc.backends.neuron import start
 from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.planning.buckets import Bucket
-from pipeline.planning.neuron import Plan
+from pipeline.planning.neuron import NeuronPlan
 from tests.support.engine.harness import Driver, RecordingBackend, limits_for, static_limits
 from tests.support.engine.neuron import STAND_IN
 from tests.support.families import prompt_of, snap_to_int8, write_family
@@ -34,17 +34,17 @@ def sdk(monkeypatch, tmp_path):
 @pytest.fixture
 def on_cores(sdk, tmp_path):
     def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32", int8=False):
-        shape = read_architecture(folder)
-        limits = limits_for(shape, 20, ranks, **static_limits((16,), (1, 2), (96,)))
+        arch = read_architecture(folder)
+        limits = limits_for(arch, 20, ranks, **static_limits((16,), (1, 2), (96,)))
         graph = StepGraph(
-            ops(dtype, ranks, int8), Weights(folder, rank=0, ranks=ranks), shape, limits
+            ops(dtype, ranks, int8), Weights(folder, rank=0, ranks=ranks), arch, limits
         )
         examples = [graph_inputs(make_batch([], limits, bucket)) for bucket in limits.buckets]
         sdk.compile_graph(graph, examples, "", tmp_path / "work", tmp_path / "model.pt")
         device = start.load_device(
-            tmp_path / "model.pt", folder, Plan(shape, dtype, ranks, limits, int8)
+            tmp_path / "model.pt", folder, NeuronPlan(arch, dtype, ranks, limits, int8)
         )
-        return Driver(RecordingBackend(limits, shape.vocab_size, device)), device
+        return Driver(RecordingBackend(limits, arch.vocab_size, device)), device
 
     return load
 

@@ -14,7 +14,7 @@ from pipeline.engine_proc.backends.static.passes import Passes
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
 from pipeline.engine_proc.scheduling.request import Chunk, Request
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 from pipeline.planning.buckets import Bucket
 from tests.support.engine.harness import cpu_driver, make_limits, static_limits
 from tests.support.families import prompt_of
@@ -23,7 +23,7 @@ LIMITS = make_limits(blocks=20, **static_limits())
 
 
 def chunk_of(start, count, scored=False):
-    request = Request("a", list(range(start + count)), Sampling(max_tokens=1))
+    request = Request("a", list(range(start + count)), SamplingParams(max_tokens=1))
     request.block_tables = [array("i", range(16))]
     scores = range(start, start + count - 1) if scored else range(0)
     return Chunk(request, start, start + count, list(range(start, start + count)), True, scores)
@@ -40,7 +40,7 @@ def test_any_step_becomes_planned_passes_with_every_token_once_and_in_order(spec
         own = [piece for each in split for piece in each.chunks if piece.request is chunk.request]
         assert [token for piece in own for token in piece.tokens] == chunk.tokens
         assert [position for piece in own for position in piece.outputs] == chunk.outputs
-    load = passes.load()
+    load = passes.stats()
     assert load["token_rows"] - load["padding_rows"] == sum(count for _, count, _ in specs)
 
 
@@ -92,20 +92,20 @@ def summarized(logits, temperature, ranks, k=16):
 
 
 def test_candidates_give_the_token_and_scores_of_the_whole_row_or_say_that_they_cannot():
-    chance, decided = np.random.default_rng(0), 0
+    rng, decided = np.random.default_rng(0), 0
     for seed in range(1500):
-        logits = chance.normal(0, chance.choice([1, 4]), 400).astype(np.float32)
+        logits = rng.normal(0, rng.choice([1, 4]), 400).astype(np.float32)
         logits = logits.round() if seed % 3 == 0 else logits  # ties, as in bfloat16
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=1,
             seed=seed,
-            temperature=float(chance.choice([0, 0.5, 1.5])),
-            top_k=int(chance.choice([0, 0, 5, 40])),
-            top_p=float(chance.choice([1, 0.5, 0.95])),
-            min_p=float(chance.choice([0, 0, 0.1])),
+            temperature=float(rng.choice([0, 0.5, 1.5])),
+            top_k=int(rng.choice([0, 0, 5, 40])),
+            top_p=float(rng.choice([1, 0.5, 0.95])),
+            min_p=float(rng.choice([0, 0, 0.1])),
         )
         temperature, request = sampling.temperature or 1, Request("a", [0], sampling)
-        device = summarized(logits, temperature, ranks=int(chance.choice([1, 4])))
+        device = summarized(logits, temperature, ranks=int(rng.choice([1, 4])))
         expected = next_token(logits.copy(), request)
         candidates = device.candidates(0, temperature)  # none if all 16 tie
         token = candidates and next_token_among(candidates, request)
@@ -129,4 +129,4 @@ def test_only_a_request_that_needs_them_takes_whole_rows(gemma, sampling, whole_
     assert static.run("a", prompt_of(9), 20, **sampling) == native.run(
         "a", prompt_of(9), 20, **sampling
     )
-    assert static.engine.load()["draws_from_whole_rows"] == whole_rows
+    assert static.engine.stats()["draws_from_whole_rows"] == whole_rows

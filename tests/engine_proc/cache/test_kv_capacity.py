@@ -9,8 +9,8 @@ from pipeline.engine_proc.backends.fake.backend import FakeBackend
 from pipeline.engine_proc.scheduling.request import Request, Result
 from pipeline.engine_proc.scheduling.scheduler import Scheduler
 from pipeline.machine import GIB
-from pipeline.messages.requests import Sampling
-from pipeline.planning.kv_layout import KvLayout
+from pipeline.messages.requests import SamplingParams
+from pipeline.planning.kv_layout import KVLayout
 from pipeline.planning.limits import plan_limits
 from tests.support.engine.harness import Driver, make_limits
 
@@ -42,7 +42,7 @@ def bytes_of(shape, length):
 @pytest.mark.parametrize("shape", [A4B, E2B, ODD], ids=["26B-A4B", "E2B", "odd sizes"])
 @pytest.mark.parametrize("ranks", [1, 2, 8])
 def test_a_page_is_as_large_for_every_group_and_no_two_layers_have_one_place(shape, ranks):
-    layout = KvLayout(shape, ranks)
+    layout = KVLayout(shape, ranks)
     widths = [0] * len(layout.windows)
     for layer, place in zip(shape.layers, layout.places, strict=True):
         assert layout.windows[place.group] == layer.window
@@ -54,7 +54,7 @@ def test_a_page_is_as_large_for_every_group_and_no_two_layers_have_one_place(sha
     assert {a * b for a, b in zip(widths, layout.blocks_per_page, strict=True)} == {
         layout.page_width
     }
-    assert layout.places == KvLayout(shape).places
+    assert layout.places == KVLayout(shape).places
 
 
 @pytest.mark.parametrize(
@@ -74,11 +74,11 @@ def test_the_running_requests_fill_the_cache_and_the_gauge_says_so(shape, gib, l
     )
     scheduler = Scheduler(limits)
     for n, length in enumerate(lengths):
-        scheduler.add(Request(str(n), [n] * length, Sampling(max_tokens=1000)))
+        scheduler.add(Request(str(n), [n] * length, SamplingParams(max_tokens=1000)))
     while (chunks := scheduler.schedule()) and any(len(chunk.tokens) > 1 for chunk in chunks):
         scheduler.commit(chunks, [Result(1 if chunk.samples else None) for chunk in chunks])
 
-    load = scheduler.load()
+    load = scheduler.stats()
     full = sum(bytes_of(shape, chunk.end) for chunk in chunks) / (gib * GIB)
     assert load["waiting"]
     assert full > 0.9

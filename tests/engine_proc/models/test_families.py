@@ -24,7 +24,7 @@ PROMPTS = {"long": prompt_of(3 * WINDOW + 3), "short": prompt_of(5, 9), "scored"
 
 def assert_equals_transformers(driver, oracle, prompts=PROMPTS):
     for name, prompt in prompts.items():
-        driver.submit(name, prompt, 12, logprobs=0, score_prompt=name == "scored")
+        driver.submit(name, prompt, 12, logprobs=0, prompt_logprobs=name == "scored")
     driver.finish()
     for name, prompt in prompts.items():
         whole = prompt + driver.tokens(name)
@@ -76,7 +76,7 @@ def test_drafts_change_no_sampled_token_or_score(gemma, variant, limits):
     torch.testing.assert_close(
         *([x.logprob for x in each.scores("a")] for each in (plain, drafting)), atol=1e-4, rtol=0
     )
-    load = drafting.engine.load()
+    load = drafting.engine.stats()
     assert 0 < load["accepted_draft_tokens"] < load["draft_tokens"]
 
 
@@ -86,8 +86,8 @@ def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):
         cpu_driver(family[0], blocks=9, max_num_batched_tokens=19),
     )
     for name, prompt in PROMPTS.items():
-        alone.run(name, prompt, 50, logprobs=2, score_prompt=name == "scored")
-        crowded.submit(name, prompt, 50, logprobs=2, score_prompt=name == "scored")
+        alone.run(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
+        crowded.submit(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
     crowded.finish()
     for name in PROMPTS:
         assert torch.equal(crowded.logits(name), alone.logits(name))
@@ -110,14 +110,14 @@ def test_layers_of_different_widths_take_each_others_pages(tmp_path, full_head_s
         for prompts in (crowd, sharing):
             assert_equals_transformers(driver, oracle, prompts)
         assert driver.cached("shared 1") == 48
-        assert driver.engine.load()["preemptions"]
+        assert driver.engine.stats()["preemptions"]
 
 
 def test_scoring_resumes_after_a_preemption_in_the_middle_of_a_prompt(gemma):
     driver = cpu_driver(gemma[0], blocks=6, max_num_batched_tokens=2, max_num_seqs=2)
     driver.submit("older", prompt_of(2), 60)
     assert_equals_transformers(driver, gemma[1], {"scored": prompt_of(79)})
-    assert driver.engine.load()["preemptions"]
+    assert driver.engine.stats()["preemptions"]
 
 
 def test_the_weights_are_counted_from_the_config_alone(family):

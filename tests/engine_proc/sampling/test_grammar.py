@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from pipeline.engine_proc.backends.fake.backend import FakeBackend
-from pipeline.engine_proc.sampling.grammar import GrammarError, Guides
-from pipeline.grammars.matchers import Matchers
-from pipeline.messages.requests import Abort, Sampling
+from pipeline.engine_proc.sampling.grammar import GrammarError, GrammarMatchers
+from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.messages.requests import Abort, SamplingParams
 from tests.support.engine.harness import Driver, make_limits
 from tests.support.server import paused
 from tests.support.text.tokenizer import load_model
@@ -16,23 +16,23 @@ LETTERS = "start: /([a-c][d-f]){200}/"
 
 
 @pytest.fixture(scope="module")
-def matchers(smollm):
-    return Matchers(load_model(smollm))
+def compiler(smollm):
+    return GrammarCompiler(load_model(smollm))
 
 
-def start(matchers, **limits):
+def start(compiler, **limits):
     """An engine, and its broker."""
     others = psutil.Process().children()
-    choices = [matchers.load().tokenize_str(letter)[0] for letter in "abe"]
-    driver = Driver(FakeBackend(make_limits(**limits), choices), matchers.model)
+    choices = [compiler.load().tokenize_str(letter)[0] for letter in "abe"]
+    driver = Driver(FakeBackend(make_limits(**limits), choices), compiler.model)
     driver.run("first", [5], 1, grammar=LETTERS)
     [broker] = [each for each in psutil.Process().children() if each not in others]
     return driver, broker
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_steps_in_flight": 2}, {"draft_rows": 8}])
-def test_a_late_mask_holds_up_no_other_request_and_changes_no_token(matchers, limits):
-    driver, broker = start(matchers, **limits)
+def test_a_late_mask_holds_up_no_other_request_and_changes_no_token(compiler, limits):
+    driver, broker = start(compiler, **limits)
     expected = driver.run("undisturbed", [5], 90, grammar=LETTERS, stop_token_ids=END)
     assert len(expected) == 90
     for id in ("late", "aborted"):
@@ -48,11 +48,11 @@ def test_a_late_mask_holds_up_no_other_request_and_changes_no_token(matchers, li
     driver.finish()
     assert driver.tokens("late") == expected
     assert [output.finish for output in driver.outputs["aborted"] if output.finish] == ["abort"]
-    assert driver.engine.load()["kv_blocks_used"] == 0
+    assert driver.engine.stats()["kv_blocks_used"] == 0
 
 
-def test_a_grammar_that_fails_ends_only_its_own_request(matchers):
-    driver, _ = start(matchers)
+def test_a_grammar_that_fails_ends_only_its_own_request(compiler):
+    driver, _ = start(compiler)
     expected = driver.run("whole", [5], 20, grammar=LETTERS)
     driver.submit("resumed", [5], 20, output=expected[:7], grammar=LETTERS)
     driver.submit("wrong", [5], 20, output=expected[1:7], grammar=LETTERS)
@@ -61,13 +61,16 @@ def test_a_grammar_that_fails_ends_only_its_own_request(matchers):
     assert [output.finish for output in driver.outputs["wrong"]] == ["grammar"]
 
 
-def test_a_closed_guide_asks_for_no_mask(matchers):
-    guides, sampling = Guides(matchers.model), Sampling(max_tokens=9, grammar=LETTERS)
-    closed, other = (guides.open(id, "", sampling, [5], 1) for id in ("closed", "other"))
-    guides.close("closed")
+def test_a_closed_guide_asks_for_no_mask(compiler):
+    matchers, sampling = (
+        GrammarMatchers(compiler.model),
+        SamplingParams(max_tokens=9, grammar=LETTERS),
+    )
+    closed, other = (matchers.open(id, "", sampling, [5], 1) for id in ("closed", "other"))
+    matchers.close("closed")
     closed.prefetch([5, 6])  # as when a step that was in flight is committed
     while not other.answered:
-        guides.exchange(1)
+        matchers.exchange(1)
     assert other.allowed([5])
     with pytest.raises(GrammarError):
         closed.allowed([5, 6])

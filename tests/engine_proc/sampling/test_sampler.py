@@ -12,11 +12,11 @@ from pipeline.engine_proc.sampling.adjustments import adjust
 from pipeline.engine_proc.sampling.rng import uniform
 from pipeline.engine_proc.sampling.sampler import next_token
 from pipeline.engine_proc.scheduling.request import Request
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 
 
 def request(prompt=(0,), output=(), **sampling):
-    made = Request("a", list(prompt), Sampling(max_tokens=99, **sampling))
+    made = Request("a", list(prompt), SamplingParams(max_tokens=99, **sampling))
     made.tokens.extend(output)
     return made
 
@@ -26,9 +26,9 @@ def floats(*values):
 
 
 @pytest.fixture(scope="module", params=[None, *supported_variants()], ids=lambda v: v and v.name)
-def draw(request):
+def sampler(request):
     """numpy's way, and that of each variant of the kernels."""
-    return request.param and Program(request.param, 1, 1, Collectives()).draw
+    return request.param and Program(request.param, 1, 1, Collectives()).sample
 
 
 @given(
@@ -39,7 +39,7 @@ def draw(request):
     top_p=st.sampled_from([1e-9, 0.3, 0.95, 0.99999, 1, 1]),
     min_p=st.sampled_from([0, 0, 1e-6, 0.05, 1]),
 )
-def test_a_draw_walks_the_distribution_of_transformers(draw, seed, spread, **options):
+def test_a_draw_walks_the_distribution_of_transformers(sampler, seed, spread, **options):
     logits = np.random.default_rng(seed).normal(0, spread, 2000).astype(np.float32)
     scores = torch.tensor(logits[None]).double()
     for warper in (
@@ -52,17 +52,19 @@ def test_a_draw_walks_the_distribution_of_transformers(draw, seed, spread, **opt
     probabilities, order = scores[0].softmax(0).sort(descending=True, stable=True)
     for position in range(1, 12):
         rank = torch.searchsorted(probabilities.cumsum(0), uniform(seed, position), right=True)
-        drawn = next_token(logits.copy(), request([0] * position, seed=seed, **options), draw)
+        drawn = next_token(logits.copy(), request([0] * position, seed=seed, **options), sampler)
         assert drawn == order[rank]
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
-def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(draw, vary):
+def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(sampler, vary):
     weights = floats(1, 0.5, 0.5, *[5e-5] * 20_000)
     counts = np.zeros(4)
     for n in range(1500):
         seed, length = (n, 1) if vary == "seed" else (0, n + 1)
-        token = next_token(np.log(weights), request([0] * length, temperature=1, seed=seed), draw)
+        token = next_token(
+            np.log(weights), request([0] * length, temperature=1, seed=seed), sampler
+        )
         counts[min(token, 3)] += 1
     assert counts / 1500 == pytest.approx([1 / 3, 1 / 6, 1 / 6, 1 / 3], abs=0.04)
 
@@ -77,9 +79,9 @@ def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(draw, vary):
         {"temperature": 2, "min_p": 1},
     ],
 )
-def test_each_filter_at_its_narrowest_keeps_the_best_token(draw, options):
+def test_each_filter_at_its_narrowest_keeps_the_best_token(sampler, options):
     drawn = {
-        next_token(floats(1, 1.1, 1), request(seed=seed, **options), draw) for seed in range(30)
+        next_token(floats(1, 1.1, 1), request(seed=seed, **options), sampler) for seed in range(30)
     }
     assert drawn == {1}
 
@@ -111,5 +113,5 @@ def test_min_tokens_holds_back_stop_tokens_whatever_their_bias():
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logits", [(1, np.nan, 2), (1, np.inf), (-np.inf, -np.inf)])
 @pytest.mark.parametrize("repeats", [1, 300])
-def test_logits_with_no_distribution_give_no_token(draw, logits, temperature, repeats):
-    assert next_token(floats(*logits * repeats), request(temperature=temperature), draw) is None
+def test_logits_with_no_distribution_give_no_token(sampler, logits, temperature, repeats):
+    assert next_token(floats(*logits * repeats), request(temperature=temperature), sampler) is None

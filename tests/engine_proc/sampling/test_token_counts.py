@@ -56,7 +56,7 @@ def test_penalties_stay_right_through_drafts_preemption_and_resuming(gemma):
     for name in "abc":
         driver.submit(name, prompt, 60, tenant=name, **options)
     driver.finish()
-    load, output = driver.engine.load(), driver.tokens("a")
+    load, output = driver.engine.stats(), driver.tokens("a")
     assert load["preemptions"]
     assert 0 < load["accepted_draft_tokens"] < load["draft_tokens"]
     assert output == driver.tokens("b") == driver.tokens("c")

@@ -15,7 +15,7 @@ from pipeline.checkpoint.generation import read_generation_config
 from pipeline.engine_proc.sampling.adjustments import adjust
 from pipeline.engine_proc.sampling.sampler import next_token
 from pipeline.engine_proc.scheduling.request import Request
-from pipeline.messages.requests import Sampling, TokenRules
+from pipeline.messages.requests import SamplingParams, TokenRules
 from tests.support.engine.harness import BEST, cpu_driver, static_limits
 from tests.support.families import write_family
 from tests.support.oracle import load_oracle, oracle_greedy
@@ -59,7 +59,9 @@ def llama(tmp_path_factory):
 def test_any_rules_give_the_logits_of_transformers(llama, tmp_path_factory, config, prompt, output):
     rules = rules_of(tmp_path_factory.getbasetemp(), config, VOCAB, [END])
     penalty = config.get("repetition_penalty", 1)
-    request = Request("a", prompt, Sampling(max_tokens=9, rules=rules, repetition_penalty=penalty))
+    request = Request(
+        "a", prompt, SamplingParams(max_tokens=9, rules=rules, repetition_penalty=penalty)
+    )
     request.tokens.extend(output)
     logits = np.linspace(-3, 3, VOCAB, dtype=np.float32)
 
@@ -98,13 +100,13 @@ def test_every_back_end_generates_what_transformers_does(llama, tmp_path, varian
     assert driver.run("a", prompt, 40, rules=rules) == replies[-1]
     assert driver.run("resumed", prompt, 40, rules=rules, output=replies[-1][:9]) == replies[-1][9:]
     if "draft_rows" in limits:
-        assert driver.engine.load()["accepted_draft_tokens"]
+        assert driver.engine.stats()["accepted_draft_tokens"]
 
 
 @pytest.mark.parametrize(("allowed", "expected"), [(0b0111, 0), (0b0110, 2), (0b0010, 1)])
 @pytest.mark.parametrize("temperature", [0, 2])
 def test_a_grammar_gets_a_banned_token_only_if_it_allows_no_other(allowed, expected, temperature):
     rules = TokenRules(banned=((1,), (2,)))
-    request = Request("a", [0], Sampling(max_tokens=9, rules=rules, temperature=temperature))
-    request.guide = SimpleNamespace(allowed=lambda _: bytes([allowed]))
+    request = Request("a", [0], SamplingParams(max_tokens=9, rules=rules, temperature=temperature))
+    request.matcher = SimpleNamespace(allowed=lambda _: bytes([allowed]))
     assert next_token(np.array([-50, 0, 50, 60], np.float32), request) == expected

@@ -30,7 +30,7 @@ def test_choices_that_share_a_prompt_are_not_preempted_for_its_blocks(in_flight)
     step(engine, 4)
     engine.submit("b", [2] * 1600, 1, "b")
     assert all(step(engine) == set(choices) for _ in range(90))
-    assert not engine.engine.load()["preemptions"]
+    assert not engine.engine.stats()["preemptions"]
     engine.finish()
     assert engine.tokens("b")
 
@@ -38,17 +38,17 @@ def test_choices_that_share_a_prompt_are_not_preempted_for_its_blocks(in_flight)
 @pytest.mark.parametrize("seed", range(60))
 def test_the_fewest_requests_are_preempted_that_make_room_and_otherwise_none(seed):
     """No request here opens a block after its prompt, so the room is known from the prompts."""
-    chance = random.Random(seed)
-    per_page, stems = chance.choice([(1,), (1, 2)]), [chance.randint(0, 6) * 2 for _ in range(3)]
-    heavy = [(chance.randrange(3), chance.randint(1, 3) * 2) for _ in range(chance.randint(1, 6))]
+    rng = random.Random(seed)
+    per_page, stems = rng.choice([(1,), (1, 2)]), [rng.randint(0, 6) * 2 for _ in range(3)]
+    heavy = [(rng.randrange(3), rng.randint(1, 3) * 2) for _ in range(rng.randint(1, 6))]
 
     def pages(requests):
         blocks = sum(stems[n] for n in {n for n, _ in requests}) + sum(own for _, own in requests)
         return sum(blocks // count for count in per_page)
 
-    light = chance.randint(1, 8) * 2
-    wanted, rows = pages([(0, light)]) - pages([(0, 0)]), len(heavy) + chance.randint(0, 1)
-    size = max(pages(heavy) + chance.randint(0, 5), wanted)
+    light = rng.randint(1, 8) * 2
+    wanted, rows = pages([(0, light)]) - pages([(0, 0)]), len(heavy) + rng.randint(0, 1)
+    size = max(pages(heavy) + rng.randint(0, 5), wanted)
     engine = driver(
         block_size=64,
         windows=(None,) * len(per_page),
@@ -56,7 +56,7 @@ def test_the_fewest_requests_are_preempted_that_make_room_and_otherwise_none(see
         pages=size,
         max_num_seqs=rows,
         max_num_batched_tokens=2048,
-        max_steps_in_flight=chance.choice([1, 2]),
+        max_steps_in_flight=rng.choice([1, 2]),
     )
     for n, (stem, own) in enumerate(heavy):
         engine.submit(str(n), [stem] * stems[stem] * 64 + [9 + n] * (own * 64 - 60), 50, "heavy")
@@ -67,7 +67,7 @@ def test_the_fewest_requests_are_preempted_that_make_room_and_otherwise_none(see
     kept = range(len(heavy), 0, -1)
     kept = next((n for n in kept if n < rows and pages(heavy[:n]) + wanted <= size), None)
     streams = {str(n) for n in range(kept or len(heavy))} | ({"light"} if kept else set())
-    assert engine.engine.load()["preemptions"] == len(heavy) - (kept or len(heavy))
+    assert engine.engine.stats()["preemptions"] == len(heavy) - (kept or len(heavy))
     assert step(engine) >= streams
     assert ("light" in engine.outputs) == bool(kept)
     engine.finish()
@@ -97,7 +97,7 @@ def test_the_room_that_a_preemption_makes_is_taken_even_while_a_prompt_fills_the
     step(engine, 2)
     engine.submit("b", [5] * 900, 1, "b")
     engine.finish()
-    assert engine.engine.load()["preemptions"] == 1
+    assert engine.engine.stats()["preemptions"] == 1
 
 
 @pytest.mark.parametrize("scarce", [{}, {"max_num_seqs": 4}, {"blocks": 5}], ids=str)
@@ -112,7 +112,7 @@ def test_probes_change_no_step_of_any_client_and_are_answered_at_once(scarce, in
         assert step(probed) == step(plain)
         assert not n or [each.finish for each in probed.outputs[f"probe {n - 1}"]] == ["length"]
     for gauge in ("preemptions", "computed_tokens", "waiting", "running"):
-        assert probed.engine.load()[gauge] == plain.engine.load()[gauge]
+        assert probed.engine.stats()[gauge] == plain.engine.stats()[gauge]
 
 
 def test_a_probe_runs_on_an_idle_engine_and_gives_way_to_a_client():
@@ -122,7 +122,7 @@ def test_a_probe_runs_on_an_idle_engine_and_gives_way_to_a_client():
     engine.submit("client", [1], 1)
     assert [step(engine), step(engine)] == [{"probe"}, {"client"}]
     assert not engine.engine.busy
-    assert engine.engine.load()["kv_blocks_used"] == 0
+    assert engine.engine.stats()["kv_blocks_used"] == 0
 
 
 def test_a_step_that_fails_answers_no_probe():

@@ -10,7 +10,7 @@ from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
 from pipeline.engine_proc.cache import hashing
 from pipeline.engine_proc.scheduling.request import Request
 from pipeline.engine_proc.scheduling.scheduler import HOST_BUDGET
-from pipeline.messages.requests import Sampling, Sibling, Submit
+from pipeline.messages.requests import SamplingParams, Sibling, Submit
 from tests.support.engine.harness import NO_TEXT, Driver, make_limits
 
 LAYOUTS = pytest.mark.parametrize(("windows", "per_page"), [((None,), (1,)), ((40, None), (1, 2))])
@@ -38,7 +38,7 @@ def driver(backend=FakeBackend, blocks=2**15, **limits):
 
 def test_waiting_choices_hold_one_copy_of_their_prompt():
     siblings = [Sibling("b", 1), Sibling("resumed", 2, [9])]
-    submit = Submit("a", [1, 2], Sampling(max_tokens=5), NO_TEXT, siblings=siblings)
+    submit = Submit("a", [1, 2], SamplingParams(max_tokens=5), NO_TEXT, siblings=siblings)
     first, second, resumed = Request.submitted(submit)
     assert first.tokens is second.tokens
     assert (first.tokens.tolist(), resumed.tokens.tolist()) == ([1, 2], [1, 2, 9])
@@ -122,5 +122,5 @@ def test_the_ranks_tables_stay_right_as_rows_change_hands(windows, per_page, mod
     for n in range(12):
         engine.submit(str(n), [n % 2] * (5 * n + 1), 50, "aab"[n % 3], seed=n)
     engine.finish()
-    assert engine.engine.load()["preemptions"]
+    assert engine.engine.stats()["preemptions"]
     assert any(engine.cached(str(n)) for n in range(12))

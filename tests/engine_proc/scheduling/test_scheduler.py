@@ -56,31 +56,31 @@ LAYOUTS = [
 
 def play(seed, choices=40, drafts=False):
     """With few choices, tokens repeat, and so drafts are made and some are right."""
-    chance = random.Random(seed)
-    windows, per_page = chance.choice(LAYOUTS)
-    budget = chance.choice([1, 3, 8, 50])
+    rng = random.Random(seed)
+    windows, per_page = rng.choice(LAYOUTS)
+    budget = rng.choice([1, 3, 8, 50])
     busy = driver(
         choices,
         draft_rows=min(budget, 12) * drafts,
         windows=windows,
         per_page=per_page,
-        blocks=chance.choice([12, 12, 15, 60]),
-        max_num_seqs=min(budget, chance.choice([1, 3, 8])),
+        blocks=rng.choice([12, 12, 15, 60]),
+        max_num_seqs=min(budget, rng.choice([1, 3, 8])),
         max_num_batched_tokens=budget,
-        max_steps_in_flight=chance.choice([1, 2 - drafts]),
-        **chance.choice([{}, static_limits(prefill=(3, 8), batch=(1, 3), contexts=(16, 48))]),
+        max_steps_in_flight=rng.choice([1, 2 - drafts]),
+        **rng.choice([{}, static_limits(prefill=(3, 8), batch=(1, 3), contexts=(16, 48))]),
     )
-    stems = [chance.choices(range(40), k=24) for _ in range(2)]
-    requests, aborted, tenants = {}, set(), chance.choice(["a", "aaab", "abc"])
+    stems = [rng.choices(range(40), k=24) for _ in range(2)]
+    requests, aborted, tenants = {}, set(), rng.choice(["a", "aaab", "abc"])
     for id in map(str, range(14)):
-        prompt = chance.choice(stems)[: chance.randint(1, 24)] + [7] * chance.randint(0, 4)
-        options = {"seed": chance.randrange(2), "stop_token_ids": frozenset([3])}
-        requests[id] = prompt, chance.randint(1, 20), options
-        busy.submit(id, prompt, requests[id][1], chance.choice(tenants), **options)
-        for _ in range(chance.choice([0, 0, 1, 6])):
+        prompt = rng.choice(stems)[: rng.randint(1, 24)] + [7] * rng.randint(0, 4)
+        options = {"seed": rng.randrange(2), "stop_token_ids": frozenset([3])}
+        requests[id] = prompt, rng.randint(1, 20), options
+        busy.submit(id, prompt, requests[id][1], rng.choice(tenants), **options)
+        for _ in range(rng.choice([0, 0, 1, 6])):
             busy.step()
-        if chance.random() < 0.25:
-            aborted.add(victim := chance.choice(list(requests)))
+        if rng.random() < 0.25:
+            aborted.add(victim := rng.choice(list(requests)))
             busy.engine.handle(Abort(victim))
     busy.finish()
 
@@ -94,7 +94,7 @@ def play(seed, choices=40, drafts=False):
         else:
             assert (busy.tokens(id), last) == (expected, "stop" if expected[-1] == 3 else "length")
         assert busy.cached(id) < len(prompt)
-    load = busy.engine.load()
+    load = busy.engine.stats()
     assert (load["waiting"], load["running"], load["kv_blocks_used"]) == (0, 0, 0)
     return load["preemptions"], sum(map(busy.cached, requests)), load
 
@@ -156,7 +156,7 @@ def test_blocks_leave_a_window_and_stay_cached():
     engine.submit("a", range(30), 20)
     for _ in range(10):
         engine.step()
-    assert engine.engine.load()["kv_blocks_used"] <= 3
+    assert engine.engine.stats()["kv_blocks_used"] <= 3
     engine.finish()
     assert engine.run("b", range(30), 20) == engine.tokens("a")
     assert engine.cached("b") == 28
@@ -195,9 +195,9 @@ def test_blocks_of_an_aborted_request_are_freed_only_when_its_last_step_ends():
     engine.submit("a", range(6), 50)
     engine.step()
     engine.engine.handle(Abort("a"))
-    assert engine.engine.load()["kv_blocks_used"] == 2
+    assert engine.engine.stats()["kv_blocks_used"] == 2
     engine.step()
-    assert engine.engine.load()["kv_blocks_used"] == 0
+    assert engine.engine.stats()["kv_blocks_used"] == 0
     assert [output.finish for output in engine.outputs["a"]] == ["abort"]
 
 
@@ -209,7 +209,7 @@ def test_a_request_far_longer_than_its_windows_pool_runs():
 
 def test_on_static_shapes_a_scored_prompt_takes_two_passes_a_step():
     engine = driver(**static_limits(batch=(1, 4)))
-    engine.run("scored", [5] * 20, 1, logprobs=0, score_prompt=True)
+    engine.run("scored", [5] * 20, 1, logprobs=0, prompt_logprobs=True)
     assert engine.backend.steps == [{"scored": 8}, {"scored": 8}, {"scored": 4}]
 
 
@@ -238,7 +238,7 @@ def test_two_floods_share_the_batch_evenly_and_take_turns_at_a_single_seat():
             engine.step()
         engine.finish()
     assert sorted(wide.backend.steps[4]) == ["a0", "a1", "b0", "b1"]
-    assert wide.engine.load()["preemptions"] == 2
+    assert wide.engine.stats()["preemptions"] == 2
     assert "".join(id[0] for id in narrow.outputs) == "a" + "ab" * 5 + "b"
 
 
@@ -249,16 +249,16 @@ def test_no_stream_is_paused_for_a_prompt_that_would_still_not_fit():
     engine.step()
     engine.submit("light", [39] * 155, 1, tenant="light")
     engine.finish()
-    assert (engine.engine.load()["preemptions"], len(engine.tokens("light"))) == (0, 1)
+    assert (engine.engine.stats()["preemptions"], len(engine.tokens("light"))) == (0, 1)
 
 
 def test_the_notes_name_what_is_on_the_device():
     engine = driver(max_steps_in_flight=2, max_num_batched_tokens=8)
     engine.submit("prompt", [1] * 20, 1)
     engine.step()
-    assert engine.notes.read() == {"prompt": -12}
+    assert engine.in_flight_record.read() == {"prompt": -12}
     engine.finish()
-    assert engine.notes.read() == {}
+    assert engine.in_flight_record.read() == {}
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])

@@ -3,19 +3,19 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.engine_proc.speculative.ngram import Drafter
+from pipeline.engine_proc.speculative.ngram import NgramProposer
 
 
-def propose(tokens, most=99, drafter=None):
-    return (drafter or Drafter()).propose(array("i", tokens), most)
+def propose(tokens, most=99, proposer=None):
+    return (proposer or NgramProposer()).propose(array("i", tokens), most)
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536, 1 << 24]), min_size=1, max_size=60))
 def test_a_guess_is_what_followed_an_earlier_repeat(tokens):
     """These ids are each other's bytes, shifted, which must not pass for a repeat."""
     followers = {tokens[n] for n in range(3, len(tokens)) if tokens[n - 3 : n] == tokens[-3:]}
-    guess = propose(tokens)
-    assert guess[0] in followers if guess else not followers
+    draft = propose(tokens)
+    assert draft[0] in followers if draft else not followers
 
 
 def test_a_longer_repeat_gives_more_and_a_loop_goes_round():
@@ -26,8 +26,8 @@ def test_a_longer_repeat_gives_more_and_a_loop_goes_round():
 
 
 def test_misses_raise_the_bar_and_hits_lower_it():
-    drafter, tokens = Drafter(), [*range(20), 0, 1, 2]
-    drafter.record(0)
-    assert not propose(tokens, drafter=drafter)
-    drafter.record(2)
-    assert propose(tokens, drafter=drafter) == [3, 4]
+    proposer, tokens = NgramProposer(), [*range(20), 0, 1, 2]
+    proposer.record(0)
+    assert not propose(tokens, proposer=proposer)
+    proposer.record(2)
+    assert propose(tokens, proposer=proposer) == [3, 4]

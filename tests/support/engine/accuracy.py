@@ -14,9 +14,9 @@ from pipeline.checkpoint.architecture import Experts
 from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
 from pipeline.engine_proc.backends.torch_ops import quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
-from pipeline.engine_proc.sampling.sampler import chance_of
+from pipeline.engine_proc.sampling.sampler import uniform_of
 from pipeline.engine_proc.scheduling.request import Chunk, Request
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 from tests.support.engine import fp64
 from tests.support.engine.fp64 import Bounded, exact
 from tests.support.engine.harness import make_limits
@@ -54,9 +54,9 @@ def cases():
     """Yields a name, a function that makes outliers, and a source of sizes. It seeds torch."""
     for kind in KINDS:
         for size in SIZES[:1] if kind == "one sign" else SIZES:
-            chance = random.Random(name := f"{kind}, {size}")
-            torch.manual_seed(chance.getrandbits(32))
-            yield name, partial(outliers, kind, size), chance
+            rng = random.Random(name := f"{kind}, {size}")
+            torch.manual_seed(rng.getrandbits(32))
+            yield name, partial(outliers, kind, size), rng
 
 
 def within_range(x, weight):
@@ -65,7 +65,7 @@ def within_range(x, weight):
 
 
 def step(start, rows, window=None):
-    request = Request("a", [0], Sampling(max_tokens=1))
+    request = Request("a", [0], SamplingParams(max_tokens=1))
     request.block_tables = [array("i", range(BLOCKS))]
     chunk = Chunk(request, start, start + rows, [0] * rows, samples=True)
     return make_inputs([chunk], make_limits(BLOCKS, (window,)))
@@ -126,8 +126,8 @@ class Kernels:
 class MatrixAccuracy:
     @pytest.mark.parametrize("gate", [None, "gelu"])
     def test_linear(self, kernels, gate):
-        for name, make, chance in cases():
-            x, weight = make(chance.choice([1, 3, 19]), 38, chance.choice([70, 1024, 1501]))
+        for name, make, rng in cases():
+            x, weight = make(rng.choice([1, 3, 19]), 38, rng.choice([70, 1024, 1501]))
             x, weight = x.to(kernels.dtype), within_range(x, weight).to(kernels.weight_dtype)
 
             def linear(ops, _, x, weight=weight):
@@ -137,13 +137,13 @@ class MatrixAccuracy:
 
     def test_experts(self, kernels):
         count, dtype = 5, kernels.dtype
-        for name, make, chance in cases():
-            shape = Experts(count=count, active=2, size=12, normalize=chance.random() < 0.5)
-            x, gate_up = make(rows := chance.choice([1, 4]), count * 24, 200)
+        for name, make, rng in cases():
+            shape = Experts(count=count, active=2, size=12, normalize=rng.random() < 0.5)
+            x, gate_up = make(rows := rng.choice([1, 4]), count * 24, 200)
             gate_up = within_range(x, gate_up).view(count, 24, -1).to(kernels.weight_dtype)
             x, down = x.to(dtype), torch.randn(count, 200, 12).to(kernels.weight_dtype)
             # Distinct in any type, and too large for an exponential that is not shifted.
-            scores = torch.rand(rows, count).argsort() * chance.choice([1.0, 8.0]) + 120
+            scores = torch.rand(rows, count).argsort() * rng.choice([1.0, 8.0]) + 120
 
             def experts(ops, _, x, scores, shape=shape, gate_up=gate_up, down=down):
                 matrices = ops.matrix(gate_up, gate="silu"), ops.matrix(down)
@@ -164,8 +164,8 @@ class MatrixAccuracy:
 class RowAccuracy:
     @pytest.mark.parametrize("heads", [1, 3])
     def test_norm(self, kernels, heads):
-        for name, make, chance in cases():
-            size = chance.choice([54, 1024, 2050])
+        for name, make, rng in cases():
+            size = rng.choice([54, 1024, 2050])
             x, weights = make(ROWS * heads, heads, size)
             x, weights = x.view(ROWS, -1).to(kernels.dtype), weights.clamp(-99, 99)
 
@@ -215,9 +215,9 @@ class RowAccuracy:
 
 class AttentionAccuracy:
     def test_attention(self, kernels):
-        for name, make, chance in cases():
-            size, window = chance.choice([18, 64, 128]), chance.choice([None, None, 21])
-            length, dtype = chance.choice([40, 270]), kernels.cache_dtype
+        for name, make, rng in cases():
+            size, window = rng.choice([18, 64, 128]), rng.choice([None, None, 21])
+            length, dtype = rng.choice([40, 270]), kernels.cache_dtype
             (queries, keys), (values, _) = make(length, length, size), make(length, 1, size)
             queries, keys, values = (each.to(dtype) for each in (queries, keys, values))
             layout, ops = CacheLayout(1, size, 0, window), kernels.make_ops()
@@ -238,21 +238,21 @@ class SamplingAccuracy:
     @pytest.mark.parametrize("offset", [0, 300, -3_000, 30_000])
     def test_a_sample_and_its_logprob(self, sample, offset):
         """The logits are on a grid, so that their order does not depend on any rounding."""
-        chance = random.Random(offset)
+        rng = random.Random(offset)
         torch.manual_seed(offset)
         for seed in range(12):
-            logits = torch.randn(chance.choice([700, 20_000])) * chance.choice([0.1, 3, 300])
-            logits[chance.randrange(700)] += chance.choice([0, 12, 30_000])
+            logits = torch.randn(rng.choice([700, 20_000])) * rng.choice([0.1, 3, 300])
+            logits[rng.randrange(700)] += rng.choice([0, 12, 30_000])
             logits = (logits * 64).round() / 64 + offset
-            filters = chance.choice([{}, {}, {"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.05}])
-            temperature = chance.choice([0.05, 0.7, 1, 2])
-            sampling = Sampling(
+            filters = rng.choice([{}, {}, {"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.05}])
+            temperature = rng.choice([0.05, 0.7, 1, 2])
+            sampling = SamplingParams(
                 max_tokens=1, temperature=temperature, seed=seed, logprobs=0, **filters
             )
             score = sample(logits.clone(), request := Request("a", [0], sampling))
 
             ids, starts, ends = fp64.distribution(logits, sampling)
-            near = (starts - 2e-6 <= chance_of(request)) & (chance_of(request) < ends + 2e-6)
+            near = (starts - 2e-6 <= uniform_of(request)) & (uniform_of(request) < ends + 2e-6)
             assert score.token in ids[near].tolist(), sampling
             expected = float(logits.double().log_softmax(0)[score.token])
             error = fp64.sum_error(len(logits)) + 4 * fp64.ROUNDING * abs(expected)

@@ -30,9 +30,7 @@ def cuda_ops(dtype=torch.float32, int8=False, cores=None, ranks=None):
 
 
 def cuda_driver(folder, ops=None, **limits):
-    shape = read_architecture(folder)
+    arch = read_architecture(folder)
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_steps_in_flight": 2} | limits
-    limits = limits_for(shape, **limits)
-    return Driver(
-        CudaBackend(limits, CudaDevice(ops or cuda_ops(), Weights(folder), shape, limits))
-    )
+    limits = limits_for(arch, **limits)
+    return Driver(CudaBackend(limits, CudaDevice(ops or cuda_ops(), Weights(folder), arch, limits)))

@@ -8,16 +8,16 @@ import torch
 from pipeline.checkpoint.families import read_architecture
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.build import supported_variants
-from pipeline.engine_proc.backends.cpu.start import Plan, load_device
+from pipeline.engine_proc.backends.cpu.start import CpuPlan, load_device
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.engine_proc.sampling.grammar import Guides
-from pipeline.messages.requests import Sampling, Sibling, Submit
+from pipeline.engine_proc.sampling.grammar import GrammarMatchers
+from pipeline.messages.requests import SamplingParams, Sibling, Submit
 from pipeline.planning.buckets import Bucket
-from pipeline.planning.kv_layout import KvLayout
+from pipeline.planning.kv_layout import KVLayout
 from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
-from pipeline.storage.in_flight import Notes
+from pipeline.storage.in_flight import InFlightRecord
 
 BEST = supported_variants()[0]
 NO_TEXT = msgspec.Raw(b"")
@@ -39,14 +39,14 @@ def make_limits(blocks=256, windows=(None,), per_page=None, **changes):
     return Limits(**defaults | changes)
 
 
-def limits_for(shape, blocks=256, ranks=1, **changes):
-    layout = KvLayout(shape, ranks)
+def limits_for(arch, blocks=256, ranks=1, **changes):
+    layout = KVLayout(arch, ranks)
     return make_limits(blocks, layout.windows, layout.blocks_per_page, **changes)
 
 
 def static_limits(prefill=(8, 32), batch=(1, 4), contexts=(32, 256), **changes):
     shapes = [*((1, rows) for rows in prefill), *((count, 1) for count in batch)]
-    buckets = sorted(Bucket(*shape, context) for shape in shapes for context in contexts)
+    buckets = sorted(Bucket(*arch, context) for arch in shapes for context in contexts)
     return {"buckets": tuple(buckets), "max_model_len": max(contexts)} | changes
 
 
@@ -78,33 +78,37 @@ def cpu_driver(
     cache_dtype="float32",
     **limits,
 ):
-    shape = read_architecture(folder, rope_scaling)
-    limits = limits_for(shape, **limits)
-    plan = Plan(limits, variant, threads, format, cache_dtype)
-    device = load_device(shape, Weights(folder, dtype), plan, Collectives())
-    return Driver(RecordingBackend(limits, shape.vocab_size, device, variant is None))
+    arch = read_architecture(folder, rope_scaling)
+    limits = limits_for(arch, **limits)
+    plan = CpuPlan(limits, variant, threads, format, cache_dtype)
+    device = load_device(arch, Weights(folder, dtype), plan, Collectives())
+    return Driver(RecordingBackend(limits, arch.vocab_size, device, variant is None))
 
 
 class Driver:
     def __init__(self, backend, model=None):
         self.backend = backend
-        self.notes = Notes()
-        self.engine = Engine("engine", "detokenizer", backend, Guides(model), self.notes)
+        self.notes = InFlightRecord()
+        self.engine = Engine("engine", "detokenizer", backend, GrammarMatchers(model), self.notes)
         self.outputs = defaultdict(list)
 
     def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):
-        sampling = Sampling(max_tokens=max_tokens, **sampling)
+        sampling = SamplingParams(max_tokens=max_tokens, **sampling)
         self.engine.handle(Submit(id, list(prompt), sampling, NO_TEXT, tenant, tenant, [*output]))
 
     def submit_choices(self, ids, prompt, max_tokens, tenant="", **sampling):
         """Each choice's seed is its index."""
-        submit = Submit(ids[0], list(prompt), Sampling(max_tokens=max_tokens, **sampling), NO_TEXT)
+        submit = Submit(
+            ids[0], list(prompt), SamplingParams(max_tokens=max_tokens, **sampling), NO_TEXT
+        )
         submit.siblings = [Sibling(id, seed) for seed, id in enumerate(ids)][1:]
         submit.tenant = submit.cache_salt = tenant
         self.engine.handle(submit)
 
     def probe(self, id):
-        self.engine.handle(Submit(id, [1], Sampling(max_tokens=1), NO_TEXT, "probe", probe=True))
+        self.engine.handle(
+            Submit(id, [1], SamplingParams(max_tokens=1), NO_TEXT, "probe", probe=True)
+        )
 
     def step(self):
         for _, report in self.engine.work():

@@ -94,7 +94,7 @@ REPLIES = [
 ]
 
 
-def write_markup(folder, smollm, name):
+def write_chat_format(folder, smollm, name):
     special, plain, parts = FORMATS[name]
     shutil.copytree(
         smollm, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True

@@ -7,7 +7,7 @@ from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.text import TextStream
 from pipeline.messages.outputs import merge_parts
 from pipeline.messages.requests import Parsing, TextOptions
-from pipeline.text.chat_format import LLAMA_CALL, MARKERS, Markup
+from pipeline.text.chat_format import LLAMA_CALL, MARKERS, ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 
 TOKENS = {name: 256 + n for n, name in enumerate((*MARKERS, LLAMA_CALL))}
@@ -35,8 +35,8 @@ DEFAULTS = {"reasoning": "possible", "tools": ["f", "g", "h"], "schemas": {"h": 
 @cache
 def symbols(family, as_tokens):
     thinking = THINKING.get(family, ("<think>", "</think>"))
-    markup = Markup(family, thinking, TOKENS if as_tokens else {})
-    return Symbols(markup, Vocabulary(PIECES, False, {}))
+    chat_format = ChatFormat(family, thinking, TOKENS if as_tokens else {})
+    return Symbols(chat_format, Vocabulary(PIECES, False, {}))
 
 
 class Reply:
@@ -53,7 +53,7 @@ class Reply:
 
     def tokenize(self, text, size):
         tokens = []
-        for part in self.symbols.markup.split(text):
+        for part in self.symbols.chat_format.split(text):
             if isinstance(part, int):
                 tokens.append(part)
                 continue

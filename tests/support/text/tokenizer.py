@@ -3,7 +3,7 @@
 from pipeline.config import Settings
 from pipeline.messages.tokenize import Chat, Refused, Texts, Tokenize
 from pipeline.planning.model_info import read_model
-from pipeline.storage.in_flight import Notes
+from pipeline.storage.in_flight import InFlightRecord
 from pipeline.tokenizer_proc.tokenizer import Tokenizer
 
 
@@ -12,7 +12,7 @@ def load_model(folder, template=None):
 
 
 def make_stage(folder, template=None):
-    return Tokenizer(load_model(folder, template), Notes())
+    return Tokenizer(load_model(folder, template), InFlightRecord())
 
 
 def answer(stage, prompts, limit=8192, constraint=None):

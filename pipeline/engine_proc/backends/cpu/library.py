@@ -15,7 +15,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Step(ctypes.Structure):
+class StepArgs(ctypes.Structure):
     _fields_ = (
         _fields(c_int64, "tokens sequences outputs")
         + _fields(c_void_p, " ".join([*STEP_ARRAYS, "block_tables"]))
@@ -41,11 +41,11 @@ class Bank(ctypes.Structure):
     _fields_ = _fields(c_void_p, "scales") + _fields(c_int64, "first count active normalize")
 
 
-class Draw(ctypes.Structure):
+class SampleInput(ctypes.Structure):
     _fields_ = (
         _fields(c_void_p, "logits")
         + _fields(c_int64, "count top_k")
-        + _fields(c_double, "temperature top_p min_p chance")
+        + _fields(c_double, "temperature top_p min_p uniform")
     )
 
 
@@ -55,8 +55,8 @@ ACTIVATIONS = (None, "silu", "gelu")
 SIGNATURES: dict[str, list[type]] = {
     "program_delete": [],
     "program_size": [],
-    "program_run": [ctypes.POINTER(Step), c_int64, c_int64],
-    "program_draw": [ctypes.POINTER(Draw), c_int64, ctypes.POINTER(c_int64)],
+    "program_run": [ctypes.POINTER(StepArgs), c_int64, c_int64],
+    "program_sample": [ctypes.POINTER(SampleInput), c_int64, ctypes.POINTER(c_int64)],
     "append_best_tokens": [Rows, c_void_p],
     "append_embed": [Matrix, c_int64, Rows],
     "append_linear": [Rows, Matrix, Rows, Rows],

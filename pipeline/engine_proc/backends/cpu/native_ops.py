@@ -107,8 +107,8 @@ class NativeOps(Ops):
         return self._apply("attention", queries, self._cache(cache, layout), scale)
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
-        active, hidden = bank.shape.active, x.shape[1]
-        sizes = (int(bank.first), len(bank.scales), active, bank.shape.normalize)
+        active, hidden = bank.config.active, x.shape[1]
+        sizes = (int(bank.first), len(bank.scales), active, bank.config.normalize)
         held = library.Bank(self.program.pin(bank.scales), *sizes)
         matrices = (self._matrix(bank.gate_up), self._matrix(bank.down))
         widths = (hidden, bank.gate_up.width, hidden, _narrowed(max(hidden, bank.gate_up.width)))

@@ -15,8 +15,8 @@ from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.engine_proc.backends.inputs import DeviceTables
-from pipeline.engine_proc.sampling.logits import Wish
-from pipeline.messages.passes import Inputs
+from pipeline.engine_proc.sampling.logits import SampleInput
+from pipeline.messages.passes import PassInputs
 
 
 class Program:
@@ -47,14 +47,14 @@ class Program:
         """The latest kernel writes to the cache, so it must run for every row."""
         self._last_store = self._size()
 
-    def run(self, inputs: Inputs, tables: DeviceTables | None = None) -> None:
+    def run(self, inputs: PassInputs, tables: DeviceTables | None = None) -> None:
         """Attention needs `tables`. It makes no tensors, a fifth of the host's work in a step."""
         tokens, outputs = len(inputs.token_ids), len(inputs.output_rows)
         if tokens > self._max_rows:
             raise ValueError(f"a step of {tokens} tokens was not planned")
         arrays = [array("i", getattr(inputs, name)) for name in library.STEP_ARRAYS]
         sizes = (tokens, len(inputs.row_starts) - 1, outputs)
-        step = library.Step(*sizes, *[each.buffer_info()[0] for each in arrays])
+        step = library.StepArgs(*sizes, *[each.buffer_info()[0] for each in arrays])
         if tables:
             tables.update(inputs)
             step.block_tables = tables.blocks.ctypes.data
@@ -67,12 +67,14 @@ class Program:
         if step.tokens:
             self._run_between(step, begin, self._size())
 
-    def _run_between(self, step: library.Step, begin: int, end: int) -> None:
+    def _run_between(self, step: library.StepArgs, begin: int, end: int) -> None:
         for stop, buffers in self._exchanges:
             if begin < stop <= end:
                 self._library.program_run(self._handle, step, begin, stop)
                 parts = [buffer[: step.tokens] for buffer in buffers]
-                for part, total in zip(parts, self.ranks.sum(torch.stack(parts)), strict=True):
+                for part, total in zip(
+                    parts, self.ranks.all_reduce(torch.stack(parts)), strict=True
+                ):
                     part[:] = total
                 begin = stop
         self._library.program_run(self._handle, step, begin, end)
@@ -80,12 +82,15 @@ class Program:
     def _size(self) -> int:
         return int(self._library.program_size(self._handle))
 
-    def draw(self, wishes: Sequence[Wish]) -> list[int]:
-        draws, tokens = (library.Draw * len(wishes))(), (c_int64 * len(wishes))()
-        for index, (logits, sampling, chance) in enumerate(wishes):
+    def sample(self, sample_inputs: Sequence[SampleInput]) -> list[int]:
+        samples, tokens = (
+            (library.SampleInput * len(sample_inputs))(),
+            (c_int64 * len(sample_inputs))(),
+        )
+        for index, (logits, sampling, uniform) in enumerate(sample_inputs):
             filters = sampling.top_k, sampling.temperature, sampling.top_p, sampling.min_p
-            draws[index] = library.Draw(logits.ctypes.data, len(logits), *filters, chance)
-        self._library.program_draw(self._handle, draws, len(wishes), tokens)
+            samples[index] = library.SampleInput(logits.ctypes.data, len(logits), *filters, uniform)
+        self._library.program_sample(self._handle, samples, len(sample_inputs), tokens)
         return list(tokens)
 
     def buffer(self, width: int, per_output: bool = False, rows_each: int = 1) -> Tensor:

@@ -12,8 +12,8 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.machine import GIB
-from pipeline.messages.passes import Inputs
-from pipeline.planning.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, Demand
+from pipeline.messages.passes import PassInputs
+from pipeline.planning.limits import CPU_SEQUENCES, MOST_BATCHED_TOKENS, CacheSizer
 
 # Of multiplying, in one step. A longer step would be a visible pause in the running streams.
 STEP_SECONDS = 0.18
@@ -28,7 +28,7 @@ def multiplies_per_second(variant: Variant | None) -> float:
         return PLAIN_TORCH_RATE
     ops = NativeOps(variant, 1, ROWS)
     ops.linear(ops.program.buffer(SIZE), ops.matrix(torch.ones(SIZE, SIZE, dtype=torch.bfloat16)))
-    rows = Inputs([0] * ROWS, [], [], [], [], [0, ROWS])  # a product reads no more
+    rows = PassInputs([0] * ROWS, [], [], [], [], [0, ROWS])  # a product reads no more
     return ROWS * SIZE**2 / min(timeit.repeat(lambda: ops.program.run(rows), number=1, repeat=20))
 
 
@@ -37,14 +37,14 @@ def tokens_per_step(rate: float, parameters: int) -> int:
     return min(max(affordable, FEWEST_TOKENS), MOST_BATCHED_TOKENS)
 
 
-def within_the_cache(tokens: int, settings: Settings, shape: Architecture, value_bytes: int) -> int:
+def within_the_cache(tokens: int, settings: Settings, arch: Architecture, value_bytes: int) -> int:
     """With sliding windows, a longer step takes more of the cache.
 
     The context must not depend on a timing, or a restarted engine could not take the same requests.
     """
-    demands = (
-        Demand(settings, shape, value_bytes, CPU_SEQUENCES, each)
+    sizers = (
+        CacheSizer(settings, arch, value_bytes, CPU_SEQUENCES, each)
         for each in (FEWEST_TOKENS, tokens)
     )
-    least, needed = (demand.request_bytes(demand.length) for demand in demands)
+    least, needed = (sizer.request_bytes(sizer.length) for sizer in sizers)
     return tokens if needed <= max(least, (settings.kv_cache_gb or 0) * GIB) else FEWEST_TOKENS

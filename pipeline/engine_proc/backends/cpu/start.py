@@ -10,7 +10,7 @@ from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
-from pipeline.engine_proc.backends.base import Team
+from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.collectives import Collectives, Gloo
 from pipeline.engine_proc.backends.cpu import speed
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
@@ -26,16 +26,16 @@ from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.messages.passes import Inputs
+from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import CPU_SEQUENCES, Limits, dtype_bytes, plan_limits
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
 KERNEL_SOURCES = ("backends/cpu/kernels/*", "backends/cpu/build.py", "backends/cpu/packing.py")
 
 
-class Plan(NamedTuple):
+class CpuPlan(NamedTuple):
     """What the first rank decides for all."""
 
     limits: Limits
@@ -45,8 +45,8 @@ class Plan(NamedTuple):
     cache_dtype: str = "float32"
 
 
-def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBackend:
-    shape = model.architecture
+def create_cpu_backend(settings: Settings, model: ModelInfo, workers: WorkerGroup) -> HostBackend:
+    arch = model.architecture
     weights = Weights(model.folder, settings.dtype, 0, settings.ranks)
     variant = None if settings.bucketed else _buildable_variant()
     threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
@@ -55,13 +55,13 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     if settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
         format, cache_dtype = "paired bfloat16", "bfloat16"
     rate = threads * speed.multiplies_per_second(variant)
-    limits = _limits(settings, shape, element_size, dtype_bytes(cache_dtype), rate)
-    plan = Plan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)
+    limits = _limits(settings, arch, element_size, dtype_bytes(cache_dtype), rate)
+    plan = CpuPlan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)
 
-    team.load(plan)
-    ranks = Gloo(team.meeting_file, 0, settings.ranks) if team.names else Collectives()
-    device = on_every_rank(team, load_device(shape, weights, plan, ranks))
-    backend = HostBackend(limits, shape.vocab_size, device, rectangular=variant is None)
+    workers.load(plan)
+    ranks = Gloo(workers.rendezvous, 0, settings.ranks) if workers.names else Collectives()
+    device = on_every_rank(workers, load_device(arch, weights, plan, ranks))
+    backend = HostBackend(limits, arch.vocab_size, device, rectangular=variant is None)
     backend.arithmetic = cpu_arithmetic(settings, plan)
     backend.warm_up()
     kind = f"{variant.name} kernels" if variant else "plain torch"
@@ -69,7 +69,7 @@ def create_cpu_backend(settings: Settings, model: Model, team: Team) -> HostBack
     return backend
 
 
-def cpu_arithmetic(settings: Settings, plan: Plan) -> str:
+def cpu_arithmetic(settings: Settings, plan: CpuPlan) -> str:
     variant = plan.variant
     return describe_arithmetic(
         settings,
@@ -82,16 +82,16 @@ def cpu_arithmetic(settings: Settings, plan: Plan) -> str:
     )
 
 
-def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collectives) -> Device:
+def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Collectives) -> Device:
     limits, variant, threads, format, cache_dtype = plan
     torch.set_num_threads(threads)
     if variant is None:
-        graph = StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, shape, limits)
+        graph = StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, arch, limits)
         return EagerDevice(graph, limits)
 
     max_rows = limits.max_num_batched_tokens
     ops = NativeOps(variant, threads, max_rows, ranks, format, getattr(torch, cache_dtype))
-    network = load_network(ops, weights, shape, limits.max_model_len)
+    network = load_network(ops, weights, arch, limits.max_model_len)
     caches = [ops.cache(layouts, limits.pages) for layouts in network.cache_layouts]
     ops.first_touch(caches, network.cache_layouts)
     # The recording does not read its batch: each replay brings its own inputs.
@@ -102,13 +102,13 @@ def load_device(shape: Architecture, weights: Weights, plan: Plan, ranks: Collec
         program.append("best_tokens", logits, program.pin(best))
         own, best_tokens = logits.numpy(), best.numpy()
 
-    def replay(inputs: Inputs) -> Logits:
+    def replay(inputs: PassInputs) -> Logits:
         program.run(inputs, tables)
         rows = len(inputs.output_rows)
         if ranks.size == 1:
-            return Logits(lambda: own, best=best_tokens[:rows].tolist(), draw=program.draw)
+            return Logits(lambda: own, best=best_tokens[:rows].tolist(), sample=program.sample)
         shards = ranks.gather(logits[:rows]).unbind()
-        return Logits(lambda: join_ranks(shards, shape.vocab_size), draw=program.draw)
+        return Logits(lambda: join_ranks(shards, arch.vocab_size), sample=program.sample)
 
     return replay
 
@@ -131,20 +131,20 @@ def _buildable_variant() -> Variant | None:
 
 
 def _limits(
-    settings: Settings, shape: Architecture, element_size: int, kv_value_bytes: int, rate: float
+    settings: Settings, arch: Architecture, element_size: int, kv_value_bytes: int, rate: float
 ) -> Limits:
     ranks, available = settings.ranks, machine.available_memory()
     # The supervisor went by the config's type. The files, or a missing compiler, can double it.
-    if (weight_bytes := shape.parameters(ranks) * ranks * element_size) > available:
+    if (weight_bytes := arch.parameters(ranks) * ranks * element_size) > available:
         raise StartupError(
             f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
             f"{available / GIB:.1f} GiB of memory that is available"
         )
-    tokens = speed.tokens_per_step(rate, shape.parameters(ranks))
+    tokens = speed.tokens_per_step(rate, arch.parameters(ranks))
     return plan_limits(
         settings,
-        shape,
+        arch,
         kv_value_bytes=kv_value_bytes,
         sequences=CPU_SEQUENCES,
-        batched_tokens=speed.within_the_cache(tokens, settings, shape, kv_value_bytes),
+        batched_tokens=speed.within_the_cache(tokens, settings, arch, kv_value_bytes),
     )

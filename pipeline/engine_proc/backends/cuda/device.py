@@ -14,7 +14,7 @@ from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.messages.passes import Inputs
+from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
 
 FEWEST_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
@@ -30,29 +30,29 @@ def graph_sizes(most: int) -> list[int]:
 
 
 class CudaDevice:
-    def __init__(self, ops: CudaOps, weights: Weights, shape: Architecture, limits: Limits) -> None:
+    def __init__(self, ops: CudaOps, weights: Weights, arch: Architecture, limits: Limits) -> None:
         self.sizes = graph_sizes(limits.max_num_batched_tokens)
         # The tokens that were last drawn. A token id of -1 - n stands for the nth.
-        most_draws = max(limits.max_num_seqs, limits.draft_rows, FEWEST_HEAD_ROWS)
-        self.drawn = torch.zeros(most_draws, dtype=torch.int32, device=ops.device)
+        most_samples = max(limits.max_num_seqs, limits.draft_rows, FEWEST_HEAD_ROWS)
+        self.sampled = torch.zeros(most_samples, dtype=torch.int32, device=ops.device)
         self._ranks, self._inputs = ops.ranks, GraphInputs(limits, ops.device)
-        self._network = load_network(ops, weights, shape, limits.max_model_len).to(ops.device)
+        self._network = load_network(ops, weights, arch, limits.max_model_len).to(ops.device)
         torch.cuda.empty_cache()  # of the weights in the type that they came in
         self._caches = [ops.cache(each, limits.pages + 1) for each in self._network.cache_layouts]
         falling = self.sizes[::-1]  # the smaller ones fit in the largest's memory
         self._graphs = dict(zip(falling, stream.capture(map(self._padding, falling)), strict=True))
         self._output_rows = self._inputs.batch(0).output_rows
-        for rows in graph_sizes(min(most_draws, falling[0])):  # loads the head's kernels
+        for rows in graph_sizes(min(most_samples, falling[0])):  # loads the head's kernels
             self._logits(self._graphs[1](), self._output_rows[:rows])
 
     def size_for(self, rows: int) -> int:
         return self.sizes[bisect_left(self.sizes, rows)]
 
-    def run(self, inputs: Inputs) -> Iterator[Tensor]:
+    def run(self, inputs: PassInputs) -> Iterator[Tensor]:
         """Yields the outputs' logits in parts, since a long prompt's would not fit at once."""
         rows, outputs = self.size_for(len(inputs.token_ids)), len(inputs.output_rows)
         self._inputs.fill(inputs, rows)
-        hidden, most = self._graphs[rows](), len(self.drawn)
+        hidden, most = self._graphs[rows](), len(self.sampled)
         for first in range(0, outputs, most):
             yield self._logits(hidden, self._output_rows[first : min(first + most, outputs)])
 
@@ -62,7 +62,7 @@ class CudaDevice:
 
     def _layers(self, batch: Batch) -> Tensor:
         ids = batch.token_ids
-        ids = torch.where(ids < 0, self.drawn[(~ids).clamp_min(0)], ids)
+        ids = torch.where(ids < 0, self.sampled[(~ids).clamp_min(0)], ids)
         first_ranks = self._ranks.gather(ids)[0]  # only that one draws
         return self._network.hidden_states(batch._replace(token_ids=first_ranks), self._caches)
 
@@ -70,5 +70,5 @@ class CudaDevice:
         logits = self._network.logits(hidden.index_select(0, rows))
         if self._ranks.size > 1:
             whole = torch.cat(self._ranks.gather(logits).unbind(), dim=1)
-            logits = whole[:, : self._network.shape.vocab_size].contiguous()
+            logits = whole[:, : self._network.arch.vocab_size].contiguous()
         return logits.float()

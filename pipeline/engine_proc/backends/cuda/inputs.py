@@ -5,7 +5,7 @@ import torch
 
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.models.ops import Batch
-from pipeline.messages.passes import Inputs, TableUpdate
+from pipeline.messages.passes import PassInputs, TableUpdate
 from pipeline.planning.limits import Limits
 
 # Rows of one table, so that one copy brings them all. There are slots for each cache group.
@@ -42,7 +42,7 @@ class GraphInputs:
             table_rows=table[TABLE_ROWS],
         )
 
-    def fill(self, inputs: Inputs | None, rows: int) -> None:
+    def fill(self, inputs: PassInputs | None, rows: int) -> None:
         """With no inputs, all the rows are padding."""
         table = self._blank.copy()
         if inputs:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.sampling.logits import LOWEST_LOGPROB
-from pipeline.messages.outputs import Score
+from pipeline.messages.outputs import TokenLogprobs
 
 ROWS_AT_ONCE = 32  # ranking takes several times a row's memory
 
 
-class Scores:
+class GpuLogprobs:
     def __init__(
         self,
         logits: Tensor,
@@ -36,16 +36,18 @@ class Scores:
         self._ids = stream.download(ids)
         self._logprobs = stream.download(logits.log_softmax(1).gather(1, ids))
 
-    def read(self) -> list[Score | None]:
+    def read(self) -> list[TokenLogprobs | None]:
         """None for a row whose logits are not finite."""
-        scores: list[Score | None] = []
+        scores: list[TokenLogprobs | None] = []
         rows = self._ids.tolist(), self._logprobs.clamp_min(LOWEST_LOGPROB).tolist()
         for ids, logprobs, count, named in zip(*rows, self._alternatives, self._named, strict=True):
             first, end = 1, min(1 + count, self._first_named)
             if named:
                 first, end = self._first_named, self._first_named + len(named)
             top = list(islice(zip(ids, logprobs, strict=True), first, end))
-            scores.append(None if math.isnan(logprobs[0]) else Score(ids[0], logprobs[0], top))
+            scores.append(
+                None if math.isnan(logprobs[0]) else TokenLogprobs(ids[0], logprobs[0], top)
+            )
         return scores
 
 

@@ -10,34 +10,34 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.kernels.sample import draw
-from pipeline.engine_proc.backends.cuda.logprobs import Scores
+from pipeline.engine_proc.backends.cuda.kernels.sample import sample
+from pipeline.engine_proc.backends.cuda.logprobs import GpuLogprobs
 from pipeline.engine_proc.sampling import adjustments
-from pipeline.engine_proc.sampling.adjustments import Edit, Stage
+from pipeline.engine_proc.sampling.adjustments import AdjustmentKind, LogitsAdjustment
 from pipeline.engine_proc.sampling.grammar import GrammarError
-from pipeline.engine_proc.sampling.sampler import chance_of, temperature_of
+from pipeline.engine_proc.sampling.sampler import temperature_of, uniform_of
 from pipeline.engine_proc.scheduling.request import Request, Result
 
 log = logging.getLogger(__name__)
 
 
-class Wish(NamedTuple):
+class SampleInput(NamedTuple):
     request: Request
     row: int
     drafts: int = 0  # those before this position, which are not yet among the request's tokens
 
 
-class Draws:
+class GpuSamples:
     """Making one enqueues the work. Each row's token also stays on the device, in `drawn`."""
 
-    def __init__(self, logits: Tensor, wishes: list[Wish], drawn: Tensor) -> None:
-        self._rows = [wish.row for wish in wishes]
+    def __init__(self, logits: Tensor, sample_inputs: list[SampleInput], sampled: Tensor) -> None:
+        self._rows = [sample_input.row for sample_input in sample_inputs]
         self._failures: dict[int, Result] = {}
         self._scored: list[int] = []
-        self._edits: dict[Stage, list[Edit]] = defaultdict(list)
+        self._edits: dict[AdjustmentKind, list[LogitsAdjustment]] = defaultdict(list)
         self._masks: dict[int, bytes] = {}
         samplings = []
-        for request, row, _ in wishes:
+        for request, row, _ in sample_inputs:
             if not request.wants_only_a_token and self._prepare(request, row, logits.shape[1]):
                 self._scored.append(row)
                 samplings.append(request.sampling)
@@ -45,12 +45,14 @@ class Draws:
             scored = stream.upload(np.array(self._scored))
             unadjusted = logits[scored]
         self._adjust(logits)
-        draw(logits, stream.upload(np.array(list(map(_numbers, wishes)), np.float64)), drawn)
-        self._tokens = stream.download(drawn[: len(logits)])
+        sample(
+            logits, stream.upload(np.array(list(map(_numbers, sample_inputs)), np.float64)), sampled
+        )
+        self._tokens = stream.download(sampled[: len(logits)])
         if samplings:
             alternatives = [each.logprobs or 0 for each in samplings]
             named = [each.named_ids for each in samplings]
-            self._scores = Scores(unadjusted, drawn[scored], alternatives, named)
+            self._scores = GpuLogprobs(unadjusted, sampled[scored], alternatives, named)
 
     def read(self) -> dict[int, Result]:
         """By row."""
@@ -67,11 +69,11 @@ class Draws:
         """Returns whether to score the row. A bad index on the device would end every request."""
         sampling = request.sampling
         try:
-            edits = list(adjustments.edits_of(request))
+            edits = list(adjustments.adjustments_of(request))
             if max([*sampling.named_ids, *(e.ids.max() for e in edits)], default=0) >= vocab_size:
                 raise IndexError("a token id is past the vocabulary")
-            if request.guide:
-                self._masks[row] = request.guide.allowed(request.tokens)
+            if request.matcher:
+                self._masks[row] = request.matcher.allowed(request.tokens)
         except GrammarError as error:
             self._failures[row] = Result(failure=error.failure)
         except Exception:
@@ -88,7 +90,7 @@ class Draws:
             ids = stream.upload(np.concatenate([edit.ids for edit in edits]))
             values = stream.upload(np.concatenate([edit.values for edit in edits]))
             old = logits.take(ids)
-            if stage == Stage.REPETITION:
+            if stage == AdjustmentKind.REPETITION:
                 logits.put_(ids, torch.where(old < 0, old * values, old / values))
             else:
                 logits.put_(ids, old + values)
@@ -101,9 +103,9 @@ class Draws:
             logits.index_add_(0, rows, bits.flatten(1)[:, : logits.shape[1]].float().log_())
 
 
-def _numbers(wish: Wish) -> tuple[float, ...]:
-    request, row, drafts = wish
+def _numbers(sample_input: SampleInput) -> tuple[float, ...]:
+    request, row, drafts = sample_input
     if not (temperature := temperature_of(sampling := request.sampling)):
         return row, 0, 0, 0, 0, 0
-    chance = chance_of(request, drafts)
-    return row, temperature, sampling.top_k, sampling.top_p, sampling.min_p, chance
+    uniform = uniform_of(request, drafts)
+    return row, temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform

@@ -12,7 +12,7 @@ import triton
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache
 from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
-from pipeline.engine_proc.backends.base import NOT_FINITE, Team
+from pipeline.engine_proc.backends.base import NOT_FINITE, WorkerGroup
 from pipeline.engine_proc.backends.collectives import Collectives, Nccl
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
@@ -21,15 +21,15 @@ from pipeline.engine_proc.backends.self_test import require_self_test
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.errors import StartupError
-from pipeline.messages.requests import Sampling
+from pipeline.messages.requests import SamplingParams
 from pipeline.planning import limits as sizing
 from pipeline.planning.limits import Limits, compute_dtype, plan_limits
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
-def create_cuda_backend(settings: Settings, model: Model, team: Team) -> CudaBackend:
+def create_cuda_backend(settings: Settings, model: ModelInfo, workers: WorkerGroup) -> CudaBackend:
     dtype = compute_dtype(settings, model.architecture)
     limits = plan_limits(
         settings,
@@ -42,12 +42,12 @@ def create_cuda_backend(settings: Settings, model: Model, team: Team) -> CudaBac
     )
     arithmetic = cuda_arithmetic(settings, dtype)
     require_self_test(settings, dtype, arithmetic)
-    team.load(limits)
-    device = load_device(settings, model, limits, team.meeting_file, 0)
+    workers.load(limits)
+    device = load_device(settings, model, limits, workers.rendezvous, 0)
     with _naming_memory():
-        _warm_up(CudaBackend(limits, device, team.tell))
+        _warm_up(CudaBackend(limits, device, workers.tell))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
-    backend = CudaBackend(limits, device, team.tell)
+    backend = CudaBackend(limits, device, workers.tell)
     backend.arithmetic = arithmetic
     return backend
 
@@ -64,13 +64,13 @@ def cuda_arithmetic(settings: Settings, dtype: str) -> str:
 
 
 def load_device(
-    settings: Settings, model: Model, limits: Limits, meeting_file: str, rank: int
+    settings: Settings, model: ModelInfo, limits: Limits, rendezvous: str, rank: int
 ) -> CudaDevice:
     torch.cuda.set_device(gpu := torch.device("cuda", rank))
     properties = torch.cuda.get_device_properties(gpu)
     if "TRITON_CACHE_DIR" not in os.environ:
         os.environ["TRITON_CACHE_DIR"] = str(build_cache.writable_folder("triton", executable=True))
-    ranks = Nccl(meeting_file, rank, settings.ranks) if settings.ranks > 1 else Collectives()
+    ranks = Nccl(rendezvous, rank, settings.ranks) if settings.ranks > 1 else Collectives()
     dtype = getattr(torch, compute_dtype(settings, model.architecture))
     ops = CudaOps(gpu, properties.multi_processor_count, dtype, ranks, settings.int8)
     weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
@@ -80,7 +80,7 @@ def load_device(
 
 def _warm_up(backend: CudaBackend) -> None:
     """The widest step, with most options, so that no request is the first to load a kernel."""
-    sampling = Sampling(max_tokens=1, temperature=1, logprobs=1, repetition_penalty=1.1)
+    sampling = SamplingParams(max_tokens=1, temperature=1, logprobs=1, repetition_penalty=1.1)
     requests = [Request("warm-up", [0], sampling) for _ in range(backend.limits.max_num_seqs)]
     for row, request in enumerate(requests):
         request.table_row = row

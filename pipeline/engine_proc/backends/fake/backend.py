@@ -21,9 +21,9 @@ from pipeline.engine_proc.backends.static.passes import Passes
 from pipeline.engine_proc.sampling.grammar import GrammarError
 from pipeline.engine_proc.sampling.rng import MASK, scramble
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Result
-from pipeline.messages.control import Watch
+from pipeline.messages.control import SetProfiling
 from pipeline.planning.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 from pipeline.text.vocabulary import read_vocabulary
 
 LONG_TABLE = 64  # from this many blocks on, numpy is quicker
@@ -54,11 +54,11 @@ class FakeBackend(Backend):
         self._clock = DeviceClock()
         self._passes = Passes(limits.buckets)
 
-    def load(self) -> dict[str, int]:
-        return self._passes.load() | self._clock.load()
+    def stats(self) -> dict[str, int]:
+        return self._passes.stats() | self._clock.stats()
 
-    def watch(self, watch: Watch) -> None:
-        self._clock.watch(watch)
+    def set_profiling(self, message: SetProfiling) -> None:
+        self._clock.set_profiling(message)
 
     def forward(self, chunks: list[Chunk]) -> None:
         start = max(self._clock.busy_until, time.monotonic())
@@ -92,23 +92,23 @@ class FakeBackend(Backend):
                 hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
 
     def _results_of(self, chunk: Chunk) -> Result:
-        def draw(index: int) -> Result:
+        def sample(index: int) -> Result:
             single = chunk.cut(chunk.start + index, chunk.start + index + 1)
             if index:
                 self._write(single)
             return self._result(single)
 
-        return chunk.check_drafts(draw) if chunk.drafts else self._result(chunk)
+        return chunk.check_drafts(sample) if chunk.drafts else self._result(chunk)
 
     def _result(self, chunk: Chunk) -> Result:
         request = chunk.request
         if self._script and (fault := _scripted_fault(self._script, chunk)):
             return fault
         token = self._pick(chunk)
-        if not request.guide:
+        if not request.matcher:
             return Result(token)
         try:
-            allowed = int.from_bytes(request.guide.allowed(request.tokens), "little")
+            allowed = int.from_bytes(request.matcher.allowed(request.tokens), "little")
         except GrammarError as error:
             return Result(failure=error.failure)
         # The pick, or else an end, or else the next token that the grammar allows.
@@ -152,7 +152,7 @@ def _scripted_fault(script: Script, chunk: Chunk) -> Result | None:
     return Result(failure="not_finite")
 
 
-def create_fake_backend(settings: Settings, model: Model) -> FakeBackend:
+def create_fake_backend(settings: Settings, model: ModelInfo) -> FakeBackend:
     limits = plan_limits(
         settings,
         model.architecture,

@@ -9,7 +9,7 @@ from msgspec import Struct
 from pipeline.checkpoint.files import read_json
 from pipeline.engine_proc.scheduling.request import Request
 from pipeline.errors import StartupError
-from pipeline.planning.model_info import Model
+from pipeline.planning.model_info import ModelInfo
 from pipeline.text.vocabulary import Vocabulary
 
 Ending = Literal["stop", "nan", "crash", "hang"]
@@ -47,13 +47,13 @@ class Script:
         return self._replies[request]
 
 
-def read_script(path: Path, model: Model, vocabulary: Vocabulary) -> Script:
+def read_script(path: Path, model: ModelInfo, vocabulary: Vocabulary) -> Script:
     pieces = list(map(vocabulary.spelling, range(len(vocabulary.pieces))))
     ids = {piece: token for token, piece in enumerate(pieces) if piece}
     rules = []
     for rule in read_json(path, _ScriptFile).replies:
         tokens: list[int] = []
-        for part in model.markup.split(rule.say) if isinstance(rule.say, str) else [*rule.say]:
+        for part in model.chat_format.split(rule.say) if isinstance(rule.say, str) else [*rule.say]:
             tokens += _spell(part.encode(), ids) if isinstance(part, str) else [part]
         if not all(0 <= token < len(pieces) for token in tokens):
             raise StartupError(f"{path}: the model has no tokens for {rule.say!r}")

@@ -18,7 +18,7 @@ from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, MODEL_FILE,
 from pipeline.engine_proc.backends.sources import source_digest
 from pipeline.errors import StartupError
 from pipeline.machine import cache_folder
-from pipeline.planning.neuron import Plan
+from pipeline.planning.neuron import NeuronPlan
 from pipeline.platforms import neuron
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Manifest(Struct):
     model_sha256: str
 
 
-def ensure_artifact(settings: Settings, model_folder: str, plan: Plan) -> Path:
+def ensure_artifact(settings: Settings, model_folder: str, plan: NeuronPlan) -> Path:
     """The compiled model's file, built now unless a matching one is there. It holds no weights."""
     root = Path(settings.artifact_dir or cache_folder() / "artifacts").expanduser().absolute()
     inputs = _inputs(plan)
@@ -59,7 +59,7 @@ def ensure_artifact(settings: Settings, model_folder: str, plan: Plan) -> Path:
     return folder / MODEL_FILE
 
 
-def _inputs(plan: Plan) -> dict[str, Any]:
+def _inputs(plan: NeuronPlan) -> dict[str, Any]:
     inputs: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plan))
     del inputs["limits"]["draft_rows"], inputs["limits"]["max_steps_in_flight"]  # no graph's
     return inputs | {

@@ -14,7 +14,7 @@ import msgspec
 
 from pipeline.errors import StartupError
 from pipeline.ipc.stage import spawn
-from pipeline.planning.neuron import Plan
+from pipeline.planning.neuron import NeuronPlan
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ PROGRESS_SECONDS = 30
 
 class Job(msgspec.Struct):
     model_folder: str
-    plan: Plan
+    plan: NeuronPlan
     log_level: str
     log_format: str
 

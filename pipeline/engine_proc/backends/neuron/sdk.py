@@ -36,7 +36,7 @@ class _Cores(Collectives):
         stacked: Tensor = mappings.gather_from_tensor_model_parallel_region_with_dim(x, 0)
         return stacked.view(self.size, *x.shape)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         total: Tensor = mappings.reduce_from_tensor_model_parallel_region(x)
         return total
 

@@ -20,15 +20,15 @@ from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Logits
-from pipeline.messages.passes import Inputs
-from pipeline.planning.model_info import Model
-from pipeline.planning.neuron import Plan, make_plan
+from pipeline.messages.passes import PassInputs
+from pipeline.planning.model_info import ModelInfo
+from pipeline.planning.neuron import NeuronPlan, make_plan
 from pipeline.platforms import neuron
 
 log = logging.getLogger(__name__)
 
 
-def create_neuron_backend(settings: Settings, model: Model) -> HostBackend:
+def create_neuron_backend(settings: Settings, model: ModelInfo) -> HostBackend:
     plan = make_plan(settings, model.architecture)
     plan.check_host(machine.available_memory())
     arithmetic = neuron_arithmetic(settings, plan.dtype)
@@ -65,13 +65,13 @@ def neuron_arithmetic(settings: Settings, dtype: str) -> str:
     )
 
 
-def load_device(path: Path, folder: str, plan: Plan) -> Device:
+def load_device(path: Path, folder: str, plan: NeuronPlan) -> Device:
     from pipeline.engine_proc.backends.neuron.sdk import LoadedModel
 
     loaded = LoadedModel(path, [_rank_weights(folder, plan, n) for n in range(plan.ranks)])
     vocab_size, tables = plan.architecture.vocab_size, DeviceTables(plan.limits)
 
-    def run(inputs: Inputs) -> Logits:
+    def run(inputs: PassInputs) -> Logits:
         ranks = loaded(graph_inputs(tables.batch(inputs)))
         summary = ranks[0][0].cpu().numpy()
         return Logits(lambda: join_ranks([each[1].cpu() for each in ranks], vocab_size), summary)
@@ -79,7 +79,7 @@ def load_device(path: Path, folder: str, plan: Plan) -> Device:
     return run
 
 
-def _rank_weights(folder: str, plan: Plan, rank: int) -> dict[str, Tensor]:
+def _rank_weights(folder: str, plan: NeuronPlan, rank: int) -> dict[str, Tensor]:
     """One core's parameters, under the names that they have in the traced StepGraph."""
     log.info("reading the weights for core %d of %d", rank + 1, plan.ranks)
     ops, weights = (

@@ -12,7 +12,7 @@ from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.ops import Batch, parameter
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Floats, Logits
-from pipeline.messages.passes import Inputs
+from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
 
 CANDIDATES = 256  # from each rank
@@ -26,12 +26,10 @@ class StepGraph(nn.Module):
 
     CACHES_FROM = 2
 
-    def __init__(
-        self, ops: TorchOps, weights: Weights, shape: Architecture, limits: Limits
-    ) -> None:
+    def __init__(self, ops: TorchOps, weights: Weights, arch: Architecture, limits: Limits) -> None:
         super().__init__()
         self.ops = ops
-        self.network = load_network(ops, weights, shape, limits.max_model_len)
+        self.network = load_network(ops, weights, arch, limits.max_model_len)
         self.caches = nn.ParameterList(
             parameter(ops.cache(layouts, limits.pages + 1))
             for layouts in self.network.cache_layouts
@@ -66,8 +64,8 @@ class StepGraph(nn.Module):
         One fp32 tensor is one transfer, and holds ids exactly up to 2**24.
         """
         first_id, width = self.network.embedding.first_id, logits.shape[1]
-        if width * self.ops.ranks.size > self.network.shape.vocab_size:
-            real = count_up(width, logits) + first_id < self.network.shape.vocab_size
+        if width * self.ops.ranks.size > self.network.arch.vocab_size:
+            real = count_up(width, logits) + first_id < self.network.arch.vocab_size
             logits = masked(real[None], logits, -1e30)
         best, ids = self.ops.top_k(logits, min(CANDIDATES, width))
         lags = logits - best.amax(1, keepdim=True)
@@ -92,8 +90,8 @@ class EagerDevice:
     def __init__(self, graph: StepGraph, limits: Limits) -> None:
         self._graph, self._tables = graph, DeviceTables(limits)
 
-    def __call__(self, inputs: Inputs) -> Logits:
+    def __call__(self, inputs: PassInputs) -> Logits:
         summary, logits, *_ = self._graph(*graph_inputs(self._tables.batch(inputs)))
         shards = self._graph.ops.ranks.gather(logits).unbind()
-        vocab_size = self._graph.network.shape.vocab_size
+        vocab_size = self._graph.network.arch.vocab_size
         return Logits(lambda: join_ranks(shards, vocab_size), summary.numpy())

@@ -23,7 +23,7 @@ class Passes:
         self._prefill_sizes = sorted({bucket.rows for bucket in self._prefills})
         self._rows = self._padding = 0
 
-    def load(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         return {"token_rows": self._rows, "padding_rows": self._padding} if self._batches else {}
 
     def split(self, chunks: list[Chunk]) -> list[Pass]:

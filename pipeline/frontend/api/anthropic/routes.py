@@ -4,13 +4,13 @@ from starlette.routing import Route
 from pipeline.frontend.api.anthropic.replies import Reply
 from pipeline.frontend.api.anthropic.requests import CountBody, MessagesBody
 from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 
 
-def anthropic_routes(board: Switchboard) -> list[Route]:
+def anthropic_routes(registry: ModelRegistry) -> list[Route]:
     async def create(body: MessagesBody, tenant: str, channel: Channel) -> Response | None:
         omitted = body.thinking and body.thinking.display == "omitted"
-        served, name = board.find(body.model)
+        served, name = registry.find(body.model)
         reply = Reply(name, shows_thinking=not omitted)
         async with served.generate(body.generation(), tenant) as stream:
             if not body.stream:
@@ -20,7 +20,7 @@ def anthropic_routes(board: Switchboard) -> list[Route]:
             return None
 
     async def count(body: CountBody, tenant: str, channel: Channel) -> Response:
-        served, _ = board.find(body.model)
+        served, _ = registry.find(body.model)
         [ids] = (await served.tokenize(body.chat(), tenant)).prompts
         return json_response({"input_tokens": len(ids)})
 

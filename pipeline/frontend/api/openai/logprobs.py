@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.frontend.yielding import encode_list
-from pipeline.messages.outputs import ScoredPiece
+from pipeline.messages.outputs import PieceLogprobs
 
 
-async def for_chat(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
+async def for_chat(scores: Sequence[PieceLogprobs]) -> dict[str, Any]:
     def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": _token(piece), "logprob": logprob, "bytes": list(piece)}
 
-    def with_alternatives(score: ScoredPiece) -> dict[str, Any]:
+    def with_alternatives(score: PieceLogprobs) -> dict[str, Any]:
         top = [entry(*each) for each in score.top]
         return entry(score.piece, score.logprob) | {"top_logprobs": top}
 
     return {"content": await encode_list(scores, with_alternatives), "refusal": None}
 
 
-async def for_completion(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
+async def for_completion(scores: Sequence[PieceLogprobs]) -> dict[str, Any]:
     return {
         "tokens": [_token(score.piece) for score in scores],
         "token_logprobs": [score.logprob for score in scores],
@@ -27,7 +27,7 @@ async def for_completion(scores: Sequence[ScoredPiece]) -> dict[str, Any]:
     }
 
 
-def _alternatives(score: ScoredPiece) -> dict[str, float] | None:
+def _alternatives(score: PieceLogprobs) -> dict[str, float] | None:
     """They include the token itself. Of two that are spelled alike, the likelier stays."""
     if score.logprob is None:
         return None

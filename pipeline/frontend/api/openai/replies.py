@@ -13,7 +13,7 @@ from pipeline.frontend.api.openai.requests import StreamOptions
 from pipeline.frontend.http.handlers import event, new_id
 from pipeline.frontend.requests.stream import Event, Stream, Usage, WriteNow
 from pipeline.frontend.yielding import SLICE, yield_to_streams
-from pipeline.messages.outputs import Part, ScoredPiece
+from pipeline.messages.outputs import Part, PieceLogprobs
 
 
 def error_body(error: RequestError) -> Json:
@@ -81,7 +81,7 @@ class Reply:
             await yield_to_streams()
         return await self.format_logprobs(choice.scores)
 
-    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+    async def format_logprobs(self, scores: Sequence[PieceLogprobs]) -> Json:
         raise NotImplementedError
 
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:
@@ -95,7 +95,7 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+    async def format_logprobs(self, scores: Sequence[PieceLogprobs]) -> Json:
         return await logprobs.for_completion(scores)
 
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:
@@ -114,7 +114,7 @@ class ChatReply(Reply):
         super().__init__(model, fingerprint, scored)
         self._calls: dict[int, int] = {}  # so far, for each choice that has opened
 
-    async def format_logprobs(self, scores: Sequence[ScoredPiece]) -> Json:
+    async def format_logprobs(self, scores: Sequence[PieceLogprobs]) -> Json:
         return await logprobs.for_chat(scores)
 
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:

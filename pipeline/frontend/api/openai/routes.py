@@ -10,16 +10,16 @@ from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai.replies import ChatReply, CompletionReply
 from pipeline.frontend.api.openai.requests import Body, ChatBody, CompletionBody, chat_or_completion
 from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
-from pipeline.frontend.requests.engine_client import Dispatcher
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.requests.engine_client import EngineClient
+from pipeline.frontend.routing.registry import ModelRegistry
 
 
-def openai_routes(board: Switchboard) -> list[Route]:
+def openai_routes(registry: ModelRegistry) -> list[Route]:
     started = int(time.time())
 
     async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        served, name = board.find(body.model)
+        served, name = registry.find(body.model)
         generation = body.generation()
         reply = make_reply(name, served.fingerprint, generation.logprobs is not None)
         async with served.generate(generation, tenant) as stream:
@@ -29,7 +29,7 @@ def openai_routes(board: Switchboard) -> list[Route]:
             await send_events(channel, stream, events)
             return None
 
-    def card(served: Dispatcher, name: str) -> Json:
+    def card(served: EngineClient, name: str) -> Json:
         return {
             "id": name,
             "object": "model",
@@ -45,8 +45,10 @@ def openai_routes(board: Switchboard) -> list[Route]:
 
     async def models(request: Request) -> Response:
         """Those that are loaded, since clients offer whatever is listed."""
-        board.refuse_if_starting()
-        cards = [card(each, name) for each in board.serving.values() for name in each.model.names]
+        registry.refuse_if_starting()
+        cards = [
+            card(each, name) for each in registry.serving.values() for name in each.model.names
+        ]
         day = time.strftime("%Y-%m-%d", time.gmtime(started))
         for_typesafe = [
             {"name": x["id"], "description": x["id"], "release_date": day} for x in cards
@@ -54,7 +56,7 @@ def openai_routes(board: Switchboard) -> list[Route]:
         return json_response({"object": "list", "data": cards, "models": for_typesafe})
 
     async def model(request: Request) -> Response:
-        return json_response(card(*board.find(request.path_params["id"])))
+        return json_response(card(*registry.find(request.path_params["id"])))
 
     return [
         post("/v1/chat/completions", ChatBody, complete),

@@ -15,12 +15,12 @@ from pipeline.frontend.api.responses.replies import Reply
 from pipeline.frontend.api.responses.requests import History, ResponsesBody
 from pipeline.frontend.api.responses.store import ResponseStore
 from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.frontend.yielding import yield_if_large
 
 
-def responses_routes(board: Switchboard) -> list[Route]:
-    store_of = cache(partial(ResponseStore, board))
+def responses_routes(registry: ModelRegistry) -> list[Route]:
+    store_of = cache(partial(ResponseStore, registry))
 
     async def create(body: ResponsesBody, tenant: str, channel: Channel) -> Response | None:
         store, previous = store_of(tenant), body.previous_response_id
@@ -39,7 +39,7 @@ def responses_routes(board: Switchboard) -> list[Route]:
                     return
             response["store"] = False
 
-        served, name = board.find(body.model)
+        served, name = registry.find(body.model)
         reply = Reply(body, name, tools, keep)
         async with served.generate(body.generation(history.turns, tools), tenant) as stream:
             if not body.stream:

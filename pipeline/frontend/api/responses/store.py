@@ -10,9 +10,9 @@ from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.responses.items import Item
 from pipeline.frontend.api.responses.requests import History
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES, budget
-from pipeline.frontend.routing.registry import Switchboard
+from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
-from pipeline.messages.control import Keep, Recall, Stored
+from pipeline.messages.control import GetResponse, PutResponse, StoredResponse
 
 STORE_SECONDS = 10.0
 _ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{24})(?P<index>[0-9a-f]{1,8})")
@@ -30,8 +30,8 @@ class _Output(msgspec.Struct):
 class ResponseStore:
     """The responses of one tenant."""
 
-    def __init__(self, board: Switchboard, tenant: str) -> None:
-        self._board = board
+    def __init__(self, registry: ModelRegistry, tenant: str) -> None:
+        self._registry = registry
         self._tenant = tenant
         # One at a time, since an answer's size is not known until it has taken the memory.
         self._recalling = asyncio.Lock()
@@ -39,12 +39,12 @@ class ResponseStore:
     async def keep(self, response: Json, history: History) -> bool:
         """False if it is too large, or the store does not answer."""
         await yield_if_large()
-        stored = Stored(msgspec.json.encode(response), msgspec.json.encode(history))
+        stored = StoredResponse(msgspec.json.encode(response), msgspec.json.encode(history))
         if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
             return False
-        question = Keep("", self._tenant, response["id"], stored)
+        question = PutResponse("", self._tenant, response["id"], stored)
         try:
-            return (await asyncio.wait_for(self._board.ask(question), STORE_SECONDS)).kept
+            return (await asyncio.wait_for(self._registry.ask(question), STORE_SECONDS)).kept
         except (TimeoutError, RequestError):
             return False
 
@@ -95,11 +95,11 @@ class ResponseStore:
             outputs[response] = msgspec.json.decode(stored.response, type=_Output).output
         return outputs[response][index] if index < len(outputs[response]) else None
 
-    async def _recall(self, id: str, **options: bool) -> Stored | None:
-        question = Recall("", self._tenant, id[:80], **options)  # longer than any that exists
+    async def _recall(self, id: str, **options: bool) -> StoredResponse | None:
+        question = GetResponse("", self._tenant, id[:80], **options)  # longer than any that exists
         try:
             async with self._recalling:
-                return (await asyncio.wait_for(self._board.ask(question), STORE_SECONDS)).stored
+                return (await asyncio.wait_for(self._registry.ask(question), STORE_SECONDS)).stored
         except TimeoutError:
             raise RequestError("The response store does not answer.", status=503) from None
 

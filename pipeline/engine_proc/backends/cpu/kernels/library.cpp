@@ -18,9 +18,9 @@ EXPORT void program_run(Program* program, const Step* step, Index begin, Index e
     program->run(*step, begin, end);
 }
 
-EXPORT void program_draw(Program* program, const Draw* wishes, Index count, Index* tokens) {
-    std::unique_ptr<Operation> draws(new Draws(wishes, count, tokens));
-    program->run(Step{}, &draws, 1);
+EXPORT void program_sample(Program* program, const SampleInput* inputs, Index count, Index* tokens) {
+    std::unique_ptr<Operation> samples(new Sampler(inputs, count, tokens));
+    program->run(Step{}, &samples, 1);
 }
 
 EXPORT void append_best_tokens(Program* program, Rows logits, Index* out) {

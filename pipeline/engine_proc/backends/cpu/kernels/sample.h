@@ -102,36 +102,36 @@ class Ranking {
 };
 
 // library.py mirrors the layout.
-struct Draw {
+struct SampleInput {
     const float* logits;
     Index count, top_k;
-    double temperature, top_p, min_p, chance;
+    double temperature, top_p, min_p, uniform;
 };
 
-inline Index draw(const Draw& wish) {
-    Index best = best_token(wish.logits, wish.count);
+inline Index sample(const SampleInput& input) {
+    Index best = best_token(input.logits, input.count);
     if (best < 0) return best;
     static thread_local Ranking ranking;
-    ranking.fill(wish.logits, wish.count, wish.logits[best], wish.temperature);
+    ranking.fill(input.logits, input.count, input.logits[best], input.temperature);
     double whole = ranking.total;
-    if (wish.top_k) whole = ranking.find([&](Index rank, double) { return rank >= wish.top_k; }).mass;
+    if (input.top_k) whole = ranking.find([&](Index rank, double) { return rank >= input.top_k; }).mass;
     double kept = whole;
-    if (wish.top_p < 1 || wish.min_p > 0) {
-        Index most = wish.min_p > 0 ? ranking.count_from(wish.min_p) : wish.count;
-        kept = ranking.find([&](Index rank, double mass) { return rank >= most || mass >= wish.top_p * whole; }).mass;
+    if (input.top_p < 1 || input.min_p > 0) {
+        Index most = input.min_p > 0 ? ranking.count_from(input.min_p) : input.count;
+        kept = ranking.find([&](Index rank, double mass) { return rank >= most || mass >= input.top_p * whole; }).mass;
     }
-    return ranking.find([&](Index, double mass) { return mass > wish.chance * kept; }).token;
+    return ranking.find([&](Index, double mass) { return mass > input.uniform * kept; }).token;
 }
 
 // A task for each.
-class Draws : public Operation {
+class Sampler : public Operation {
   public:
-    Draws(const Draw* wishes, Index count, Index* tokens) : wishes(wishes), count(count), tokens(tokens) {}
+    Sampler(const SampleInput* inputs, Index count, Index* tokens) : inputs(inputs), count(count), tokens(tokens) {}
 
     Index plan(const Step&, Index) override { return count; }
-    void run(const Step&, Index task) const override { tokens[task] = draw(wishes[task]); }
+    void run(const Step&, Index task) const override { tokens[task] = sample(inputs[task]); }
 
   private:
-    const Draw* wishes;
+    const SampleInput* inputs;
     Index count, *tokens;
 };

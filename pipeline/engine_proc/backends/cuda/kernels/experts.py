@@ -10,13 +10,13 @@ from pipeline.engine_proc.models.ops import ExpertBank
 
 
 def experts(x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
-    (tokens, width), held, active = x.shape, len(bank.scales), bank.shape.active
+    (tokens, width), held, active = x.shape, len(bank.scales), bank.config.active
     shares = x.new_empty(tokens, active, dtype=torch.float32)
     lists = x.new_empty(held, tokens, dtype=torch.int32)
     routes = Routes(lists, lists.new_zeros(held), active)
     _route[(tokens,)](
         scores, bank.first, bank.scales, shares, lists, routes.counts,
-        scores.shape[1], held, active, bank.shape.normalize,
+        scores.shape[1], held, active, bank.config.normalize,
         triton.next_power_of_2(scores.shape[1]), num_warps=1,
     )  # fmt: skip
     outputs = product(product(x, bank.gate_up, routes), bank.down, routes)

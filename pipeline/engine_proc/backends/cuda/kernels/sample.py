@@ -13,22 +13,29 @@ STRIDE = tl.constexpr(4 << 23)  # a factor of 16. Most walks end near the top, s
 NEVER = tl.constexpr(2**31 - 1)
 
 
-def draw(logits: Tensor, wishes: Tensor, tokens: Tensor) -> None:
+def sample(logits: Tensor, sample_inputs: Tensor, tokens: Tensor) -> None:
     """A wish is six doubles: row, temperature, top_k, top_p, min_p and a uniform number.
 
     The row's token is written, or -1 if it has no distribution. Its logits are overwritten.
     """
     size = logits.shape[1]
     block = min(triton.next_power_of_2(size), BLOCK)
-    _draw[(len(wishes),)](logits, wishes, tokens, size, block, num_warps=16)
+    _sample[(len(sample_inputs),)](logits, sample_inputs, tokens, size, block, num_warps=16)
 
 
 @triton.jit
-def _draw(
-    logits: tl.tensor, wishes: tl.tensor, tokens: tl.tensor, size: tl.constexpr, block: tl.constexpr
+def _sample(
+    logits: tl.tensor,
+    sample_inputs: tl.tensor,
+    tokens: tl.tensor,
+    size: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
-    wish = wishes + tl.program_id(0) * 6
-    index, temperature = tl.load(wish).to(tl.int64), tl.load(wish + 1).to(tl.float32)
+    sample_input = sample_inputs + tl.program_id(0) * 6
+    index, temperature = (
+        tl.load(sample_input).to(tl.int64),
+        tl.load(sample_input + 1).to(tl.float32),
+    )
     row = logits + index * size
     best, token = _best(row, size, block)
     if (temperature > 0) & (token >= 0):
@@ -37,7 +44,7 @@ def _draw(
             lags = tl.load(row + id, id < size, -float("inf")) - best
             tl.store(row + id, tl.exp(lags / temperature), id < size)
         tl.debug_barrier()
-        token = _walk(row, wish, size, block)
+        token = _walk(row, sample_input, size, block)
     tl.store(tokens + index, token)
 
 
@@ -55,10 +62,15 @@ def _best(row: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
-def _walk(row: tl.tensor, wish: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+def _walk(
+    row: tl.tensor, sample_input: tl.tensor, size: tl.constexpr, block: tl.constexpr
+) -> tl.tensor:
     """Each filter lowers the kept `mass`, and raises `low`, the least weight that is kept."""
-    top_k, top_p = tl.minimum(tl.load(wish + 2), size).to(tl.int32), tl.load(wish + 3)
-    min_p, chance = tl.load(wish + 4).to(tl.float32), tl.load(wish + 5)
+    top_k, top_p = (
+        tl.minimum(tl.load(sample_input + 2), size).to(tl.int32),
+        tl.load(sample_input + 3),
+    )
+    min_p, uniform = tl.load(sample_input + 4).to(tl.float32), tl.load(sample_input + 5)
     mass, count, low, _most = _survey(row, 1, size, block)
     if (top_k > 0) & (top_k < count):
         low, weight, above, passed = _descend(row, low, top_k, mass, size, block)
@@ -69,10 +81,10 @@ def _walk(row: tl.tensor, wish: tl.tensor, size: tl.constexpr, block: tl.constex
     if min_p > 0:
         likely, count, least, _most = _survey(row, min_p.to(tl.int32, bitcast=True), size, block)
         mass, low = tl.minimum(mass, likely), tl.maximum(low, least)
-    low, weight, above, passed = _descend(row, low, NEVER, chance * mass, size, block)
+    low, weight, above, passed = _descend(row, low, NEVER, uniform * mass, size, block)
 
     # Equal weights go by id.
-    to_pass, token = tl.minimum((chance * mass - above) / weight, size).to(tl.int32), 0
+    to_pass, token = tl.minimum((uniform * mass - above) / weight, size).to(tl.int32), 0
     for start in range(0, size, block):
         id = start + tl.arange(0, block)
         equal = (tl.load(row + id, id < size, 0.0).to(tl.int32, bitcast=True) == low).to(tl.int32)
