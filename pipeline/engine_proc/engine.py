@@ -58,7 +58,7 @@ class Engine(Stage[ToEngine]):
 
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
-            case Submit(id) if frontend_of(id) not in self._dead_frontends:
+            case Submit(choices) if frontend_of(choices[0].id) not in self._dead_frontends:
                 for request in Request.submitted(message):
                     output = request.tokens[request.prompt_length :].tolist()
                     self._report.opened.append(

@@ -1,6 +1,6 @@
 """Messages from a frontend to an engine."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Raw, Struct
 
@@ -34,7 +34,6 @@ class SamplingParams(Record, kw_only=True):
     stop_token_ids: frozenset[int] = frozenset()  # with the model's own, unless they are ignored
     logprobs: int | None = None  # score each token, with this many alternatives
     prompt_logprobs: bool = False
-    named_ids: list[int] = []  # the alternatives to score, in place of the likeliest
     grammar: str | None = None  # llguidance's, and known to compile
     rules: TokenRules | None = None
 
@@ -72,23 +71,48 @@ class TextOptions(Record):
     parsing: Parsing | None = None
 
 
-class Sibling(Record):
-    """Another choice for a Submit's prompt. It differs from the first in just these."""
+class Prompt(Record):
+    """The model's input. Prompts share cached KV only as far as all of this is equal."""
+
+    token_ids: list[int]
+    cache_salt: str = ""
+
+
+class Generate(Record, tag=True):
+    """The task of continuing a prompt."""
+
+    sampling: SamplingParams
+
+
+class ScoreTokens(Record, tag=True):
+    """The task of finding the logprobs of some tokens, each as the one after the prompt.
+
+    They come as the alternatives of one Output, whose own token is the likeliest.
+    """
+
+    token_ids: list[int]
+    sampling: ClassVar[SamplingParams] = SamplingParams(max_tokens=1, logprobs=0)
+
+
+Task = Generate | ScoreTokens
+
+
+class Choice(Record):
+    """One of the sequences that continue a prompt."""
 
     id: str
-    seed: int
-    output: list[int] = []
+    seed: int = 0  # in place of the task's
+    output: list[int] = []  # what the client already has, if the sequence is being resumed
 
 
 class Submit(Message):
-    id: str
-    prompt: list[int]
-    sampling: SamplingParams
+    """One prompt, with those of its choices that go to this engine."""
+
+    choices: list[Choice]
+    prompt: Prompt
+    task: Task
     text_options: Raw  # TextOptions, which the engine passes on without reading
     tenant: str = ""  # tenants share the engine evenly
-    cache_salt: str = ""  # only requests with the same one share cached prefixes
-    output: list[int] = []  # what the client already has, if the request is being resumed
-    siblings: list[Sibling] = []
     probe: bool = False  # a health check, for which no other request is preempted
 
 

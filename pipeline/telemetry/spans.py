@@ -11,7 +11,7 @@ from pipeline import machine
 from pipeline.messages.base import Message, Record
 from pipeline.messages.control import Spans
 from pipeline.messages.outputs import Delta, Deltas, Output, StepOutput
-from pipeline.messages.requests import Abort, Submit
+from pipeline.messages.requests import Abort, Choice, Submit
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
 # Tracks. Each request has one too, whose name begins with REQUEST.
@@ -120,7 +120,7 @@ class Recorder:
         timed = _Timed(f"{verb} {kind}")
         now = timed.start
         match message:
-            case Tokenize(id) | Tokenized(id) | Refused(id) | Submit(id) | Abort(id):
+            case Tokenize(id) | Tokenized(id) | Refused(id) | Submit([Choice(id), *_]) | Abort(id):
                 self._batch.touches.append(Touch(now, id, kind, sent))
             case StepOutput(_, _, tokens):
                 self._touch_some(now, tokens, kind, sent)

@@ -125,10 +125,10 @@ async def test_a_crash_that_names_no_request_is_still_traced_to_one(registry, se
         assert not bad.done()
         registry.handle(ProcessReplaced("engine", "engine", "engine", {}))
         registry.handle(SERVING)
-    registry.handle(Deltas([Delta(sent[-1][1].id, 7, text("the control"), 0, "length")]))
+    registry.handle(Deltas([Delta(sent[-1][1].choices[0].id, 7, text("the control"), 0, "length")]))
     with pytest.raises(RequestError, match="Do not retry"):
         await bad
-    registry.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
+    registry.handle(Deltas([Delta(sent[-1][1].choices[0].id, 7, text("fine"), 0, "length")]))
     assert await good == [Event(0, text("fine"), "length", [])]
 
 
@@ -168,7 +168,7 @@ async def test_a_detokenizer_that_dies_idle_blames_nobody(registry, sent):
     for _ in range(20):
         registry.handle(ProcessReplaced("detokenizer", "old", "new", {}))
         registry.handle(SERVING)
-    registry.handle(Deltas([Delta(sent[-1][1].id, 7, text("fine"), 0, "length")]))
+    registry.handle(Deltas([Delta(sent[-1][1].choices[0].id, 7, text("fine"), 0, "length")]))
     assert await task == [Event(0, text("fine"), "length", [])]
 
 
@@ -179,8 +179,12 @@ async def test_a_prompt_is_sent_once_for_all_its_choices_also_after_a_crash(regi
     registry.handle(ProcessReplaced("engine", "engine", "next", {}, from_outside=True))
     registry.handle(SERVING)
     submits = [message for _, message in sent if isinstance(message, Submit)]
-    assert [(each.prompt, len(each.siblings)) for each in submits] == [([5], 2), ([6], 2)] * 2
-    assert [(x.seed, x.output) for x in submits[2].siblings] == [(1 << 48, [7]), (2 << 48, [])]
+    assert [(x.prompt.token_ids, len(x.choices)) for x in submits] == [([5], 3), ([6], 3)] * 2
+    assert [(x.seed, x.output) for x in submits[2].choices] == [
+        (0, []),
+        (1 << 48, [7]),
+        (2 << 48, []),
+    ]
     task.cancel()
 
 

@@ -4,7 +4,7 @@ import pytest
 from pipeline.checkpoint.generation import SamplingDefaults
 from pipeline.config import Settings
 from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody
-from pipeline.frontend.requests.submits import admit
+from pipeline.frontend.requests.submits import sampling_params
 from pipeline.planning.model_info import read_model
 from tests.support.server import HI
 
@@ -19,7 +19,9 @@ def sampling(sentencepiece):
         shape = ChatBody if "messages" in body else CompletionBody
         generation = msgspec.convert({"prompt": "x"} | body, shape).generation()
         its_model = msgspec.structs.replace(model, defaults=SamplingDefaults(**defaults or {}))
-        return msgspec.structs.asdict(admit(generation, [5] * prompt_length, its_model, 100)[0])
+        return msgspec.structs.asdict(
+            sampling_params(generation, [5] * prompt_length, its_model, 100)
+        )
 
     return admitted
 

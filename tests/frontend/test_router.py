@@ -2,13 +2,12 @@ import random
 from collections import Counter
 from itertools import pairwise
 
-import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.frontend.routing.prefix_index import PrefixIndex, prefixes_of
 from pipeline.frontend.routing.router import Router
-from pipeline.messages.requests import SamplingParams, Submit
+from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity
 from pipeline.storage.shared_counters import SharedCounters
 
@@ -22,8 +21,7 @@ def new_router(slots=1 << 16):
 
 
 def choose(router, prompt, salt="", engines=ENGINES, capacity=CAPACITY):
-    submit = Submit("", prompt, SamplingParams(max_tokens=1), msgspec.Raw(), cache_salt=salt)
-    return router.choose(submit, engines, capacity)
+    return router.choose(Prompt(prompt, salt), engines, capacity)
 
 
 @given(st.integers(1, 140_000))

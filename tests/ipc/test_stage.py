@@ -21,14 +21,15 @@ from tests.support.server import ROOT, eventually
 # A stage that changes a file of its model while it loads, if it is given one.
 CHILD = """
 import sys
-from pipeline.messages import Ready, ToEngine
-from pipeline.stage import SUPERVISOR, run_child
+from pipeline.messages.control import Ready
+from pipeline.messages.inboxes import ToEngine
+from pipeline.ipc.stage import SUPERVISOR, run_child
 
-def main(assignment, mailbox):
+def main(args, mailbox):
     for path in sys.argv[1:]:
         with open(path, "r+b") as file:
             file.write(b"!")
-    mailbox.send(SUPERVISOR, Ready(assignment.name))
+    mailbox.send(SUPERVISOR, Ready(args.name))
     sys.stdin.read()
 
 run_child(ToEngine, main)

@@ -193,7 +193,7 @@ class HostBackend(Backend):
             token = self._sample(logits, row, request)
             if token is None:
                 return Result(failure="not_finite")
-            if named := request.sampling.named_ids:
+            if named := request.ids_to_score:
                 scores.append(logits.score_named(row, token, named))
             elif request.sampling.logprobs is not None:
                 scores.append(logits.score(row, token, request.sampling.logprobs))

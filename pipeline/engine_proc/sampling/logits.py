@@ -67,7 +67,7 @@ class Logits:
         by_id = ids[certain][order].astype(np.intp), logits[certain][order]
         return Candidates(*by_id, floor, float(mass), float(tempered))
 
-    def score_named(self, row: int, token: int, named: list[int]) -> TokenLogprobs | None:
+    def score_named(self, row: int, token: int, named: Sequence[int]) -> TokenLogprobs | None:
         """With these tokens as the alternatives."""
         logits = self.whole(row)
         if not (score := self.score(row, token, 0)):

@@ -11,7 +11,7 @@ from pipeline.engine_proc.sampling.token_counts import TokenCounts
 from pipeline.engine_proc.speculative.ngram import NgramProposer
 from pipeline.messages.base import Failure, FinishReason
 from pipeline.messages.outputs import Output, TokenLogprobs
-from pipeline.messages.requests import SamplingParams, Sibling, Submit
+from pipeline.messages.requests import SamplingParams, ScoreTokens, Submit
 
 # Stands for a token that an unfinished step is still choosing. The back end fills in its value.
 IN_FLIGHT = -1
@@ -26,8 +26,9 @@ class Request:
         self.id = id
         self.sampling = sampling
         self.wants_only_a_token = sampling.logprobs is None and not (
-            sampling.adjusts_logits or sampling.min_tokens or sampling.named_ids
+            sampling.adjusts_logits or sampling.min_tokens
         )
+        self.ids_to_score: Sequence[int] = ()  # the alternatives, in place of the likeliest
         self.tenant = ""
         self.cache_salt = ""
         self.probe = False
@@ -57,11 +58,15 @@ class Request:
     @classmethod
     def submitted(cls, submit: Submit) -> list[Self]:
         """One request for each of the message's choices."""
-        requests, prompt, hashes = [], array("i", submit.prompt), list[bytes]()
-        for choice in (Sibling(submit.id, submit.sampling.seed, submit.output), *submit.siblings):
-            request = cls(choice.id, prompt, structs.replace(submit.sampling, seed=choice.seed))
+        requests, prompt, hashes = [], array("i", submit.prompt.token_ids), list[bytes]()
+        for choice in submit.choices:
+            request = cls(
+                choice.id, prompt, structs.replace(submit.task.sampling, seed=choice.seed)
+            )
             request.prompt_hashes, request.probe = hashes, submit.probe
-            request.tenant, request.cache_salt = submit.tenant, submit.cache_salt
+            request.tenant, request.cache_salt = submit.tenant, submit.prompt.cache_salt
+            if isinstance(submit.task, ScoreTokens):
+                request.ids_to_score = submit.task.token_ids
             if choice.output:  # the prompt's scores went out with the first token
                 request.tokens = prompt + array("i", choice.output)
                 request.unscored = range(0)

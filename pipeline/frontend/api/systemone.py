@@ -111,11 +111,7 @@ def systemone_routes(registry: ModelRegistry) -> list[Route]:
         asked = [(question.text(), list(question.options())) for question in questions]
         generation = Generation(
             prompts=Questions(_text(body.state), asked, served.settings.truncate_states),
-            options=Options(
-                temperature=0, cache_salt=body.cache_salt, prompt_cache_key=body.prompt_cache_key
-            ),
-            max_tokens=1,
-            logprobs=0,
+            options=Options(cache_salt=body.cache_salt, prompt_cache_key=body.prompt_cache_key),
             prompt_field="questions",
         )
         async with served.generate(generation, tenant) as stream:

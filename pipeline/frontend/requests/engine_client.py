@@ -26,7 +26,7 @@ from pipeline.ipc.stage import SUPERVISOR
 from pipeline.messages.base import Message, request_id
 from pipeline.messages.control import InstanceFailed, ProcessReplaced
 from pipeline.messages.outputs import Delta
-from pipeline.messages.requests import Submit
+from pipeline.messages.requests import Generate, Submit
 from pipeline.messages.status import Capacity, InstanceStatus
 from pipeline.messages.tokenize import Chat, Ids, Texts, Tokenize, Tokenized
 from pipeline.planning.model_info import ModelInfo
@@ -96,7 +96,6 @@ class EngineClient:
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
         context, request_context = self.capacity.max_model_len, current_context()
-        request_context.has_output = not generation.asks_questions
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
         entries: list[SequenceState] = []
@@ -120,9 +119,17 @@ class EngineClient:
             stream.check()
             self._charge(generation, submits, ticket)
             budget = generation.reasoning_budget if tokenized.reasoning_end else None
+            choices = ((submit, choice) for submit in submits for choice in submit.choices)
             entries += (
-                SequenceState(submit, ticket, index, earlier_id=tokenized.id, reasoning_left=budget)
-                for index, submit in enumerate(submits)
+                SequenceState(
+                    submit,
+                    ticket,
+                    index,
+                    choice.seed,
+                    earlier_id=tokenized.id,
+                    reasoning_left=budget,
+                )
+                for index, (submit, choice) in enumerate(choices)
             )
             self.tracker.add(entries)
             if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
@@ -134,13 +141,14 @@ class EngineClient:
     def _charge(self, generation: Generation, submits: list[Submit], ticket: Ticket) -> None:
         """Counts the choices, and pays for the prompts and the output. May raise a 429."""
         stream, first = ticket.stream, submits[0]
-        self._admission.add_choices(ticket, len(submits) - stream.choices)
-        most = sum(each.sampling.max_tokens for each in submits)
-        ticket.reservation.open(most, explicit=generation.max_tokens is not None)
+        self._admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
+        most = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
+        generates = current_context().has_output = isinstance(first.task, Generate)
+        ticket.reservation.open(most, explicit=generation.max_tokens is not None or not generates)
         tokenized = stream.tokenized
         stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
         ticket.tenant.tokens.spend(stream.prompt_tokens)
-        room = self.capacity.max_model_len - len(first.prompt)
+        room = self.capacity.max_model_len - len(first.prompt.token_ids)
         stream.context_room = room if room < (generation.max_tokens or 0) else None
 
     async def _check_echo(

@@ -60,7 +60,7 @@ class Options(Struct, kw_only=True):
 class Generation(Struct, kw_only=True):
     prompts: Chat | Texts | Questions | list[list[int]]
     options: Options
-    max_tokens: int | None
+    max_tokens: int | None = None
     default_max_tokens: int | None = None  # the dialect's; with none, the context is the limit
     clamps: bool = False  # whether a `max_tokens` past the context's end is lowered, or refused
     logprobs: int | None = None  # the number of alternatives to give with each token
@@ -80,10 +80,6 @@ class Generation(Struct, kw_only=True):
     @property
     def chat(self) -> Chat | None:
         return self.prompts if isinstance(self.prompts, Chat) else None
-
-    @property
-    def asks_questions(self) -> bool:
-        return isinstance(self.prompts, Questions)
 
     def check(self) -> None:
         """Each choice has its own copy of the options, so their product is what a stage bears."""

@@ -10,8 +10,19 @@ from pipeline.errors import RequestError, context_overflow
 from pipeline.frontend.requests.generation import Generation
 from pipeline.frontend.requests.stream import MAX_LOGPROBS, too_many_logprobs
 from pipeline.frontend.routing.quota import PROBE
-from pipeline.messages.requests import Echo, Parsing, SamplingParams, Submit, TextOptions
-from pipeline.messages.tokenize import Texts, Tokenized
+from pipeline.messages.requests import (
+    Choice,
+    Echo,
+    Generate,
+    Parsing,
+    Prompt,
+    SamplingParams,
+    ScoreTokens,
+    Submit,
+    Task,
+    TextOptions,
+)
+from pipeline.messages.tokenize import Chat, Texts, Tokenized
 from pipeline.planning.model_info import ModelInfo
 
 T = TypeVar("T")
@@ -28,24 +39,34 @@ def make_submits(
     tenant: str,
     salt: str,
 ) -> list[Submit]:
-    """One for each choice. The journal gives them their ids."""
-    submits, chat, chat_format = [], generation.chat, model.chat_format
-    opening = chat_format.tokens.get(chat_format.calls.opening)
-    banned = {opening: BAN} if opening and chat and chat.restricted and not chat.tools else {}
+    """Returns one Submit for each prompt. The tracker gives its choices their ids."""
+    submits = []
     for index, ids in enumerate(tokenized.prompts):
-        choices = admit(generation, ids, model, context)
+        task: Task
+        if tokenized.forks:
+            check_ids(ids, model.architecture.vocab_size, generation.prompt_field)
+            task = ScoreTokens(list(tokenized.forks[index].branches))
+        else:
+            task = Generate(sampling_params(generation, ids, model, context))
+            _constrain(task.sampling, generation.chat, tokenized, model)
+        seeds = (task.sampling.seed + (n << 48) for n in range(generation.options.n or 1))
+        choices = [Choice("", seed % 2**64) for seed in seeds]
         options = _text_options(generation, tokenized, index, model.defaults)
         text = msgspec.Raw(msgspec.msgpack.encode(options))
-        for sampling in choices:
-            if tokenized.grammar:  # which decides the end itself, whatever the model's minimum
-                sampling.grammar, sampling.min_tokens = tokenized.grammar, 0
-            if banned:
-                sampling.logit_bias = sampling.logit_bias | banned
-            if tokenized.forks:
-                sampling.named_ids = list(tokenized.forks[index].branches)
-            submits.append(Submit("", ids, sampling, text, tenant, salt, probe=tenant == PROBE))
-    _check_scores(submits)
+        submits.append(Submit(choices, Prompt(ids, salt), task, text, tenant, tenant == PROBE))
+    _check_logprobs(submits)
     return submits
+
+
+def _constrain(
+    sampling: SamplingParams, chat: Chat | None, tokenized: Tokenized, model: ModelInfo
+) -> None:
+    """Adds the request's grammar, and bans tool calls where the request allows none."""
+    if tokenized.grammar:  # which decides the end itself, whatever the model's minimum
+        sampling.grammar, sampling.min_tokens = tokenized.grammar, 0
+    opening = model.chat_format.tokens.get(model.chat_format.calls.opening)
+    if opening and chat and chat.restricted and not chat.tools:
+        sampling.logit_bias[opening] = BAN
 
 
 def _text_options(
@@ -75,23 +96,24 @@ def _text_options(
     return options
 
 
-def _check_scores(submits: list[Submit]) -> None:
+def _check_logprobs(submits: list[Submit]) -> None:
     """One choice is let in if its prompt fits, since few run to their limit."""
-    several = len(submits) > 1
+    several = len(submits) * len(submits[0].choices) > 1
     entries = sum(
-        (len(each.prompt) * sampling.prompt_logprobs + several * sampling.max_tokens)
+        (len(each.prompt.token_ids) * sampling.prompt_logprobs + several * sampling.max_tokens)
         * (1 + sampling.logprobs)
+        * len(each.choices)
         for each in submits
-        if (sampling := each.sampling).logprobs is not None
+        if (sampling := each.task.sampling).logprobs is not None
     )
     if entries > MAX_LOGPROBS:
         raise too_many_logprobs()
 
 
-def admit(
+def sampling_params(
     generation: Generation, prompt: list[int], model: ModelInfo, context: int
-) -> list[SamplingParams]:
-    """The sampling for each of one prompt's choices. Nothing unchecked reaches the engine."""
+) -> SamplingParams:
+    """Returns the options for one prompt, checked and with the model's defaults filled in."""
     options, defaults = generation.options, model.defaults
     vocab_size = model.architecture.vocab_size
     if generation.logprobs is not None and not model.has_logits:
@@ -109,26 +131,23 @@ def admit(
     # A greedy request needs no luck, and so repeats itself on the fake device too.
     given_seed = None if options.seed == RANDOM_SEED else options.seed
     seed = _first(given_seed, None, secrets.randbits(64) if temperature else 0)
-    return [
-        SamplingParams(
-            max_tokens=max_tokens,
-            min_tokens=min_tokens,
-            temperature=temperature,
-            top_k=top_k if 0 < top_k < vocab_size else 0,
-            top_p=_first(options.top_p, defaults.top_p, 1.0),
-            min_p=_first(options.min_p, defaults.min_p, 0.0),
-            seed=(seed + (choice << 48)) % 2**64,
-            repetition_penalty=_first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
-            presence_penalty=options.presence_penalty or 0.0,
-            frequency_penalty=options.frequency_penalty or 0.0,
-            logit_bias=bias,
-            stop_token_ids=stop_ids if options.ignore_eos else stop_ids | model.eos_token_ids,
-            logprobs=generation.logprobs,
-            prompt_logprobs=generation.echo and generation.logprobs is not None,
-            rules=model.rules,
-        )
-        for choice in range(options.n or 1)
-    ]
+    return SamplingParams(
+        max_tokens=max_tokens,
+        min_tokens=min_tokens,
+        temperature=temperature,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=_first(options.top_p, defaults.top_p, 1.0),
+        min_p=_first(options.min_p, defaults.min_p, 0.0),
+        seed=seed % 2**64,
+        repetition_penalty=_first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
+        presence_penalty=options.presence_penalty or 0.0,
+        frequency_penalty=options.frequency_penalty or 0.0,
+        logit_bias=bias,
+        stop_token_ids=stop_ids if options.ignore_eos else stop_ids | model.eos_token_ids,
+        logprobs=generation.logprobs,
+        prompt_logprobs=generation.echo and generation.logprobs is not None,
+        rules=model.rules,
+    )
 
 
 def _first(requested: T | None, models: T | None, otherwise: T) -> T:

@@ -18,7 +18,15 @@ from pipeline.frontend.routing.replicas import Replicas
 from pipeline.messages.base import FinishReason, Message
 from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.outputs import Delta
-from pipeline.messages.requests import Abort, SamplingParams, Sibling, Submit, TextOptions
+from pipeline.messages.requests import (
+    Abort,
+    Choice,
+    Generate,
+    Prompt,
+    SamplingParams,
+    Submit,
+    TextOptions,
+)
 from pipeline.messages.status import ReplicaStatus
 from pipeline.telemetry.spans import recorder
 
@@ -26,7 +34,10 @@ log = logging.getLogger(__name__)
 
 # Before a request is blamed, this must get through.
 CONTROL = Submit(
-    "", [0], SamplingParams(max_tokens=1), msgspec.Raw(msgspec.msgpack.encode(TextOptions()))
+    [],
+    Prompt([0]),
+    Generate(SamplingParams(max_tokens=1)),
+    msgspec.Raw(msgspec.msgpack.encode(TextOptions())),
 )
 
 _arrivals = itertools.count()
@@ -34,9 +45,10 @@ _arrivals = itertools.count()
 
 @dataclass(slots=True, eq=False)
 class SequenceState:
-    submit: Submit
+    submit: Submit  # shared with the other choices of its prompt
     ticket: Ticket
     index: int  # among the request's choices
+    seed: int = 0
     id: str | None = None  # new for each attempt, so that an old attempt's output is unknown
     replica: int = 0  # of that attempt
     output: "array[int]" = field(default_factory=lambda: array("i"))
@@ -157,7 +169,7 @@ class RequestTracker:
         """Submits it again, with the tokens that end the reasoning as if the model wrote them."""
         stream, entry.reasoning_left = entry.ticket.stream, None
         ending = stream.tokenized.reasoning_end
-        if len(entry.output) + len(ending) >= entry.submit.sampling.max_tokens:
+        if len(entry.output) + len(ending) >= entry.submit.task.sampling.max_tokens:
             self._end(entry, "length")
         else:
             self._hold(entry)
@@ -250,13 +262,12 @@ class RequestTracker:
             self._submit([self._assign(next(iter(self._on_trial)), court)])
         if not self._replicas.flowing():
             return
-        # A prompt's choices share its text options, which tells them from all others.
         groups: defaultdict[tuple[int, int], list[SequenceState]] = defaultdict(list)
         for entry in sorted(self._held, key=lambda entry: entry.arrival):
             if entry not in self._on_trial:
-                if (replica := self._replicas.choose(entry.submit)) is None:
+                if (replica := self._replicas.choose(entry.submit.prompt)) is None:
                     break
-                groups[id(entry.submit.text_options), replica].append(self._assign(entry, replica))
+                groups[id(entry.submit), replica].append(self._assign(entry, replica))
         for group in groups.values():
             self._submit(group)
 
@@ -271,10 +282,9 @@ class RequestTracker:
 
     def _submit(self, entries: list[SequenceState]) -> None:
         """Sends one prompt's choices to their engine in one message, which has the prompt once."""
-        choices = [Sibling(x.id or "", x.submit.sampling.seed, x.output.tolist()) for x in entries]
-        (first, *siblings), engine = choices, self._replicas.all[entries[0].replica].engine
-        submit = replace(entries[0].submit, id=first.id, output=first.output, siblings=siblings)
-        self._send(engine, submit)
+        choices = [Choice(x.id or "", x.seed, x.output.tolist()) for x in entries]
+        engine = self._replicas.all[entries[0].replica].engine
+        self._send(engine, replace(entries[0].submit, choices=choices))
         for each in choices:
             log.debug(
                 "%s submitted to %s, after %d tokens of output", each.id, engine, len(each.output)

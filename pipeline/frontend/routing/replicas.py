@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from pipeline.frontend.routing.router import Router
-from pipeline.messages.requests import Submit
+from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity, ReplicaStatus
 
 # How long batches stay halved after crashes that no one request causes.
@@ -56,13 +56,13 @@ class Replicas:
     def limit_batches(self, size: int) -> None:
         self._most_open, self._cautious_until = size, time.monotonic() + CAUTION_SECONDS
 
-    def choose(self, submit: Submit) -> int | None:
+    def choose(self, prompt: Prompt) -> int | None:
         engines = self.flowing()
         if time.monotonic() < self._cautious_until:
             engines = {
                 n: x for n, x in engines.items() if self._router.open.total(n) < self._most_open
             }
-        return self._router.choose(submit, engines, self._capacity) if engines else None
+        return self._router.choose(prompt, engines, self._capacity) if engines else None
 
     def count(self, number: int, change: int) -> None:
         self._router.open.add(number, change)

@@ -1,7 +1,7 @@
 """Which of a model's replicas a request goes to."""
 
 from pipeline.frontend.routing.prefix_index import Prefixes, PrefixIndex, prefixes_of
-from pipeline.messages.requests import Submit
+from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity
 from pipeline.storage.shared_counters import CounterArray, SharedCounters
 
@@ -20,20 +20,19 @@ class Router:
         self._taken = counters.counters(replicas)  # the prompt tokens that it was not known to hold
         self._index = index
         # Of the latest request, since its choices come in a row and share their prompt.
-        self._salt_and_prompt: tuple[str, list[int]] = "", []
+        self._prompt = Prompt([])
         self._prefixes: Prefixes = []
 
     def trials(self, instance: int) -> CounterArray:
         """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
         return self._trials[instance % ISOLATION_SLOTS]
 
-    def choose(self, submit: Submit, engines: dict[int, str], capacity: Capacity) -> int:
+    def choose(self, prompt: Prompt, engines: dict[int, str], capacity: Capacity) -> int:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""
         if len(self.open) == 1:
             return 0
-        if (submit.cache_salt, submit.prompt) != self._salt_and_prompt:
-            self._salt_and_prompt = submit.cache_salt, submit.prompt.copy()
-            self._prefixes = prefixes_of(submit.prompt, submit.cache_salt)
+        if prompt is not self._prompt:
+            self._prompt, self._prefixes = prompt, prefixes_of(prompt.token_ids, prompt.cache_salt)
         prefixes = self._prefixes
         held = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}
         loads = {n: self.open.total(n) for n in engines}
@@ -55,5 +54,5 @@ class Router:
         self._index.add(engines[chosen], prefixes)
         # One that has been away is behind by no more than its cache can hold.
         arrears = max(0, max(taken.values()) - taken[chosen] - capacity.cached_tokens)
-        self._taken.add(chosen, len(submit.prompt) - held[chosen] + arrears)
+        self._taken.add(chosen, len(prompt.token_ids) - held[chosen] + arrears)
         return chosen

@@ -10,7 +10,7 @@ from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
 from pipeline.engine_proc.cache import hashing
 from pipeline.engine_proc.scheduling.request import Request
 from pipeline.engine_proc.scheduling.scheduler import HOST_BUDGET
-from pipeline.messages.requests import SamplingParams, Sibling, Submit
+from pipeline.messages.requests import Choice, Generate, Prompt, SamplingParams, Submit
 from tests.support.engine.harness import NO_TEXT, Driver, make_limits
 
 LAYOUTS = pytest.mark.parametrize(("windows", "per_page"), [((None,), (1,)), ((40, None), (1, 2))])
@@ -37,8 +37,8 @@ def driver(backend=FakeBackend, blocks=2**15, **limits):
 
 
 def test_waiting_choices_hold_one_copy_of_their_prompt():
-    siblings = [Sibling("b", 1), Sibling("resumed", 2, [9])]
-    submit = Submit("a", [1, 2], SamplingParams(max_tokens=5), NO_TEXT, siblings=siblings)
+    choices = [Choice("a"), Choice("b", 1), Choice("resumed", 2, [9])]
+    submit = Submit(choices, Prompt([1, 2]), Generate(SamplingParams(max_tokens=5)), NO_TEXT)
     first, second, resumed = Request.submitted(submit)
     assert first.tokens is second.tokens
     assert (first.tokens.tolist(), resumed.tokens.tolist()) == ([1, 2], [1, 2, 9])

@@ -13,7 +13,7 @@ from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.grammar import GrammarMatchers
-from pipeline.messages.requests import SamplingParams, Sibling, Submit
+from pipeline.messages.requests import Choice, Generate, Prompt, SamplingParams, Submit
 from pipeline.planning.buckets import Bucket
 from pipeline.planning.kv_layout import KVLayout
 from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
@@ -88,27 +88,27 @@ def cpu_driver(
 class Driver:
     def __init__(self, backend, model=None):
         self.backend = backend
-        self.notes = InFlightRecord()
-        self.engine = Engine("engine", "detokenizer", backend, GrammarMatchers(model), self.notes)
+        self.in_flight_record = InFlightRecord()
+        self.engine = Engine(
+            "engine", "detokenizer", backend, GrammarMatchers(model), self.in_flight_record
+        )
         self.outputs = defaultdict(list)
 
     def submit(self, id, prompt, max_tokens, tenant="", output=(), **sampling):
         sampling = SamplingParams(max_tokens=max_tokens, **sampling)
-        self.engine.handle(Submit(id, list(prompt), sampling, NO_TEXT, tenant, tenant, [*output]))
+        self._submit([Choice(id, sampling.seed, [*output])], prompt, sampling, tenant)
 
     def submit_choices(self, ids, prompt, max_tokens, tenant="", **sampling):
         """Each choice's seed is its index."""
-        submit = Submit(
-            ids[0], list(prompt), SamplingParams(max_tokens=max_tokens, **sampling), NO_TEXT
-        )
-        submit.siblings = [Sibling(id, seed) for seed, id in enumerate(ids)][1:]
-        submit.tenant = submit.cache_salt = tenant
-        self.engine.handle(submit)
+        choices = [Choice(id, seed) for seed, id in enumerate(ids)]
+        self._submit(choices, prompt, SamplingParams(max_tokens=max_tokens, **sampling), tenant)
+
+    def _submit(self, choices, prompt, sampling, tenant, probe=False):
+        prompt = Prompt(list(prompt), tenant)
+        self.engine.handle(Submit(choices, prompt, Generate(sampling), NO_TEXT, tenant, probe))
 
     def probe(self, id):
-        self.engine.handle(
-            Submit(id, [1], SamplingParams(max_tokens=1), NO_TEXT, "probe", probe=True)
-        )
+        self._submit([Choice(id)], [1], SamplingParams(max_tokens=1), "probe", probe=True)
 
     def step(self):
         for _, report in self.engine.work():

@@ -40,7 +40,7 @@ class GpuSamples:
         for request, row, _ in sample_inputs:
             if not request.wants_only_a_token and self._prepare(request, row, logits.shape[1]):
                 self._scored.append(row)
-                samplings.append(request.sampling)
+                samplings.append(request)
         if samplings:
             scored = stream.upload(np.array(self._scored))
             unadjusted = logits[scored]
@@ -50,8 +50,8 @@ class GpuSamples:
         )
         self._tokens = stream.download(sampled[: len(logits)])
         if samplings:
-            alternatives = [each.logprobs or 0 for each in samplings]
-            named = [each.named_ids for each in samplings]
+            alternatives = [each.sampling.logprobs or 0 for each in samplings]
+            named = [list(each.ids_to_score) for each in samplings]
             self._scores = GpuLogprobs(unadjusted, sampled[scored], alternatives, named)
 
     def read(self) -> dict[int, Result]:
@@ -70,7 +70,7 @@ class GpuSamples:
         sampling = request.sampling
         try:
             edits = list(adjustments.adjustments_of(request))
-            if max([*sampling.named_ids, *(e.ids.max() for e in edits)], default=0) >= vocab_size:
+            if max([*request.ids_to_score, *(e.ids.max() for e in edits)], default=0) >= vocab_size:
                 raise IndexError("a token id is past the vocabulary")
             if request.matcher:
                 self._masks[row] = request.matcher.allowed(request.tokens)
@@ -82,7 +82,7 @@ class GpuSamples:
         else:
             for edit in edits:
                 self._edits[edit.stage].append(edit._replace(ids=edit.ids + row * vocab_size))
-            return sampling.logprobs is not None or bool(sampling.named_ids)
+            return sampling.logprobs is not None
         return False
 
     def _adjust(self, logits: Tensor) -> None:
