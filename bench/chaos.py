@@ -11,10 +11,10 @@ from typing import Any
 import uvloop
 from tqdm import tqdm
 
-import local_server
-from local_server import LocalServer
-from streaming import open_session, read_stream
-from workloads import Trace
+from common import local_server
+from common.local_server import LocalServer
+from common.streaming import open_session, read_stream
+from common.workloads import Trace
 
 Body = dict[str, Any]
 

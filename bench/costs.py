@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import uvloop
 
-import local_server
-from http_target import HttpTarget
-from local_server import LocalServer
+from common import local_server
+from common.http_target import HttpTarget
+from common.local_server import LocalServer
+from common.report import summarize_run
+from common.streaming import checked, open_session, read_stream
+from common.workloads import NAMED, TOKEN_IDS, Trace, Workload
 from pipeline.commands.admin_client import Admin
 from pipeline.supervisor.background import in_thread
-from report import summarize_run
-from streaming import checked, open_session, read_stream
-from workloads import NAMED, TOKEN_IDS, Trace, Workload
 
 Start = Callable[..., Any]  # a server with these further flags
 

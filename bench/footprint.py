@@ -6,9 +6,9 @@ import time
 
 import psutil
 
-import local_server
-from http_target import HttpTarget
-from workloads import NAMED
+from common import local_server
+from common.http_target import HttpTarget
+from common.workloads import NAMED
 
 
 def resident_gb(pid: int) -> float:

@@ -19,17 +19,16 @@ from typing import Any
 
 import numpy as np
 
-import comparison
-import local_server
-from http_target import HttpTarget
+from common import comparison, local_server
+from common.http_target import HttpTarget
+from common.workloads import Trace, Workload
 from pipeline.checkpoint.download import locate_model
 from pipeline.machine import usable_cores
-from workloads import Trace, Workload
 
 try:
     import llama_cpp as llama
 
-    from gguf_export import export
+    from common.gguf_export import export
 except ModuleNotFoundError as error:
     raise SystemExit(f"{error}: pip install -e '.[llama-cpp]'") from None
 

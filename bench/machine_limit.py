@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import torch
 
-from local_server import DEFAULT_MODEL
+from common.local_server import DEFAULT_MODEL
+from common.workloads import NAMED, Workload
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.download import locate_model
 from pipeline.checkpoint.families import read_architecture
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.machine import usable_cores
-from workloads import NAMED, Workload
 
 FLOATS = 1 << 26  # for each core, far more than a cache holds
 

@@ -11,7 +11,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
-import local_server
+from common import local_server
 
 STEP_MS = 10
 FLAGS = f"--device fake --fake-step-ms {STEP_MS} --max-num-seqs 300 --log-level error".split()

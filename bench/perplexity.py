@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 from openai import OpenAI
 
-import local_server
+from common import local_server
 
 WINDOW, WINDOWS = 4000, 12  # in characters
 

@@ -13,11 +13,11 @@ import aiohttp
 import psutil
 import uvloop
 
-import local_server
-from local_server import LocalServer
+from common import local_server
+from common.local_server import LocalServer
+from common.streaming import checked, open_session, read_stream
+from common.workloads import Trace
 from pipeline.supervisor.listener import raise_open_file_limit
-from streaming import checked, open_session, read_stream
-from workloads import Trace
 
 rng = random.Random(0)
 

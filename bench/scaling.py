@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import uvloop
 
-from http_target import HttpTarget
-from local_server import LocalServer, local_server
-from report import summarize_run
-from streaming import checked, open_session, read_stream
-from workloads import NAMED, Trace, Workload
+from common.http_target import HttpTarget
+from common.local_server import LocalServer, local_server
+from common.report import summarize_run
+from common.streaming import checked, open_session, read_stream
+from common.workloads import NAMED, Trace, Workload
 
 FAKE = ["--device", "fake", "--log-level", "error"]
 REPLICAS = 4

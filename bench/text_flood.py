@@ -11,9 +11,9 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-import local_server
-from local_server import LAUNCH, LocalServer
-from streaming import open_session, read_stream
+from common import local_server
+from common.local_server import LAUNCH, LocalServer
+from common.streaming import open_session, read_stream
 
 PROGRAMS = {"processes": LAUNCH, "one process": Path(__file__).with_name("single_process.py")}
 FLAGS = ["--device", "fake", "--fake-step-ms", "20", "--log-level", "error"]

@@ -17,9 +17,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
-import comparison
-import local_server
-from http_target import HttpTarget
+from common import comparison, local_server
+from common.http_target import HttpTarget
 from pipeline.commands.admin_client import Admin
 from pipeline.commands.profile import add_tool_arguments, profiling
 from pipeline.errors import StartupError

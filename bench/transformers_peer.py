@@ -12,11 +12,10 @@ from typing import Any
 import torch
 import transformers
 
-import comparison
-import local_server
-from http_target import HttpTarget
+from common import comparison, local_server
+from common.http_target import HttpTarget
+from common.workloads import Trace, Workload
 from pipeline.checkpoint.download import locate_model
-from workloads import Trace, Workload
 
 
 class Transformers:

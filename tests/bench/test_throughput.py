@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from chart import DOCS, draw, ratios
-from comparison import _alternate
-from http_target import HttpTarget
-from local_server import local_server
-from report import summarize_run
+from common.comparison import _alternate
+from common.http_target import HttpTarget
+from common.local_server import local_server
+from common.report import summarize_run
+from common.workloads import NAMED, Trace, Workload
 from tests.support.server import HI, ROOT, Remote
 from text_flood import PROGRAMS
-from workloads import NAMED, Trace, Workload
 
 
 def throughput(*flags):

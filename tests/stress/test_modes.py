@@ -7,14 +7,14 @@ import sys
 import psutil
 import pytest
 
-from http_target import HttpTarget
+from common.http_target import HttpTarget
+from common.workloads import NAMED
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.engine.neuron import sdk_environment, sdk_events
 from tests.support.engine.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 from tests.support.families import write_family
 from tests.support.oracle import load_oracle
 from tests.support.server import HI, Launched, is_gone
-from workloads import NAMED
 
 
 @pytest.fixture(scope="module")

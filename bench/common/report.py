@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workloads import Trace
+from common.workloads import Trace
 
 Figures = dict[str, Any]
 

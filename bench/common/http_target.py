@@ -9,8 +9,8 @@ from collections.abc import Callable
 import aiohttp
 import uvloop
 
-from streaming import open_session, read_stream
-from workloads import SCHEMA, Trace, Workload
+from common.streaming import open_session, read_stream
+from common.workloads import SCHEMA, Trace, Workload
 
 
 class HttpTarget:

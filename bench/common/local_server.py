@@ -15,7 +15,7 @@ from typing import NamedTuple
 import aiohttp
 import psutil
 
-LAUNCH = Path(__file__).resolve().parent.parent / "launch.py"
+LAUNCH = Path(__file__).resolve().parents[2] / "launch.py"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

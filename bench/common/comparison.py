@@ -13,8 +13,8 @@ from typing import Protocol
 
 from tqdm import tqdm
 
-from report import Figures, summarize_run, summarize_runs, table
-from workloads import NAMED, WARM_UP, Trace, Workload
+from common.report import Figures, summarize_run, summarize_runs, table
+from common.workloads import NAMED, WARM_UP, Trace, Workload
 
 
 class Target(Protocol):

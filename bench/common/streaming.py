@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from workloads import Trace
+from common.workloads import Trace
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 

@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, HTTP clients, a local server and reports."""
