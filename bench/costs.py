@@ -104,10 +104,10 @@ def sampling(start: Start) -> None:
     with start() as server:
         target = HttpTarget(server.url)
         for seed in range(5):
-            for name, own in rates.items():
+            for name, samples in rates.items():
                 workload = replace(NAMED[name], requests=NAMED[name].concurrency)
                 traces = checked(target.run(workload, seed, lambda: None))
-                own.append(summarize_run(traces)["output_tokens_per_s"])
+                samples.append(summarize_run(traces)["output_tokens_per_s"])
     for name in ("sampled", "schema"):
         ratio = statistics.median(map(truediv, rates[name], rates["batch"]))
         print(f"{name} beside batch: {ratio:.2f}x")

@@ -13,13 +13,13 @@ from pipeline.errors import RequestError
 from pipeline.frontend.api.admin import admin_routes
 from pipeline.frontend.api.anthropic.replies import error_body as anthropic_error
 from pipeline.frontend.api.anthropic.routes import anthropic_routes
-from pipeline.frontend.api.generate import plain_routes
+from pipeline.frontend.api.generate import generate_routes
 from pipeline.frontend.api.health import health_routes
 from pipeline.frontend.api.metrics import Metrics
 from pipeline.frontend.api.openai.replies import error_body
 from pipeline.frontend.api.openai.routes import openai_routes
 from pipeline.frontend.api.responses.routes import responses_routes
-from pipeline.frontend.api.status import describe, describe_status
+from pipeline.frontend.api.status import describe_server, describe_status
 from pipeline.frontend.api.systemone import systemone_routes
 from pipeline.frontend.api.ui.routes import ui_routes
 from pipeline.frontend.context import current_context
@@ -37,7 +37,7 @@ def create_app(
         return json_response(describe_status(registry, may_see_totals(request.user, settings)))
 
     async def index(request: Request) -> Response:
-        return json_response(describe(registry, settings, routes))
+        return json_response(describe_server(registry, settings, routes))
 
     async def metrics(request: Request) -> Response:
         return Metrics(registry, middleware).response()
@@ -50,7 +50,7 @@ def create_app(
         *responses_routes(registry),
         *anthropic_routes(registry),
         *systemone_routes(registry),
-        *plain_routes(registry),
+        *generate_routes(registry),
         *admin_routes(registry),
         *open_routes,
         Route("/status", status),
@@ -82,7 +82,7 @@ def create_app(
         allow_headers=("*",),
         expose_headers=("retry-after", "x-should-retry", *ADDED_HEADERS),
     )
-    return middleware.around(with_cors), middleware
+    return middleware.wrap(with_cors), middleware
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

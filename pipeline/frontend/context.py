@@ -9,9 +9,9 @@ from pipeline.frontend.requests.stream import Stream
 
 CLIENT_LEFT = 499  # nginx's status for it
 
-Ending = tuple[str, str]  # an outcome and a cause, of those in telemetry/meters.py
+Outcome = tuple[str, str]  # an outcome and a cause, of those in telemetry/meters.py
 
-BY_CODE: dict[str | None, Ending] = {
+BY_CODE: dict[str | None, Outcome] = {
     "context_length_exceeded": ("refused", "context_length"),
     "queue_full": ("refused", "queue_full"),
     "memory_full": ("refused", "queue_full"),
@@ -20,7 +20,7 @@ BY_CODE: dict[str | None, Ending] = {
     "request_crashes_server": ("error", "crashes_stage"),
     "model_load_failed": ("error", "model_failed"),
 }
-BY_STATUS: dict[int, Ending] = {
+BY_STATUS: dict[int, Outcome] = {
     **dict.fromkeys((401, 403), ("refused", "unauthorized")),
     **dict.fromkeys((404, 405), ("refused", "not_found")),
     **dict.fromkeys((413, 431), ("refused", "too_large")),
@@ -73,12 +73,12 @@ class RequestContext:
         }
         if self.tokenized and not stream.tokenized.id:  # it came as ids
             del stages["tokenize"]
-        return {name: ends for name, ends in stages.items() if 0 < ends[0] <= ends[1]}
+        return {name: bounds for name, bounds in stages.items() if 0 < bounds[0] <= bounds[1]}
 
     def seconds(self, until: float = 0.0) -> dict[str, float]:
         return {name: end - start for name, (start, end) in self.stages(until).items()}
 
-    def ending(self) -> Ending | None:
+    def outcome(self) -> Outcome | None:
         """None for a request that generates nothing, and went well."""
         stream = self.stream
         if error := self.error or (stream and stream.unfinished and stream.error):
@@ -98,7 +98,7 @@ class RequestContext:
         return "finished", "length" if stream.reached_a_limit else "stop"
 
 
-current: ContextVar[RequestContext] = ContextVar("visit")
+current: ContextVar[RequestContext] = ContextVar("context")
 
 
 def current_context() -> RequestContext:

@@ -16,7 +16,7 @@ from pipeline.config import Config
 from pipeline.frontend.app import create_app
 from pipeline.frontend.http.client_limits import OpenFiles, limit_unsent
 from pipeline.frontend.http.connection import Connection
-from pipeline.frontend.http.writes import Writes
+from pipeline.frontend.http.writes import WriteBatcher
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.ipc.stage import (
     HEARTBEAT_SECONDS,
@@ -53,9 +53,9 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
     app, middleware = create_app(registry, bound, counters)
     Connection.client_timeout = settings.client_timeout
-    Connection.writes = Writes()
+    Connection.writes = WriteBatcher()
     Connection.open_files = OpenFiles()
-    Connection.note_refusal = middleware.note_refusal
+    Connection.record_refusal = middleware.record_refusal
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -115,11 +115,11 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     gc.freeze()  # a full collection of all that is imported would pause the streams
     mailbox.send(SUPERVISOR, Ready(name))
     while not serving.done():
-        middleware.catch_up()
+        middleware.count_open_requests()
         limit_unsent(connections)
         Connection.open_files.make_room()
-        load = registry.stats() | {"connections": len(connections)}
-        send_heartbeat(mailbox, Heartbeat(name, load, runnable_seconds()))
+        stats = registry.stats() | {"connections": len(connections)}
+        send_heartbeat(mailbox, Heartbeat(name, stats, runnable_seconds()))
         report()
         await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
     serving.result()

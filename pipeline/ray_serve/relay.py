@@ -73,8 +73,10 @@ class Relay:
             await json_response(error_body(error), error.status)(scope, receive, send)
             return
         async with reply:
-            own = [each for each in _end_to_end(reply.raw_headers) if each[0] != b"date"]
-            await send({"type": "http.response.start", "status": reply.status, "headers": own})
+            reply_headers = [each for each in _end_to_end(reply.raw_headers) if each[0] != b"date"]
+            await send(
+                {"type": "http.response.start", "status": reply.status, "headers": reply_headers}
+            )
             async for piece in reply.content.iter_any():
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body", "body": b""})

@@ -23,8 +23,8 @@ class CounterArray:
     def add(self, index: int, amount: float) -> None:
         self._cells[index * self._frontends + self.frontend_index] += amount
 
-    def set(self, index: int, own: float) -> None:
-        self._cells[index * self._frontends + self.frontend_index] = own
+    def set(self, index: int, value: float) -> None:
+        self._cells[index * self._frontends + self.frontend_index] = value
 
     def shares(self, index: int) -> Sequence[float]:
         return self._cells[index * self._frontends : (index + 1) * self._frontends].tolist()

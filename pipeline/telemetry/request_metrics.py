@@ -51,11 +51,11 @@ class Counter:
         self,
         counters: SharedCounters,
         name: str,
-        about: str,
+        help_text: str,
         labels: Labels,
         series: Iterable[Labels],
     ) -> None:
-        self._name, self._about, self._labels = PREFIX + name, about, labels
+        self._name, self._help_text, self._labels = PREFIX + name, help_text, labels
         self._cells = {values: index for index, values in enumerate(series)}
         self._array = counters.counters(len(self._cells))
 
@@ -63,7 +63,7 @@ class Counter:
         self._array.add(self._cells[values], amount)
 
     def family(self, zeros: bool = True) -> Metric:
-        family = CounterMetricFamily(self._name, self._about, labels=self._labels)
+        family = CounterMetricFamily(self._name, self._help_text, labels=self._labels)
         for values, total in zip(self._cells, self._array.totals(), strict=True):
             if total or zeros:
                 family.add_metric(values, total)
@@ -77,11 +77,11 @@ class Histogram:
         self,
         counters: SharedCounters,
         name: str,
-        about: str,
+        help_text: str,
         bounds: Sequence[float],
         models: list[str],
     ) -> None:
-        self._name, self._about, self._bounds = PREFIX + name, about, bounds
+        self._name, self._help_text, self._bounds = PREFIX + name, help_text, bounds
         self._array = {model: counters.counters(len(bounds) + 2) for model in models}
 
     def observe(self, model: str, value: float, times: int = 1) -> None:
@@ -90,7 +90,7 @@ class Histogram:
         array.add(len(self._bounds) + 1, value * times)
 
     def family(self) -> Metric:
-        family = HistogramMetricFamily(self._name, self._about, labels=["model"])
+        family = HistogramMetricFamily(self._name, self._help_text, labels=["model"])
         bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         for model, array in self._array.items():
             *counts, total = array.totals()
@@ -101,11 +101,11 @@ class Histogram:
 
 class RequestMetrics:
     def __init__(self, counters: SharedCounters, models: list[str]) -> None:
-        def counter(name: str, about: str) -> Counter:
-            return Counter(counters, name, about, ("model",), zip(models))
+        def counter(name: str, help_text: str) -> Counter:
+            return Counter(counters, name, help_text, ("model",), zip(models))
 
-        def histogram(name: str, about: str, bounds: Sequence[float] = SECONDS) -> Histogram:
-            return Histogram(counters, name, about, bounds, models)
+        def histogram(name: str, help_text: str, bounds: Sequence[float] = SECONDS) -> Histogram:
+            return Histogram(counters, name, help_text, bounds, models)
 
         endings = [(outcome, cause) for outcome in CAUSES for cause in CAUSES[outcome].split()]
         self.requests = Counter(
@@ -138,6 +138,6 @@ class RequestMetrics:
 
 
 def http_counter(counters: SharedCounters, routes: Iterable[str]) -> Counter:
-    about = "HTTP requests. 499 is a client that left before the reply began."
+    help_text = "HTTP requests. 499 is a client that left before the reply began."
     series = itertools.product(routes, STATUSES)
-    return Counter(counters, "http_requests", about, ("route", "status"), series)
+    return Counter(counters, "http_requests", help_text, ("route", "status"), series)

@@ -30,7 +30,7 @@ class Span(Record, gc=False):
     details: Details = None
 
 
-class Touch(Record, gc=False):
+class MessageEvent(Record, gc=False):
     """A message about a request left this process, or reached it."""
 
     time: float
@@ -46,7 +46,7 @@ class SpanBatch(msgspec.Struct):
     cpu_seconds: float = 0.0
     runnable_seconds: float = 0.0  # of its loop's thread
     spans: list[Span] = []
-    touches: list[Touch] = []
+    message_events: list[MessageEvent] = []
     notes: list[str] = []
     renamed: dict[str, str] = {}  # a request's new id, and the one before it
 
@@ -98,10 +98,10 @@ class Recorder:
         return _Timed(name, details) if self.on else _NOTHING
 
     def sending(self, message: Message) -> AbstractContextManager[None]:
-        return self._touch("send", message) if self.on else _NOTHING
+        return self._message_span("send", message) if self.on else _NOTHING
 
     def handling(self, message: Message) -> AbstractContextManager[None]:
-        return self._touch("handle", message) if self.on else _NOTHING
+        return self._message_span("handle", message) if self.on else _NOTHING
 
     def add(self, name: str, track: str, start: float, end: float, details: Details = None) -> None:
         if self.on:
@@ -115,26 +115,28 @@ class Recorder:
         if self.on and earlier:
             self._batch.renamed[request] = earlier
 
-    def _touch(self, verb: str, message: Message) -> _Timed:
+    def _message_span(self, verb: str, message: Message) -> _Timed:
         kind, sent = type(message).__name__, verb == "send"
         timed = _Timed(f"{verb} {kind}")
         now = timed.start
         match message:
             case Tokenize(id) | Tokenized(id) | Refused(id) | Submit([Choice(id), *_]) | Abort(id):
-                self._batch.touches.append(Touch(now, id, kind, sent))
+                self._batch.message_events.append(MessageEvent(now, id, kind, sent))
             case StepOutput(_, _, tokens):
-                self._touch_some(now, tokens, kind, sent)
+                self._record_tokens(now, tokens, kind, sent)
             case Deltas(deltas):
-                self._touch_some(now, deltas, kind, sent)
+                self._record_tokens(now, deltas, kind, sent)
         return timed
 
-    def _touch_some(
+    def _record_tokens(
         self, now: float, tokens: Sequence[Output | Delta], kind: str, sent: bool
     ) -> None:
         """Each request's first and last, and one for the step. More arrows would hide all else."""
         for each in tokens:
             if each.finish or each.scheduled_at or each is tokens[0]:
-                self._batch.touches.append(Touch(now, each.id, kind, sent, each.token))
+                self._batch.message_events.append(
+                    MessageEvent(now, each.id, kind, sent, each.token)
+                )
 
     def _next_batch(self) -> SpanBatch:
         now, cpu, runnable = time.monotonic(), time.process_time(), machine.runnable_seconds()

@@ -35,31 +35,31 @@ class Occupancy(NamedTuple):
     """A model's choices, as the frontends count them at this moment."""
 
     open: int
-    unseated: int
+    queued: int
     max_running: int
 
     def waiting(self, engines: Counter[str]) -> int:
         """Only the engines know of those that could have a seat, and wait for blocks."""
         blocked = engines["waiting"] if engines["running"] < self.max_running else 0
-        return min(self.open, max(self.unseated, blocked))
+        return min(self.open, max(self.queued, blocked))
 
 
 def server_metrics(status: Status, state: str) -> Iterator[Metric]:
     connections = sum(each.load.get("connections", 0) for each in status.processes)
-    for name, about, value in (
+    for name, help_text, value in (
         ("up", "1 while /health gives 200.", state == "ok"),
         ("draining", "1 once the server has begun to stop.", state == "draining"),
         ("uptime_seconds", "Since the supervisor started.", time.monotonic() - status.born),
         ("http_connections", "Open connections.", connections),
     ):
-        yield GaugeMetricFamily(PREFIX + name, about, float(value))
+        yield GaugeMetricFamily(PREFIX + name, help_text, float(value))
     yield _gauge(f"{PREFIX}build_info", "The version.", ("version",), {(VERSION,): 1})
 
 
 def process_metrics(status: Status) -> Iterator[Metric]:
     labels = WorkerId.__struct_fields__
-    for name, about in PROCESS_COUNTERS.items():
-        family = CounterMetricFamily(f"{PREFIX}process_{name}", about, labels=labels)
+    for name, help_text in PROCESS_COUNTERS.items():
+        family = CounterMetricFamily(f"{PREFIX}process_{name}", help_text, labels=labels)
         for worker_id, totals in status.totals:
             family.add_metric(_labels(worker_id), totals.get(name, 0))
         yield family
@@ -71,58 +71,60 @@ def process_metrics(status: Status) -> Iterator[Metric]:
 
 def engine_metrics(status: Status) -> Iterator[Metric]:
     labels = ("model", "replica")
-    for name, about in ENGINE_COUNTERS.items():
+    for name, help_text in ENGINE_COUNTERS.items():
         scale = 1e6 if name.endswith("_us") else 1
-        family = CounterMetricFamily(PREFIX + name.replace("_us", "_seconds"), about, labels=labels)
+        family = CounterMetricFamily(
+            PREFIX + name.replace("_us", "_seconds"), help_text, labels=labels
+        )
         for worker_id, totals in status.totals:
             if worker_id.role == "engine":
                 family.add_metric(_labels(worker_id)[1:], totals.get(name, 0) / scale)
         yield family
-    loads = _engine_loads(status, labels)
-    sizes = {key: load["batch_size"] for key, load in loads.items()}
+    stats = _engine_stats(status, labels)
+    sizes = {key: load["batch_size"] for key, load in stats.items()}
     yield _gauge(f"{PREFIX}batch_size", "The requests in the latest step.", labels, sizes)
-    about = "The share of KV blocks that open requests hold."
-    yield _gauge(f"{PREFIX}kv_cache_usage_ratio", about, labels, _kv_use(loads))
+    help_text = "The share of KV blocks that open requests hold."
+    yield _gauge(f"{PREFIX}kv_cache_usage_ratio", help_text, labels, _kv_use(stats))
 
 
 def model_metrics(
     status: Status, occupancies: Mapping[str, Occupancy], block_size: int
 ) -> Iterator[Metric]:
     """Also under vLLM's names, which Kubernetes gateways route on."""
-    engines = _engine_loads(status, ("model",))
-    loads: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in occupancies}
+    engines = _engine_stats(status, ("model",))
+    stats: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in occupancies}
     waiting = {(name,): each.waiting(engines[name,]) for name, each in occupancies.items()}
     running = {(name,): each.open - waiting[name,] for name, each in occupancies.items()}
     for name, values in (("waiting", waiting), ("running", running)):
-        about = f"Requests that are {name}. Each choice counts."
-        yield _gauge(f"{PREFIX}requests_{name}", about, ("model",), values)
-        yield _gauge(f"vllm:num_requests_{name}", about, ("model_name",), values)
+        help_text = f"Requests that are {name}. Each choice counts."
+        yield _gauge(f"{PREFIX}requests_{name}", help_text, ("model",), values)
+        yield _gauge(f"vllm:num_requests_{name}", help_text, ("model_name",), values)
     loaded = {(name,): int(name in occupancies) for name in status.models}
     yield _gauge(f"{PREFIX}model_loaded", "1 if it takes requests.", ("model",), loaded)
-    yield _gauge("vllm:kv_cache_usage_perc", "KV use, 0 to 1.", ("model_name",), _kv_use(loads))
-    sizes = {(*key, str(block_size), str(x["kv_blocks"])): 1 for key, x in loads.items()}
+    yield _gauge("vllm:kv_cache_usage_perc", "KV use, 0 to 1.", ("model_name",), _kv_use(stats))
+    sizes = {(*key, str(block_size), str(x["kv_blocks"])): 1 for key, x in stats.items()}
     labels = ("model_name", "block_size", "num_gpu_blocks")
     yield _gauge("vllm:cache_config_info", "The KV cache's size.", labels, sizes)
 
 
-def _engine_loads(status: Status, labels: Labels) -> defaultdict[Labels, Counter[str]]:
-    loads: defaultdict[Labels, Counter[str]] = defaultdict(Counter)
+def _engine_stats(status: Status, labels: Labels) -> defaultdict[Labels, Counter[str]]:
+    stats: defaultdict[Labels, Counter[str]] = defaultdict(Counter)
     for each in status.processes:
         if each.role == "engine":
-            loads[tuple(str(getattr(each, label)) for label in labels)].update(each.load)
-    return loads
+            stats[tuple(str(getattr(each, label)) for label in labels)].update(each.load)
+    return stats
 
 
-def _kv_use(loads: Mapping[Labels, Counter[str]]) -> dict[Labels, float]:
-    return {key: x["kv_blocks_used"] / (x["kv_blocks"] or 1) for key, x in loads.items()}
+def _kv_use(stats: Mapping[Labels, Counter[str]]) -> dict[Labels, float]:
+    return {key: x["kv_blocks_used"] / (x["kv_blocks"] or 1) for key, x in stats.items()}
 
 
 def _labels(worker_id: WorkerId) -> Labels:
     return worker_id.role, worker_id.model or "", str(worker_id.index)
 
 
-def _gauge(name: str, about: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
-    family = GaugeMetricFamily(name, about, labels=labels)
+def _gauge(name: str, help_text: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(name, help_text, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)
     return family

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from pipeline.messages.base import Role
-from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, Span, SpanBatch, Touch
+from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, MessageEvent, Span, SpanBatch
 
 FORMAT_VERSION = 1
 MOST_PROFILE_SECONDS = 3600
@@ -33,7 +33,7 @@ class ProfiledProcess:
     complete: bool = False
 
 
-class Use(Struct):
+class ProcessUsage(Struct):
     """What one process took. Its CPU time is known only for when it answered."""
 
     name: str
@@ -46,21 +46,21 @@ class Use(Struct):
     runnable_seconds: float
 
 
-class About(Struct):
+class TraceMetadata(Struct):
     version: int
     seconds: float
-    processes: list[Use]
+    processes: list[ProcessUsage]
     notes: list[str]  # on what is missing
 
 
 def build_trace(
-    watched: list[ProfiledProcess], start: float, end: float, notes: list[str]
+    processes: list[ProfiledProcess], start: float, end: float, notes: list[str]
 ) -> bytes:
     events: list[Event] = []
-    about = About(FORMAT_VERSION, end - start, [], notes)
+    metadata = TraceMetadata(FORMAT_VERSION, end - start, [], notes)
     renamed: dict[str, str] = {}
-    touches, tids = [], itertools.count(FIRST_TRACK)
-    for process in sorted(watched, key=lambda each: ROLES.index(each.role)):
+    message_events, tids = [], itertools.count(FIRST_TRACK)
+    for process in sorted(processes, key=lambda each: ROLES.index(each.role)):
         batches = [msgspec.msgpack.decode(each, type=SpanBatch) for each in process.batches]
         first = process.asked_at
         since, until = (batches[0].since, batches[-1].until) if batches else (first, first)
@@ -69,17 +69,21 @@ def build_trace(
         if process.role == "engine":
             spans += _idle_gaps(spans, since, until)
         spans += [Span(SILENT, LOOP, first, since), Span(SILENT, LOOP, until, last)]
-        events += _process_events(process, len(about.processes))
+        events += _process_events(process, len(metadata.processes))
         events += _span_events(process.pid, _within(spans, first, last), start, tids)
         cpu = sum(x.cpu_seconds for x in batches), sum(x.runnable_seconds for x in batches)
         identity = process.name, process.role, process.pid, process.model
-        about.processes.append(Use(*identity, last - first, until - since, *cpu))
+        metadata.processes.append(ProcessUsage(*identity, last - first, until - since, *cpu))
         for batch in batches:
-            touches += [(process.pid, touch) for touch in batch.touches]
+            message_events += [
+                (process.pid, message_event) for message_event in batch.message_events
+            ]
             renamed |= batch.renamed
-            about.notes += [f"{process.name}: {note}" for note in batch.notes]
-    events += _arrows(touches, renamed, start)
-    return msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about})
+            metadata.notes += [f"{process.name}: {note}" for note in batch.notes]
+    events += _arrows(message_events, renamed, start)
+    return msgspec.json.encode(
+        {"traceEvents": events, "displayTimeUnit": "ms", "otherData": metadata}
+    )
 
 
 def _idle_gaps(spans: list[Span], since: float, until: float) -> list[Span]:
@@ -95,7 +99,7 @@ def _within(spans: list[Span], since: float, until: float) -> list[Span]:
     return sorted((x for x in spans if x.start < x.end), key=lambda x: (x.start, -x.end))
 
 
-def _process_events(process: ProfiledProcess, place: int) -> list[Event]:
+def _process_events(process: ProfiledProcess, position: int) -> list[Event]:
     name = f"{process.name} ({process.model})" if process.model else process.name
     return [
         {"ph": "M", "pid": process.pid, "name": "process_name", "args": {"name": name}},
@@ -103,7 +107,7 @@ def _process_events(process: ProfiledProcess, place: int) -> list[Event]:
             "ph": "M",
             "pid": process.pid,
             "name": "process_sort_index",
-            "args": {"sort_index": place},
+            "args": {"sort_index": position},
         },
     ]
 
@@ -122,33 +126,43 @@ def _span_events(
             yield event | {"ph": "b"}
             yield event | {"ph": "e", "ts": end, "args": {}}
         else:
-            own = {"cat": span.track, "tid": tids[span.track], "dur": end - start}
-            yield event | own | {"ph": "X"}
+            timing = {"cat": span.track, "tid": tids[span.track], "dur": end - start}
+            yield event | timing | {"ph": "X"}
     for track, tid in tids.items():
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": track}}
 
 
 def _arrows(
-    touches: list[tuple[int, Touch]], renamed: dict[str, str], origin: float
+    message_events: list[tuple[int, MessageEvent]], renamed: dict[str, str], origin: float
 ) -> Iterator[Event]:
     """From a message's sending to its handling, and from there to what that process sent next."""
-    underway: dict[tuple[str, str, int | None], tuple[int, Touch]] = {}
-    handled: dict[tuple[str, int], tuple[int, Touch]] = {}
-    for number, (pid, touch) in enumerate(sorted(touches, key=lambda each: each[1].time)):
-        request, message = touch.request, (touch.request, touch.message, touch.token)
-        if touch.sent:
+    in_transit: dict[tuple[str, str, int | None], tuple[int, MessageEvent]] = {}
+    handled: dict[tuple[str, int], tuple[int, MessageEvent]] = {}
+    for number, (pid, message_event) in enumerate(
+        sorted(message_events, key=lambda each: each[1].time)
+    ):
+        request, message = (
+            message_event.request,
+            (message_event.request, message_event.message, message_event.token),
+        )
+        if message_event.sent:
             earlier = handled.pop((request, pid), None)
             earlier = earlier or handled.pop((renamed.get(request, ""), pid), None)
-            underway[message] = pid, touch
+            in_transit[message] = pid, message_event
         else:
-            earlier = underway.pop(message, None)
-            handled[request, pid] = pid, touch
+            earlier = in_transit.pop(message, None)
+            handled[request, pid] = pid, message_event
         if earlier:
             # Chromium binds an arrow only to a span with its time and its category.
-            common = {"cat": LOOP, "name": touch.message, "id": number, "bp": "e"}
-            for phase, (where, end) in (("s", earlier), ("f", (pid, touch))):
-                place = {"ph": phase, "pid": where, "tid": where, "ts": _micros(end.time, origin)}
-                yield common | place | {"args": {"request": request}}
+            common = {"cat": LOOP, "name": message_event.message, "id": number, "bp": "e"}
+            for phase, (where, end) in (("s", earlier), ("f", (pid, message_event))):
+                position = {
+                    "ph": phase,
+                    "pid": where,
+                    "tid": where,
+                    "ts": _micros(end.time, origin),
+                }
+                yield common | position | {"args": {"request": request}}
 
 
 def _micros(moment: float, origin: float) -> int:

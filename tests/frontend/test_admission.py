@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.http.json_limits import MAX_DEPTH, check_shape
+from pipeline.frontend.http.json_limits import MAX_DEPTH, check_json_limits
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.routing.admission import Admission
 from pipeline.frontend.routing.quota import Quota, make_tenants
 from pipeline.storage.shared_counters import SharedCounters
-from tests.support.frontend import shared_counter_files
+from tests.support.frontend import counters_per_frontend
 
 SETTINGS = Settings(model_dir="m", api_key=("a", "b", "c"))
 A, B, C = "key-0", "key-1", "key-2"
@@ -24,39 +24,39 @@ def admissions(count):
     """Each is one frontend's, for a queue of 5 before 2 seats."""
 
     def evict_at(frontend_index, tenant):
-        asked.append(partial(made[frontend_index].trim, tenant, 2))
+        asked.append(partial(made[frontend_index].evict_if_full, tenant, 2))
 
     asked = []
-    with shared_counter_files(count) as all_counters:
+    with counters_per_frontend(count) as all_counters:
         made = [Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in all_counters]
     return made, asked
 
 
 @pytest.mark.parametrize("frontends", [1, 3])
 def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(frontends):
-    rng, (every, asked) = random.Random(0), admissions(frontends)
+    rng, (frontend_admissions, asked) = random.Random(0), admissions(frontends)
     waiting, running, refusals, owners = {}, [], set(), {}
     for _ in range(5000):
-        name, admission = rng.choice([A, A, A, A, B, C]), rng.choice(every)
+        name, admission = rng.choice([A, A, A, A, B, C]), rng.choice(frontend_admissions)
         before = Counter(waiting.values())
-        was_full, loser = admission.waiting(2) == 5, None
+        was_full, refused = admission.waiting(2) == 5, None
         try:
-            ticket = admission.enter(name, Stream(1, 1), 2)
+            ticket = admission.admit(name, Stream(1, 1), 2)
             waiting[ticket], owners[ticket] = name, admission
         except RequestError:
-            loser = name
+            refused = name
         while asked:
             asked.pop()()
         for ticket in [each for each in waiting if each not in owners[each].tickets]:
-            loser = waiting.pop(ticket)
-        assert bool(loser) == was_full
-        if loser:
-            assert before[loser] == max(before.values())
-            refusals.add((name, loser))
+            refused = waiting.pop(ticket)
+        assert bool(refused) == was_full
+        if refused:
+            assert before[refused] == max(before.values())
+            refusals.add((name, refused))
         assert admission.waiting(2) == len(waiting) + len(running) - 2 <= 5
         if running and rng.random() < 0.6:
             owners[running[0]].finish_choice(running[0])
-            owners[running[0]].leave(running.pop(0))
+            owners[running[0]].release(running.pop(0))
         if waiting and len(running) < 2:
             running.append(next(iter(waiting)))
             del waiting[running[-1]]
@@ -82,8 +82,8 @@ def test_a_quota_refills_evenly_up_to_a_minutes_worth_and_says_how_long_to_wait(
 
 
 def test_frontends_that_share_a_quota_act_as_one_bucket():
-    rng, now, left, verdicts = random.Random(0), 0, 60, set()
-    with shared_counter_files(3) as all_counters:
+    rng, now, left, outcomes = random.Random(0), 0, 60, set()
+    with counters_per_frontend(3) as all_counters:
         quotas = [Quota(60, "tokens", each.counters(2), 0, lambda: now) for each in all_counters]
     for _ in range(3000):
         now += (pause := rng.choice([0, 0, 0, 1, 5, 20, 200]))
@@ -91,13 +91,13 @@ def test_frontends_that_share_a_quota_act_as_one_bucket():
         try:
             rng.choice(quotas).check()
         except RequestError:
-            verdicts.add("refused")
+            outcomes.add("refused")
             assert left < 1
         else:
             assert left >= 1
             rng.choice(quotas).spend(amount := rng.randint(1, 50))
             left -= amount
-    assert verdicts == {"refused"}
+    assert outcomes == {"refused"}
 
 
 @given(st.lists(st.text('[]{}"\\x', max_size=6), max_size=4), st.sampled_from([0, 1]))
@@ -107,14 +107,14 @@ def test_brackets_in_strings_do_not_count_as_depth(texts, excess):
         value = [*texts, value] if level % 2 else {"".join(texts): value}
     if excess:
         with pytest.raises(RequestError, match="the limit is 128"):
-            check_shape(json.dumps(value).encode(), "It")
+            check_json_limits(json.dumps(value).encode(), "It")
     else:
-        assert check_shape(json.dumps(value).encode(), "It") is None
+        assert check_json_limits(json.dumps(value).encode(), "It") is None
 
 
 def test_one_request_with_many_choices_does_not_shut_another_key_out():
     [admission], _ = admissions(1)
-    admission.start_choice(admission.enter(A, Stream(1, 256), 2))
-    assert admission.enter(B, Stream(1, 1), 2) in admission.tickets
+    admission.start_choice(admission.admit(A, Stream(1, 256), 2))
+    assert admission.admit(B, Stream(1, 1), 2) in admission.tickets
     with pytest.raises(RequestError, match="queue is full"):
-        admission.enter(A, Stream(1, 1), 2)
+        admission.admit(A, Stream(1, 1), 2)

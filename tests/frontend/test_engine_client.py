@@ -144,7 +144,7 @@ async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(registry, sent,
 
 @in_a_loop
 async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(registry, sent):
-    suspect = await started(registry, prompt=[6])
+    quarantined = await started(registry, prompt=[6])
     for _ in range(2):
         registry.handle(SERVING)
         registry.handle(ProcessReplaced("engine", "engine", "engine", {}))
@@ -158,7 +158,7 @@ async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(regist
     registry.handle(reloaded)
     other = await started(registry, prompt=[5])
     assert (registry.state, sent[-1][0], registry.busy_instances) == ("ok", "new", [1, 2])
-    for task in (suspect, other):
+    for task in (quarantined, other):
         task.cancel()
 
 

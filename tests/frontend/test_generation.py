@@ -16,11 +16,11 @@ def sampling(sentencepiece):
     model = read_model(sentencepiece, "m", Settings(model_dir="m"))
 
     def admitted(defaults=None, prompt_length=10, **body):
-        shape = ChatBody if "messages" in body else CompletionBody
-        generation = msgspec.convert({"prompt": "x"} | body, shape).generation()
-        its_model = msgspec.structs.replace(model, defaults=SamplingDefaults(**defaults or {}))
+        body_type = ChatBody if "messages" in body else CompletionBody
+        generation = msgspec.convert({"prompt": "x"} | body, body_type).generation()
+        with_defaults = msgspec.structs.replace(model, defaults=SamplingDefaults(**defaults or {}))
         return msgspec.structs.asdict(
-            sampling_params(generation, [5] * prompt_length, its_model, 100)
+            sampling_params(generation, [5] * prompt_length, with_defaults, 100)
         )
 
     return admitted

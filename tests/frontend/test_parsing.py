@@ -25,21 +25,21 @@ GOOD = {
 }
 
 
-def parsed(shape, **fields):
-    return asyncio.run(parse(json.dumps(GOOD.get(shape, {}) | fields).encode(), shape))
+def parsed(body_type, **fields):
+    return asyncio.run(parse(json.dumps(GOOD.get(body_type, {}) | fields).encode(), body_type))
 
 
-def refused_field(shape, **fields):
+def refused_field(body_type, **fields):
     with pytest.raises(RequestError) as caught:
-        parsed(shape, **fields)
+        parsed(body_type, **fields)
     return caught.value.param
 
 
-@pytest.mark.parametrize("shape", GOOD)
-def test_a_whole_number_may_be_written_as_a_float(shape):
-    body = parsed(shape, top_k=6.0, seed=-3.0, stop_token_ids=[2.0, 3], n=1e0)
+@pytest.mark.parametrize("body_type", GOOD)
+def test_a_whole_number_may_be_written_as_a_float(body_type):
+    body = parsed(body_type, top_k=6.0, seed=-3.0, stop_token_ids=[2.0, 3], n=1e0)
     assert json.dumps([body.top_k, body.seed, body.stop_token_ids, body.n]) == "[6, -3, [2, 3], 1]"
-    assert refused_field(shape, top_k=6.0, seed=6.5) == "seed"
+    assert refused_field(body_type, top_k=6.0, seed=6.5) == "seed"
 
 
 @pytest.mark.parametrize("bad", [{"temperature": "0.5"}, {"ignore_eos": 1}, {"seed": "null"}])
@@ -48,7 +48,7 @@ def test_such_a_float_excuses_no_other_type(bad):
 
 
 @pytest.mark.parametrize(
-    ("shape", "fields", "param"),
+    ("body_type", "fields", "param"),
     [
         (
             MessagesBody,
@@ -61,8 +61,8 @@ def test_such_a_float_excuses_no_other_type(bad):
         (MessagesBody, {"parallel_tool_calls": False}, "parallel_tool_calls"),
     ],
 )
-def test_a_nested_option_or_another_routes_is_not_ignored(shape, fields, param):
-    assert refused_field(shape, **fields) == param
+def test_a_nested_option_or_another_routes_is_not_ignored(body_type, fields, param):
+    assert refused_field(body_type, **fields) == param
 
 
 def test_a_calls_arguments_are_taken_back_as_they_were_written():
@@ -78,7 +78,7 @@ def test_a_schemas_floats_stay_floats():
     assert made.parameters == '{"default":1.0}'
 
 
-@pytest.mark.parametrize("shape", GOOD)
+@pytest.mark.parametrize("body_type", GOOD)
 @pytest.mark.parametrize(
     "fields",
     [
@@ -97,15 +97,15 @@ def test_a_schemas_floats_stay_floats():
     ],
     ids=str,
 )
-def test_an_option_that_would_be_ignored_is_refused(shape, fields):
-    assert [refused_field(shape, **fields)] == list(fields)
+def test_an_option_that_would_be_ignored_is_refused(body_type, fields):
+    assert [refused_field(body_type, **fields)] == list(fields)
 
 
-@pytest.mark.parametrize("shape", GOOD)
-def test_fields_that_change_nothing_pass(shape):
+@pytest.mark.parametrize("body_type", GOOD)
+def test_fields_that_change_nothing_pass(body_type):
     harmless = "user speed service_tier safety_identifier client_metadata cache_prompt test step id"
     fields = dict.fromkeys(harmless.split(), "x") | {"n_predict": -1, "max_token": None}
-    assert parsed(shape, **fields) == parsed(shape)
+    assert parsed(body_type, **fields) == parsed(body_type)
 
 
 def test_no_method_of_a_body_passes_for_a_field():
@@ -178,7 +178,7 @@ def test_the_limits_count_structure_and_never_text(value):
     raw = json.dumps(value).encode() + b" " * 999
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_limits, "MAX_MEMBERS", keys_in(value))
-        json_limits.check_shape(raw, "It")
+        json_limits.check_json_limits(raw, "It")
         patch.setattr(json_limits, "MAX_MEMBERS", keys_in(value) - 1)
         with pytest.raises(RequestError, match="keys"):
-            json_limits.check_shape(raw, "It")
+            json_limits.check_json_limits(raw, "It")

@@ -36,8 +36,8 @@ def test_the_longest_prefix_wins_and_otherwise_the_least_loaded():
     router, prompt = new_router(), list(range(1000))
     choose(router, prompt[:300], engines={1: ENGINES[1]})
     choose(router, prompt[:600], engines={2: ENGINES[2]})
-    for replica, load in enumerate([1, 0, 3]):
-        router.open.set(replica, load)
+    for replica, depth in enumerate([1, 0, 3]):
+        router.open.set(replica, depth)
     assert choose(router, prompt) == 2
     assert choose(router, [9, *prompt]) == 1
     router.open.set(1, 2)
@@ -46,28 +46,28 @@ def test_the_longest_prefix_wins_and_otherwise_the_least_loaded():
 
 
 def test_an_overloaded_holder_is_passed_over():
-    for load, max_running, chosen in ((9, 32, 2), (10, 32, 0), (3, 4, 2), (4, 4, 0)):
+    for depth, max_running, chosen in ((9, 32, 2), (10, 32, 0), (3, 4, 2), (4, 4, 0)):
         router, prompt = new_router(), list(range(1000))
         choose(router, prompt, engines={2: ENGINES[2]})
-        router.open.set(2, load)
+        router.open.set(2, depth)
         assert choose(router, prompt, capacity=Capacity(8192, max_running, 100_000)) == chosen
 
 
 def test_a_system_prompt_does_not_draw_every_chat_to_one_replica_and_chats_stay_put():
     router, rng, small = new_router(), random.Random(0), Capacity(8192, 32, 20_000)
     chats = [[1] * 200 + rng.choices(range(999), k=300) for _ in range(90)]
-    homes = [choose(router, chat, capacity=small) for chat in chats]
-    assert min(Counter(homes).values()) >= 25
+    replicas = [choose(router, chat, capacity=small) for chat in chats]
+    assert min(Counter(replicas).values()) >= 25
     order = rng.sample(range(90), 90)
     later = [choose(router, chats[n] + [5] * 100, capacity=small) for n in order]
-    assert later == [homes[n] for n in order]
+    assert later == [replicas[n] for n in order]
 
 
 def test_a_full_index_forgets_the_old_and_is_never_wrong():
     index = PrefixIndex(SharedCounters().table(256))
-    every = [prefixes_of([n] * 100, "") for n in range(2000)]
-    for prefixes in every:
+    all_prefixes = [prefixes_of([n] * 100, "") for n in range(2000)]
+    for prefixes in all_prefixes:
         assert index.longest("e", prefixes) == 0
         index.add("e", prefixes)
         assert index.longest("e", prefixes) == 96
-    assert not any(index.longest("e", prefixes) for prefixes in every[:1000])
+    assert not any(index.longest("e", prefixes) for prefixes in all_prefixes[:1000])

@@ -26,23 +26,23 @@ from pipeline.storage.in_flight import InFlightRecord
 from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 from tests.support.engine.harness import make_limits
-from tests.support.frontend import make_registry, serving, shared_counter_files
+from tests.support.frontend import counters_per_frontend, make_registry, serving
 
 BYTES = Vocabulary([bytes([n]) for n in range(256)], False, {})
 # "é" in two bytes, so that characters are cut, and letters for stop strings.
 CHOICES = [0xC3, 0xA9, *b"abc"]
 ROLES = ["engine", "detokenizer"]
-POISON = {b"early": Reply([], "crash"), b"late": Reply(list(b"abcab"), "crash")}
+CRASHING_PROMPTS = {b"early": Reply([], "crash"), b"late": Reply(list(b"abcab"), "crash")}
 
 
 class Pipeline:
     def __init__(self, model, rng, replicas=1, frontends=1):
         self.model, self.rng = model, rng
-        self.wires = defaultdict(deque)  # each keeps its order, and none keeps pace with another
+        self.channels = defaultdict(deque)  # each keeps its order, and none keeps pace with another
         self.replicas = [{role: f"{role}-{n}" for role in ROLES} for n in range(replicas)]
-        self.partners, self.notes, self.serials = {}, {}, itertools.count()
+        self.partners, self.in_flight_records, self.serials = {}, {}, itertools.count()
         self.deaths = Counter()  # by replica
-        with shared_counter_files(frontends) as all_counters:
+        with counters_per_frontend(frontends) as all_counters:
             self.frontends = {
                 (name := f"f{frontend_index}"): make_registry(
                     name, model, partial(self.send, name), counters, data_parallel_size=replicas
@@ -54,22 +54,24 @@ class Pipeline:
             self.start(replica, role)
         self.announce()
         for name, frontend in self.frontends.items():
-            frontend.handle(self.wires[SUPERVISOR, name].pop())
+            frontend.handle(self.channels[SUPERVISOR, name].pop())
 
     def send(self, sender, to, message):
-        self.wires[sender, to].append(message)
+        self.channels[sender, to].append(message)
 
     def start(self, replica, role):
-        name, notes = replica[role], InFlightRecord()
+        name, record = replica[role], InFlightRecord()
         [partner] = set(replica.values()) - {name}
-        self.partners[name], self.notes[name] = partner, notes
+        self.partners[name], self.in_flight_records[name] = partner, record
         if role == "engine":
             limits = make_limits(40, block_size=4, max_num_seqs=4, max_steps_in_flight=2)
-            backend = FakeBackend(limits, CHOICES, 0, Script(list(POISON.items()), BYTES.pieces))
+            backend = FakeBackend(
+                limits, CHOICES, 0, Script(list(CRASHING_PROMPTS.items()), BYTES.pieces)
+            )
             backend.replica = self.replicas.index(replica)
-            self.stages[name] = Engine(name, partner, backend, GrammarMatchers(self.model), notes)
+            self.stages[name] = Engine(name, partner, backend, GrammarMatchers(self.model), record)
         else:
-            self.stages[name] = Detokenizer(name, partner, BYTES, ChatFormat(), notes)
+            self.stages[name] = Detokenizer(name, partner, BYTES, ChatFormat(), record)
 
     def announce(self):
         states = []
@@ -83,31 +85,35 @@ class Pipeline:
         dead, replica[role] = replica[role], f"{role}.{next(self.serials)}"
         self.deaths[self.replicas.index(replica)] += 1
         del self.stages[dead]
-        for (sender, _), wire in self.wires.items():
-            while sender == dead and wire and self.rng.random() < 0.7:
-                wire.pop()
-        news = ProcessReplaced(role, dead, replica[role], self.notes[dead].read(), from_outside)
+        for (sender, _), channel in self.channels.items():
+            while sender == dead and channel and self.rng.random() < 0.7:
+                channel.pop()
+        death = ProcessReplaced(
+            role, dead, replica[role], self.in_flight_records[dead].read(), from_outside
+        )
         for survivor in self.stages:
-            self.send(SUPERVISOR, survivor, news)
+            self.send(SUPERVISOR, survivor, death)
         self.start(replica, role)
         self.announce()
 
     def moves(self):
         full = [
-            key for key, wire in self.wires.items() if wire and key[1] in (*self.stages, SUPERVISOR)
+            key
+            for key, channel in self.channels.items()
+            if channel and key[1] in (*self.stages, SUPERVISOR)
         ]
         names = (name for replica in self.replicas for name in replica.values())
         return full + [(None, name) for name in names if self.stages[name].busy]
 
-    def move(self, wire):
-        sender, actor = wire
+    def move(self, channel):
+        sender, actor = channel
         if actor == SUPERVISOR:
-            message = self.wires[wire].popleft()
+            message = self.channels[channel].popleft()
             self.partners[message.process] = message.partner
             return self.announce()
         try:
             stage = self.stages[actor]
-            outgoing = stage.handle(self.wires[wire].popleft()) if sender else stage.work()
+            outgoing = stage.handle(self.channels[channel].popleft()) if sender else stage.work()
         except RuntimeError:
             [replica] = (each for each in self.replicas if each["engine"] == actor)
             return self.kill(replica, "engine", from_outside=False)
@@ -115,9 +121,9 @@ class Pipeline:
             self.send(actor, to, message)
 
     async def complete(self, body):
-        served, _ = self.rng.choice(list(self.frontends.values())).find(None)
+        engine, _ = self.rng.choice(list(self.frontends.values())).find(None)
         try:
-            async with served.generate(CompletionBody(**body).generation(), "anyone") as stream:
+            async with engine.generate(CompletionBody(**body).generation(), "anyone") as stream:
                 return await stream.collect(), stream.usage().output_tokens
         except RequestError as error:
             return error.code
@@ -146,9 +152,11 @@ def model(sentencepiece):
     return msgspec.structs.replace(found, eos_token_ids=frozenset())
 
 
-@pytest.mark.parametrize("poison", [None, *POISON])
+@pytest.mark.parametrize("crashing_prompt", [None, *CRASHING_PROMPTS])
 @pytest.mark.parametrize(("replicas", "frontends"), [(1, 1), (3, 1), (1, 2), (2, 3)])
-def test_deaths_change_nothing_and_only_their_cause_fails(model, poison, replicas, frontends):
+def test_deaths_change_nothing_and_only_their_cause_fails(
+    model, crashing_prompt, replicas, frontends
+):
     for seed in range(60 if replicas == frontends else 30):
         rng = random.Random(seed)
         bodies = [
@@ -163,16 +171,18 @@ def test_deaths_change_nothing_and_only_their_cause_fails(model, poison, replica
             for _ in range(6)
         ]
         expected = asyncio.run(Pipeline(model, rng).run(bodies, kills=0))
-        if poison:
+        if crashing_prompt:
             place = rng.randrange(6)
-            bodies.insert(place, {"prompt": list(poison), "n": rng.choice([1, 2])})
+            bodies.insert(place, {"prompt": list(crashing_prompt), "n": rng.choice([1, 2])})
             expected.insert(place, "request_crashes_server")
         pipeline = Pipeline(model, rng, replicas, frontends)
-        assert asyncio.run(pipeline.run(bodies, kills=0 if poison else 8)) == expected, seed
+        assert asyncio.run(pipeline.run(bodies, kills=0 if crashing_prompt else 8)) == expected, (
+            seed
+        )
         assert {frontend.state for frontend in pipeline.frontends.values()} == {"ok"}
-        loads = [stage.stats() for stage in pipeline.stages.values()]
+        stats = [stage.stats() for stage in pipeline.stages.values()]
         gauges = ("requests", "streams", "waiting", "running", "kv_blocks_used")
-        assert not any(load.get(gauge) for load in loads for gauge in gauges), seed
+        assert not any(each.get(gauge) for each in stats for gauge in gauges), seed
 
 
 def undisturbed(model, max_tokens):
@@ -216,7 +226,7 @@ def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("deaths", "convicted_at"),
+    ("deaths", "blamed_at"),
     [
         ([(5, 5, True)] * 9, 3),
         ([(5, 5, True, True)] * 20, 11),  # killed from outside
@@ -226,11 +236,11 @@ def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
         ([(5, n, True) for n in range(5)], 3),  # what arrives before the crash varies
     ],
 )
-def test_who_is_convicted(deaths, convicted_at):
+def test_who_is_convicted(deaths, blamed_at):
     crashes = CrashHistory()
-    verdicts = []
+    outcomes = []
     for position, delivered, alone, *from_outside in deaths:
         in_flight = dict.fromkeys("a" if alone else "ab", position)
         death = ProcessReplaced("engine", "old", "new", in_flight, *from_outside)
-        verdicts.append(crashes.convicts(death, position, delivered))
-    assert (verdicts.index(True) if any(verdicts) else None) == convicted_at
+        outcomes.append(crashes.record_crash(death, position, delivered))
+    assert (outcomes.index(True) if any(outcomes) else None) == blamed_at

@@ -51,9 +51,9 @@ def test_only_many_fast_streams_share_writes_and_nothing_is_left_waiting(
 ):
     async def scenario():
         clients = [Client() for _ in range(streams)]
-        run_steps(module.Writes(), clients, step_seconds, "abcd")
+        run_steps(module.WriteBatcher(), clients, step_seconds, "abcd")
         assert all(client.chunks == at_once.encode().split() for client in clients)
-        await asyncio.sleep(2 * module.LONGEST_PAUSE)
+        await asyncio.sleep(2 * module.MAX_DELAY_SECONDS)
         assert all(client.chunks == f"{at_once} {later}".encode().split() for client in clients)
 
     asyncio.run(scenario())
@@ -61,18 +61,18 @@ def test_only_many_fast_streams_share_writes_and_nothing_is_left_waiting(
 
 def test_one_client_is_flushed_without_the_others(run_steps):
     async def scenario():
-        writes, clients = module.Writes(), [Client() for _ in range(256)]
+        writes, clients = module.WriteBatcher(), [Client() for _ in range(256)]
         run_steps(writes, clients, 0.001, "ab")
         writes.flush(clients[0])
         assert [client.chunks for client in clients[:2]] == [[b"a", b"b"], [b"a"]]
-        await asyncio.sleep(2 * module.LONGEST_PAUSE)
+        await asyncio.sleep(2 * module.MAX_DELAY_SECONDS)
         assert all(client.chunks == [b"a", b"b"] for client in clients)
 
     asyncio.run(scenario())
 
 
 def test_what_a_request_sends_itself_comes_after_what_was_waiting():
-    writes, client = module.Writes(), Client()
+    writes, client = module.WriteBatcher(), Client()
 
     async def send(message):
         client.chunks.append(message.get("body", b"framing"))

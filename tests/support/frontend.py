@@ -15,7 +15,7 @@ from pipeline.storage.shared_counters import SharedCounters
 
 
 @contextmanager
-def shared_counter_files(count):
+def counters_per_frontend(count):
     """What is taken from them stays usable afterwards."""
     file = machine.shared_memory(shared_counters.SIZE)
     try:
@@ -24,9 +24,9 @@ def shared_counter_files(count):
         os.close(file)
 
 
-def make_registry(name, model, send, own_counters=None, **flags):
+def make_registry(name, model, send, counters=None, **flags):
     config = Config.of_one_model(Settings(model_dir="m", served_model_name=("m",), **flags))
-    registry = ModelRegistry(name, config, own_counters or SharedCounters(), send)
+    registry = ModelRegistry(name, config, counters or SharedCounters(), send)
     registry.handle(ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model))))
     return registry
 

@@ -26,26 +26,26 @@ def admin_routes(registry: ModelRegistry) -> list[Route]:
         return json_response({"models": [card(name) for name in registry.status.models]})
 
     def route(action: Any) -> Route:
-        async def order(request: Request) -> Response:
+        async def command(request: Request) -> Response:
             """If the client leaves, the supervisor still finishes."""
             name = registry.declared_name(request.path_params["name"])
             registry.refuse_if_draining()
             await registry.ask(ModelCommand("", action, name))
             return json_response(card(name))
 
-        return Route(f"/admin/models/{{name:path}}/{action}", order, methods=["POST"])
+        return Route(f"/admin/models/{{name:path}}/{action}", command, methods=["POST"])
 
     async def profile(request: Request) -> Response:
         if request.method == "DELETE":
             registry.end_profile()
             return json_response({"ended": True})
-        asked = _profile_asked(request, registry)
+        start = _start_profile(request, registry)
         registry.refuse_if_draining()
-        answer = asyncio.ensure_future(registry.ask(asked))
-        while (await asyncio.wait([answer], timeout=0.1))[1]:
+        reply = asyncio.ensure_future(registry.ask(start))
+        while (await asyncio.wait([reply], timeout=0.1))[1]:
             if await request.is_disconnected():
-                registry.end_profile(asked.id)
-        return Response(answer.result().trace, media_type="application/json")
+                registry.end_profile(start.id)
+        return Response(reply.result().trace, media_type="application/json")
 
     return [
         Route("/admin/models", models),
@@ -59,7 +59,7 @@ class _ProfileQuery(Struct, forbid_unknown_fields=True):
     torch: bool = False
 
 
-def _profile_asked(request: Request, registry: ModelRegistry) -> StartProfile:
+def _start_profile(request: Request, registry: ModelRegistry) -> StartProfile:
     if request.headers.get("content-length", "0") not in ("0", "2"):  # an empty object may pass
         raise RequestError("Give the options in the query, as in /admin/profile?seconds=5.")
     try:

@@ -43,31 +43,31 @@ class DetokenizeBody(Struct):
     model: str | None = None
 
 
-def plain_routes(registry: ModelRegistry) -> list[Route]:
+def generate_routes(registry: ModelRegistry) -> list[Route]:
     async def generate(body: GenerateBody, tenant: str, channel: Channel) -> Response:
-        served, _ = registry.find(body.model)
-        async with served.generate(body.generation(), tenant) as stream:
+        engine, _ = registry.find(body.model)
+        async with engine.generate(body.generation(), tenant) as stream:
             [reply] = await stream.collect()
         texts = {"prompt": body.prompt, "response": reply.text, "finish_reason": reply.finish}
         counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
         return json_response(texts | counts)
 
     async def tokenize(body: ChatBody | CompletionBody, tenant: str, channel: Channel) -> Response:
-        served, _ = registry.find(body.model)
+        engine, _ = registry.find(body.model)
         if isinstance(body, ChatBody):
             prompt: Chat | Texts = body.chat()
         elif isinstance(body.prompt, str):
             prompt = Texts([body.prompt], body.add_special_tokens is not False)
         else:
             raise RequestError("`prompt` must be a string on this route.", "prompt")
-        [ids] = (await served.tokenize(prompt, tenant)).prompts
-        context = served.capacity.max_model_len
-        return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
+        [ids] = (await engine.tokenize(prompt, tenant)).prompts
+        max_model_len = engine.capacity.max_model_len
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": max_model_len})
 
     async def detokenize(body: DetokenizeBody, tenant: str, channel: Channel) -> Response:
-        served, _ = registry.find(body.model)
-        check_ids(body.tokens, served.model.architecture.vocab_size, "tokens")
-        return json_response({"prompt": (await served.tokenize(Ids(body.tokens), tenant)).text})
+        engine, _ = registry.find(body.model)
+        check_ids(body.tokens, engine.model.architecture.vocab_size, "tokens")
+        return json_response({"prompt": (await engine.tokenize(Ids(body.tokens), tenant)).text})
 
     async def tokenizer_info(request: Request) -> Response:
         model = registry.find(request.query_params.get("model"))[0].model

@@ -26,14 +26,14 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
     probe: asyncio.Task[str] | None = None
 
     async def ready(request: Request) -> Response:
-        return _verdict(
+        return _health_response(
             "no_model" if registry.state == "ok" and not registry.serving else registry.state
         )
 
     async def live(request: Request) -> Response:
         """The supervisor mends everything but itself."""
-        heard = time.monotonic() - registry.status_time < freeze_timeout
-        return _verdict("ok" if heard else "unsupervised")
+        supervised = time.monotonic() - registry.status_time < freeze_timeout
+        return _health_response("ok" if supervised else "unsupervised")
 
     async def one_token(model: str) -> None:
         async with registry.find(model)[0].generate(ONE_TOKEN, PROBE) as stream:
@@ -48,16 +48,16 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
         """Callers share one probe, so that an open route cannot load the engine."""
         nonlocal probe
         if registry.state != "ok":
-            return _verdict(registry.state)
+            return _health_response(registry.state)
         if not probe or probe.done():
             # In no caller's context, so that its tokens are not counted as that request's.
             probe = asyncio.create_task(every_model(), context=Context())
-        own = probe
-        while not own.done() and registry.state == "ok":
-            await asyncio.wait([own], timeout=0.1)
+        task = probe
+        while not task.done() and registry.state == "ok":
+            await asyncio.wait([task], timeout=0.1)
             if await request.is_disconnected():
                 break
-        return _verdict(own.result() if own.done() else registry.state)
+        return _health_response(task.result() if task.done() else registry.state)
 
     return [
         *(Route(path, ready) for path in ("/health", "/v1/health", "/ping")),
@@ -66,5 +66,5 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
     ]
 
 
-def _verdict(state: str) -> Response:
+def _health_response(state: str) -> Response:
     return json_response({"status": state}, 200 if state == "ok" else 503)

@@ -20,7 +20,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         registry, status = self._registry, self._registry.status
-        occupancies = {name: served.occupancy for name, served in registry.serving.items()}
+        occupancies = {name: engine.occupancy for name, engine in registry.serving.items()}
         yield from status_metrics.server_metrics(status, registry.state)
         yield self._middleware.http_requests.family(zeros=False)
         yield from registry.request_metrics.families()

@@ -15,11 +15,11 @@ from pipeline.machine import GIB
 from pipeline.messages.status import ProcessStatus, Status
 
 
-def describe(registry: ModelRegistry, settings: Settings, routes: list[Route]) -> Json:
+def describe_server(registry: ModelRegistry, settings: Settings, routes: list[Route]) -> Json:
     """Of several models, the first that is loaded. /v1/models has them all."""
     first = next(iter(registry.serving.values()), None)
-    about = _about(first) if first else {"model": None, "limits": {}}
-    about["limits"] |= {
+    details = _describe_engine(first) if first else {"model": None, "limits": {}}
+    details["limits"] |= {
         "max_body_bytes": MAX_BODY_BYTES,
         "requests_per_minute": settings.requests_per_minute,
         "tokens_per_minute": settings.tokens_per_minute,
@@ -30,7 +30,7 @@ def describe(registry: ModelRegistry, settings: Settings, routes: list[Route]) -
         "name": "neuron-pipeline",
         "version": VERSION,
         "status": registry.state,
-        **about,
+        **details,
         "routes": [f"{verb} {path}" for verbs, path in paths for verb in sorted(verbs - {"HEAD"})],
     }
 
@@ -63,16 +63,16 @@ def describe_model(status: Status, name: str) -> Json:
     }
 
 
-def _about(served: EngineClient) -> Json:
-    model, settings = served.model, served.settings
+def _describe_engine(engine: EngineClient) -> Json:
+    model, settings = engine.model, engine.settings
     return {
         "model": model.names[0],
-        "system_fingerprint": served.fingerprint,
+        "system_fingerprint": engine.fingerprint,
         "tool_format": model.chat_format.family,
         "device": settings.device,
         "limits": {
-            "max_model_len": served.capacity.max_model_len,
-            "max_num_seqs": served.capacity.max_num_seqs,
+            "max_model_len": engine.capacity.max_model_len,
+            "max_num_seqs": engine.capacity.max_num_seqs,
             "max_queue": settings.max_queue,
             "request_timeout": settings.request_timeout,
         },

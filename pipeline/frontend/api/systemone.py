@@ -93,7 +93,7 @@ class Score(_Question, tag="score"):
         }
 
 
-class Body(Struct):
+class SystemOneBody(Struct):
     state: Content | int | float | bool
     questions: Annotated[dict[Label, Noul | Choice | Score], Meta(min_length=1, max_length=256)]
     model: str | None = None
@@ -102,38 +102,38 @@ class Body(Struct):
 
 
 def systemone_routes(registry: ModelRegistry) -> list[Route]:
-    async def decide(body: Body, tenant: str, channel: Channel) -> Response:
-        served, name = registry.find(body.model)
-        model = served.model
+    async def answer_questions(body: SystemOneBody, tenant: str, channel: Channel) -> Response:
+        engine, name = registry.find(body.model)
+        model = engine.model
         if not (model.has_logits and model.eos_token_ids):
             raise RequestError("Questions need a model with logits and an end token.", "model")
         questions = list(body.questions.values())
-        asked = [(question.text(), list(question.options())) for question in questions]
+        prompts = [(question.text(), list(question.options())) for question in questions]
         generation = Generation(
-            prompts=Questions(_text(body.state), asked, served.settings.truncate_states),
+            prompts=Questions(_text(body.state), prompts, engine.settings.truncate_states),
             options=Options(cache_salt=body.cache_salt, prompt_cache_key=body.prompt_cache_key),
             prompt_field="questions",
         )
-        async with served.generate(generation, tenant) as stream:
+        async with engine.generate(generation, tenant) as stream:
             events = await stream.collect()
         if not all(event.scores for event in events):
             raise RequestError("The questions took longer than --request-timeout.", status=504)
-        probabilities = [[1.0] * len(labels) for _, labels in asked]
+        probabilities = [[1.0] * len(labels) for _, labels in prompts]
         for fork, event in zip(stream.tokenized.forks, events, strict=True):
-            _follow(fork, event, probabilities[fork.question])
+            _apply_fork(fork, event, probabilities[fork.question])
         answers = (
-            question.answer([probability / sum(own) for probability in own])
-            for question, own in zip(questions, probabilities, strict=True)
+            question.answer([probability / sum(weights) for probability in weights])
+            for question, weights in zip(questions, probabilities, strict=True)
         )
         reply = {"model": name, "answers": dict(zip(body.questions, answers, strict=True))}
         usage = {"input_tokens": stream.prompt_tokens, "output_tokens": 0}
         cut = {"truncated": True} if stream.tokenized.truncated else {}
         return json_response({**reply, "usage": usage, **cut})
 
-    return [post("/v1/systemone", Body, decide)]
+    return [post("/v1/systemone", SystemOneBody, answer_questions)]
 
 
-def _follow(fork: Fork, event: Event, probabilities: list[float]) -> None:
+def _apply_fork(fork: Fork, event: Event, probabilities: list[float]) -> None:
     """Multiplies each option's chance by that of its branch, among the branches."""
     logprobs = [logprob for _, logprob in event.scores[0].top]
     weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.context import current_context
-from pipeline.frontend.http.json_limits import check_shape
+from pipeline.frontend.http.json_limits import check_json_limits
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large, yield_to_streams
 
 MAX_BODY_BYTES = 8 << 20
@@ -31,12 +31,12 @@ class BodyBudget:
     @asynccontextmanager
     async def reading(self, request: Request) -> AsyncIterator[bytearray]:
         """Gives the body's JSON, whose shape is within the limits. Raises RequestError."""
-        request_context, tenant = current_context(), request.user
+        context, tenant = current_context(), request.user
         try:
             yield await self._read(request)
         finally:
-            self._total -= request_context.body_bytes
-            self._by_tenant[tenant] -= request_context.body_bytes
+            self._total -= context.body_bytes
+            self._by_tenant[tenant] -= context.body_bytes
 
     async def _read(self, request: Request) -> bytearray:
         _check_size(int(request.headers.get("content-length", 0)))
@@ -57,20 +57,20 @@ class BodyBudget:
             self.take(len(plain) - len(body), request.user)
             body = bytearray(plain)
         await yield_if_large()
-        check_shape(body, "The body")
+        check_json_limits(body, "The body")
         return body.removeprefix(codecs.BOM_UTF8)
 
     def take(self, size: int, tenant: str) -> None:
         """Counts more bytes for the current request, such as stored ones that it refers to."""
-        request_context, limit = current_context(), BUDGET_BYTES
+        context, limit = current_context(), BUDGET_BYTES
         if self._by_tenant[tenant] + size <= MAX_BODY_BYTES:
             limit += 2 * RESERVE_BYTES
-        elif request_context.body_bytes + size <= LARGE_BYTES:
+        elif context.body_bytes + size <= LARGE_BYTES:
             limit += RESERVE_BYTES
         if size > 0 and self._total + size > limit:
             message = f"Open requests' bodies are over the limit of {BUDGET_BYTES >> 20} MiB."
             raise too_many_requests(message, "memory_full", 1)
-        request_context.body_bytes += size
+        context.body_bytes += size
         self._total += size
         self._by_tenant[tenant] += size
 

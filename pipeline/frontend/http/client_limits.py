@@ -58,11 +58,11 @@ class OpenFiles:
             os.close(lowest_free := os.open("/", os.O_PATH))
         except OSError:
             lowest_free = limit
-        if (lacking := lowest_free + SPARE_FILES - limit) <= 0:
+        if (shortfall := lowest_free + SPARE_FILES - limit) <= 0:
             return
         # The newest may have a request that is not yet read.
         older = islice(self._clients, max(0, len(self._clients) - SPARE_FILES))
-        for client in list(islice((each for each in older if not each.busy), lacking)):
+        for client in list(islice((each for each in older if not each.busy), shortfall)):
             self.remove(client)
             client.close_idle()
         if time.monotonic() >= self._next_warning:

@@ -16,7 +16,7 @@ from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.api.openai.replies import error_body
 from pipeline.frontend.context import RequestContext
 from pipeline.frontend.http.client_limits import UNSENT_BUDGET_BYTES, OpenFiles
-from pipeline.frontend.http.writes import Writes
+from pipeline.frontend.http.writes import WriteBatcher
 from pipeline.frontend.requests.stream import WriteNow
 
 MAX_HEADER_BYTES = 64 << 10
@@ -24,9 +24,9 @@ MAX_HEADER_BYTES = 64 << 10
 
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
-    writes: ClassVar[Writes]
+    writes: ClassVar[WriteBatcher]
     open_files: ClassVar[OpenFiles]
-    note_refusal: ClassVar[Callable[[RequestError], None]]
+    record_refusal: ClassVar[Callable[[RequestError], None]]
 
     _sending_since: float | None = None  # when the client began a request that is not yet whole
     _header_bytes = 0  # in a row, so that trailers count too
@@ -41,7 +41,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def unsent_bytes(self) -> int:
-        stream = (request_context := self._request_context) and request_context.stream
+        stream = (context := self._request_context) and context.stream
         return self.transport.get_write_buffer_size() + (stream.unread_bytes if stream else 0)
 
     @property
@@ -50,7 +50,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def _request_context(self) -> RequestContext | None:
-        return cast(Scope, self.cycle.scope).get("visit") if self._replying else None
+        return cast(Scope, self.cycle.scope).get("context") if self._replying else None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -74,17 +74,13 @@ class Connection(HttpToolsProtocol):
 
     def cut_off(self) -> None:
         """Frees what it has not sent. A client that is keeping up is told why."""
-        request_context = self._request_context
-        if (
-            request_context
-            and request_context.stream
-            and not self.transport.get_write_buffer_size()
-        ):
+        context = self._request_context
+        if context and context.stream and not self.transport.get_write_buffer_size():
             message = f"Unsent replies are over the limit of {UNSENT_BUDGET_BYTES >> 20} MiB."
-            request_context.stream.fail(too_many_requests(message, "memory_full", 1))
+            context.stream.fail(too_many_requests(message, "memory_full", 1))
             return
-        if request_context:
-            request_context.too_slow = True
+        if context:
+            context.too_slow = True
         self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -132,7 +128,7 @@ class Connection(HttpToolsProtocol):
         if not (self._pipelined or self.parser.should_upgrade()):
             super().on_headers_complete()
             flush = partial(self.writes.flush, self.transport)
-            cast(Scope, self.scope)["shortcut"] = self._writer(), flush
+            cast(Scope, self.scope)["direct_write"] = self._writer(), flush
             # Closing on a client that is still sending would cost it an early refusal.
             self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
 
@@ -178,10 +174,10 @@ class Connection(HttpToolsProtocol):
         answered = self.cycle and self.cycle.response_started and (self._in_body or self._replying)
         if not answered and (regardless or self._in_body or self._header_bytes):
             error = RequestError(message, status=status)
-            if request_context := self._request_context:
-                request_context.status, request_context.error = status, error
+            if context := self._request_context:
+                context.status, context.error = status, error
             else:
-                Connection.note_refusal(error)
+                Connection.record_refusal(error)
             body = msgspec.json.encode(error_body(error))
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"

@@ -51,7 +51,7 @@ Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
 
 def post(path: str, body_type: BodyType[Body], handler: Handler[Body]) -> Route:
     """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
-    return Route(path, Cancellable(body_type, handler), methods=["POST"])
+    return Route(path, JsonEndpoint(body_type, handler), methods=["POST"])
 
 
 async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
@@ -72,7 +72,7 @@ async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[by
     await send({"type": "http.response.body"})
 
 
-class Cancellable(Generic[Body]):
+class JsonEndpoint(Generic[Body]):
     """An endpoint that reads the body, and cancels its handler if the client goes away.
 
     uvicorn drops writes to a closed connection silently, so only `receive` can tell.
@@ -91,7 +91,7 @@ class Cancellable(Generic[Body]):
                 await self._handle(body, scope, receive, send)
 
     async def _handle(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
-        channel = Channel(send, *scope["shortcut"])
+        channel = Channel(send, *scope["direct_write"])
         work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:

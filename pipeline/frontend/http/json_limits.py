@@ -17,7 +17,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
-def check_shape(raw: bytes | bytearray, subject: str, param: str | None = None) -> None:
+def check_json_limits(raw: bytes | bytearray, subject: str, param: str | None = None) -> None:
     """Raises RequestError if the JSON is over a limit. It need not be valid."""
     if len(raw) <= 2 * MAX_MEMBERS and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
         return

@@ -21,7 +21,7 @@ _FLOAT_FOR_INTEGER = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
 
 
 async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
-    """The body, which must have passed `check_shape`. Raises RequestError."""
+    """The body, which must have passed `check_json_limits`. Raises RequestError."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
     try:

@@ -90,8 +90,8 @@ def check_unknown_fields(
             if not _is_one_of(value, NOT_IMPLEMENTED[name]):
                 message = f"`{prefix}{name}` is not supported."
                 raise RequestError(message, prefix + name, code="unsupported_parameter")
-        elif (meant := _misspelt(name, known)) and not _is_one_of(value, ()):
-            message = f"There is no field {prefix + name!r}. Did you mean `{prefix}{meant}`?"
+        elif (intended := _intended_field(name, known)) and not _is_one_of(value, ()):
+            message = f"There is no field {prefix + name!r}. Did you mean `{prefix}{intended}`?"
             raise RequestError(message, prefix + name, code="unknown_parameter")
 
 
@@ -103,7 +103,7 @@ def _is_one_of(raw: msgspec.Raw, values: tuple[Any, ...]) -> bool:
         return False
 
 
-def _misspelt(name: str, known: tuple[str, ...]) -> str | None:
+def _intended_field(name: str, known: tuple[str, ...]) -> str | None:
     """The field that is one edit from this name, whatever its case and separators."""
     index, letters = _spellings(known), _letters(name)
     return next((index[each] for each in (letters, *_deletions(letters)) if each in index), None)

@@ -8,10 +8,10 @@ from pipeline.telemetry.spans import recorder
 
 # A write costs as much as all the rest of an event. Steps that would pass this rate share writes.
 WRITES_PER_SECOND = 25_000
-LONGEST_PAUSE = 0.01
+MAX_DELAY_SECONDS = 0.01
 
 
-class Writes:
+class WriteBatcher:
     def __init__(self) -> None:
         self.pieces: defaultdict[asyncio.Transport, list[bytes]] = defaultdict(list)
         self._flushed_at = self._pause = 0.0
@@ -37,7 +37,7 @@ class Writes:
         if self._timer:
             self._timer.cancel()
         self._timer, self._flushed_at = None, time.monotonic()
-        self._pause = min(len(self.pieces) / WRITES_PER_SECOND, LONGEST_PAUSE)
+        self._pause = min(len(self.pieces) / WRITES_PER_SECOND, MAX_DELAY_SECONDS)
         with recorder.span("write to clients"):
             for transport, pieces in self.pieces.items():
                 _write_chunk(transport, pieces)

@@ -19,22 +19,22 @@ class CrashHistory:
     If it then dies twice at the same position, it is the cause.
     """
 
-    def __init__(self, *, on_trial: bool = False) -> None:
-        self.on_trial = on_trial
+    def __init__(self, *, quarantined: bool = False) -> None:
+        self.quarantined = quarantined
         self.position = 0  # at the latest death
         self._delivered = -1  # the tokens that its client had then
         self._deaths_alone: defaultdict[tuple[Role, int], float] = defaultdict(float)
 
-    def convicts(self, death: ProcessReplaced, position: int, delivered: int = 0) -> bool:
+    def record_crash(self, death: ProcessReplaced, position: int, delivered: int = 0) -> bool:
         """Records a death."""
-        if self.on_trial and len(death.in_flight) == 1:
+        if self.quarantined and len(death.in_flight) == 1:
             place = death.role, position
             self._deaths_alone[place] += WEIGHT_FROM_OUTSIDE if death.from_outside else 1
             if round(self._deaths_alone[place], 3) >= 2:
                 return True
         # The last tokens before a crash can be lost with the process, so either sign will do.
         stuck = delivered == self._delivered or position == self.position
-        self.on_trial |= stuck and self._delivered >= 0
+        self.quarantined |= stuck and self._delivered >= 0
         self.position, self._delivered = position, delivered
         return False
 

@@ -35,7 +35,7 @@ from pipeline.telemetry.status_metrics import Occupancy
 
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
 FLUSH_SECONDS = 1.0
-MOST_TOKENIZED = 65536
+MIN_TOKENIZE_LIMIT = 65536
 SHORT_ECHO = 65536  # tokens, whose text cannot come near the limit on a reply
 FAILURES = {
     "not_finite": "The model gave no usable probabilities for this request's next token.",
@@ -77,7 +77,7 @@ class EngineClient:
     @property
     def max_running(self) -> int:
         """How many choices can run at once. None can while it is recovering."""
-        replicas = len(self._replicas.flowing()) if self.tokenizers.workers else 0
+        replicas = len(self._replicas.available()) if self.tokenizers.workers else 0
         return replicas * self.capacity.max_num_seqs
 
     @property
@@ -95,43 +95,45 @@ class EngineClient:
     @asynccontextmanager
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
         """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
-        context, request_context = self.capacity.max_model_len, current_context()
+        max_model_len, context = self.capacity.max_model_len, current_context()
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
-        entries: list[SequenceState] = []
+        sequences: list[SequenceState] = []
         with self._admitted(tenant, stream) as ticket, ExitStack() as cleanup:
-            request_context.stream, request_context.admitted = stream, time.monotonic()
-            cleanup.callback(self.tracker.remove, entries)
-            cleanup.enter_context(stream.keeping_alive())
+            context.stream, context.admitted = stream, time.monotonic()
+            cleanup.callback(self.tracker.remove, sequences)
+            cleanup.enter_context(stream.keep_alive_timer())
             limits = generation.options.timeout, self.settings.request_timeout
             if timeout := min(filter(None, limits), default=None):
                 later = asyncio.get_running_loop().call_later
-                for seconds, at_once in ((timeout, False), (timeout + FLUSH_SECONDS, True)):
-                    cleanup.callback(later(seconds, self._expire, stream, entries, at_once).cancel)
+                for seconds, immediately in ((timeout, False), (timeout + FLUSH_SECONDS, True)):
+                    cleanup.callback(
+                        later(seconds, self._expire, stream, sequences, immediately).cancel
+                    )
 
-            tokenized = stream.tokenized = await self._prepare(generation, context, ticket)
-            request_context.tokenized = time.monotonic()
+            tokenized = stream.tokenized = await self._prepare(generation, max_model_len, ticket)
+            context.tokenized = time.monotonic()
             await self._check_echo(generation, tokenized, ticket)
             await yield_if_large()
             salt = generation.options.salt("" if self.settings.share_prefix_cache else tenant)
-            submits = make_submits(generation, tokenized, self.model, context, tenant, salt)
+            submits = make_submits(generation, tokenized, self.model, max_model_len, tenant, salt)
             await yield_if_large()
             stream.check()
             self._charge(generation, submits, ticket)
             budget = generation.reasoning_budget if tokenized.reasoning_end else None
             choices = ((submit, choice) for submit in submits for choice in submit.choices)
-            entries += (
+            sequences += (
                 SequenceState(
                     submit,
                     ticket,
                     index,
                     choice.seed,
-                    earlier_id=tokenized.id,
+                    previous_id=tokenized.id,
                     reasoning_left=budget,
                 )
                 for index, (submit, choice) in enumerate(choices)
             )
-            self.tracker.add(entries)
+            self.tracker.add(sequences)
             if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
                 # It can still expire, or lose its place in the queue to another key. Clients retry
                 # a 504 or a 429 only if that is the reply's status.
@@ -142,9 +144,11 @@ class EngineClient:
         """Counts the choices, and pays for the prompts and the output. May raise a 429."""
         stream, first = ticket.stream, submits[0]
         self._admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
-        most = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
+        max_tokens = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
         generates = current_context().has_output = isinstance(first.task, Generate)
-        ticket.reservation.open(most, explicit=generation.max_tokens is not None or not generates)
+        ticket.reservation.open(
+            max_tokens, explicit=generation.max_tokens is not None or not generates
+        )
         tokenized = stream.tokenized
         stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
         ticket.tenant.tokens.spend(stream.prompt_tokens)
@@ -171,7 +175,7 @@ class EngineClient:
 
     async def tokenize(self, prompts: Texts | Chat | Ids, tenant: str) -> Tokenized:
         """For the routes that generate nothing. They take somewhat more than the context holds."""
-        limit = max(MOST_TOKENIZED, 2 * self.capacity.max_model_len)
+        limit = max(MIN_TOKENIZE_LIMIT, 2 * self.capacity.max_model_len)
         try:
             with self._admitted(tenant, Stream(1, 1)) as ticket:
                 job = Tokenize(self._new_id(), prompts, limit, tenant)
@@ -181,9 +185,9 @@ class EngineClient:
                 error.message = f"The prompt is too long to count: the limit is {limit} tokens."
             raise
 
-    def use(self, status: InstanceStatus) -> None:
-        self.tokenizers.use(status.tokenizers)
-        self.tracker.use(status.replicas)
+    def update(self, status: InstanceStatus) -> None:
+        self.tokenizers.update(status.tokenizers)
+        self.tracker.update(status.replicas)
 
     def on_process_death(self, death: ProcessReplaced) -> None:
         """The dead process may be another copy's."""
@@ -205,36 +209,38 @@ class EngineClient:
 
     @contextmanager
     def _admitted(self, tenant: str, stream: Stream) -> Iterator[Ticket]:
-        ticket = self._admission.enter(tenant, stream, self.max_running)
+        ticket = self._admission.admit(tenant, stream, self.max_running)
         self._streams.add(stream)
         try:
             yield ticket
         finally:
             self._streams.remove(stream)
-            self._admission.leave(ticket)
+            self._admission.release(ticket)
 
-    async def _prepare(self, generation: Generation, context: int, ticket: Ticket) -> Tokenized:
+    async def _prepare(
+        self, generation: Generation, max_model_len: int, ticket: Ticket
+    ) -> Tokenized:
         prompts, constraint = generation.prompts, generation.constraint
         if isinstance(prompts, list) and not constraint:
             return Tokenized("", prompts)
         text = Texts([]) if isinstance(prompts, list) else prompts
-        job = Tokenize(self._new_id(), text, context, ticket.tenant.name, constraint)
+        job = Tokenize(self._new_id(), text, max_model_len, ticket.tenant.name, constraint)
         tokenized = await self.tokenizers.ask(job, ticket.stream)
         if isinstance(prompts, list) and tokenized.grammar:
             tokenized.prompts = prompts
         return tokenized
 
-    def _expire(self, stream: Stream, entries: list[SequenceState], at_once: bool) -> None:
+    def _expire(self, stream: Stream, sequences: list[SequenceState], immediately: bool) -> None:
         stream.timed_out |= stream.unfinished > 0
         if stream.begun:
-            self.tracker.expire(entries, at_once)
+            self.tracker.expire(sequences, immediately)
         else:
             message = "The request timed out before its first token."
             stream.fail(RequestError(message, status=504, code="timeout"))
 
-    def _deliver(self, entry: SequenceState, delta: Delta) -> None:
-        ticket = entry.ticket
-        if not entry.output:
+    def _deliver(self, sequence: SequenceState, delta: Delta) -> None:
+        ticket = sequence.ticket
+        if not sequence.output:
             self._admission.start_choice(ticket)
         if delta.finish:
             self._admission.finish_choice(ticket)
@@ -243,7 +249,7 @@ class EngineClient:
             cause = None if delta.finish == "error" else delta.finish
             ticket.stream.fail(RequestError(FAILURES[delta.finish], status=status, cause=cause))
         else:
-            ticket.stream.put(entry.index, delta)
+            ticket.stream.put(sequence.index, delta)
 
     def _new_id(self) -> str:
         return request_id(self._frontend, self._instance, next(self._serials))

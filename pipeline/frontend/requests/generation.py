@@ -47,8 +47,8 @@ class Options(Struct, kw_only=True):
 
     def salt(self, tenant: str) -> str:
         """What requests must have in common to share cached prefixes."""
-        own = self.cache_salt, self.prompt_cache_key
-        return as_json([tenant, *own]) if any(own) else tenant
+        keys = self.cache_salt, self.prompt_cache_key
+        return as_json([tenant, *keys]) if any(keys) else tenant
 
     def single(self) -> Self:
         """For the dialects whose reply has no choices."""

@@ -16,7 +16,7 @@ from pipeline.messages.outputs import Delta, Part, PieceLogprobs, merge_parts
 from pipeline.messages.tokenize import Tokenized
 
 # Unread pieces of text are joined at this many, since each costs far more than its characters.
-LOOSE_PIECES = 256
+MAX_UNMERGED_PARTS = 256
 MAX_LOGPROBS = 2**20  # entries in a reply, alternatives included
 LOGPROB_BYTES = 128  # about what one entry takes in memory
 # A stream sends a keep-alive event after so many checks in a row have found it silent.
@@ -87,7 +87,7 @@ class Stream:
         self.scheduled_at = self.first_token_at = self.ended_at = 0.0  # 0 until then
         # For a choice, how to write its text at once, and what surrounds that as JSON. Waking the
         # reader costs several times as much.
-        self.outlets: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
+        self.direct_writers: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
         self._text_bytes = self._logprobs = 0  # unread
         self._keep_alive_due = False
         self._idle = False  # whether the reader has sent all that it has read
@@ -109,8 +109,8 @@ class Stream:
         if self.error:
             return
         self.output_tokens += delta.token is not None
-        if self._idle and (outlet := self.outlets.get(index)) and len(delta.parts) == 1:
-            [part], (write_now, frame) = delta.parts, outlet
+        if self._idle and (writer := self.direct_writers.get(index)) and len(delta.parts) == 1:
+            [part], (write_now, frame) = delta.parts, writer
             plain = part.kind == "text" and not (delta.finish or delta.scores or delta.reasoning)
             plain = plain and not delta.answer_tokens
             if plain and write_now(single_line(encode(part.text)).join(frame)):
@@ -133,7 +133,7 @@ class Stream:
         if not self._count_unread(choice, delta):
             return
         choice.parts += delta.parts
-        if len(choice.parts) > choice.merged + LOOSE_PIECES:
+        if len(choice.parts) > choice.merged + MAX_UNMERGED_PARTS:
             choice.parts = merge_parts(choice.parts)
             choice.merged = len(choice.parts)
         choice.scores += delta.scores or ()
@@ -186,7 +186,7 @@ class Stream:
             await self._changed.wait()
 
     @contextmanager
-    def keeping_alive(self) -> Iterator[None]:
+    def keep_alive_timer(self) -> Iterator[None]:
         """Meanwhile, the reader is asked for a keep-alive event whenever it has been silent."""
         later = asyncio.get_running_loop().call_later
         timer: asyncio.TimerHandle

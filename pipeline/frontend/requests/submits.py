@@ -35,7 +35,7 @@ def make_submits(
     generation: Generation,
     tokenized: Tokenized,
     model: ModelInfo,
-    context: int,
+    max_model_len: int,
     tenant: str,
     salt: str,
 ) -> list[Submit]:
@@ -47,7 +47,7 @@ def make_submits(
             check_ids(ids, model.architecture.vocab_size, generation.prompt_field)
             task = ScoreTokens(list(tokenized.forks[index].branches))
         else:
-            task = Generate(sampling_params(generation, ids, model, context))
+            task = Generate(sampling_params(generation, ids, model, max_model_len))
             _constrain(task.sampling, generation.chat, tokenized, model)
         seeds = (task.sampling.seed + (n << 48) for n in range(generation.options.n or 1))
         choices = [Choice("", seed % 2**64) for seed in seeds]
@@ -111,35 +111,39 @@ def _check_logprobs(submits: list[Submit]) -> None:
 
 
 def sampling_params(
-    generation: Generation, prompt: list[int], model: ModelInfo, context: int
+    generation: Generation, prompt: list[int], model: ModelInfo, max_model_len: int
 ) -> SamplingParams:
     """Returns the options for one prompt, checked and with the model's defaults filled in."""
     options, defaults = generation.options, model.defaults
     vocab_size = model.architecture.vocab_size
     if generation.logprobs is not None and not model.has_logits:
         raise RequestError("`logprobs` is not supported on the fake device.", "logprobs")
-    max_tokens = _max_tokens(generation, len(prompt), defaults, context)
-    min_tokens = _first(options.min_tokens, None, min(defaults.min_tokens(len(prompt)), max_tokens))
+    max_tokens = _max_tokens(generation, len(prompt), defaults, max_model_len)
+    min_tokens = _or_default(
+        options.min_tokens, None, min(defaults.min_tokens(len(prompt)), max_tokens)
+    )
     check_ids(prompt, vocab_size, generation.prompt_field)
     stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
     bias = _logit_bias(options.logit_bias or {}, vocab_size)
-    temperature = _first(options.temperature, defaults.temperature, 1.0)
+    temperature = _or_default(options.temperature, defaults.temperature, 1.0)
     model_is_greedy = defaults.do_sample is False and options.temperature is None
-    if not _first(options.do_sample, None, not model_is_greedy):
+    if not _or_default(options.do_sample, None, not model_is_greedy):
         temperature = 0.0
-    top_k = _first(options.top_k, defaults.top_k, 0)
+    top_k = _or_default(options.top_k, defaults.top_k, 0)
     # A greedy request needs no luck, and so repeats itself on the fake device too.
     given_seed = None if options.seed == RANDOM_SEED else options.seed
-    seed = _first(given_seed, None, secrets.randbits(64) if temperature else 0)
+    seed = _or_default(given_seed, None, secrets.randbits(64) if temperature else 0)
     return SamplingParams(
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         temperature=temperature,
         top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=_first(options.top_p, defaults.top_p, 1.0),
-        min_p=_first(options.min_p, defaults.min_p, 0.0),
+        top_p=_or_default(options.top_p, defaults.top_p, 1.0),
+        min_p=_or_default(options.min_p, defaults.min_p, 0.0),
         seed=seed % 2**64,
-        repetition_penalty=_first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
+        repetition_penalty=_or_default(
+            options.repetition_penalty, defaults.repetition_penalty, 1.0
+        ),
         presence_penalty=options.presence_penalty or 0.0,
         frequency_penalty=options.frequency_penalty or 0.0,
         logit_bias=bias,
@@ -150,30 +154,30 @@ def sampling_params(
     )
 
 
-def _first(requested: T | None, models: T | None, otherwise: T) -> T:
+def _or_default(requested: T | None, model_default: T | None, otherwise: T) -> T:
     """An explicit 0 is a choice, so only None falls through."""
     if requested is not None:
         return requested
-    return otherwise if models is None else models
+    return otherwise if model_default is None else model_default
 
 
 def _max_tokens(
-    generation: Generation, prompt: int, defaults: SamplingDefaults, context: int
+    generation: Generation, prompt: int, defaults: SamplingDefaults, max_model_len: int
 ) -> int:
-    room, asked = context - prompt, generation.max_tokens
+    room, requested = max_model_len - prompt, generation.max_tokens
     if not prompt:
         raise RequestError(f"`{generation.prompt_field}` has no tokens.", generation.prompt_field)
     if room < 1:
         detail = f"the prompt is too long: {prompt} tokens"
-        raise context_overflow(context, detail, generation.prompt_field)
-    if asked and generation.clamps:
-        asked = min(asked, room)
-    if asked and asked > room:
+        raise context_overflow(max_model_len, detail, generation.prompt_field)
+    if requested and generation.clamps:
+        requested = min(requested, room)
+    if requested and requested > room:
         field = generation.max_tokens_field
-        detail = f"the prompt's {prompt} tokens leave room for {room}, but `{field}` is {asked}"
-        raise context_overflow(context, detail, field)
+        detail = f"the prompt's {prompt} tokens leave room for {room}, but `{field}` is {requested}"
+        raise context_overflow(max_model_len, detail, field)
     default = defaults.max_tokens(prompt, generation.default_max_tokens or room)
-    limit = _first(asked, None, min(room, default))
+    limit = _or_default(requested, None, min(room, default))
     if (generation.options.min_tokens or 0) > limit:
         raise RequestError(f"`min_tokens` is more than the limit of {limit} tokens.", "min_tokens")
     return limit

@@ -62,7 +62,7 @@ class TokenizerPool:
             job.answer = reply
             job.stream.wake()
 
-    def use(self, workers: list[str]) -> None:
+    def update(self, workers: list[str]) -> None:
         if workers != self.workers:
             self.workers = workers
             for job in self._jobs.values():
@@ -73,15 +73,15 @@ class TokenizerPool:
         lost = {id: job for id, job in self._jobs.items() if job.worker == death.dead}
         for id, job in lost.items():
             job.worker = None
-            if id in death.in_flight and job.crashes.convicts(death, 0):
+            if id in death.in_flight and job.crashes.record_crash(death, 0):
                 del self._jobs[id]
                 job.stream.fail(keeps_crashing(id, "tokenizer"))
-        self.use([worker for worker in self.workers if worker != death.dead])
+        self.update([worker for worker in self.workers if worker != death.dead])
 
     def _assign(self, job: _Job) -> None:
         if job.worker or not self.workers:
             return
-        risky = job.message.size > LARGE or job.crashes.on_trial
+        risky = job.message.size > LARGE or job.crashes.quarantined
         job.worker = min(self.workers[risky:] or self.workers, key=self._backlog.__getitem__)
         self._backlog[job.worker] += 1 + job.message.size
         self._send(job.worker, job.message)

@@ -40,7 +40,7 @@ class Admission:
         self._unstarted = counters.gauges(len(tenants))  # choices, for each tenant
         self._evictable = counters.gauges(len(tenants))  # the sizes of what follows
         # Each tenant's requests with no token yet, oldest first.
-        self._untouched: defaultdict[int, dict[Ticket, None]] = defaultdict(dict)
+        self._queued: defaultdict[int, dict[Ticket, None]] = defaultdict(dict)
 
     def waiting(self, max_running: int) -> int:
         """`seats` is how many choices the engines can run. Negative if some are free."""
@@ -52,29 +52,29 @@ class Admission:
     def open(self) -> int:
         return int(self._choices.total(UNSTARTED) + self._choices.total(STARTED))
 
-    def enter(self, name: str, stream: Stream, max_running: int) -> Ticket:
+    def admit(self, name: str, stream: Stream, max_running: int) -> Ticket:
         """If the queue is full, the tenant with the most in it loses its newest request."""
         tenant = self._tenants[name]
         tenant.requests.check()
         tenant.tokens.check()
         while name != PROBE and self.waiting(max_running) >= self._max_queue:
-            if (most := self._with_most_waiting(tenant)) == tenant.number:
-                raise self._full()
-            if not self._evict(most):
+            if (busiest := self._with_most_waiting(tenant)) == tenant.number:
+                raise self._queue_full()
+            if not self._evict(busiest):
                 # Its requests are at another frontend, or else they have all begun.
-                if any(shares := self._evictable.shares(most)):
-                    self._evict_at(shares.index(max(shares)), most)
+                if any(shares := self._evictable.shares(busiest)):
+                    self._evict_at(shares.index(max(shares)), busiest)
                 break
         tenant.requests.spend(1)
         ticket = Ticket(tenant, stream, Reservation(tenant.tokens))
         self.tickets.add(ticket)
         self._count(ticket, stream.choices, 0)
         if name != PROBE:
-            self._untouched[tenant.number][ticket] = None
+            self._queued[tenant.number][ticket] = None
             self._evictable.add(tenant.number, 1)
         return ticket
 
-    def trim(self, tenant: int, max_running: int) -> None:
+    def evict_if_full(self, tenant: int, max_running: int) -> None:
         if self.waiting(max_running) > self._max_queue:
             self._evict(tenant)
 
@@ -85,7 +85,7 @@ class Admission:
             self._count(ticket, count, 0)
 
     def start_choice(self, ticket: Ticket) -> None:
-        self._touch(ticket)
+        self._dequeue(ticket)
         if ticket.unstarted:
             self._count(ticket, -1, 1)
 
@@ -93,31 +93,33 @@ class Admission:
         if ticket.started:
             self._count(ticket, 0, -1)
 
-    def leave(self, ticket: Ticket) -> None:
+    def release(self, ticket: Ticket) -> None:
         self.tickets.discard(ticket)
         ticket.reservation.refund()
-        self._touch(ticket)
+        self._dequeue(ticket)
         self._count(ticket, -ticket.unstarted, -ticket.started)
 
     def _evict(self, tenant: int) -> bool:
-        if newest := next(reversed(self._untouched[tenant]), None):
-            newest.stream.fail(self._full())
-            self.leave(newest)
+        if newest := next(reversed(self._queued[tenant]), None):
+            newest.stream.fail(self._queue_full())
+            self.release(newest)
             newest.tenant.requests.spend(-1)
             newest.tenant.tokens.spend(-newest.stream.prompt_tokens)
         return bool(newest)
 
-    def _with_most_waiting(self, asking: Tenant) -> int:
+    def _with_most_waiting(self, requester: Tenant) -> int:
         total = self._unstarted.total
-        if 2 * total(asking.number) >= self._choices.total(UNSTARTED):  # a flood is refused quickly
-            return asking.number
+        if 2 * total(requester.number) >= self._choices.total(
+            UNSTARTED
+        ):  # a flood is refused quickly
+            return requester.number
         others = (each.number for each in self._tenants.values() if each.name != PROBE)
-        return max([asking.number, *others], key=total)
+        return max([requester.number, *others], key=total)
 
-    def _touch(self, ticket: Ticket) -> None:
-        untouched = self._untouched[ticket.tenant.number]
-        untouched.pop(ticket, None)
-        self._evictable.set(ticket.tenant.number, len(untouched))
+    def _dequeue(self, ticket: Ticket) -> None:
+        queued = self._queued[ticket.tenant.number]
+        queued.pop(ticket, None)
+        self._evictable.set(ticket.tenant.number, len(queued))
 
     def _count(self, ticket: Ticket, unstarted: int, started: int) -> None:
         ticket.unstarted += unstarted
@@ -126,6 +128,6 @@ class Admission:
         self._choices.add(UNSTARTED, unstarted)
         self._choices.add(STARTED, started)
 
-    def _full(self) -> RequestError:
+    def _queue_full(self) -> RequestError:
         message = f"The queue is full: the limit is {self._max_queue} waiting requests."
         return too_many_requests(message, "queue_full", 1)

@@ -50,9 +50,11 @@ class Quota:
 
     def check(self, needed: int = 1) -> None:
         """Raises a 429 unless that much is left."""
-        if self.per_minute and (lacking := needed - self.left()) > 0:
+        if self.per_minute and (shortfall := needed - self.left()) > 0:
             message = f"This key is over its limit of {self.per_minute} {self._unit} a minute."
-            raise too_many_requests(message, "rate_limit_exceeded", 60 * lacking / self.per_minute)
+            raise too_many_requests(
+                message, "rate_limit_exceeded", 60 * shortfall / self.per_minute
+            )
 
 
 class Reservation:
@@ -64,18 +66,18 @@ class Reservation:
         self._quota = quota
         self.tokens = 0 if quota.per_minute else sys.maxsize
 
-    def open(self, most: int, explicit: bool) -> None:
+    def open(self, max_tokens: int, explicit: bool) -> None:
         """Reserves for an output of at most `most` tokens, or raises a 429.
 
         A limit that the client set is reserved whole, if a minute's allowance covers it. Any other
         reply pays as it goes, or one chat with no limit would lock out the rest of its key.
         """
         if per_minute := self._quota.per_minute:
-            if not (explicit and most <= per_minute):
-                most = min(most, FIRST_RESERVATION, math.ceil(per_minute / 4))
-            self._quota.check(max(1, most))
-            self._quota.spend(most)
-            self.tokens += most
+            if not (explicit and max_tokens <= per_minute):
+                max_tokens = min(max_tokens, FIRST_RESERVATION, math.ceil(per_minute / 4))
+            self._quota.check(max(1, max_tokens))
+            self._quota.spend(max_tokens)
+            self.tokens += max_tokens
 
     def extend(self) -> bool:
         """Reserves a few more tokens. False if the allowance has none."""

@@ -42,7 +42,7 @@ State = Literal["loading", "ok", "recovering", "draining"]
 NO_INSTANCE = 0  # in the ids of questions for the supervisor
 
 
-class _Line(NamedTuple):
+class ModelRouting(NamedTuple):
     """What a model's copies share."""
 
     settings: Settings
@@ -70,13 +70,13 @@ class ModelRegistry:
         self._names = {
             n: each.name for each in config.models for n in each.settings.served_model_name
         }
-        self._lines: dict[str, _Line] = {}
+        self._routing: dict[str, ModelRouting] = {}
         self.request_metrics = RequestMetrics(counters, [each.name for each in config.models])
         tenants = make_tenants(config.server, counters)
         index = prefix_index.PrefixIndex(counters.table(prefix_index.SLOTS))
         for each in config.models:
             evict_at = partial(self._evict_at, each.name)
-            self._lines[each.name] = _Line(
+            self._routing[each.name] = ModelRouting(
                 each.settings,
                 Admission(each.settings.max_queue, tenants, counters, evict_at),
                 Router(each.settings.data_parallel_size, counters, index),
@@ -110,10 +110,11 @@ class ModelRegistry:
     def stats(self) -> dict[str, int]:
         serving, instances = self.serving, self._instances.values()
         waiting = (
-            self._lines[name].admission.waiting(each.max_running) for name, each in serving.items()
+            self._routing[name].admission.waiting(each.max_running)
+            for name, each in serving.items()
         )
         return {
-            "requests": sum(len(line.admission.tickets) for line in self._lines.values()),
+            "requests": sum(len(line.admission.tickets) for line in self._routing.values()),
             # It is the whole server's, and the frontends' gauges are summed.
             "waiting": sum(max(0, n) for n in waiting)
             if self.status.frontends[:1] == [self._name]
@@ -131,7 +132,7 @@ class ModelRegistry:
 
     def find(self, requested: str | None) -> tuple[EngineClient, str]:
         """Also the name to reply with. Use it before any `await`, or it may be unloaded by then."""
-        name = self.declared_name(requested) if requested else next(iter(self._lines))
+        name = self.declared_name(requested) if requested else next(iter(self._routing))
         current_context().model = name
         self.refuse_if_draining()
         self.refuse_if_starting()
@@ -175,7 +176,9 @@ class ModelRegistry:
             case SupervisorReply() | Refused():
                 self._answer(message)
             case Evict(model, tenant) if model in self.serving:
-                self._lines[model].admission.trim(tenant, self.serving[model].max_running)
+                self._routing[model].admission.evict_if_full(
+                    tenant, self.serving[model].max_running
+                )
             case ModelLoaded(number, model):
                 self._found[number] = msgspec.msgpack.decode(model, type=ModelInfo)
             case Status():
@@ -186,7 +189,7 @@ class ModelRegistry:
             case Shutdown():
                 self.shutdown = message
                 self._refuse_questions(Message)
-                for line in self._lines.values():
+                for line in self._routing.values():
                     for ticket in line.admission.tickets:
                         ticket.stream.fail(self._stopping())
 
@@ -196,7 +199,7 @@ class ModelRegistry:
             self._instances.pop(number).close()
         for number, instance in status.instances.items():
             if model := self._found.pop(number, None):
-                line = self._lines[model.names[0]]
+                line = self._routing[model.names[0]]
                 self._instances[number] = EngineClient(
                     self._name,
                     number,
@@ -206,7 +209,7 @@ class ModelRegistry:
                     self.request_metrics,
                     self._send,
                 )
-            self._instances[number].use(instance)
+            self._instances[number].update(instance)
         if status.draining:  # a load can take hours, and would hold up the drain
             self._refuse_questions(ModelCommand)
 

@@ -6,9 +6,9 @@ from pipeline.messages.status import Capacity
 from pipeline.storage.shared_counters import CounterArray, SharedCounters
 
 # A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
-TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS = 32, 8
+TOKENS_PER_EXTRA_SEQUENCE, MAX_EXTRA_SEQUENCES = 32, 8
 # It is copied to another replica once its own has taken this many times its length more.
-CROWDING = 8
+IMBALANCE_FACTOR = 8
 # Copies whose numbers are this far apart would wait for each other's trials.
 ISOLATION_SLOTS = 16
 
@@ -16,16 +16,18 @@ ISOLATION_SLOTS = 16
 class Router:
     def __init__(self, replicas: int, counters: SharedCounters, index: PrefixIndex) -> None:
         self.open = counters.gauges(replicas)  # the choices that each has, from all frontends
-        self._trials = [counters.gauges(replicas) for _ in range(ISOLATION_SLOTS)]
-        self._taken = counters.counters(replicas)  # the prompt tokens that it was not known to hold
+        self._reservations = [counters.gauges(replicas) for _ in range(ISOLATION_SLOTS)]
+        self._prefilled = counters.counters(
+            replicas
+        )  # the prompt tokens that it was not known to hold
         self._index = index
         # Of the latest request, since its choices come in a row and share their prompt.
         self._prompt = Prompt([])
         self._prefixes: Prefixes = []
 
-    def trials(self, instance: int) -> CounterArray:
+    def reservations(self, instance: int) -> CounterArray:
         """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
-        return self._trials[instance % ISOLATION_SLOTS]
+        return self._reservations[instance % ISOLATION_SLOTS]
 
     def choose(self, prompt: Prompt, engines: dict[int, str], capacity: Capacity) -> int:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""
@@ -34,25 +36,30 @@ class Router:
         if prompt is not self._prompt:
             self._prompt, self._prefixes = prompt, prefixes_of(prompt.token_ids, prompt.cache_salt)
         prefixes = self._prefixes
-        held = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}
-        loads = {n: self.open.total(n) for n in engines}
-        taken = {n: self._taken.total(n) for n in engines}
-        least = min(engines, key=lambda n: (loads[n], taken[n]))
+        hits = {n: self._index.longest(engine, prefixes) for n, engine in engines.items()}
+        depths = {n: self.open.total(n) for n in engines}
+        prefilled = {n: self._prefilled.total(n) for n in engines}
+        idlest = min(engines, key=lambda n: (depths[n], prefilled[n]))
 
         def overloaded(n: int) -> bool:
-            gain = held[n] - held[least]
-            slack = 1 + min(gain // TOKENS_PER_NEIGHBOUR, MOST_NEIGHBOURS) + loads[least] // 4
+            gain = hits[n] - hits[idlest]
+            slack = (
+                1
+                + min(gain // TOKENS_PER_EXTRA_SEQUENCE, MAX_EXTRA_SEQUENCES)
+                + depths[idlest] // 4
+            )
             return (
-                loads[n] - loads[least] > slack
-                or loads[n] >= capacity.max_num_seqs > loads[least]
+                depths[n] - depths[idlest] > slack
+                or depths[n] >= capacity.max_num_seqs > depths[idlest]
                 # Or a shared system prompt would draw every chat into one replica's cache.
-                or taken[n] - taken[least] > max(CROWDING * gain, capacity.cached_tokens / 8)
+                or prefilled[n] - prefilled[idlest]
+                > max(IMBALANCE_FACTOR * gain, capacity.cached_tokens / 8)
             )
 
-        better = [n for n in engines if held[n] > held[least] and not overloaded(n)]
-        chosen = max(better, key=lambda n: (held[n], -loads[n], -taken[n]), default=least)
+        better = [n for n in engines if hits[n] > hits[idlest] and not overloaded(n)]
+        chosen = max(better, key=lambda n: (hits[n], -depths[n], -prefilled[n]), default=idlest)
         self._index.add(engines[chosen], prefixes)
         # One that has been away is behind by no more than its cache can hold.
-        arrears = max(0, max(taken.values()) - taken[chosen] - capacity.cached_tokens)
-        self._taken.add(chosen, len(prompt.token_ids) - held[chosen] + arrears)
+        lag = max(0, max(prefilled.values()) - prefilled[chosen] - capacity.cached_tokens)
+        self._prefilled.add(chosen, len(prompt.token_ids) - hits[chosen] + lag)
         return chosen

@@ -78,14 +78,14 @@ class CountBody(Options, kw_only=True):
         prefill = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
         variables = chat.thinking_variables((self.output_config or _OutputConfig()).effort)
         variables["enable_thinking"] = bool(self.thinking and self.thinking.type != "disabled")
-        made = Chat(
+        prompt = Chat(
             turns, ending="continue" if prefill else "reply", variables=chat.as_json(variables)
         )
         tools = conversation.tools()
         choice = self.tool_choice or _ToolChoice("auto")
         mode = {"any": "required", "tool": "named"}.get(choice.type, choice.type)
         only = [choice.name or ""] if mode == "named" else None
-        return chat.with_tools(made, tools, mode, only, not choice.disable_parallel_tool_use)
+        return chat.with_tools(prompt, tools, mode, only, not choice.disable_parallel_tool_use)
 
 
 class MessagesBody(CountBody, kw_only=True):
@@ -94,13 +94,13 @@ class MessagesBody(CountBody, kw_only=True):
 
     def generation(self) -> Generation:
         self.stop = [*(self.stop_sequences or ()), *self.stops]
-        wanted = (self.output_config and self.output_config.format) or self.output_format
+        output_format = (self.output_config and self.output_config.format) or self.output_format
         return Generation(
             prompts=self.chat(),
             options=self.single(),
             max_tokens=self.max_tokens,
             clamps=True,  # it is required, so agents send the most that any model allows
-            constraint=wanted.constraint("output_config") if wanted else None,
+            constraint=output_format.constraint("output_config") if output_format else None,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             prompt_field="messages",
         )

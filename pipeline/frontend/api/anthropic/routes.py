@@ -10,9 +10,9 @@ from pipeline.frontend.routing.registry import ModelRegistry
 def anthropic_routes(registry: ModelRegistry) -> list[Route]:
     async def create(body: MessagesBody, tenant: str, channel: Channel) -> Response | None:
         omitted = body.thinking and body.thinking.display == "omitted"
-        served, name = registry.find(body.model)
+        engine, name = registry.find(body.model)
         reply = Reply(name, shows_thinking=not omitted)
-        async with served.generate(body.generation(), tenant) as stream:
+        async with engine.generate(body.generation(), tenant) as stream:
             if not body.stream:
                 [whole] = await stream.collect()
                 return json_response(reply.whole(whole, stream))
@@ -20,8 +20,8 @@ def anthropic_routes(registry: ModelRegistry) -> list[Route]:
             return None
 
     async def count(body: CountBody, tenant: str, channel: Channel) -> Response:
-        served, _ = registry.find(body.model)
-        [ids] = (await served.tokenize(body.chat(), tenant)).prompts
+        engine, _ = registry.find(body.model)
+        [ids] = (await engine.tokenize(body.chat(), tenant)).prompts
         return json_response({"input_tokens": len(ids)})
 
     return [

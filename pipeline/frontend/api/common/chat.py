@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.errors import RequestError
-from pipeline.frontend.http.json_limits import check_shape
+from pipeline.frontend.http.json_limits import check_json_limits
 from pipeline.messages.tokenize import Chat, Tool
 
 Json = dict[str, Any]
@@ -94,7 +94,7 @@ def is_object(arguments: str) -> bool:
 
 
 def make_call(id: str | None, name: str, arguments: str | None, field: str) -> Json:
-    check_shape((arguments or "").encode(), "A tool call's `arguments`", field)
+    check_json_limits((arguments or "").encode(), "A tool call's `arguments`", field)
     function = {"name": name, "arguments": arguments or "{}"}
     return {"type": "function", "function": function} | ({"id": id} if id else {})
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json, as_json
-from pipeline.frontend.http.json_limits import check_shape
+from pipeline.frontend.http.json_limits import check_json_limits
 from pipeline.frontend.requests.generation import Options
 from pipeline.messages.tokenize import Constraint
 
@@ -88,7 +88,7 @@ def _given(kind: Kind, value: Any, field: str) -> Constraint | None:
     if value is None or (kind == "grammar" and not value):  # llama.cpp's clients send ""
         return None
     if kind == "json" and isinstance(value, str):
-        check_shape(value.encode(), f"`{field}`", field)
+        check_json_limits(value.encode(), f"`{field}`", field)
         try:
             value = msgspec.json.decode(value, type=Json)
         except msgspec.DecodeError as error:

@@ -61,10 +61,10 @@ class Reply:
                 yield b"".join(event(chunk | {"choices": [choice]}) for choice in choices)
                 if options.continuous_usage_stats:
                     continue
-                for index in {each.choice for each in batch} - stream.outlets.keys():
+                for index in {each.choice for each in batch} - stream.direct_writers.keys():
                     [blank] = self.chunk_choices(Event(index, [Part("text", "\0")], None), None)
                     before, _, after = event(chunk | {"choices": [blank]}).rpartition(encode("\0"))
-                    stream.outlets[index] = write_now, (before, after)
+                    stream.direct_writers[index] = write_now, (before, after)
         except RequestError as error:
             yield event(error_body(error))
             return

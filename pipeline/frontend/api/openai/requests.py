@@ -179,17 +179,17 @@ class ChatBody(Body, kw_only=True):
         chat.check_items(len(self.messages) + sum(map(len, lists)), "messages")
         turns = [_turn(each, f"messages[{index}]") for index, each in enumerate(self.messages)]
         turns = chat.with_verbosity(turns, self.verbosity)
-        made = Chat(turns, ending=self._ending(), variables=chat.as_json(self._variables()))
+        prompt = Chat(turns, ending=self._ending(), variables=chat.as_json(self._variables()))
         tools = [
             chat.make_tool(tool.type, *msgspec.structs.astuple(tool.declared))
             for tool in self.tools or ()
         ]
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls
         if isinstance(choice, str):
-            return chat.with_tools(made, tools, choice, None, parallel)
+            return chat.with_tools(prompt, tools, choice, None, parallel)
         allowed = choice.allowed_tools
         names = [each.declared.name or "" for each in (allowed.tools if allowed else [choice])]
-        return chat.with_tools(made, tools, allowed.mode if allowed else "named", names, parallel)
+        return chat.with_tools(prompt, tools, allowed.mode if allowed else "named", names, parallel)
 
     def _variables(self) -> Json:
         reasoning = self.reasoning or _Reasoning()

@@ -19,28 +19,28 @@ def openai_routes(registry: ModelRegistry) -> list[Route]:
 
     async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        served, name = registry.find(body.model)
+        engine, name = registry.find(body.model)
         generation = body.generation()
-        reply = make_reply(name, served.fingerprint, generation.logprobs is not None)
-        async with served.generate(generation, tenant) as stream:
+        reply = make_reply(name, engine.fingerprint, generation.logprobs is not None)
+        async with engine.generate(generation, tenant) as stream:
             if not body.stream:
                 return json_response(await reply.whole(await stream.collect(), stream.usage()))
             events = reply.events(stream, body.stream_options, channel.write_now)
             await send_events(channel, stream, events)
             return None
 
-    def card(served: EngineClient, name: str) -> Json:
+    def card(engine: EngineClient, name: str) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "neuron-pipeline",
-            "root": served.model.names[0],
+            "root": engine.model.names[0],
             # Clients read one name or the other.
-            **dict.fromkeys(("context_length", "max_model_len"), served.capacity.max_model_len),
-            "architecture": served.model.class_name,
-            "device": served.settings.device,
-            "fingerprint": served.fingerprint,
+            **dict.fromkeys(("context_length", "max_model_len"), engine.capacity.max_model_len),
+            "architecture": engine.model.class_name,
+            "device": engine.settings.device,
+            "fingerprint": engine.fingerprint,
         }
 
     async def models(request: Request) -> Response:

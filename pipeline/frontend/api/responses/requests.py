@@ -93,24 +93,26 @@ class ResponsesBody(Options, kw_only=True):
         systems = [*filter(None, [self.instructions]), *(turn["content"] for turn in turns[:count])]
         system = [{"role": "system", "content": "\n\n".join(systems)}] if systems else []
         variables = chat.thinking_variables((self.reasoning or _Reasoning()).effort)
-        wanted = self.text and self.text.format
+        output_format = self.text and self.text.format
         turns = chat.with_verbosity(system + turns[count:], (self.text or _Text()).verbosity)
         return Generation(
             prompts=self._with_tools(Chat(turns, variables=chat.as_json(variables)), tools),
             options=self.single(),
             max_tokens=self.max_output_tokens,
-            constraint=wanted.constraint("text.format") if wanted else None,
+            constraint=output_format.constraint("text.format") if output_format else None,
             reasoning_budget=self.reasoning.max_tokens if self.reasoning else None,
             prompt_field="input",
             max_tokens_field="max_output_tokens",
         )
 
-    def _with_tools(self, made: Chat, tools: ToolSet) -> Chat:
+    def _with_tools(self, prompt: Chat, tools: ToolSet) -> Chat:
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls
         if isinstance(choice, str):
-            return chat.with_tools(made, tools.functions, choice, None, parallel)
+            return chat.with_tools(prompt, tools.functions, choice, None, parallel)
         if choice.type != "allowed_tools":
             named = [tools.name(choice.name or "", choice.namespace)]
-            return chat.with_tools(made, tools.functions, "named", named, parallel)
+            return chat.with_tools(prompt, tools.functions, "named", named, parallel)
         names = {name for x in choice.tools or () if not x.hosted for name in tools.chosen(x)}
-        return chat.with_tools(made, tools.functions, choice.mode or "auto", list(names), parallel)
+        return chat.with_tools(
+            prompt, tools.functions, choice.mode or "auto", list(names), parallel
+        )

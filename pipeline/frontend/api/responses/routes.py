@@ -28,20 +28,20 @@ def responses_routes(registry: ModelRegistry) -> list[Route]:
         tools = body.extend(history, await store.resolve(body.items))
         await yield_if_large()
 
-        async def keep(response: Json) -> None:
+        async def save(response: Json) -> None:
             """Before the client has it, since its next request may go to another frontend."""
             if body.store is False:
                 return
             output = msgspec.json.decode(msgspec.json.encode(response["output"]), type=list[Item])
             with suppress(RequestError):  # a call's arguments can be over a request's limits
                 whole = History(history.turns + turns_of(output, tools), history.added_tools)
-                if await store.keep(response, whole):
+                if await store.save(response, whole):
                     return
             response["store"] = False
 
-        served, name = registry.find(body.model)
-        reply = Reply(body, name, tools, keep)
-        async with served.generate(body.generation(history.turns, tools), tenant) as stream:
+        engine, name = registry.find(body.model)
+        reply = Reply(body, name, tools, save)
+        async with engine.generate(body.generation(history.turns, tools), tenant) as stream:
             if not body.stream:
                 [whole] = await stream.collect()
                 return json_response(await reply.whole(whole, stream.usage()))

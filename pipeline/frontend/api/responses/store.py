@@ -34,28 +34,28 @@ class ResponseStore:
         self._registry = registry
         self._tenant = tenant
         # One at a time, since an answer's size is not known until it has taken the memory.
-        self._recalling = asyncio.Lock()
+        self._fetching = asyncio.Lock()
 
-    async def keep(self, response: Json, history: History) -> bool:
+    async def save(self, response: Json, history: History) -> bool:
         """False if it is too large, or the store does not answer."""
         await yield_if_large()
         stored = StoredResponse(msgspec.json.encode(response), msgspec.json.encode(history))
         if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
             return False
-        question = PutResponse("", self._tenant, response["id"], stored)
+        request = PutResponse("", self._tenant, response["id"], stored)
         try:
-            return (await asyncio.wait_for(self._registry.ask(question), STORE_SECONDS)).kept
+            return (await asyncio.wait_for(self._registry.ask(request), STORE_SECONDS)).kept
         except (TimeoutError, RequestError):
             return False
 
     async def response(self, id: str, delete: bool = False) -> bytes:
         """The response in JSON. Raises a 404 if there is none."""
-        if stored := await self._recall(id, delete=delete):
+        if stored := await self._fetch(id, delete=delete):
             return stored.response
         raise _not_found("response", id, None, "previous_response_not_found")
 
     async def history(self, id: str) -> History:
-        if stored := await self._recall(id, with_history=True):
+        if stored := await self._fetch(id, with_history=True):
             budget.take(len(stored.history) + len(stored.response), self._tenant)
             await yield_if_large()
             return msgspec.json.decode(stored.history, type=History)
@@ -89,17 +89,17 @@ class ResponseStore:
             return None
         response, index = f"resp_{match['response']}", int(match["index"], 16)
         if response not in outputs:
-            if not (stored := await self._recall(response)):
+            if not (stored := await self._fetch(response)):
                 return None
             budget.take(len(stored.response), self._tenant)
             outputs[response] = msgspec.json.decode(stored.response, type=_Output).output
         return outputs[response][index] if index < len(outputs[response]) else None
 
-    async def _recall(self, id: str, **options: bool) -> StoredResponse | None:
-        question = GetResponse("", self._tenant, id[:80], **options)  # longer than any that exists
+    async def _fetch(self, id: str, **options: bool) -> StoredResponse | None:
+        request = GetResponse("", self._tenant, id[:80], **options)  # longer than any that exists
         try:
-            async with self._recalling:
-                return (await asyncio.wait_for(self._registry.ask(question), STORE_SECONDS)).stored
+            async with self._fetching:
+                return (await asyncio.wait_for(self._registry.ask(request), STORE_SECONDS)).stored
         except TimeoutError:
             raise RequestError("The response store does not answer.", status=503) from None
 

@@ -99,8 +99,8 @@ def _flattened(tools: list[ToolDefinition]) -> Iterator[tuple[Callee, ToolDefini
         if tool.type == "namespace":
             for index, inner in enumerate(tool.tools or ()):
                 # The namespace's description is shown once, with its first tool.
-                about = chat.lines(None if index else tool.description, inner.description)
-                inner = msgspec.structs.replace(inner, description=about)
+                description = chat.lines(None if index else tool.description, inner.description)
+                inner = msgspec.structs.replace(inner, description=description)
                 yield Callee(inner.type, inner.name or "", tool.name), inner
         elif not tool.hosted:
             name = TOOL_SEARCH if tool.type == TOOL_SEARCH else tool.name or ""
@@ -111,9 +111,11 @@ def _function(name: str, tool: ToolDefinition) -> Tool:
     if tool.type != "custom":
         kind = "function" if tool.type == TOOL_SEARCH else tool.type
         return chat.make_tool(kind, name, tool.description, tool.parameters, tool.strict)
-    about = "The tool's whole input, as plain text."
+    description = "The tool's whole input, as plain text."
     if tool.format and tool.format.definition:
-        about += f" It must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
-    properties = {"input": {"type": "string", "description": about}}
+        description += (
+            f" It must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
+        )
+    properties = {"input": {"type": "string", "description": description}}
     schema = {"type": "object", "properties": properties, "required": ["input"]}
     return chat.make_tool("function", name, tool.description, schema, False)

@@ -8,10 +8,10 @@ const COLUMNS = {
   detokenizers: ["detokenizer"],
 };
 
-const postOf = ({ role, model, index }) => JSON.stringify([role, model ?? "", String(index)]);
+const workerKey = ({ role, model, index }) => JSON.stringify([role, model ?? "", String(index)]);
 
-function ratesByPost(recent, name) {
-  return new Map(recent.rates(name).map(({ labels, rate }) => [postOf(labels), rate]));
+function ratesByWorker(recent, name) {
+  return new Map(recent.rates(name).map(({ labels, rate }) => [workerKey(labels), rate]));
 }
 
 function describeWork({ role, load }) {
@@ -29,10 +29,10 @@ const describeUsage = ({ cpu, memory_bytes: memory }) =>
 /** Why a process cannot work, if it cannot. A rank has no gauges, so its engine's tell. */
 function findOutage(process, all) {
   if (process.pid === null) return "down";
-  const isItsEngine = ({ role, model, replica }) =>
+  const isEngineOfRank = ({ role, model, replica }) =>
     role === "engine" && model === process.model && replica === process.replica;
-  const witness = process.role === "rank" ? all.find(isItsEngine) : process;
-  return Object.keys(witness?.load ?? {}).length ? "" : "starting";
+  const reporter = process.role === "rank" ? all.find(isEngineOfRank) : process;
+  return Object.keys(reporter?.load ?? {}).length ? "" : "starting";
 }
 
 function describeBusy({ busy, silent }) {
@@ -68,10 +68,10 @@ function describeModel({ name, state, replicas }) {
 }
 
 function showProcesses(status, recent) {
-  const busyShares = ratesByPost(recent, "process_busy_seconds_total");
-  const cpuShares = ratesByPost(recent, "process_cpu_seconds_total");
+  const busyShares = ratesByWorker(recent, "process_busy_seconds_total");
+  const cpuShares = ratesByWorker(recent, "process_cpu_seconds_total");
   const measured = (process) => {
-    const [busy, cpu] = [busyShares.get(postOf(process)), cpuShares.get(postOf(process))];
+    const [busy, cpu] = [busyShares.get(workerKey(process)), cpuShares.get(workerKey(process))];
     const name = `${process.role} ${process.index}`;
     // Even an idle loop adds a little. One that adds nothing is in a long step, or frozen.
     const silent = busy === 0;
@@ -88,21 +88,21 @@ function showProcesses(status, recent) {
     .sort((a, b) => b.busy - a.busy);
 
   for (const [id, roles] of Object.entries(COLUMNS)) {
-    const [column, own] = [byId(id), processes.filter((each) => roles.includes(each.role))];
-    const count = own.length > 1 ? `${own.length} processes` : ""; // some may be scrolled away
+    const [column, members] = [byId(id), processes.filter((each) => roles.includes(each.role))];
+    const count = members.length > 1 ? `${members.length} processes` : ""; // some may be scrolled away
     setText(column.parentNode.querySelector("h3 span"), count);
-    while (column.children.length > own.length) column.lastChild.remove();
-    own.forEach((process, place) => {
-      const card = column.children[place] ?? column.appendChild(fromTemplate("process-template"));
+    while (column.children.length > members.length) column.lastChild.remove();
+    members.forEach((process, position) => {
+      const card = column.children[position] ?? column.appendChild(fromTemplate("process-template"));
       fillCard(card, process, { showModel, isBottleneck: process === bottleneck });
     });
   }
 
   const owner = showModel && bottleneck?.model ? ` of ${bottleneck.model}` : "";
-  let verdict = `No process is over ${formatShare(BOTTLENECK_SHARE)} busy`;
-  if (bottleneck) verdict = `Bottleneck: ${bottleneck.name}${owner}`;
-  if (supervisor?.silent) verdict = "The supervisor is silent, so these figures are old";
-  setText(byId("bottleneck"), busyShares.size ? verdict : "");
+  let summary = `No process is over ${formatShare(BOTTLENECK_SHARE)} busy`;
+  if (bottleneck) summary = `Bottleneck: ${bottleneck.name}${owner}`;
+  if (supervisor?.silent) summary = "The supervisor is silent, so these figures are old";
+  setText(byId("bottleneck"), busyShares.size ? summary : "");
   byId("bottleneck").classList.toggle("found", Boolean(bottleneck || supervisor?.silent));
   const facts = supervisor && joinFacts(`pid ${supervisor.pid}`, describeUsage(supervisor));
   setText(byId("supervisor"), facts ? `Supervisor: ${facts}` : "");
