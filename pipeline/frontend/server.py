@@ -17,6 +17,7 @@ from pipeline.frontend.app import create_app
 from pipeline.frontend.http.client_limits import OpenFiles, limit_unsent
 from pipeline.frontend.http.connection import Connection
 from pipeline.frontend.http.writes import WriteBatcher
+from pipeline.frontend.routing.dispatch import dispatch_message
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.ipc.stage import (
     HEARTBEAT_SECONDS,
@@ -49,6 +50,7 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
         frontend_args.counters_file, frontend_args.frontend_index, settings.frontend_workers
     )
     registry = ModelRegistry(name, Config(settings, frontend_args.models), counters, mailbox.send)
+    supervisor = registry.supervisor
     listener = socket.socket(fileno=frontend_args.listener)
     bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
     app, middleware = create_app(registry, bound, counters)
@@ -79,24 +81,24 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
 
     def report() -> None:
         nonlocal drained
-        drained |= registry.status.draining and not any(each.busy for each in connections)
+        drained |= supervisor.status.draining and not any(each.busy for each in connections)
         mailbox.send(
             SUPERVISOR,
-            FrontendStatus(name, registry.status.revision, registry.busy_instances, drained),
+            FrontendStatus(name, supervisor.status.revision, registry.busy_instances, drained),
         )
 
     def deliver() -> None:
-        revision = registry.status.revision
+        revision = supervisor.status.revision
         # Not while more arrive, or a frontend that is behind would never get to its sockets.
         for message in list(mailbox.receive()):
             if isinstance(message, SetProfiling):
                 set_profiling(mailbox, message, name, middleware.watch)
             else:
                 with recorder.handling(message):
-                    registry.handle(message)
+                    dispatch_message(registry, message)
         Connection.writes.flush_soon()
-        server.should_exit = registry.shutdown is not None
-        if registry.status.revision != revision:
+        server.should_exit = supervisor.shutdown is not None
+        if supervisor.status.revision != revision:
             report()
 
     def deliver_or_exit() -> None:
@@ -107,7 +109,7 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
             log.exception("could not handle a message, and so exits to be restarted")
             os._exit(1)
 
-    while not registry.status_time:  # after a restart, the server is not "loading"
+    while not supervisor.status_time:  # after a restart, the server is not "loading"
         mailbox.wait(HEARTBEAT_SECONDS)
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)

@@ -17,7 +17,8 @@ from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.errors import RequestError
 from pipeline.frontend.api.openai.requests import CompletionBody
-from pipeline.frontend.requests.crash_isolation import CrashHistory
+from pipeline.frontend.requests.crash_history import CrashHistory
+from pipeline.frontend.routing.dispatch import dispatch_message
 from pipeline.ipc.stage import SUPERVISOR
 from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.status import ReplicaStatus
@@ -54,7 +55,7 @@ class Pipeline:
             self.start(replica, role)
         self.announce()
         for name, frontend in self.frontends.items():
-            frontend.handle(self.channels[SUPERVISOR, name].pop())
+            dispatch_message(frontend, self.channels[SUPERVISOR, name].pop())
 
     def send(self, sender, to, message):
         self.channels[sender, to].append(message)
@@ -111,6 +112,8 @@ class Pipeline:
             message = self.channels[channel].popleft()
             self.partners[message.process] = message.partner
             return self.announce()
+        if actor in self.frontends:
+            return dispatch_message(self.frontends[actor], self.channels[channel].popleft())
         try:
             stage = self.stages[actor]
             outgoing = stage.handle(self.channels[channel].popleft()) if sender else stage.work()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline.frontend.http import writes as module
-from pipeline.frontend.http.handlers import Channel, send_events
+from pipeline.frontend.http.sse import Channel, send_events
 from pipeline.frontend.requests.stream import Stream
 
 

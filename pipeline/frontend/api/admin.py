@@ -20,31 +20,33 @@ from pipeline.telemetry.trace import MOST_PROFILE_SECONDS
 
 def admin_routes(registry: ModelRegistry) -> list[Route]:
     def card(name: str) -> Json:
-        return describe_model(registry.status, name) | {"error": registry.status.models[name].error}
+        return describe_model(registry.supervisor.status, name) | {
+            "error": registry.supervisor.status.models[name].error
+        }
 
     async def models(request: Request) -> Response:
-        return json_response({"models": [card(name) for name in registry.status.models]})
+        return json_response({"models": [card(name) for name in registry.supervisor.status.models]})
 
     def route(action: Any) -> Route:
         async def command(request: Request) -> Response:
             """If the client leaves, the supervisor still finishes."""
             name = registry.declared_name(request.path_params["name"])
-            registry.refuse_if_draining()
-            await registry.ask(ModelCommand("", action, name))
+            registry.supervisor.refuse_if_draining()
+            await registry.supervisor.call(ModelCommand("", action, name))
             return json_response(card(name))
 
         return Route(f"/admin/models/{{name:path}}/{action}", command, methods=["POST"])
 
     async def profile(request: Request) -> Response:
         if request.method == "DELETE":
-            registry.end_profile()
+            registry.supervisor.end_profile()
             return json_response({"ended": True})
         start = _start_profile(request, registry)
-        registry.refuse_if_draining()
-        reply = asyncio.ensure_future(registry.ask(start))
+        registry.supervisor.refuse_if_draining()
+        reply = asyncio.ensure_future(registry.supervisor.call(start))
         while (await asyncio.wait([reply], timeout=0.1))[1]:
             if await request.is_disconnected():
-                registry.end_profile(start.id)
+                registry.supervisor.end_profile(start.id)
         return Response(reply.result().trace, media_type="application/json")
 
     return [

@@ -10,7 +10,8 @@ from starlette.routing import Route
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.constraints import ConstrainedOptions
 from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody, chat_or_completion
-from pipeline.frontend.http.handlers import Channel, json_response, post
+from pipeline.frontend.http.handlers import json_response, post
+from pipeline.frontend.http.sse import Channel
 from pipeline.frontend.requests.generation import Generation
 from pipeline.frontend.requests.submits import check_ids
 from pipeline.frontend.routing.registry import ModelRegistry

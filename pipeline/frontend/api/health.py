@@ -32,7 +32,7 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
 
     async def live(request: Request) -> Response:
         """The supervisor mends everything but itself."""
-        supervised = time.monotonic() - registry.status_time < freeze_timeout
+        supervised = time.monotonic() - registry.supervisor.status_time < freeze_timeout
         return _health_response("ok" if supervised else "unsupervised")
 
     async def one_token(model: str) -> None:
@@ -41,7 +41,7 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
 
     async def every_model() -> str:
         results = await asyncio.gather(*map(one_token, registry.serving), return_exceptions=True)
-        lost = any(model.lost for model in registry.status.models.values())
+        lost = any(model.lost for model in registry.supervisor.status.models.values())
         return "failing" if lost or any(results) or not results else "ok"
 
     async def generates(request: Request) -> Response:

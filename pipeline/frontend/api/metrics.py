@@ -19,7 +19,7 @@ class Metrics(Collector):
         self._middleware = middleware
 
     def collect(self) -> Iterator[Metric]:
-        registry, status = self._registry, self._registry.status
+        registry, status = self._registry, self._registry.supervisor.status
         occupancies = {name: engine.occupancy for name, engine in registry.serving.items()}
         yield from status_metrics.server_metrics(status, registry.state)
         yield self._middleware.http_requests.family(zeros=False)

@@ -36,7 +36,7 @@ def describe_server(registry: ModelRegistry, settings: Settings, routes: list[Ro
 
 
 def describe_status(registry: ModelRegistry, with_totals: bool) -> Json:
-    status = registry.status
+    status = registry.supervisor.status
     processes = status.processes if with_totals else list(map(_without_tokens, status.processes))
     load: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for process in processes:

@@ -10,7 +10,8 @@ from starlette.routing import Route
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
 from pipeline.frontend.api.common.chat import Json, as_json
-from pipeline.frontend.http.handlers import Channel, json_response, post
+from pipeline.frontend.http.handlers import json_response, post
+from pipeline.frontend.http.sse import Channel
 from pipeline.frontend.requests.generation import Generation, Options
 from pipeline.frontend.requests.stream import Event
 from pipeline.frontend.routing.registry import ModelRegistry

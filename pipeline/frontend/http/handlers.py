@@ -2,9 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -14,32 +14,16 @@ from starlette.types import Receive, Scope, Send
 
 from pipeline.frontend.http.bodies import budget
 from pipeline.frontend.http.parsing import BodyType, parse
-from pipeline.frontend.requests.stream import Stream, WriteNow, single_line
+from pipeline.frontend.http.sse import Channel
 from pipeline.frontend.yielding import yield_if_large
 
 Body = TypeVar("Body")
-
-
-class Channel(NamedTuple):
-    """ASGI's `send`, and a way past it for the pieces of a stream: see `Connection`."""
-
-    send: Send
-    write_now: WriteNow
-    flush: Callable[[], None]  # writes what went that way and is still waiting
 
 
 def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def event(data: object) -> bytes:
-    return b"data: %b\n\n" % single_line(msgspec.json.encode(data))
-
-
-def named_event(data: dict[str, Any]) -> bytes:
-    return f"event: {data['type']}\n".encode() + event(data)
 
 
 def new_id(prefix: str) -> str:
@@ -52,24 +36,6 @@ Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
 def post(path: str, body_type: BodyType[Body], handler: Handler[Body]) -> Route:
     """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
     return Route(path, JsonEndpoint(body_type, handler), methods=["POST"])
-
-
-async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
-    send = channel.send
-    headers = [
-        (b"content-type", b"text/event-stream; charset=utf-8"),
-        (b"cache-control", b"no-cache"),
-        (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    try:
-        async for body in events:
-            stream.sent |= bool(body)
-            channel.flush()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-    finally:
-        channel.flush()
-    await send({"type": "http.response.body"})
 
 
 class JsonEndpoint(Generic[Body]):

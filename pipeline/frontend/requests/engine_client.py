@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,10 +14,11 @@ from pipeline.config import Settings
 from pipeline.errors import MAX_REPLY_BYTES, RequestError, reply_too_large, unexpected_failure
 from pipeline.frontend.context import current_context
 from pipeline.frontend.requests.generation import Generation
+from pipeline.frontend.requests.sequence import SequenceState
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.requests.submits import check_ids, make_submits
 from pipeline.frontend.requests.tokenizer_pool import TokenizerPool
-from pipeline.frontend.requests.tracker import RequestTracker, SequenceState
+from pipeline.frontend.requests.tracker import RequestTracker
 from pipeline.frontend.routing.admission import Admission, Ticket
 from pipeline.frontend.routing.replicas import Replicas
 from pipeline.frontend.routing.router import Router
@@ -30,7 +31,6 @@ from pipeline.messages.requests import Generate, Submit
 from pipeline.messages.status import Capacity, InstanceStatus
 from pipeline.messages.tokenize import Chat, Ids, Texts, Tokenize, Tokenized
 from pipeline.planning.model_info import ModelInfo
-from pipeline.telemetry.request_metrics import RequestMetrics
 from pipeline.telemetry.status_metrics import Occupancy
 
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
@@ -44,35 +44,38 @@ FAILURES = {
 }
 
 
+class ModelRouting(NamedTuple):
+    """What all instances of one model share, across reloads."""
+
+    settings: Settings
+    admission: Admission
+    router: Router
+    observe_gap: Callable[[float, int], None]  # records the time between tokens
+
+
 class EngineClient:
+    """Runs requests on one model instance: admits, tokenizes and submits them."""
+
     def __init__(
         self,
         frontend: str,
         instance: int,
         model: ModelInfo,
         capacity: Capacity,
-        settings: Settings,
-        admission: Admission,
-        router: Router,
-        request_metrics: RequestMetrics,
+        routing: ModelRouting,
         send: Callable[[str, Message], None],
     ) -> None:
-        self.model = model
-        self.capacity = capacity
-        self.settings = settings
+        self.model, self.capacity = model, capacity
+        self.settings, self.admission, router, observe_gap = routing
         digest = hashlib.sha256(f"{model.fingerprint} {capacity.arithmetic}".encode())
         self.fingerprint = f"fp_{digest.hexdigest()[:12]}"  # of the model and the engine's kernels
         self._frontend, self._instance = frontend, instance
-        self._admission = admission
         self._send = send
         self._serials = itertools.count()
         self._streams: set[Stream] = set()
-        self._replicas = Replicas(router, instance, capacity)
+        self._replicas = replicas = Replicas(router, instance, capacity)
         self.tokenizers = TokenizerPool(send)
-        observe_gap = partial(request_metrics.gaps.observe, model.names[0])
-        self.tracker = RequestTracker(
-            self._replicas, send, self._new_id, self._deliver, observe_gap
-        )
+        self.tracker = RequestTracker(replicas, send, self._new_id, self._deliver, observe_gap)
 
     @property
     def max_running(self) -> int:
@@ -84,7 +87,7 @@ class EngineClient:
     def occupancy(self) -> Occupancy:
         max_running = self.max_running
         return Occupancy(
-            self._admission.open, max(0, self._admission.waiting(max_running)), max_running
+            self.admission.open, max(0, self.admission.waiting(max_running)), max_running
         )
 
     @property
@@ -143,7 +146,7 @@ class EngineClient:
     def _charge(self, generation: Generation, submits: list[Submit], ticket: Ticket) -> None:
         """Counts the choices, and pays for the prompts and the output. May raise a 429."""
         stream, first = ticket.stream, submits[0]
-        self._admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
+        self.admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
         max_tokens = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
         generates = current_context().has_output = isinstance(first.task, Generate)
         ticket.reservation.open(
@@ -169,7 +172,7 @@ class EngineClient:
             await yield_if_large()
             check_ids(ids, self.model.architecture.vocab_size, generation.prompt_field)
             job = Tokenize(self._new_id(), Ids(ids), len(ids), ticket.tenant.name)
-            texts = [(await self.tokenizers.ask(job, ticket.stream)).text]
+            texts = [(await self.tokenizers.run(job, ticket.stream)).text]
         if choices * len(msgspec.json.encode(texts)) > MAX_REPLY_BYTES:
             raise reply_too_large("echo")
 
@@ -179,7 +182,7 @@ class EngineClient:
         try:
             with self._admitted(tenant, Stream(1, 1)) as ticket:
                 job = Tokenize(self._new_id(), prompts, limit, tenant)
-                return await self.tokenizers.ask(job, ticket.stream)
+                return await self.tokenizers.run(job, ticket.stream)
         except RequestError as error:
             if error.code == "context_length_exceeded":
                 error.message = f"The prompt is too long to count: the limit is {limit} tokens."
@@ -194,8 +197,8 @@ class EngineClient:
         if death.role == "tokenizer":
             self.tokenizers.on_process_death(death)
         elif death.role in ("engine", "detokenizer"):
-            self.tracker.interrupt(death)
-            if self.tracker.broken:
+            self.tracker.on_process_death(death)
+            if self.tracker.isolator.all_replicas_faulty:
                 self._send(SUPERVISOR, InstanceFailed(self._frontend, self._instance))
 
     def close(self) -> None:
@@ -209,13 +212,13 @@ class EngineClient:
 
     @contextmanager
     def _admitted(self, tenant: str, stream: Stream) -> Iterator[Ticket]:
-        ticket = self._admission.admit(tenant, stream, self.max_running)
+        ticket = self.admission.admit(tenant, stream, self.max_running)
         self._streams.add(stream)
         try:
             yield ticket
         finally:
             self._streams.remove(stream)
-            self._admission.release(ticket)
+            self.admission.release(ticket)
 
     async def _prepare(
         self, generation: Generation, max_model_len: int, ticket: Ticket
@@ -225,7 +228,7 @@ class EngineClient:
             return Tokenized("", prompts)
         text = Texts([]) if isinstance(prompts, list) else prompts
         job = Tokenize(self._new_id(), text, max_model_len, ticket.tenant.name, constraint)
-        tokenized = await self.tokenizers.ask(job, ticket.stream)
+        tokenized = await self.tokenizers.run(job, ticket.stream)
         if isinstance(prompts, list) and tokenized.grammar:
             tokenized.prompts = prompts
         return tokenized
@@ -241,9 +244,9 @@ class EngineClient:
     def _deliver(self, sequence: SequenceState, delta: Delta) -> None:
         ticket = sequence.ticket
         if not sequence.output:
-            self._admission.start_choice(ticket)
+            self.admission.start_choice(ticket)
         if delta.finish:
-            self._admission.finish_choice(ticket)
+            self.admission.finish_choice(ticket)
         if delta.finish in FAILURES:
             status = 400 if delta.finish == "grammar" else 500
             cause = None if delta.finish == "error" else delta.finish

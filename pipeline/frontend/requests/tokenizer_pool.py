@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pipeline.frontend.requests.crash_isolation import CrashHistory, keeps_crashing
+from pipeline.frontend.requests.crash_history import CrashHistory, keeps_crashing
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.yielding import yield_if_large
 from pipeline.messages.base import Message
@@ -37,7 +37,7 @@ class TokenizerPool:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    async def ask(self, message: Tokenize, stream: Stream) -> Tokenized:
+    async def run(self, message: Tokenize, stream: Stream) -> Tokenized:
         """Raises RequestError if the job is refused, or the stream fails first."""
         await yield_if_large()
         message.size = len(msgspec.msgpack.encode(message))
@@ -53,7 +53,7 @@ class TokenizerPool:
         assert job.answer
         return job.answer
 
-    def answer(self, reply: Tokenized | Refused) -> None:
+    def on_reply(self, reply: Tokenized | Refused) -> None:
         if not (job := self._remove(reply.id)):
             return
         if isinstance(reply, Refused):

@@ -1,4 +1,4 @@
-"""A copy's replicas, as a frontend knows them: which take work, and which is kept for a trial."""
+"""A frontend's view of a model instance's data-parallel replicas."""
 
 import time
 
@@ -13,16 +13,24 @@ BATCH_LIMIT_SECONDS = 300.0
 
 
 class Replicas:
+    """The replicas of one model instance: which take work, and which are reserved."""
+
     def __init__(self, router: Router, instance: int, capacity: Capacity) -> None:
         self.all: list[ReplicaStatus] = []
-        self.court: int | None = None  # the one where this frontend tries suspects
+        self.isolation_replica: int | None = None  # reserved by this frontend for isolated retries
         self._router = router
         self._reservations = router.reservations(instance)
         self._capacity = capacity
         self._max_open, self._limited_until = 0, 0.0
 
+    def update(self, states: list[ReplicaStatus]) -> None:
+        """Takes the supervisor's states, and moves a reservation off a replica that is failing."""
+        self.all, reserved = list(states), self.isolation_replica
+        if reserved is not None and states[reserved].state == "failing":
+            self.reserve(next(iter(self.available()), reserved))
+
     def mark_dead(self, process: str) -> int | None:
-        """Returns the replica that the dead process belonged to, if it is one of these."""
+        """Marks the dead process's replica as starting and returns its number, if it is ours."""
         for number, replica in enumerate(self.all):
             if process in (replica.engine, replica.detokenizer):
                 self.all[number] = replace(replica, state="starting")
@@ -30,7 +38,7 @@ class Replicas:
         return None
 
     def available(self) -> dict[int, str]:
-        """The engines that take any request. No frontend uses one that another has for a trial."""
+        """Returns the engines, by replica, that are ready and that no frontend has reserved."""
         return {
             number: replica.engine
             for number, replica in enumerate(self.all)
@@ -40,27 +48,25 @@ class Replicas:
     def reserved(self, number: int) -> bool:
         return self._reservations.total(number) > 0
 
-    def hold_court(self, number: int | None) -> None:
-        for replica, change in ((self.court, -1), (number, 1)):
+    def reserve(self, number: int | None) -> None:
+        """Moves this frontend's reservation to a replica. None ends the reservation."""
+        for replica, change in ((self.isolation_replica, -1), (number, 1)):
             if replica is not None:
                 self._reservations.add(replica, change)
-        self.court = number
+        self.isolation_replica = number
 
-    def open_court(self) -> int | None:
-        """The replica for a trial, if it is ready. Frontends take turns, in the order of seats."""
-        if self.court is None or self.all[self.court].state != "ready":
+    def ready_for_isolation(self) -> int | None:
+        """Returns the reserved replica, once it is ready and no earlier frontend has it too."""
+        number, reservations = self.isolation_replica, self._reservations
+        if number is None or self.all[number].state != "ready":
             return None
-        reservations = self._reservations
-        return (
-            None
-            if any(reservations.shares(self.court)[: reservations.frontend_index])
-            else self.court
-        )
+        return None if any(reservations.shares(number)[: reservations.frontend_index]) else number
 
     def limit_batches(self, size: int) -> None:
         self._max_open, self._limited_until = size, time.monotonic() + BATCH_LIMIT_SECONDS
 
     def choose(self, prompt: Prompt) -> int | None:
+        """Returns the replica for a prompt, or None if the prompt must wait."""
         engines = self.available()
         if time.monotonic() < self._limited_until:
             engines = {
@@ -68,5 +74,5 @@ class Replicas:
             }
         return self._router.choose(prompt, engines, self._capacity) if engines else None
 
-    def count(self, number: int, change: int) -> None:
+    def add_open(self, number: int, change: int) -> None:
         self._router.open.add(number, change)

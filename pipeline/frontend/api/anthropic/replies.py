@@ -7,7 +7,8 @@ import msgspec
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json, is_object
-from pipeline.frontend.http.handlers import named_event, new_id
+from pipeline.frontend.http.handlers import new_id
+from pipeline.frontend.http.sse import named_event
 from pipeline.frontend.requests.stream import Event, Stream, Usage
 from pipeline.messages.outputs import Part
 

@@ -3,7 +3,8 @@ from starlette.routing import Route
 
 from pipeline.frontend.api.anthropic.replies import Reply
 from pipeline.frontend.api.anthropic.requests import CountBody, MessagesBody
-from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
+from pipeline.frontend.http.handlers import json_response, post
+from pipeline.frontend.http.sse import Channel, send_events
 from pipeline.frontend.routing.registry import ModelRegistry
 
 

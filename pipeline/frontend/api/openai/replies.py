@@ -10,7 +10,8 @@ from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai import logprobs
 from pipeline.frontend.api.openai.requests import StreamOptions
-from pipeline.frontend.http.handlers import event, new_id
+from pipeline.frontend.http.handlers import new_id
+from pipeline.frontend.http.sse import event
 from pipeline.frontend.requests.stream import Event, Stream, Usage, WriteNow
 from pipeline.frontend.yielding import SLICE, yield_to_streams
 from pipeline.messages.outputs import Part, PieceLogprobs

@@ -9,7 +9,8 @@ from starlette.routing import Route
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai.replies import ChatReply, CompletionReply
 from pipeline.frontend.api.openai.requests import Body, ChatBody, CompletionBody, chat_or_completion
-from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
+from pipeline.frontend.http.handlers import json_response, post
+from pipeline.frontend.http.sse import Channel, send_events
 from pipeline.frontend.requests.engine_client import EngineClient
 from pipeline.frontend.routing.registry import ModelRegistry
 
@@ -45,7 +46,7 @@ def openai_routes(registry: ModelRegistry) -> list[Route]:
 
     async def models(request: Request) -> Response:
         """Those that are loaded, since clients offer whatever is listed."""
-        registry.refuse_if_starting()
+        registry.supervisor.refuse_if_starting()
         cards = [
             card(each, name) for each in registry.serving.values() for name in each.model.names
         ]

@@ -11,7 +11,8 @@ from pipeline.frontend.api.responses import output
 from pipeline.frontend.api.responses.output import OutputItem, response_event
 from pipeline.frontend.api.responses.requests import ResponsesBody
 from pipeline.frontend.api.responses.tools import ToolSet
-from pipeline.frontend.http.handlers import named_event, new_id
+from pipeline.frontend.http.handlers import new_id
+from pipeline.frontend.http.sse import named_event
 from pipeline.frontend.requests.stream import Event, Stream, Usage
 from pipeline.messages.outputs import Part
 

@@ -14,13 +14,14 @@ from pipeline.frontend.api.responses.items import Item, turns_of
 from pipeline.frontend.api.responses.replies import Reply
 from pipeline.frontend.api.responses.requests import History, ResponsesBody
 from pipeline.frontend.api.responses.store import ResponseStore
-from pipeline.frontend.http.handlers import Channel, json_response, post, send_events
+from pipeline.frontend.http.handlers import json_response, post
+from pipeline.frontend.http.sse import Channel, send_events
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.frontend.yielding import yield_if_large
 
 
 def responses_routes(registry: ModelRegistry) -> list[Route]:
-    store_of = cache(partial(ResponseStore, registry))
+    store_of = cache(partial(ResponseStore, registry.supervisor))
 
     async def create(body: ResponsesBody, tenant: str, channel: Channel) -> Response | None:
         store, previous = store_of(tenant), body.previous_response_id

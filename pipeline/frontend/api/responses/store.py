@@ -10,7 +10,7 @@ from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.responses.items import Item
 from pipeline.frontend.api.responses.requests import History
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES, budget
-from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.frontend.routing.supervisor_client import SupervisorClient
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
 from pipeline.messages.control import GetResponse, PutResponse, StoredResponse
 
@@ -30,8 +30,8 @@ class _Output(msgspec.Struct):
 class ResponseStore:
     """The responses of one tenant."""
 
-    def __init__(self, registry: ModelRegistry, tenant: str) -> None:
-        self._registry = registry
+    def __init__(self, supervisor: SupervisorClient, tenant: str) -> None:
+        self._supervisor = supervisor
         self._tenant = tenant
         # One at a time, since an answer's size is not known until it has taken the memory.
         self._fetching = asyncio.Lock()
@@ -44,7 +44,7 @@ class ResponseStore:
             return False
         request = PutResponse("", self._tenant, response["id"], stored)
         try:
-            return (await asyncio.wait_for(self._registry.ask(request), STORE_SECONDS)).kept
+            return (await asyncio.wait_for(self._supervisor.call(request), STORE_SECONDS)).kept
         except (TimeoutError, RequestError):
             return False
 
@@ -99,7 +99,9 @@ class ResponseStore:
         request = GetResponse("", self._tenant, id[:80], **options)  # longer than any that exists
         try:
             async with self._fetching:
-                return (await asyncio.wait_for(self._registry.ask(request), STORE_SECONDS)).stored
+                return (
+                    await asyncio.wait_for(self._supervisor.call(request), STORE_SECONDS)
+                ).stored
         except TimeoutError:
             raise RequestError("The response store does not answer.", status=503) from None
 

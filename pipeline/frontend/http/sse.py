@@ -1,0 +1,46 @@
+"""Server-sent events, in which all the APIs stream their replies."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.types import Send
+
+from pipeline.frontend.requests.stream import Stream, WriteNow, single_line
+
+HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+]
+
+
+class Channel(NamedTuple):
+    """The ways to write a streamed reply: ASGI's `send`, and a faster path from `Connection`."""
+
+    send: Send
+    write_now: WriteNow
+    flush: Callable[[], None]  # sends what `write_now` has buffered
+
+
+def event(data: object) -> bytes:
+    """Returns an event that has the data as JSON."""
+    return b"data: %b\n\n" % single_line(msgspec.json.encode(data))
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    """Returns an event that is named after the data's `type`."""
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
+async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
+    """Sends the events as a reply, in order with the text that the stream writes directly."""
+    await channel.send({"type": "http.response.start", "status": 200, "headers": [*HEADERS]})
+    try:
+        async for body in events:
+            stream.sent |= bool(body)
+            channel.flush()
+            await channel.send({"type": "http.response.body", "body": body, "more_body": True})
+    finally:
+        channel.flush()
+    await channel.send({"type": "http.response.body"})

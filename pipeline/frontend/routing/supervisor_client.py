@@ -1,0 +1,86 @@
+"""A frontend's connection to the supervisor."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+
+from pipeline.errors import RequestError
+from pipeline.ipc.stage import SUPERVISOR
+from pipeline.messages.base import Message, request_id
+from pipeline.messages.control import (
+    EndProfile,
+    ModelCommand,
+    Shutdown,
+    SupervisorReply,
+    SupervisorRequest,
+)
+from pipeline.messages.status import Status
+from pipeline.messages.tokenize import Refused
+
+NO_INSTANCE = 0  # in the ids of requests to the supervisor
+
+
+class SupervisorClient:
+    """Keeps the supervisor's latest status, and sends it requests that get a reply."""
+
+    def __init__(self, frontend: str, send: Callable[[str, Message], None]) -> None:
+        self.status = Status()
+        self.status_time = 0.0  # when the latest status arrived
+        self.shutdown: Shutdown | None = None
+        self._frontend = frontend
+        self._send = send
+        self._serials = itertools.count()
+        self._pending: dict[str, tuple[Message, asyncio.Future[SupervisorReply | Refused]]] = {}
+
+    @property
+    def draining(self) -> bool:
+        return bool(self.shutdown or self.status.draining)
+
+    async def call(self, request: SupervisorRequest) -> SupervisorReply:
+        """Gives the request an id, sends it, and returns the reply. Raises RequestError."""
+        request.id = id = request_id(self._frontend, NO_INSTANCE, next(self._serials))
+        self._pending[id] = request, asyncio.get_running_loop().create_future()
+        try:
+            self._send(SUPERVISOR, request)
+            reply = await self._pending[id][1]
+        finally:
+            self._pending.pop(id, None)
+        if isinstance(reply, Refused):
+            raise reply.error()
+        return reply
+
+    def end_profile(self, profile: str | None = None) -> None:
+        self._send(SUPERVISOR, EndProfile(profile))
+
+    def on_reply(self, reply: SupervisorReply | Refused) -> None:
+        if (pending := self._pending.pop(reply.id, None)) and not pending[1].done():
+            pending[1].set_result(reply)
+
+    def on_status(self, status: Status) -> None:
+        self.status, self.status_time = status, time.monotonic()
+        if status.draining:  # loading a model can take hours, and would hold up the drain
+            self._refuse_pending(ModelCommand)
+
+    def on_shutdown(self, shutdown: Shutdown) -> None:
+        self.shutdown = shutdown
+        self._refuse_pending(Message)
+
+    def refuse_if_draining(self) -> None:
+        if self.draining:
+            raise self.shutdown_error()
+
+    def refuse_if_starting(self) -> None:
+        if not self.status.started:
+            raise RequestError("The server is still loading.", status=503, code="loading")
+
+    def shutdown_error(self) -> RequestError:
+        if self.shutdown and self.shutdown.failed:
+            return RequestError(self.shutdown.reason, status=500)
+        reason = self.shutdown.reason if self.shutdown else "The server is shutting down."
+        return RequestError(reason, status=503, code="draining")
+
+    def _refuse_pending(self, kind: type[Message]) -> None:
+        for id, (request, _) in list(self._pending.items()):
+            if isinstance(request, kind):
+                self.on_reply(Refused.because(id, self.shutdown_error()))
