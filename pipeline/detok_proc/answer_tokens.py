@@ -1,10 +1,12 @@
 """Tells which tokens make up a chat's text, so that its logprobs add up to that text."""
 
-import codecs
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 from pipeline.detok_proc.parsing.answer import Span
+
+MARKER = b"\xff"  # in place of a marker token's bytes. It always decodes as one character
 
 
 class _Byte(NamedTuple):
@@ -16,8 +18,6 @@ class _Byte(NamedTuple):
 class _Token(NamedTuple):
     number: int  # its index in the output
     piece: bytes
-    symbol: str  # a marker has this in place of a piece
-    last: bool
     start: int | None  # its position in the reply, unless it begins inside a character
 
 
@@ -27,16 +27,14 @@ class AnswerTokens:
     def __init__(self, symbol_texts: dict[int, str]) -> None:
         self._symbol_texts = symbol_texts
         self._tokens: list[_Token] = []  # since the last text, and so perhaps no part of any
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._undecoded: list[_Byte] = []
-        self._unparsed: deque[list[_Byte]] = deque()
+        self._unparsed: deque[_Byte] = deque()
         self._position = 0  # of the first that is unparsed
         self._unsent: deque[list[_Byte]] = deque()
         self._sent: list[_Byte] = []  # of a token whose other bytes may yet be sent
 
-    def add(self, number: int, piece: bytes, symbol: str, last: bool, start: int | None) -> None:
+    def add(self, number: int, piece: bytes, start: int | None) -> None:
         """Takes the output's next token."""
-        self._tokens.append(_Token(number, piece, symbol, last, start))
+        self._tokens.append(_Token(number, piece, start))
 
     def keep(self, span: Span) -> None:
         """Notes that the parser has found this to be text, and what came before it to be none."""
@@ -44,18 +42,17 @@ class AnswerTokens:
         for index in reversed(range(len(tokens))):
             if (start := tokens[index].start) is not None and start <= span.start:
                 del tokens[:index]
-                self._utf8.reset()
-                self._undecoded, self._unparsed, self._position = [], deque(), start
+                self._unparsed, self._position = deque(), start
                 break
         for token in tokens:
-            self._split(token)
+            self._unparsed += _bytes_of(token.number, token.piece)
         for _ in range(span.start - self._position):
-            self._unparsed.popleft()
+            self._pop_character()
         self._position = span.start + len(span.text)
         for character in span.text:
-            source = self._unparsed.popleft()
-            if ord(character) in self._symbol_texts:  # a marker's text is in ASCII
-                self._unsent.extend([byte] for byte in source)
+            source = self._pop_character()
+            if (text := self._symbol_texts.get(ord(character))) is not None:  # which is ASCII
+                self._unsent.extend([byte] for byte in _bytes_of(source[0].token, text.encode()))
             else:
                 self._unsent.append(source)
 
@@ -73,28 +70,14 @@ class AnswerTokens:
             tokens.append(self._complete())
         return tokens
 
-    def _split(self, token: _Token) -> None:
-        """Adds a token's characters to those that are unparsed."""
-        for byte in _bytes_of(token.number, token.piece):
-            self._undecoded.append(byte)
-            self._decoded(self._utf8.decode(bytes([byte.value])))
-        if token.symbol or token.last:
-            self._decoded(self._utf8.decode(b"", final=True))
-        if token.symbol:
-            text = self._symbol_texts[ord(token.symbol)]
-            self._unparsed.append(_bytes_of(token.number, text.encode()))
-
-    def _decoded(self, characters: str) -> None:
-        """More than one come together only after bytes that are not UTF-8."""
-        if not characters:
-            return
-        # The byte that showed the others to be invalid may begin the next character.
-        waiting = len(self._utf8.getstate()[0])
-        source = self._undecoded[: len(self._undecoded) - waiting]
-        del self._undecoded[: len(source)]
-        first = len(source) - len(characters) + 1
-        self._unparsed.append(source[:first])
-        self._unparsed.extend([byte] for byte in source[first:])
+    def _pop_character(self) -> list[_Byte]:
+        """Removes and returns the next character's bytes, or the invalid ones of a U+FFFD."""
+        size = 1
+        if self._unparsed[0].value >= 0x80:
+            head = bytes(byte.value for byte in islice(self._unparsed, 4))
+            while size < len(head) and len(head[: size + 1].decode(errors="replace")) == 1:
+                size += 1
+        return [self._unparsed.popleft() for _ in range(size)]
 
     def _complete(self) -> tuple[int, bytes]:
         sent, self._sent = self._sent, []

@@ -37,7 +37,7 @@ class _Request:
 
     def __init__(self, vocabulary: Vocabulary, options: TextOptions) -> None:
         self.options = options
-        self.stop_list = StopList(options.stop) if options.stop else None
+        self.stop_list = StopList(options.stop)
         self.echo = EchoedPrompt(vocabulary, options.echo) if options.echo else None
         self.plain = not (options.stop or options.parsing)  # so that every token is cheap
         self.behind: deque[_Choice] = deque()  # the choices with a backlog, which take turns
@@ -197,12 +197,12 @@ class Detokenizer(Stage[ToDetokenizer]):
                 offset = length if stream.answer_tokens is None else stream.tokens - 1
                 pieces = [*(pieces or ()), describe(self._vocabulary, output.scores[-1], offset)]
         except Exception:
-            return self._fail(output.id)
+            self._fail(output.id)
+            return
         if echo and echo.text:
             parts.insert(0, Part("text", echo.text))
         if finish:
             del self._choices[output.id]
-        matched = stream.stops.matched if stream.stops else None
         self._deltas[frontend_of(output.id)].append(
             Delta(
                 output.id,
@@ -211,13 +211,12 @@ class Detokenizer(Stage[ToDetokenizer]):
                 output.cached_tokens,
                 finish,
                 pieces,
-                matched,
+                stream.stops.matched,
                 output.scheduled_at,
                 stream.reasoning,
                 stream.answer_tokens,
             )
         )
-        return None
 
     def _fail(self, id: str) -> None:
         log.exception("could not detokenize request %s", id)

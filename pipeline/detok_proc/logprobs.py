@@ -22,9 +22,8 @@ class EchoedPrompt:
     def __init__(self, vocabulary: Vocabulary, echo: Echo) -> None:
         self.text = ""
         # One for each token, if the prompt is scored. The first has no logprob.
-        self.pieces = [
-            PieceLogprobs(vocabulary.spelling(echo.prompt[0]), 0, None, [])
-        ] * echo.scored
+        first = PieceLogprobs(vocabulary.spelling(echo.prompt[0]), 0, None, [])
+        self.pieces = [first] if echo.scored else []
         self._vocabulary = vocabulary
         self._echo = echo
         self._offsets: list[int] = []

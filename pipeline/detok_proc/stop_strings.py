@@ -37,7 +37,12 @@ class StopStrings:
                 start += 1
             if text[end - 1] in stops.finals and text.endswith(stops.sorted, start, end):
                 ending = (stop for stop in stops.sorted if text.endswith(stop, start, end))
-                self.matched = max(ending, key=len)
+                self.matched, self.held = max(ending, key=len), ""
                 return text[: end - len(self.matched)], True
         self.held = text[start:]
         return text[:start], False
+
+    def release(self) -> str:
+        """Returns the text that was held as the possible start of a stop string."""
+        held, self.held = self.held, ""
+        return held

@@ -1,9 +1,10 @@
 """One choice's text, a token at a time."""
 
 import codecs
+import sys
 from typing import Literal
 
-from pipeline.detok_proc.answer_tokens import AnswerTokens
+from pipeline.detok_proc.answer_tokens import MARKER, AnswerTokens
 from pipeline.detok_proc.parsing.reply import ReplyParser
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList, StopStrings
@@ -17,17 +18,13 @@ class TextStream:
     """Holds back only an unfinished character, or what could become a stop string or a call."""
 
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        symbols: Symbols,
-        options: TextOptions,
-        stop_list: StopList | None = None,
+        self, vocabulary: Vocabulary, symbols: Symbols, options: TextOptions, stop_list: StopList
     ) -> None:
-        """A request's choices can share one `stop_list`, made from the options."""
+        """`stop_list` is made from `options.stop`, once for all of a request's choices."""
         parsing = options.parsing
         self.tokens = 0
         self.length = 0  # characters so far, sent or held
-        self.stops = StopStrings(stop_list or StopList(options.stop)) if options.stop else None
+        self.stops = StopStrings(stop_list)
         # As in Delta, for the last token:
         self.reasoning: Literal["opening", "open", "closed"] | None = None
         self.answer_tokens: list[tuple[int, bytes]] | None = None
@@ -38,7 +35,7 @@ class TextStream:
         self._symbol_of = symbols.of_token if parsing else {}
         self._sources = AnswerTokens(symbols.texts) if parsing and parsing.scored else None
         self._broken = False  # whether a call so far is not whole
-        self._min_tokens = options.min_tokens
+        self._stops_after = options.min_tokens if options.stop else sys.maxsize  # in tokens
         self._drop_first_space = vocabulary.pads_text and not options.continues_prompt
 
     def push(
@@ -48,12 +45,12 @@ class TextStream:
         text = self._decode(token, finish)
         if self._parser:
             return self._parse(self._parser, text, finish, token is not None)
-        if self.stops:
-            text, stopped = self._until_a_stop(text)
+        if self.tokens > self._stops_after:
+            text, stopped = self.stops.scan(text)
             if stopped:
                 finish = "stop"
             elif finish:
-                text += self._release()
+                text += self.stops.release()
         return [Part("text", text)] if text else [], finish
 
     def _decode(self, token: int | None, finish: FinishReason | None) -> str:
@@ -67,7 +64,7 @@ class TextStream:
             piece, self._drop_first_space = piece.removeprefix(b" "), False
         if self._sources:
             start = None if self._utf8.getstate()[0] else self.length
-            self._sources.add(self.tokens - 1, piece, symbol, finish is not None, start)
+            self._sources.add(self.tokens - 1, MARKER if symbol else piece, start)
         text = self._utf8.decode(piece, final=bool(finish or symbol)) + symbol
         self.length += len(text)
         return text
@@ -91,17 +88,19 @@ class TextStream:
             elif span.kind == "text":
                 if self._sources:
                     self._sources.keep(span)
-                safe, stopped = self._until_a_stop(span.text.translate(self._symbols.texts))
+                safe, stopped = span.text.translate(self._symbols.texts), False
+                if self.tokens > self._stops_after:
+                    safe, stopped = self.stops.scan(safe)
                 parts.append(Part("text", safe))
                 if stopped:
                     finish = "stop"
                     break
             else:
-                if self.stops:
-                    parts.append(Part("text", self._release()))
+                if self.stops.held:
+                    parts.append(Part("text", self.stops.release()))
                 parts.append(Part(span.kind, span.text.translate(self._symbols.texts)))
         if finish:
-            parts.append(Part("text", self._release()))
+            parts.append(Part("text", self.stops.release()))
         parts = [part for part in parts if part.text]
         if self._sources:
             count = sum(len(part.text) for part in parts if part.kind == "text")
@@ -109,19 +108,3 @@ class TextStream:
         if finish == "stop" and self._broken:
             finish = "broken_call"
         return merge_parts(parts) if len(parts) > 1 else parts, finish
-
-    def _until_a_stop(self, text: str) -> tuple[str, bool]:
-        """Returns the text that is now safe to send, and whether a stop string follows it."""
-        if not self.stops or self.tokens <= self._min_tokens:
-            return text, False
-        safe, stopped = self.stops.scan(text)
-        if stopped:
-            self.stops.held = ""
-        return safe, stopped
-
-    def _release(self) -> str:
-        """Returns the text that was held as the possible start of a stop string."""
-        if not self.stops:
-            return ""
-        held, self.stops.held = self.stops.held, ""
-        return held

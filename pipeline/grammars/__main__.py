@@ -13,8 +13,8 @@ import msgspec
 from pipeline import logs
 from pipeline.errors import StartupError
 from pipeline.grammars.broker import Broker
+from pipeline.grammars.channel import Channel, wait
 from pipeline.grammars.matchers import GrammarCompiler
-from pipeline.grammars.protocol import Channel, wait
 from pipeline.planning.model_info import ModelInfo
 
 

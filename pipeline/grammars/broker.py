@@ -2,23 +2,10 @@
 
 import time
 
-import msgspec
-
+from pipeline.grammars.channel import HEARTBEAT, HEARTBEAT_SECONDS, Channel, wait
 from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
-from pipeline.grammars.protocol import (
-    HEARTBEAT,
-    HEARTBEAT_SECONDS,
-    Advance,
-    Channel,
-    Close,
-    Failed,
-    Job,
-    Lost,
-    Open,
-    OverLimit,
-    wait,
-)
+from pipeline.grammars.protocol import JOBS, Advance, Close, Failed, Job, Lost, Open, OverLimit
 from pipeline.grammars.queues import RunQueue, Task
 
 QUICK_SLICE_SECONDS, SLOW_SLICE_SECONDS = 0.005, 0.01
@@ -34,7 +21,6 @@ class Broker:
     def __init__(self, matchers: GrammarCompiler, stage: Channel) -> None:
         self._matchers = matchers
         self._stage = stage
-        self._decoder: msgspec.msgpack.Decoder[Job | Close] = msgspec.msgpack.Decoder(Job | Close)
         self._quick, self._slow = RunQueue(QUICK_SLICE_SECONDS), RunQueue(SLOW_SLICE_SECONDS)
         self._by_request: dict[str, Task] = {}
         self._by_grammar: dict[tuple[str, str | None], Task] = {}  # and by tenant
@@ -50,7 +36,7 @@ class Broker:
                 self._stage.send(HEARTBEAT)
                 next_heartbeat = now + HEARTBEAT_SECONDS
             for frame in frames:
-                self._handle(self._decoder.decode(frame))
+                self._handle(JOBS.decode(frame))
             for queue in (self._quick, self._slow):
                 if queue.running:
                     self._collect(queue, queue.running)

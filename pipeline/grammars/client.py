@@ -8,19 +8,8 @@ import subprocess
 import time
 import weakref
 
-import msgspec
-
-from pipeline.grammars.protocol import (
-    HEARTBEAT,
-    HEARTBEAT_SECONDS,
-    Channel,
-    Close,
-    Failed,
-    Job,
-    Lost,
-    Reply,
-    wait,
-)
+from pipeline.grammars.channel import HEARTBEAT, HEARTBEAT_SECONDS, Channel, wait
+from pipeline.grammars.protocol import REPLIES, Close, Failed, Job, Lost, Reply
 from pipeline.ipc.stage import spawn
 from pipeline.planning.model_info import ModelInfo
 
@@ -33,7 +22,6 @@ SILENCE_SECONDS, LOADING_SILENCE_SECONDS = 5.0, 30.0
 class GrammarClient:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
-        self._decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
         self._broker: _Broker | None = None
         self._unanswered: set[str] = set()
 
@@ -63,12 +51,11 @@ class GrammarClient:
         if seconds > 0:
             wait([broker.channel], seconds)
         frames = broker.channel.receive()
-        arrived = (self._decoder.decode(frame) for frame in frames if frame != HEARTBEAT)
+        arrived = (REPLIES.decode(frame) for frame in frames if frame != HEARTBEAT)
         replies = [reply for reply in arrived if reply.id in self._unanswered]
         self._unanswered -= {reply.id for reply in replies}
         broker.has_worked |= any(not isinstance(reply, Lost) for reply in replies)
-        broker.count_silence(heard=bool(frames), awaited=bool(self._unanswered))
-        if fault := broker.fault:
+        if fault := broker.check_health(heard=bool(frames), awaited=bool(self._unanswered)):
             log.warning("the grammar broker %s, and will be replaced", fault)
             broker.stop()
             # The jobs are not retried on brokers that keep failing.
@@ -100,20 +87,17 @@ class _Broker:
         self._loaded = False
         self._silence, self._counted_at = 0.0, time.monotonic()
 
-    @property
-    def fault(self) -> str | None:
-        """Why it must be replaced, if it must."""
+    def check_health(self, *, heard: bool, awaited: bool) -> str | None:
+        """Returns why the broker must be replaced, or None."""
         if self.channel.closed:
             return "ended"
-        limit = SILENCE_SECONDS if self._loaded else LOADING_SILENCE_SECONDS
-        return f"was silent for {limit:g} s" if self._silence > limit else None
-
-    def count_silence(self, *, heard: bool, awaited: bool) -> None:
         now = time.monotonic()
         # A long gap is the stage's own, and it may not have sent all of a job before it.
         gap, self._counted_at = min(now - self._counted_at, HEARTBEAT_SECONDS), now
         self._silence = self._silence + gap if awaited and not heard else 0.0
         self._loaded |= heard
+        limit = SILENCE_SECONDS if self._loaded else LOADING_SILENCE_SECONDS
+        return f"was silent for {limit:g} s" if self._silence > limit else None
 
 
 def _stop(process: subprocess.Popen[bytes], connection: socket.socket) -> None:

@@ -9,10 +9,12 @@ from typing import NoReturn
 import psutil
 
 from pipeline import logs, machine
+from pipeline.grammars.channel import Channel, wait
 from pipeline.grammars.matchers import GrammarCompiler
-from pipeline.grammars.protocol import Channel
-from pipeline.grammars.worker import CPU_SECONDS, Worker
+from pipeline.grammars.protocol import JOBS, Close
+from pipeline.grammars.worker import Worker
 
+CPU_SECONDS = 5.0  # for one job
 MEMORY_BYTES = 512 << 20  # beyond what it shares with the broker
 
 OUT_OF_MEMORY = "needs too much memory"
@@ -84,8 +86,20 @@ def _run(matchers: GrammarCompiler, connection: socket.socket, address_space: in
             resource.setrlimit(resource.RLIMIT_AS, (address_space, hard))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         logs.set_title("grammar worker")
-        Worker(matchers).serve(Channel(connection))
+        _serve(Worker(matchers), Channel(connection))
     except MemoryError:
         os.abort()
     finally:
         os._exit(1)
+
+
+def _serve(worker: Worker, channel: Channel) -> None:
+    while not channel.closed:
+        wait([channel], None)
+        for message in map(JOBS.decode, channel.receive()):
+            if isinstance(message, Close):
+                worker.close(message.id)
+            else:
+                signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # SIGPROF ends the process
+                channel.send(worker.answer(message))
+                channel.flush()

@@ -1,17 +1,9 @@
 """The messages between a stage, its broker and the workers, and the socket that carries them."""
 
-import select
-import socket
-from contextlib import suppress
-
-import msgspec
+from msgspec.msgpack import Decoder
 
 from pipeline.messages.base import Message, Reasoning
 from pipeline.messages.tokenize import Chat, Constraint
-
-HEADER = 4  # bytes, for the length of a frame
-HEARTBEAT = b""  # a frame that the broker sends when it has loaded, and while it has jobs
-HEARTBEAT_SECONDS = 0.5
 
 
 class Check(Message):
@@ -98,49 +90,5 @@ class Lost(Message):
 Job = Check | Open | Advance
 Reply = Checked | Mask | Invalid | OverLimit | Failed | Lost
 
-
-class Channel:
-    """Frames over one end of a socket pair. ZeroMQ has threads, so a fork could not use it."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.closed = False  # by the other end
-        self._unsent, self._unread = bytearray(), bytearray()
-
-    @property
-    def events(self) -> int:
-        """What to poll the socket for."""
-        return select.POLLIN | (select.POLLOUT if self._unsent else 0)
-
-    def send(self, message: msgspec.Struct | bytes) -> None:
-        """Queues a message, or a frame that was received, until `flush`."""
-        frame = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
-        self._unsent += len(frame).to_bytes(HEADER)
-        self._unsent += frame
-
-    def flush(self) -> None:
-        """Writes all that is queued, or for a non-blocking socket, as much as fits."""
-        with suppress(BlockingIOError, ConnectionError):
-            while self._unsent:
-                del self._unsent[: self.socket.send(self._unsent)]
-
-    def receive(self) -> list[bytes]:
-        """The whole frames that have arrived. Never blocks."""
-        unread, frames = self._unread, []
-        with suppress(BlockingIOError):
-            with suppress(ConnectionError):
-                while data := self.socket.recv(1 << 16, socket.MSG_DONTWAIT):
-                    unread += data
-            self.closed = True
-        while len(unread) >= (end := HEADER + int.from_bytes(unread[:HEADER])):
-            frames.append(bytes(unread[HEADER:end]))
-            del unread[:end]
-        return frames
-
-
-def wait(channels: list[Channel], seconds: float | None) -> None:
-    """Until one of them can be read or flushed, or for this long."""
-    poller = select.poll()
-    for channel in channels:
-        poller.register(channel.socket, channel.events)
-    poller.poll(None if seconds is None else max(seconds, 0) * 1000)
+JOBS: Decoder[Job | Close] = Decoder(Job | Close)
+REPLIES: Decoder[Reply] = Decoder(Reply)

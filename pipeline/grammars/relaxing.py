@@ -6,6 +6,7 @@ from functools import cache
 from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import (
+    DEFINITIONS,
     NAMING,
     NESTING,
     Json,
@@ -76,7 +77,7 @@ def _drop_combinations(matchers: GrammarCompiler, schema: Json) -> None:
 def _drop_properties(matchers: GrammarCompiler, schema: Json) -> None:
     """Lets each argument whose schema still fails have any value."""
     properties = named(schema, "properties")
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
     for name, own in properties.items():
         alone = {"type": "object", "properties": {name: own}, "required": [name]}
         if own is not False and not _grammar(matchers, alone | definitions):

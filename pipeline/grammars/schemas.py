@@ -80,7 +80,7 @@ def check_key_counts(schema: Json) -> None:
 
 def close_objects(schema: Json) -> Json:
     """To the keys that they declare. A small model would invent more for ever."""
-    nodes = list(subschemas(schema))
+    nodes = subschemas(schema)
     if not any(map(_combines, nodes)):
         for node in nodes:
             declared, required = node.get("properties"), node.get("required", [])

@@ -6,10 +6,18 @@ from urllib.parse import unquote
 
 Json = dict[str, Any]
 
+DEFINITIONS = ("$defs", "definitions")
 COMBINATORS = ("allOf", "anyOf", "oneOf")
 # The keywords with a schema or a list of them, and those with schemas by name.
 NESTING = (*COMBINATORS, "items", "prefixItems", "additionalItems", "additionalProperties")
-NAMING = ("properties", "patternProperties", "$defs", "definitions")
+NAMING = ("properties", "patternProperties", *DEFINITIONS)
+# By the first character of a value in JSON. Any other begins a number.
+TYPE_OF = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+
+
+def type_of(value: str) -> str:
+    """Returns the type of a value that is written in JSON."""
+    return TYPE_OF.get(value[0], "number")
 
 
 def listed(node: Json, key: str) -> list[Any]:

@@ -1,31 +1,14 @@
 """What a worker process does: it builds grammars and computes masks."""
 
-import signal
 import time
 from functools import lru_cache
 
-import msgspec
 from llguidance import LLMatcher
 
 from pipeline.errors import RequestError, StartupError
 from pipeline.grammars.build import build_grammar
 from pipeline.grammars.matchers import GrammarCompiler
-from pipeline.grammars.protocol import (
-    Advance,
-    Channel,
-    Check,
-    Checked,
-    Close,
-    Failed,
-    Invalid,
-    Job,
-    Mask,
-    Open,
-    Reply,
-    wait,
-)
-
-CPU_SECONDS = 5.0  # for one job
+from pipeline.grammars.protocol import Advance, Check, Checked, Failed, Invalid, Mask, Open
 
 
 class Worker:
@@ -34,19 +17,10 @@ class Worker:
         self._compile = lru_cache(maxsize=1)(matchers.compile)
         self._open: dict[str, tuple[LLMatcher, int]] = {}  # each with the client's stop ids as bits
 
-    def serve(self, channel: Channel) -> None:
-        decoder: msgspec.msgpack.Decoder[Job | Close] = msgspec.msgpack.Decoder(Job | Close)
-        while not channel.closed:
-            wait([channel], None)
-            for message in map(decoder.decode, channel.receive()):
-                if isinstance(message, Close):
-                    self._open.pop(message.id, None)
-                else:
-                    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # SIGPROF ends the process
-                    channel.send(self.answer(message))
-                    channel.flush()
+    def close(self, id: str) -> None:
+        self._open.pop(id, None)
 
-    def answer(self, job: Job) -> Reply:
+    def answer(self, job: Check | Open | Advance) -> Checked | Mask | Invalid | Failed:
         try:
             match job:
                 case Check(id):

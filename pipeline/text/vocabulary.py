@@ -1,7 +1,7 @@
 """The bytes that each token stands for, from tokenizer.json."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,13 @@ from msgspec import Struct
 
 from pipeline.checkpoint.files import read_json
 from pipeline.errors import StartupError
+
+# Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards, in order.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary(NamedTuple):
@@ -54,7 +61,6 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     file = read_json(folder / "tokenizer.json", _TokenizerFile)
     decoder = file.decoder or {"type": "missing"}
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
-    to_bytes: Callable[[str], bytes]
     if steps.keys() == {"ByteLevel"}:
         to_bytes, pads_text = _from_byte_level, False
     elif steps and steps.keys() <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
@@ -79,21 +85,11 @@ def _strips_first_space(steps: dict[str, Any]) -> bool:
     return bool(steps.get("Strip", {}).get("start"))
 
 
-# Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards, in order.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
-}
-
-
 def _from_byte_level(text: str) -> bytes:
     try:
         return bytes(map(_BYTE_OF.__getitem__, text))
     except KeyError:  # an added token, written as plain text
         return text.encode()
-
-
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def _from_sentencepiece(text: str) -> bytes:

@@ -14,13 +14,7 @@ from pipeline.planning.model_info import ModelInfo
 class GrammarChecks:
     def __init__(self, model: ModelInfo) -> None:
         self._client = GrammarClient(model)
-        self._open: dict[str, tuple[Check, Tokenized]] = {}
-
-    def ids(self) -> list[str]:
-        return list(self._open)
-
-    def __len__(self) -> int:
-        return len(self._open)
+        self.pending: dict[str, tuple[Check, Tokenized]] = {}
 
     def start(self, job: Tokenize, done: Tokenized) -> bool:
         """Returns False if the request needs no grammar."""
@@ -32,7 +26,7 @@ class GrammarChecks:
         return True
 
     def cancel(self, id: str) -> None:
-        if self._open.pop(id, None):
+        if self.pending.pop(id, None):
             self._client.close(id)
 
     def finished(self, seconds: float) -> Iterator[Tokenized | Refused]:
@@ -43,7 +37,7 @@ class GrammarChecks:
                 yield answer
 
     def _answer(self, reply: Reply) -> Tokenized | Refused | None:
-        check, done = self._open[reply.id]
+        check, done = self.pending[reply.id]
         match reply:
             case Checked(_, grammar):
                 return structs.replace(done, grammar=grammar)
@@ -61,5 +55,5 @@ class GrammarChecks:
         return None
 
     def _send(self, check: Check, done: Tokenized) -> None:
-        self._open[check.id] = check, done
+        self.pending[check.id] = check, done
         self._client.send(check)

@@ -5,11 +5,12 @@ Each step applies only where probing showed that the template would drop, move o
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 
+from pipeline.grammars.subschemas import Json
 from pipeline.text.chat_format import CallSyntax
 from pipeline.tokenizer_proc.encoder import secret_digits
-from pipeline.tokenizer_proc.probing import Json, Support, as_parts
+from pipeline.tokenizer_proc.probing import Support, as_parts
 
 # Stands for no text while the template runs, for those that refuse an empty message.
 BLANK = secret_digits()
@@ -24,7 +25,7 @@ def fit_turns(messages: list[Json], support: Support, reply: bool) -> list[Json]
     """
     messages = _join_neighbours(_place_system_messages(messages, support), support)
     no_user = not support.no_user and all(each["role"] != "user" for each in messages)
-    start = next((n for n, each in enumerate(messages) if not is_system(each)), len(messages))
+    start = _count_leading_system(messages)
     turns = messages[:start]
     first = messages[start]["role"] if start < len(messages) else None
     if no_user or (first in ("assistant", "tool") and not support.assistant_first):
@@ -47,20 +48,21 @@ def is_system(message: Json) -> bool:
     return message["role"] in ("system", "developer")
 
 
+def _count_leading_system(messages: list[Json]) -> int:
+    return len(list(takewhile(is_system, messages)))
+
+
 def _place_system_messages(messages: list[Json], support: Support) -> list[Json]:
     """Those at the start become one, and later ones the user's, where they stand."""
-    leading = True
-    for message in messages:
-        if not is_system(message):
-            leading = False
-        elif not leading and not support.later_system:
+    count = _count_leading_system(messages)
+    for index, message in enumerate(messages):
+        if is_system(message) and index >= count and not support.later_system:
             message["role"] = "user"
-        elif not support.developer:  # OpenAI's newer name for the system role
+        elif is_system(message) and not support.developer:  # OpenAI's newer name for `system`
             message["role"] = "system"
-    if support.several_systems:
-        return messages
-    count = next((n for n, each in enumerate(messages) if not is_system(each)), len(messages))
-    return [_joined(messages[:count]), *messages[count:]] if count > 1 else messages
+    if count > 1 and not support.several_systems:
+        return [_joined(messages[:count]), *messages[count:]]
+    return messages
 
 
 def _keep_system_message(turns: list[Json], support: Support) -> None:
@@ -142,7 +144,8 @@ class Contents:
             if self._calls.opening:
                 function = turn["tool_calls"][0]["function"]
                 function["name"] = f"{TEXT_HERE}{len(self._texts):08}{function['name']}"
-                self._texts.append(turn["content"] + "\n" * (self._calls.separator == "\n"))
+                gap = "\n" if self._calls.separator == "\n" else ""
+                self._texts.append(turn["content"] + gap)
             else:  # a call is a whole reply, so the text is a reply of its own
                 yield {key: value for key, value in turn.items() if key != "tool_calls"}
                 turn.pop("reasoning_content", None)

@@ -9,6 +9,7 @@ split in one pass, as usual.
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -26,9 +27,7 @@ CUT_SLACK = 256
 class Encoder:
     """Threads can share one. It encodes in batches of one, since only those release the GIL."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, markers: Collection[str] = (), template_text: str = ""
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str], template_text: str) -> None:
         """The control tokens are the special ones, `markers`, and tags in `template_text`."""
         self._tokenizer = tokenizer
         self._longest_token = max(64, *(len(token.encode()) for token in tokenizer.get_vocab()))
@@ -42,16 +41,16 @@ class Encoder:
         }
         # The aliases have a secret of their own, since a template could give a stand-in away.
         secret, other = secret_digits(), secret_digits()
-        self._stand_ins: dict[str, str] = {
-            text: f"{secret}{id:08}" for text, id in controls.items()
-        }
+        stand_ins = {text: f"{secret}{id:08}" for text, id in controls.items()}
         self._nothing = f"{secret}{'9' * 8}"  # the stand-in for no text
         aliases = {text: f"{other}{id:08}" for text, id in controls.items()}
-        self._swaps = aliases | {stand_in: text for text, stand_in in self._stand_ins.items()}
+        self._swaps = aliases | {stand_in: text for text, stand_in in stand_ins.items()}
 
-        renamed = {
-            id: _renamed(token, aliases[token.content]) if token.content in aliases else token
-            for id, token in added.items()
+        renamed = added | {
+            id: AddedToken(
+                aliases[text], lstrip=added[id].lstrip, rstrip=added[id].rstrip, normalized=False
+            )
+            for text, id in controls.items()
         }
         self._aliased = Tokenizer(tokenizer.model)  # shares the vocabulary's memory
         self._aliased.normalizer = tokenizer.normalizer
@@ -62,6 +61,7 @@ class Encoder:
         }
 
         self._control = re.compile(_any_of(controls) if controls else "(?!)")
+        self._shield_text = partial(self._control.sub, lambda match: stand_ins[match[0]])
         self._stand_in = re.compile(rf"{secret}[0-9]{{8}}")
         self._either = re.compile(f"{self._stand_in.pattern}|{self._control.pattern}")
 
@@ -93,14 +93,9 @@ class Encoder:
         kept = text[: encoding.offsets[tokens][0]] if count > tokens else prefix
         return kept, str(count) if len(prefix) == len(text) else f"over {count - CUT_SLACK}"
 
-    def token_id(self, text: str) -> int | None:
-        id: int | None = self._tokenizer.token_to_id(text)
-        return id
-
     def decode(self, ids: list[int]) -> str:
         """The text of these ids. One past the vocabulary has none."""
-        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
-        return text
+        return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
 
     def check_size(self, size: int, limit: int, param: str = "messages") -> None:
         """Refuses a text that cannot fit, before any work that grows with its size."""
@@ -113,7 +108,7 @@ class Encoder:
         With `names`, its keys are shielded as names.
         """
         if isinstance(value, str):
-            return self._control.sub(self._stand_in_for, value)
+            return self._shield_text(value)
         if isinstance(value, list):
             return [self.shield(item, names) for item in value]
         if isinstance(value, dict):
@@ -123,13 +118,10 @@ class Encoder:
 
     def shield_name(self, name: str) -> str:
         """Shields a name that a template may put in angle brackets, as in <parameter=NAME>."""
-        name = self._control.sub(self._stand_in_for, name)
+        name = self._shield_text(name)
         if self._control.match(f"<{name}"):
             name = self._nothing + name
         return name + self._nothing if self._control.search(f"<{name}>") else name
-
-    def _stand_in_for(self, control: re.Match[str]) -> str:
-        return self._stand_ins[control[0]]
 
 
 def secret_digits() -> str:
@@ -153,8 +145,7 @@ def _encode(
         if len(encoding) >= limit + (0 if whole else CUT_SLACK):
             count = len(encoding) if whole else f"over {len(encoding) - CUT_SLACK}"
             raise context_overflow(limit, f"the prompt is too long: {count} tokens", param)
-    ids: list[int] = encoding.ids
-    return ids
+    return encoding.ids
 
 
 def _max_characters(tokens: int) -> int:
@@ -183,7 +174,3 @@ def _any_of(texts: Iterable[str]) -> str:
         for first, group in groupby(sorted(texts, reverse=True), lambda text: text[:1])
     ]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
-
-
-def _renamed(token: AddedToken, content: str) -> AddedToken:
-    return AddedToken(content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)

@@ -6,7 +6,6 @@ import msgspec
 
 from pipeline.errors import MAX_REPLY_BYTES, reply_too_large
 from pipeline.messages.tokenize import Chat, Ids, Questions, Texts, Tokenize, Tokenized
-from pipeline.planning.model_info import ModelInfo
 from pipeline.tokenizer_proc.prompts import Prompts
 from pipeline.tokenizer_proc.questions import encode_questions
 
@@ -15,36 +14,32 @@ IDS_PER_STEP = 8192
 Steps = Generator[None, None, None]
 
 
-class Jobs:
-    def __init__(self, model: ModelInfo) -> None:
-        self._prompts = Prompts(model)
+def run_job(builder: Prompts, job: Tokenize, done: Tokenized) -> Steps:
+    """Fills in `done`, except for its grammar, or raises RequestError."""
+    encoder, limit = builder.encoder, job.max_model_len
+    match job.prompts:
+        case Chat():
+            prompt, done.reasoning = builder.encode(job.prompts, limit)
+            done.prompts.append(prompt)
+            done.reasoning_end = builder.reasoning_end
+        case Texts(texts, add_special_tokens):
+            for text in texts:
+                if done.prompts:
+                    yield
+                done.prompts.append(encoder.encode_prompt(text, limit, add_special_tokens))
+        case Questions():
+            yield from encode_questions(builder, job.prompts, limit, done)
+        case Ids(ids):
+            if len(ids) > IDS_PER_STEP:
+                yield from _check_text_size(builder, ids)
+            done.text = encoder.decode(ids)
 
-    def steps(self, job: Tokenize, done: Tokenized) -> Steps:
-        """Fills in `done`, except for its grammar, or raises RequestError."""
-        encoder, limit = self._prompts.encoder, job.max_model_len
-        match job.prompts:
-            case Chat():
-                prompt, done.reasoning = self._prompts.encode(job.prompts, limit)
-                done.prompts.append(prompt)
-                done.reasoning_end = self._prompts.reasoning_end
-            case Texts(texts, add_special_tokens):
-                for text in texts:
-                    if done.prompts:
-                        yield
-                    done.prompts.append(encoder.encode_prompt(text, limit, add_special_tokens))
-            case Questions() as asked:
-                yield from encode_questions(self._prompts, asked, limit, done)
-            case Ids(ids):
-                if len(ids) > IDS_PER_STEP:
-                    yield from self._check_text_size(ids)
-                done.text = encoder.decode(ids)
 
-    def _check_text_size(self, ids: list[int]) -> Steps:
-        """The pieces give only the size, since a character can span two of them."""
-        size = 0
-        for start in range(0, len(ids), IDS_PER_STEP):
-            piece = self._prompts.encoder.decode(ids[start : start + IDS_PER_STEP])
-            size += len(msgspec.json.encode(piece))
-            if size > MAX_REPLY_BYTES:
-                raise reply_too_large()
-            yield
+def _check_text_size(builder: Prompts, ids: list[int]) -> Steps:
+    """The pieces give only the size, since a character can span two of them."""
+    size = 0
+    for start in range(0, len(ids), IDS_PER_STEP):
+        size += len(msgspec.json.encode(builder.encoder.decode(ids[start : start + IDS_PER_STEP])))
+        if size > MAX_REPLY_BYTES:
+            raise reply_too_large()
+        yield

@@ -10,10 +10,10 @@ from tokenizers import AddedToken, Tokenizer
 
 from pipeline.checkpoint.files import read_text
 from pipeline.errors import StartupError
-from pipeline.text.tokenizer_config import read_special_tokens, read_tokenizer_config
+from pipeline.text.tokenizer_config import read_tokenizer_config
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, special_tokens: dict[str, str]) -> Tokenizer:
     """The folder's tokenizer, with no truncation or padding."""
     source = read_text(path := folder / "tokenizer.json")
     try:
@@ -28,6 +28,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     tokenizer.add_tokens([AddedToken(**fields) for _, fields in declared])
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    named = dict.fromkeys(read_special_tokens(folder).values())
+    named = dict.fromkeys(special_tokens.values())
     tokenizer.add_special_tokens([text for text in named if text not in added])
     return tokenizer

@@ -1,14 +1,12 @@
 """Finds which shapes of chat a template renders rightly, by rendering a small one of each."""
 
 import re
-from typing import Any
 
 from msgspec import Struct
 
 from pipeline.errors import RequestError
+from pipeline.grammars.subschemas import Json
 from pipeline.tokenizer_proc.template import ChatTemplate
-
-Json = dict[str, Any]
 
 
 class Support(Struct, frozen=True, kw_only=True):

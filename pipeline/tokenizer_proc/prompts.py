@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from pipeline.errors import RequestError
+from pipeline.grammars.subschemas import Json
 from pipeline.messages.base import Reasoning
 from pipeline.messages.tokenize import Chat
 from pipeline.planning.model_info import ModelInfo
@@ -14,7 +15,7 @@ from pipeline.telemetry.spans import recorder
 from pipeline.tokenizer_proc.conversation import Contents, fit_turns
 from pipeline.tokenizer_proc.encoder import Encoder, secret_digits
 from pipeline.tokenizer_proc.loading import load_tokenizer
-from pipeline.tokenizer_proc.probing import Json, Support, probe
+from pipeline.tokenizer_proc.probing import Support, probe
 from pipeline.tokenizer_proc.template import ChatTemplate
 from pipeline.tokenizer_proc.tool_history import explain_tools, fit_calls, shield_message
 from pipeline.tokenizer_proc.tool_schemas import simplify_tool
@@ -30,10 +31,9 @@ class Prompts:
         self.chat_format = model.chat_format
         self._templates = _load_templates(model)
         written = "".join(t.source + support.sample for t, support in self._templates.values())
-        self.encoder = Encoder(
-            load_tokenizer(Path(model.folder)), model.chat_format.tokens, written
-        )
-        declared = self.encoder.token_id(model.special_tokens.get("eos_token", ""))
+        tokenizer = load_tokenizer(Path(model.folder), model.special_tokens)
+        self.encoder = Encoder(tokenizer, model.chat_format.tokens, written)
+        declared = tokenizer.token_to_id(model.special_tokens.get("eos_token", ""))
         self.end_token = min(model.eos_token_ids, default=0) if declared is None else declared
         closing = self.chat_format.thinking[1] if self.chat_format.thinking else ""
         self.reasoning_end = self.encoder.encode_chat(closing, limit=100)

@@ -18,10 +18,10 @@ from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 from pipeline.planning.model_info import ModelInfo
 from pipeline.storage.in_flight import InFlightRecord
 from pipeline.tokenizer_proc.checks import GrammarChecks
-from pipeline.tokenizer_proc.jobs import Jobs, Steps
+from pipeline.tokenizer_proc.jobs import Steps, run_job
+from pipeline.tokenizer_proc.prompts import Prompts
 
 log = logging.getLogger(__name__)
-
 
 # In bytes. The loop works on the smallest jobs itself, and each larger class has a thread.
 SIZE_CLASSES = (16 << 10, 128 << 10, 1 << 20)
@@ -57,7 +57,7 @@ class Tokenizer(Stage[ToTokenizer]):
     """Works a prompt at a time in each class of sizes, and within one, tenants take turns."""
 
     def __init__(self, model: ModelInfo, in_flight_record: InFlightRecord) -> None:
-        self._jobs = Jobs(model)
+        self._builder = Prompts(model)
         self._checks = GrammarChecks(model)
         self._in_flight_record = in_flight_record
         self._open: dict[str, _Job] = {}
@@ -67,22 +67,22 @@ class Tokenizer(Stage[ToTokenizer]):
 
     @property
     def busy(self) -> bool:
-        return bool(self._queues or self._running or self._checks)
+        return bool(self._queues or self._running or self._checks.pending)
 
     def stats(self) -> dict[str, int]:
-        return {"waiting": len(self._open) + len(self._checks)}
+        return {"waiting": len(self._open) + len(self._checks.pending)}
 
     def handle(self, message: ToTokenizer) -> Outgoing:
         match message:
             case Tokenize(id):
                 done = Tokenized(id)
-                self._open[id] = _Job(message, self._jobs.steps(message, done), done)
+                self._open[id] = _Job(message, run_job(self._builder, message, done), done)
                 self._enqueue(message)
             case Abort(id):
                 self._open.pop(id, None)
                 self._checks.cancel(id)
             case ProcessReplaced(_, dead):
-                for id in [*self._open, *self._checks.ids()]:
+                for id in [*self._open, *self._checks.pending]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
         return ()
@@ -95,7 +95,7 @@ class Tokenizer(Stage[ToTokenizer]):
         if self._running:
             yield from self._collect(patience)
             patience = 0.0
-        if self._checks:
+        if self._checks.pending:
             for reply in self._checks.finished(patience):
                 yield frontend_of(reply.id), reply
 

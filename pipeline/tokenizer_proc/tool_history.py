@@ -8,10 +8,10 @@ from itertools import groupby
 
 import msgspec
 
-from pipeline.text.chat_format import SYNTAX
+from pipeline.grammars.subschemas import Json
 from pipeline.tokenizer_proc.conversation import is_system
 from pipeline.tokenizer_proc.encoder import Encoder
-from pipeline.tokenizer_proc.probing import Json, Support
+from pipeline.tokenizer_proc.probing import Support
 
 INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -23,6 +23,7 @@ To call one, write:
 Its result comes back in <tool_response> tags."""
 NO_RESULT = "(no result)"
 _MISSING = {"role": "tool", "content": NO_RESULT}
+_dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def shield_message(message: Json, encoder: Encoder, support: Support) -> Json:
@@ -162,13 +163,8 @@ def explain_tools(messages: list[Json], functions: list[Json]) -> None:
 
 
 def _written_call(call: Json) -> str:
-    syntax = SYNTAX["generic"]
-    return f"{syntax.opening}\n{_dump(call['function'])}\n{syntax.closing}"
+    return f"<tool_call>\n{_dump(call['function'])}\n</tool_call>"
 
 
 def _written_result(result: Json) -> str:
     return f"<tool_response>\n{result['content']}\n</tool_response>"
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -6,22 +6,18 @@ value goes into its description, as JSON.
 
 import json
 from typing import Any
-from urllib.parse import unquote
 
-Json = dict[str, Any]
+from pipeline.grammars.subschemas import DEFINITIONS, Json, References, type_of
 
-DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = {"title", "$schema", "$id", "$comment"}  # they say nothing about a valid value
 # References can multiply a schema's size, so their expansion ends here.
 MAX_GROWTH, MAX_DEPTH = 4, 32
-TYPE_NAMES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
+# The keywords that any template writes, each with the type that its own value must have.
+WRITTEN: Json = {"type": str, "nullable": object, "description": str, "additionalProperties": bool}
+WRITTEN_FOR_TYPE: dict[str, Json] = {
+    "string": {"enum": list},
+    "array": {"items": dict},
+    "object": {"properties": dict, "required": list},
 }
 
 
@@ -40,7 +36,7 @@ def simplify_tool(function: Json) -> Json:
 class _Expander:
     def __init__(self, root: Json) -> None:
         self.incomplete = False  # some reference is left, so the model needs the definitions
-        self._root = root
+        self._references = References(root)
         self._room = MAX_GROWTH * len(json.dumps(root))
 
     def expand(self, node: Any, within: tuple[str, ...], depth: int = 0) -> Any:
@@ -52,21 +48,13 @@ class _Expander:
         own = {key: self.expand(value, within, depth + 1) for key, value in node.items()}
         if not isinstance(reference := node.get("$ref"), str):
             return own
-        target = self._find(reference)
+        if not isinstance(target := self._references.target(node), dict):
+            target = None
         if target is None or reference in within or depth > MAX_DEPTH or not self._fits(target):
             self.incomplete = True
             return {"type": target["type"]} | own if target and "type" in target else own
         del own["$ref"]
         return _merged(self.expand(target, (*within, reference), depth + 1), own)
-
-    def _find(self, reference: str) -> Json | None:
-        node: Any = self._root if reference.partition("/")[0] == "#" else None
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(node, list):
-                node = {str(index): each for index, each in enumerate(node[:MAX_DEPTH])}
-            node = node.get(key) if isinstance(node, dict) else None
-        return node if isinstance(node, dict) else None
 
     def _fits(self, target: Json) -> bool:
         if self._room > 0:
@@ -101,24 +89,16 @@ def _simplify(schema: object) -> Json:
     kind = node["type"] = " | ".join(names) or "any"
     if kind == "string" and "const" in node and "enum" not in node:
         node["enum"] = [node.pop("const")]
+    if kind == "object":
+        node.setdefault("properties", {})
 
-    shown = {"type", "nullable", *ANNOTATIONS}
-    if kind == "string" and isinstance(node.get("enum"), list):
-        shown.add("enum")
-    if kind == "array" and isinstance(node.get("items"), dict):
-        node["items"] = node["items"] and _simplify(node["items"])
-        shown.add("items")
-    if kind == "object" and isinstance(node.setdefault("properties", {}), dict):
-        node["properties"] = {key: _simplify(each) for key, each in node["properties"].items()}
-        shown.add("properties")
-    if kind == "object" and isinstance(node.get("required"), list):
-        shown.add("required")
-    if isinstance(node.get("additionalProperties"), bool):
-        shown.add("additionalProperties")
-    if isinstance(node.get("description"), str):
-        shown.add("description")
-    simple = {key: value for key, value in node.items() if key in shown}
-    if rest := {key: value for key, value in node.items() if key not in shown}:
+    written = WRITTEN | WRITTEN_FOR_TYPE.get(kind, {}) | dict.fromkeys(ANNOTATIONS, object)
+    simple: Json = {k: v for k, v in node.items() if isinstance(v, written.get(k, ()))}
+    if simple.get("items"):
+        simple["items"] = _simplify(simple["items"])
+    if "properties" in simple:
+        simple["properties"] = {key: _simplify(each) for key, each in simple["properties"].items()}
+    if rest := {key: value for key, value in node.items() if key not in simple}:
         note = f"JSON Schema: {json.dumps(rest, ensure_ascii=False)}"
         simple["description"] = f"{simple.get('description', '')} {note}".lstrip()
     return simple
@@ -149,7 +129,7 @@ def _type_names(node: Json) -> list[str]:
     elif isinstance(options := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
         names = [name for each in options if isinstance(each, dict) for name in _type_names(each)]
     elif isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
-        names = [TYPE_NAMES[type(value)] for value in values]
+        names = ["integer" if type(each) is int else type_of(json.dumps(each)) for each in values]
     else:
-        names = ["object"] * ("properties" in node) or ["array"] * ("items" in node)
+        names = ["object"] if "properties" in node else ["array"] if "items" in node else []
     return list(dict.fromkeys(names))

@@ -5,24 +5,20 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from pipeline.detok_proc.detokenizer import Detokenizer
-from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList, StopStrings
-from pipeline.detok_proc.text import TextStream
 from pipeline.messages.outputs import Delta, Deltas, NewSequence, Output, Part, StepOutput
 from pipeline.messages.requests import TextOptions
 from pipeline.storage.in_flight import InFlightRecord
 from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary, read_vocabulary
+from tests.support.text.parsing import make_stream
 
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, names={})
 
 
 def pieces_of(vocabulary, tokens, **options):
     """The text of each token, up to the finish, and the finish reason."""
-    stream, texts = (
-        TextStream(vocabulary, Symbols(ChatFormat(), vocabulary), TextOptions(**options)),
-        [],
-    )
+    stream, texts = (make_stream(vocabulary, ChatFormat(), TextOptions(**options)), [])
     for index, token in enumerate(tokens, 1):
         parts, finish = stream.push(token, "length" if index == len(tokens) else None)
         texts.append("".join(part.text for part in parts))
@@ -119,7 +115,7 @@ def test_stops_at_the_edges(text, options, expected):
 
 
 def test_a_stop_token_counts_and_has_no_text():
-    stream = TextStream(BYTES, Symbols(ChatFormat(), BYTES), TextOptions(stop=["ab"]))
+    stream = make_stream(BYTES, ChatFormat(), TextOptions(stop=["ab"]))
     assert [stream.push(97, None), stream.push(98, "stop")] == [
         ([], None),
         ([Part("text", "a")], "stop"),

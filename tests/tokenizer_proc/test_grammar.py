@@ -12,8 +12,6 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from pipeline.detok_proc.parsing.symbols import Symbols
-from pipeline.detok_proc.text import TextStream
 from pipeline.frontend.api.openai.requests import ChatBody
 from pipeline.frontend.http.parsing import parse
 from pipeline.frontend.requests.submits import make_submits
@@ -26,6 +24,7 @@ from pipeline.text.chat_format import detect_chat_format
 from pipeline.text.vocabulary import read_vocabulary
 from tests.support.server import HI
 from tests.support.text.chat_formats import CLOCK, FORMATS, TOOLS, WEATHER
+from tests.support.text.parsing import make_stream
 from tests.support.text.tokenizer import answer, load_model, make_stage
 
 PERSON = {
@@ -64,9 +63,7 @@ class Family:
         """The parts of a random reply that the grammar allows."""
         matcher = self.matchers.compile(submit.task.sampling.grammar)
         options = msgspec.msgpack.decode(submit.text_options, type=TextOptions)
-        stream = TextStream(
-            self.vocabulary, Symbols(self.model.chat_format, self.vocabulary), options
-        )
+        stream = make_stream(self.vocabulary, self.model.chat_format, options)
         parts, finish = [], None
         while not finish:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)

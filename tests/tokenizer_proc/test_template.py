@@ -6,8 +6,6 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pipeline.detok_proc.parsing.reply import Symbols
-from pipeline.detok_proc.text import TextStream
 from pipeline.errors import RequestError, StartupError
 from pipeline.messages.outputs import merge_parts
 from pipeline.messages.requests import Parsing, TextOptions
@@ -19,6 +17,7 @@ from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
 from tests.support.oracle import load_oracle_tokenizer
 from tests.support.text.habits import template
+from tests.support.text.parsing import make_stream
 from tests.support.text.tokenizer import load_model
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -125,7 +124,7 @@ def test_the_tokens_that_end_reasoning_do_so_in_a_reply(folder, markers, are_tok
     assert (ending == [tokenizer.token_to_id(markers[1])]) == are_tokens
     vocabulary = read_vocabulary(folder, model.architecture.vocab_size)
     options = TextOptions(parsing=Parsing("open"))
-    stream, parts = TextStream(vocabulary, Symbols(model.chat_format, vocabulary), options), []
+    stream, parts = make_stream(vocabulary, model.chat_format, options), []
     for token in [tokenizer.token_to_id("a"), *ending, tokenizer.token_to_id("b")]:
         parts += stream.push(token, None)[0]
     kinds = [(part.kind, part.text) for part in merge_parts(parts)]

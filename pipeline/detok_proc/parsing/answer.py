@@ -44,11 +44,13 @@ class AnswerParser:
         self._unmarked = not symbols.chat_format.calls.opening  # whether a call needs no marker
         # What can begin a call anywhere in the text, and what only at its start. A grammar knows
         # only the exact format, and so would not hold a call that began in another way.
-        anywhere, at_start = [symbols.opening], ["{"] * self._unmarked
+        anywhere, at_start = [symbols.opening], ["{"] if self._unmarked else []
         if not (options.strict or options.formatted):
-            anywhere += [FUNCTION] * (symbols.chat_format.family in ("qwen-xml", "llama"))
-            anywhere += ["{"] * (self._unmarked and in_reasoning)
-            at_start += [FENCE, "[" * self._unmarked]
+            if symbols.chat_format.family in ("qwen-xml", "llama"):
+                anywhere.append(FUNCTION)
+            if self._unmarked and in_reasoning:
+                anywhere.append("{")
+            at_start += [FENCE, "["] if self._unmarked else [FENCE]
         self._at_start = (*anywhere, *at_start)
         self._anywhere = () if options.formatted else tuple(filter(None, anywhere))
         self._reading = self._answer() if options.tools else None

@@ -147,11 +147,8 @@ class CallReader:
         tools = self._options.tools
         # Only GLM calls by a bare name. Others are likelier to say "<tool_call> and </tool_call>".
         is_glms = symbols.chat_format.family == "glm" and name[:1].isalpha() and " " not in space
-        if (
-            following
-            and following == symbols.closing
-            and not (prefixed or is_glms or name in tools)
-        ):
+        may_be_bare = prefixed or is_glms or name in tools
+        if following and following == symbols.closing and not may_be_bare:
             raise NotACallError
         if name and following:
             self._begin(name)

@@ -121,14 +121,6 @@ class Reader:
         return text
 
 
-def read_whole(text: str, parse: Callable[[Reader], Reading[object]]) -> bool:
-    """Runs a parser on a whole text, and returns whether it read all of it."""
-    reader = Reader()
-    reader.feed(text, last=True, cut=False)
-    next(parse(reader), None)
-    return not reader.has_unread
-
-
 @cache
 def _without_initials(markers: tuple[str, ...]) -> re.Pattern[str]:
     initials = re.escape("".join(marker[:1] for marker in markers))

@@ -1,6 +1,6 @@
 """A model's markers, as the parser sees them."""
 
-from pipeline.text.chat_format import GEMMA_QUOTE, LLAMA_CALL, MARKERS, ChatFormat
+from pipeline.text.chat_format import GEMMA_QUOTE, LLAMA_CALL, ChatFormat
 from pipeline.text.vocabulary import Vocabulary
 
 
@@ -9,9 +9,7 @@ class Symbols:
 
     def __init__(self, chat_format: ChatFormat, vocabulary: Vocabulary) -> None:
         self.chat_format = chat_format
-        ids = {
-            name: id for name, id in chat_format.tokens.items() if name in (*MARKERS, LLAMA_CALL)
-        }
+        ids = chat_format.tokens
         self.of_token = {id: chr(0xD800 + n) for n, id in enumerate(ids.values())}
         # For str.translate. A special token has no text, but in an argument it keeps its name.
         self.names = {ord(self.of_token[id]): name for name, id in ids.items()}

@@ -5,10 +5,11 @@ A string has no quotes there, so only the tool's schema tells 7 from "7".
 
 import re
 
-from pipeline.detok_proc.parsing.parameters import Parameters, type_of
+from pipeline.detok_proc.parsing.parameters import Parameters
 from pipeline.detok_proc.parsing.reader import SPACE, Reader, Reading, Write
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.parsing.values import CONSTANTS, BrokenCallError, escape, to_json
+from pipeline.grammars.subschemas import type_of
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
@@ -40,7 +41,7 @@ class TagReader:
         while key is not None:
             if key in self._seen:
                 raise BrokenCallError
-            self._write(f'{", " * bool(self._seen)}"{escape(key, self._symbols)}": ')
+            self._write(f'{", " if self._seen else ""}"{escape(key, self._symbols)}": ')
             self._seen.add(key)
             key = (yield from self._value(key)) or (yield from self._key())
         if not (yield from reader.sees_any(self._endings)):  # more arguments could have come

@@ -7,9 +7,10 @@ converted. Whatever could have two meanings raises BrokenCallError.
 import json
 import re
 
-from pipeline.detok_proc.parsing.parameters import TYPES, Parameters, type_of
-from pipeline.detok_proc.parsing.reader import SPACE, Reader, Reading, Write, read_whole
+from pipeline.detok_proc.parsing.parameters import TYPES, Parameters
+from pipeline.detok_proc.parsing.reader import SPACE, Reader, Reading, Write
 from pipeline.detok_proc.parsing.symbols import Symbols
+from pipeline.grammars.subschemas import type_of
 
 MAX_DEPTH = 100  # so that the call fits in a later request, whose depth has a limit
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -192,10 +193,10 @@ def escape(text: str, symbols: Symbols) -> str:
 def to_json(text: str, symbols: Symbols) -> str | None:
     """Returns a whole text as JSON, or None unless it is one value."""
     pieces: list[str] = []
+    reader = Reader()
+    reader.feed(text.strip(), last=True, cut=False)
     try:
-        whole = read_whole(
-            text.strip(), lambda reader: ValueReader(reader, symbols).value(pieces.append)
-        )
+        next(ValueReader(reader, symbols).value(pieces.append), None)
     except BrokenCallError:
         return None
-    return "".join(pieces) if whole else None
+    return None if reader.has_unread else "".join(pieces)

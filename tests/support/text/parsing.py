@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 from pipeline.detok_proc.parsing.symbols import Symbols
+from pipeline.detok_proc.stop_strings import StopList
 from pipeline.detok_proc.text import TextStream
 from pipeline.messages.outputs import merge_parts
 from pipeline.messages.requests import Parsing, TextOptions
@@ -32,6 +33,10 @@ TYPED = {
 DEFAULTS = {"reasoning": "possible", "tools": ["f", "g", "h"], "schemas": {"h": json.dumps(TYPED)}}
 
 
+def make_stream(vocabulary, chat_format, options):
+    return TextStream(vocabulary, Symbols(chat_format, vocabulary), options, StopList(options.stop))
+
+
 @cache
 def symbols(family, as_tokens):
     thinking = THINKING.get(family, ("<think>", "</think>"))
@@ -49,7 +54,8 @@ class Reply:
         self.stream = self.new_stream()
 
     def new_stream(self):
-        return TextStream(Vocabulary(self.pieces, False, {}), self.symbols, self.options)
+        vocabulary = Vocabulary(self.pieces, False, {})
+        return TextStream(vocabulary, self.symbols, self.options, StopList(self.options.stop))
 
     def tokenize(self, text, size):
         tokens = []
