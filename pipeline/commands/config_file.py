@@ -1,34 +1,22 @@
-"""The config file: the flags as TOML keys, and a table for each model."""
+"""Reads the config file, which has the flags as TOML keys and a table for each model."""
 
 import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from msgspec import inspect
 
 from pipeline.checkpoint.files import read_edited
-from pipeline.commands.values import TYPES, convert, describe, nearest, split_list
-from pipeline.config import (
-    ACCESS_SETTINGS,
-    Config,
-    ModelEntry,
-    ModelSettings,
-    Name,
-    Settings,
-    flag_for,
-)
+from pipeline.commands.values import MODEL_TYPES, TYPES, convert, did_you_mean
+from pipeline.config import Config, ModelEntry, Settings, flag_for
 from pipeline.errors import StartupError
 
 FORMAT_VERSION = 1
 
-MODEL_TYPES = {name: TYPES[name] for name in ModelSettings.__struct_fields__}
-MODEL_TYPES |= {"aliases": tuple[Name, ...], "load_at_start": bool}
-del MODEL_TYPES["served_model_name"]  # the table's name and its aliases say that
 PATHS = ("api_key_file", "tls_cert", "tls_key", "artifact_dir", "fake_script")
 MAYBE_PATHS = ("model_dir", "chat_template")  # or a hub id, or a template's text
 
@@ -37,14 +25,14 @@ Values = dict[str, Any]
 
 @dataclass
 class Layers:
-    """A model's table beats the top level, which has the defaults for all models."""
+    """A config file's settings. A model's table overrides the top level."""
 
     top: Values = field(default_factory=dict)
     models: dict[str, Values] = field(default_factory=dict)
-    name: str | None = None  # the top level's model_dir as it was written, if that is relative
+    default_name: str | None = None  # the top level's model_dir as written, if it is relative
 
     def under(self, given: Values) -> Config:
-        """`given` are flags and variables, which beat both."""
+        """Returns the Config in which `given`, the flags and variables, override the file."""
         server = Settings(**self.top | given)
         no_keys = self.top.get("api_key") == () and not (server.api_key or server.api_key_file)
         if no_keys and server.host not in ("127.0.0.1", "::1", "localhost"):
@@ -53,20 +41,20 @@ class Layers:
                 "server; give it a key, or remove it"
             )
         if not self.models:
-            if self.name and "model_dir" not in given and not server.served_model_name:
-                server = msgspec.structs.replace(server, served_model_name=(self.name,))
+            if self.default_name and "model_dir" not in given and not server.served_model_name:
+                server = msgspec.structs.replace(server, served_model_name=(self.default_name,))
             return Config.of_one_model(server)
         for name in ("model_dir", "served_model_name"):
             if name in given and len(self.models) > 1:
                 raise StartupError(f"{flag_for(name)} cannot go with a file of several models")
         models = []
         for name, table in self.models.items():
-            own = dict(table)
-            own["served_model_name"] = name, *own.pop("aliases", ())
-            at_start = own.pop("load_at_start", True)
-            models.append(ModelEntry(Settings(**self.top | own | given), at_start))
+            values = self.top | table
+            values["served_model_name"] = name, *values.pop("aliases", ())
+            load_at_start = values.pop("load_at_start", True)
+            models.append(ModelEntry(Settings(**values | given), load_at_start))
             if not models[-1].settings.model_dir:
-                raise StartupError(f"{_table(name)} has no model_dir")
+                raise StartupError(f"{_table_header(name)} has no model_dir")
         return Config(server, tuple(models))
 
 
@@ -85,7 +73,7 @@ def read_file(path: str) -> Layers:
 
 
 def read_document(document: Mapping[str, Any], folder: str = "") -> Layers:
-    """Relative paths start at `folder`."""
+    """Checks and converts a parsed config file. Relative paths start at `folder`."""
     if (version := document.get("version")) != FORMAT_VERSION:
         found = "has no version" if version is None else f"has version {version!r}"
         raise StartupError(f"it {found}, and this server reads `version = {FORMAT_VERSION}`")
@@ -95,17 +83,17 @@ def read_document(document: Mapping[str, Any], folder: str = "") -> Layers:
     top = {key: value for key, value in document.items() if key not in ("models", "version")}
     if tables and "served_model_name" in top:
         raise StartupError("served_model_name cannot go with [models]: use aliases in each table")
-    layers, owners = Layers(_read_table(top, TYPES, "", folder)), set()
-    layers.name = (
-        top.get("model_dir") if layers.top.get("model_dir") != top.get("model_dir") else None
-    )
-    for name, table in ((str(name), table) for name, table in tables.items()):
-        own = layers.models[name] = _read_table(table, MODEL_TYPES, f" in {_table(name)}", folder)
-        for each in dict.fromkeys([name, *own.get("aliases", ())]):
-            if each in owners or not each or "\ufffd" in each:
-                fault = "is taken by another model" if each in owners else "is empty, or not UTF-8"
-                raise StartupError(f"the name {each!r} in {_table(name)} {fault}")
-            owners.add(each)
+    layers, taken = Layers(_read_table(top, TYPES, "", folder)), set()
+    if layers.top.get("model_dir") != top.get("model_dir"):
+        layers.default_name = top["model_dir"]
+    for key, table in tables.items():
+        where = f" in {_table_header(str(key))}"  # under Ray, a YAML key can be a number
+        values = layers.models[str(key)] = _read_table(table, MODEL_TYPES, where, folder)
+        for name in dict.fromkeys([str(key), *values.get("aliases", ())]):
+            if name in taken or not name or "\ufffd" in name:
+                fault = "is taken by another model" if name in taken else "is empty, or not UTF-8"
+                raise StartupError(f"the name {name!r}{where} {fault}")
+            taken.add(name)
     return layers
 
 
@@ -114,46 +102,33 @@ def _read_table(table: Mapping[str, Any], types: Values, where: str, folder: str
     for key, given in table.items():
         if key not in types:
             raise StartupError(f"unknown key {key!r}{where}; {_advice(key, given, types)}")
-        values[key] = value = _convert(key, given, types[key], where)
+        if "\\x00" in repr(given):
+            raise StartupError(f"{key}{where} has a NUL character")
+        if "\ufffd" in str(given):  # only here, so that a comment can be in any encoding
+            raise StartupError(f"{key}{where} is not UTF-8: save the file in that encoding")
+        shown = json.dumps(given, default=str, ensure_ascii=False)
+        values[key] = value = convert(key, given, types[key], key + where, shown)
         if value and key in PATHS + MAYBE_PATHS:
             path = os.path.join(folder, os.path.expanduser(value))
-            # A folder that is yet to be filled must not be taken for someone's model on the hub.
+            # A missing folder whose parent exists must not be mistaken for a hub id.
             start = os.path.join(folder, value.partition("/")[0]) if key == "model_dir" else path
             values[key] = path if key in PATHS or os.path.exists(start) else value
     return values
 
 
-def _advice(key: str, given: object, known: Collection[str]) -> str:
-    at_top = known is TYPES
+def _advice(key: str, given: object, known: Values) -> str:
     if key == "served_model_name":
         return "did you mean aliases?"
     if key in MODEL_TYPES:
         return "it belongs in a [models.NAME] table"
     if key in (*TYPES, "version"):
         return "it is for the whole server, so put it above the first table"
-    if isinstance(given, dict) and at_top:
+    if isinstance(given, dict) and known is TYPES:
         return "did you mean models? The server's own settings go above the first table"
     if isinstance(given, dict):
         return 'put a name with dots in quotes, such as [models."qwen-2.5"]'
-    return nearest(key.replace("-", "_"), {*known, *TYPES})
+    return did_you_mean(key.replace("-", "_"), {*known, *TYPES})
 
 
-def _convert(key: str, given: object, kind: Any, where: str) -> Any:
-    if "\\x00" in repr(given):
-        raise StartupError(f"{key}{where} has a NUL character")
-    if "\ufffd" in str(given):
-        raise StartupError(f"{key}{where} is not UTF-8: save the file in that encoding")
-    is_list = isinstance(describe(kind), inspect.VarTupleType) and key != "aliases"
-    value = split_list(key, given) if is_list and isinstance(given, str) else given
-    try:
-        return convert(key, value, kind)
-    except ValueError as error:
-        reason = str(error)
-    shown = "that" if key in ACCESS_SETTINGS else json.dumps(given, default=str, ensure_ascii=False)
-    if reason.startswith("Expected `str`") and isinstance(given, int | float):
-        reason += "; put it in quotes"
-    raise StartupError(f"{key}{where} cannot be {shown}: {reason}")
-
-
-def _table(name: str) -> str:
+def _table_header(name: str) -> str:
     return f"[models.{name if name.isidentifier() else json.dumps(name)}]"

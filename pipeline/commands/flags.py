@@ -1,4 +1,4 @@
-"""Flags, environment variables and a file become a Config."""
+"""Parses the flags, the environment variables and the config file into a Config."""
 
 import argparse
 import re
@@ -23,9 +23,11 @@ COMMANDS = {
     "compile": "Compile for Neuron ahead of time, with the flags that you serve with.",
     "doctor": "Check the Neuron SDK and cores, and say what of a model fits on each.",
 }
+OVERVIEW = "commands, each with its own --help:"
+OVERVIEW += "".join(f"\n  {name:<9}{about}" for name, about in COMMANDS.items())
 
-# For --help: each heading, and the setting with which it begins.
-GROUPS = {
+# The first setting under each heading of --help.
+HELP_GROUPS = {
     "model_dir": "the model",
     "max_model_len": "sizes and parallelism",
     "static_shapes": "static shapes and Neuron",
@@ -40,13 +42,15 @@ GROUPS = {
 
 
 class Command(NamedTuple):
+    """A parsed command line."""
+
     name: str
     config: Config
     self_test: bool
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises StartupError, and never repeats a stray value, which could be a key."""
+    """An ArgumentParser that raises StartupError, and echoes no stray value: it could be a key."""
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         for word in arguments:
@@ -66,12 +70,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> Command:
-    """A flag beats its environment variable, which beats the file, which beats the default."""
+    """Parses a command line. The order of precedence is flag, variable, config file, default."""
     name, *rest = arguments if arguments and arguments[0] in COMMANDS else ["serve", *arguments]
     parser = Parser(
         prog=PROGRAM if name == "serve" else f"{PROGRAM} {name}",
-        usage=f"%(prog)s {'[COMMAND] ' * (name == 'serve')}--model-dir MODEL [flags]",
-        description=_commands() if name == "serve" else COMMANDS[name],
+        usage=f"%(prog)s {'[COMMAND] ' if name == 'serve' else ''}--model-dir MODEL [flags]",
+        description=OVERVIEW if name == "serve" else COMMANDS[name],
         epilog="A flag can also be a variable: --max-model-len is PIPELINE_MAX_MODEL_LEN.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -81,17 +85,15 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
         about = "run a tiny model on --device, and compare it with the CPU"
         parser.add_argument("--self-test", action="store_true", help=about)
     parser.add_argument("--config", help="a TOML file of settings and models")
-    fields = msgspec.structs.fields(Settings)
-    for field in fields:
-        if field.name in GROUPS:
-            group = parser.add_argument_group(GROUPS[field.name])
+    for field in msgspec.structs.fields(Settings):
+        if field.name in HELP_GROUPS:
+            group = parser.add_argument_group(HELP_GROUPS[field.name])
         group.add_argument(flag_for(field.name), **_argparse_options(field))
     flags = vars(parser.parse(rest))
 
-    given = from_environment(environment, skip={key for key in flags if flags[key] is not None})
-    for field in fields:
-        if flags[field.name] is not None:
-            given[field.name] = convert_text(field.name, flags[field.name], flag_for(field.name))
+    flagged = [key for key in Settings.__struct_fields__ if flags[key] is not None]
+    given = from_environment(environment, skip=flagged)
+    given |= {key: convert_text(key, flags[key], flag_for(key)) for key in flagged}
     if flags["config"] == "":  # an unset shell variable, and the file may hold the keys
         parser.error("--config is empty")
     path = flags["config"] or config_path(environment)
@@ -104,7 +106,7 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
 def from_environment(environment: Mapping[str, str], skip: Collection[str] = ()) -> dict[str, Any]:
     """Returns the settings that variables give, other than those in `skip`.
 
-    An empty variable counts as unset, except that one for a key or for TLS is an error.
+    An empty variable counts as unset, but an empty key or TLS variable is an error.
     """
     check_spelling(environment)
     values = {}
@@ -116,11 +118,6 @@ def from_environment(environment: Mapping[str, str], skip: Collection[str] = ())
         if name in ACCESS_SETTINGS or (text and name not in skip):
             values[name] = convert_text(name, text, variable)
     return {name: value for name, value in values.items() if name not in skip}
-
-
-def _commands() -> str:
-    listed = "\n".join(f"  {name:<9}{about}" for name, about in COMMANDS.items())
-    return f"commands, each with its own --help:\n{listed}"
 
 
 def _argparse_options(field: FieldInfo) -> dict[str, Any]:

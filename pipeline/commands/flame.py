@@ -18,6 +18,7 @@ from pipeline.logs import title_of
 
 
 def local_pids(admin: Admin, role: str) -> list[int]:
+    """Returns the pids of the server's processes with this role, which must be local."""
     status = json.loads(admin.call("GET", "/status"))
     listed = [*status["processes"], status["supervisor"]]
     pids = [each["pid"] for each in listed if each["role"] == role and each["pid"]]
@@ -32,22 +33,23 @@ def local_pids(admin: Admin, role: str) -> list[int]:
 
 
 @contextmanager
-def spying(pid: int, graph: Path) -> Iterator[None]:
+def record_flame_graph(pid: int, graph: Path) -> Iterator[None]:
+    """Samples the process until the block ends, and writes an SVG file to `graph`."""
     folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     if not (program := shutil.which("py-spy", path=folders)):
         raise StartupError("--flame needs py-spy: pip install py-spy")
-    # It never pauses the process. An idle one has no samples unless waiting counts too.
+    # --nonblocking never pauses the process. Without --idle, an idle process has no samples.
     options = ["--nonblocking", "--idle", "--threads", "--pid", str(pid), "--output", str(graph)]
     command = [program, "record", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as spy:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as sampler:
         try:
-            assert spy.stdout
-            said = next((line for line in spy.stdout if line.strip()), b"")
-            if b"Sampling process" in said:
+            assert sampler.stdout
+            output = next((line for line in sampler.stdout if line.strip()), b"")
+            if b"Sampling process" in output:
                 yield
         finally:
-            spy.send_signal(signal.SIGINT)
-            said += spy.communicate()[0]
-    if b"Wrote flamegraph" not in said:
-        raise StartupError(f"py-spy failed: {said.decode(errors='replace')[-500:]}")
+            sampler.send_signal(signal.SIGINT)
+            output += sampler.communicate()[0]
+    if b"Wrote flamegraph" not in output:
+        raise StartupError(f"py-spy failed: {output.decode(errors='replace')[-500:]}")
     print(f"The flame graph of process {pid} is in {graph}.")

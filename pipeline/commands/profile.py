@@ -1,4 +1,4 @@
-"""`profile`: fetches a trace from a running server, and says where the time goes."""
+"""The `profile` command: fetches a trace from a running server, and prints its summary."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline.commands.admin_client import Admin
 from pipeline.commands.flags import COMMANDS, PROGRAM, Parser, from_environment
-from pipeline.commands.flame import local_pids, spying
+from pipeline.commands.flame import local_pids, record_flame_graph
 from pipeline.commands.values import TYPES, convert_text
 from pipeline.errors import StartupError
 from pipeline.supervisor.background import in_thread
@@ -20,6 +20,7 @@ REFUSAL_SECONDS = 0.1  # by then the server has begun to record, or has said why
 
 
 def add_tool_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds --flame and --torch, which the benchmark takes too."""
     about = "also take a py-spy flame graph of each process with this role, on this machine"
     parser.add_argument("--flame", choices=ROLES, type=str.lower, help=about)
     parser.add_argument("--torch", action="store_true", help="add torch's profile of the engine")
@@ -33,30 +34,28 @@ def profile(arguments: Sequence[str]) -> int:
     parser.add_argument("--output", type=Path, default="trace.json", help="default: %(default)s")
     add_tool_arguments(parser)
     given = parser.parse(arguments)
-    admin = Admin(given.url, _admin_key(given.admin_key))
+    if given.admin_key is not None:
+        key = convert_text("admin_key", given.admin_key, "--admin-key")
+    else:
+        key = from_environment(os.environ, skip=TYPES.keys() - {"admin_key"}).get("admin_key")
+    admin = Admin(given.url, key)
     with profiling(admin, given.seconds, given.output, given.flame, given.torch) as trace:
-        trace.exception()
+        wait([trace])
     return 0
-
-
-def _admin_key(flag: str | None) -> str | None:
-    """The key from the flag or its variable, read as the server reads it."""
-    if flag is not None:
-        return str(convert_text("admin_key", flag, "--admin-key"))
-    return from_environment(os.environ, skip=TYPES.keys() - {"admin_key"}).get("admin_key")
 
 
 @contextmanager
 def profiling(
     admin: Admin, seconds: float, output: Path, flame: str | None, torch: bool
 ) -> Iterator[Future[bytes]]:
-    """Records until the block ends, or for this long. Then writes the files and the summary."""
+    """Profiles until the block ends or `seconds` pass, then writes the trace and a summary."""
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise StartupError(f"cannot write to {output}: it must be a file in a writable folder")
     admin.call("GET", "/admin/models")  # a wrong address or key shows at once
-    with ExitStack() as spies:
+    with ExitStack() as samplers:
         for pid in local_pids(admin, flame) if flame else ():
-            spies.enter_context(spying(pid, output.with_name(f"{output.stem}-{flame}-{pid}.svg")))
+            graph = output.with_name(f"{output.stem}-{flame}-{pid}.svg")
+            samplers.enter_context(record_flame_graph(pid, graph))
         path = f"/admin/profile?seconds={seconds:g}&torch={torch}"
         trace = in_thread(admin.call, "POST", path, seconds if 0 < seconds < 1e6 else 0)
         if wait([trace], REFUSAL_SECONDS).done:

@@ -1,4 +1,4 @@
-"""A tiny Gemma-4 with random weights, which uses every operation that any family does."""
+"""A tiny Gemma-4 with random weights, which uses every operation that any family needs."""
 
 import json
 from pathlib import Path
@@ -17,25 +17,25 @@ from pipeline.engine_proc.models.weights import Weights
 CONTEXT = 320
 
 
-class _Invented(Weights):
-    """Makes up each weight that the network asks for."""
+class _RandomWeights(Weights):
+    """Generates each weight that the model asks for."""
 
     def _open(self) -> dict[str, Any]:
         self.tensors: dict[str, Tensor] = {}
-        self._chance = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(0)
         return {}
 
     def _take(self, name: str, shape: list[int]) -> Tensor:
         if name not in self.tensors:
-            noise = torch.randn(shape, generator=self._chance)
+            noise = torch.randn(shape, generator=self._generator)
             self.tensors[name] = 1 + noise / 10 if len(shape) == 1 else noise / shape[-1] ** 0.5
-            if name.endswith("q_norm.weight"):  # Gemma's attention has no scale but this one
+            if name.endswith("q_norm.weight"):  # Gemma's attention has no other scale
                 self.tensors[name] /= shape[0] ** 0.5
         return self.tensors[name]
 
 
 def write_tiny_model(folder: Path, ranks: int) -> None:
-    """Heads and each rank's vocabulary are as wide as the real model's. Token n is spelled " n"."""
+    """Writes a checkpoint whose token n is " n", with full-size heads and vocabulary shards."""
     vocab_size = 32768 * min(ranks, 8)
     config = {
         "model_type": "gemma4_text",
@@ -63,7 +63,7 @@ def write_tiny_model(folder: Path, ranks: int) -> None:
         "final_logit_softcapping": 30.0,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    weights = _Invented(folder)
+    weights = _RandomWeights(folder)
     load_network(TorchOps(), weights, read_architecture(folder), 1)
     save_file(weights.tensors, folder / "model.safetensors")
     tokenizer = Tokenizer(models.WordLevel({f"▁{n}": n for n in range(vocab_size)}, "▁0"))

@@ -7,59 +7,65 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from pipeline.config import ACCESS_SETTINGS, SECRETS, Settings
+from pipeline.config import ACCESS_SETTINGS, SECRETS, ModelSettings, Name, Settings
 from pipeline.errors import StartupError
 
 TYPES = {each.name: each.type for each in msgspec.structs.fields(Settings)}
+# The keys of a [models.NAME] table. Its name and aliases take the place of served_model_name.
+MODEL_TYPES = {name: TYPES[name] for name in ModelSettings.__struct_fields__}
+MODEL_TYPES |= {"aliases": tuple[Name, ...], "load_at_start": bool}
+del MODEL_TYPES["served_model_name"]
 # Free text in which case has no meaning. Choices and booleans ignore it too.
 CASELESS = ("instance_type", "rope_scaling")
 BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}  # besides true, false, 1 and 0
 
 
-def convert(name: str, given: object, kind: Any) -> Any:
-    """Returns `given` as the type `kind`. Raises ValueError with a reason that shows no secret."""
+def convert(name: str, given: object, kind: Any, source: str, shown: str) -> Any:
+    """Returns `given` as the type `kind`.
+
+    Raises StartupError, which names `source`, and quotes `shown` unless that could be a secret.
+    """
     described = describe(kind)
-    if isinstance(described, inspect.VarTupleType):
-        items = given if isinstance(given, list) else [given]
-        value: object = [_normalize(name, item, described.item_type) for item in items]
-    else:
-        value = _normalize(name, given, described)
     try:
+        if isinstance(described, inspect.VarTupleType):
+            items = _split_list(name, given) if isinstance(given, str) else given
+            items = items if isinstance(items, list) else [items]
+            value: object = [_normalize(name, item, described.item_type) for item in items]
+        else:
+            value = _normalize(name, given, described)
         return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        if isinstance(described, inspect.LiteralType):
-            choices = [str(choice) for choice in described.values]
-            advice = f"{nearest(str(given), choices)} Choose from {', '.join(choices)}"
-            raise ValueError(advice) from None
-        raise ValueError(str(error).replace(" | null", "")) from None
+    except ValueError as error:
+        reason = str(error).replace(" | null", "")
+    if isinstance(described, inspect.LiteralType):
+        choices = [str(choice) for choice in described.values]
+        reason = f"{did_you_mean(str(given), choices)} Choose from {', '.join(choices)}"
+    elif reason.startswith("Expected `str`") and isinstance(given, int | float):
+        reason += "; put it in quotes"
+    shown = "that" if name in ACCESS_SETTINGS else shown
+    raise StartupError(f"{source} cannot be {shown}: {reason}")
 
 
 def convert_text(name: str, given: str | list[str] | bool, source: str) -> Any:
-    """Converts what a flag or a variable gives. Raises StartupError, which names `source`."""
-    if not isinstance(given, bool) and isinstance(describe(TYPES[name]), inspect.VarTupleType):
-        texts = [given] if isinstance(given, str) else given
-        given = [item for text in texts for item in split_list(name, text)]
-    try:
-        return convert(name, given, TYPES[name])
-    except ValueError as error:
-        shown = "that" if name in ACCESS_SETTINGS else repr(given)
-        raise StartupError(f"{source} cannot be {shown}: {error}") from None
-
-
-def split_list(name: str, text: str) -> list[str]:
-    """The items of a list that is written as one string. A secret is always one item."""
-    return [text] if name in SECRETS else text.replace(",", " ").split() or [""]
+    """Returns the value of a flag or variable. Raises StartupError, which names `source`."""
+    if isinstance(given, list):  # each of a flag's values can itself be a list, as in `a,b c`
+        given = [item for text in given for item in _split_list(name, text)]
+    return convert(name, given, TYPES[name], source, repr(given))
 
 
 def describe(kind: Any) -> inspect.Type:
-    """The type without its description."""
+    """Returns msgspec's information about a type, without the Annotated metadata."""
     described = inspect.type_info(kind)
     return described.type if isinstance(described, inspect.Metadata) else described
 
 
-def nearest(word: str, choices: Collection[str]) -> str:
+def did_you_mean(word: str, choices: Collection[str]) -> str:
     [match] = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)
     return f"did you mean {match}?"
+
+
+def _split_list(name: str, text: str) -> list[str]:
+    """Returns the items of a list that is written as one string. A secret or alias is one item."""
+    return [text] if name in (*SECRETS, "aliases") else text.replace(",", " ").split() or [""]
 
 
 def _normalize(name: str, value: object, described: inspect.Type) -> object:

@@ -8,7 +8,7 @@ from pipeline.commands.values import TYPES
 from pipeline.config import ACCESS_SETTINGS
 from pipeline.errors import StartupError
 
-# Each variable's setting. Of two for one setting, the later wins.
+# Each variable's setting. If two variables give the same setting, the later entry wins.
 VARIABLES = {"VLLM_API_KEY": "api_key"} | {f"PIPELINE_{name.upper()}": name for name in TYPES}
 ACCESS_VARIABLES = [variable for variable, name in VARIABLES.items() if name in ACCESS_SETTINGS]
 
@@ -29,14 +29,14 @@ WHOLE_NAMES += [f"PIPELINE_CONFIG{suffix}" for suffix in ("", "_FILE", "_PATH")]
 
 
 def config_path(environment: Mapping[str, str]) -> str | None:
-    """PIPELINE_CONFIG. An empty one is refused, since the file may hold the keys."""
+    """Returns PIPELINE_CONFIG. An empty value is refused, since the file may hold the keys."""
     if (path := environment.get("PIPELINE_CONFIG")) == "":
         raise StartupError("PIPELINE_CONFIG is empty: give it a path, or unset it")
     return path
 
 
 def check_spelling(variables: Iterable[str]) -> None:
-    """Raises StartupError for a name that looks like an attempt at one of ACCESS_VARIABLES."""
+    """Raises StartupError for a name that looks like a misspelling of one of ACCESS_VARIABLES."""
     for variable in filter(_is_misspelt, variables):
         shown = re.split(r"(?<=\w)[^\w.-]", variable)[0]  # a key could follow a stray colon
         raise StartupError(
@@ -62,6 +62,6 @@ def _is_misspelt(variable: str) -> bool:
 
 
 def _resembles_a_prefix(typed: str) -> bool:
-    # One that begins differently is another program's, as LLM_ and CI_PIPELINE_ are.
+    # A prefix that begins differently is another program's, as LLM_ and CI_PIPELINE_ are.
     candidates = [x for x in PREFIXES if x[:2] == typed[:2] and abs(len(x) - len(typed)) <= 1]
     return bool(difflib.get_close_matches(typed, candidates, cutoff=0.75))

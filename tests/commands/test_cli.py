@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from pipeline import VERSION
-from pipeline.commands.flags import GROUPS, parse_command
+from pipeline.commands.flags import HELP_GROUPS, parse_command
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from tests.support.server import ROOT
@@ -87,7 +87,7 @@ def test_defaults():
     assert settings.items() >= {"host": "127.0.0.1", "port": 8080, "device": "auto"}.items()
 
 
-def test_a_flag_beats_its_variable_even_a_broken_one():
+def test_a_flag_overrides_its_variable_even_if_that_is_invalid():
     assert parse_settings(["--model-dir", "m", "--port", "0"], {"PIPELINE_PORT": "x"}).port == 0
 
 
@@ -100,7 +100,7 @@ def test_a_flag_beats_its_variable_even_a_broken_one():
         ([], "a b"),
     ],
 )
-def test_several_names(flags, variable):
+def test_several_served_model_names(flags, variable):
     environment = {"PIPELINE_MODEL_DIR": "m", "PIPELINE_SERVED_MODEL_NAME": variable}
     assert parse_settings(flags, environment).served_model_name == ("a", "b")
 
@@ -158,7 +158,7 @@ def test_no_error_shows_a_key(flags):
 
 
 @pytest.mark.parametrize("command", [[], ["compile"], ["doctor"]])
-def test_the_version_and_a_help_with_every_flag_in_a_group(command, capsys):
+def test_version_prints_and_help_lists_every_flag_under_a_heading(command, capsys):
     def shown(flag):
         with pytest.raises(SystemExit, match="0"):
             parse_command([*command, flag], {})
@@ -166,8 +166,8 @@ def test_the_version_and_a_help_with_every_flag_in_a_group(command, capsys):
 
     assert shown("--version") == f"neuron-pipeline {VERSION}\n"
     _, *groups = re.split(
-        "|".join(f"\n{heading}:\n" for heading in GROUPS.values()), shown("--help")
+        "|".join(f"\n{heading}:\n" for heading in HELP_GROUPS.values()), shown("--help")
     )
-    assert len(groups) == len(GROUPS)
+    assert len(groups) == len(HELP_GROUPS)
     listed = re.findall(r"(?m)^  (--[\w-]+)", "".join(groups))
     assert listed == list(map(flag, Settings.__struct_fields__))

@@ -5,7 +5,7 @@ from pipeline.config import ModelSettings
 from pipeline.errors import StartupError
 from tests.support.server import ROOT
 
-TWO = """version = 1  # café
+TWO_MODELS = """version = 1  # café
 max_num_seqs = 1
 max_queue = 1
 dtype = "float32"
@@ -34,14 +34,14 @@ def read(tmp_path):
     return run
 
 
-def test_a_flag_beats_a_variable_a_table_the_top_and_the_default(read):
-    first, second = read(TWO).models
+def test_precedence_is_flag_variable_model_table_top_level_default(read):
+    first, second = read(TWO_MODELS).models
     assert (first.settings.served_model_name, first.load_at_start) == (("a", "b", "c"), True)
     assert (second.name, second.load_at_start) == ("d-1.5", False)
     assert (first.settings.max_queue, second.settings.max_queue) == (2, 1)
     assert first.settings.dtype == "float32"
     variables = {"PIPELINE_MAX_QUEUE": "3", "PIPELINE_MAX_NUM_SEQS": "3", "PIPELINE_PORT": "3"}
-    config = read(TWO, "--max-num-seqs", "4", **variables)
+    config = read(TWO_MODELS, "--max-num-seqs", "4", **variables)
     assert [(x.settings.max_queue, x.settings.max_num_seqs) for x in config.models] == [(3, 4)] * 2
     assert (config.server.port, config.server.host) == (3, "127.0.0.1")
 
@@ -52,19 +52,19 @@ def test_a_file_need_not_declare_a_model_and_a_flag_can_replace_its_only_one(rea
     [only] = read("version = 1\n[models.a]\nmodel_dir = 'x'", PIPELINE_MODEL_DIR="y").models
     assert (only.name, only.settings.model_dir) == ("a", "y")
     with pytest.raises(StartupError, match="--model-dir cannot go with a file of several"):
-        read(TWO, "--model-dir", "m")
+        read(TWO_MODELS, "--model-dir", "m")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-def test_files_as_windows_saves_them(read, encoding):
-    assert read(TWO.replace("\n", "\r\n").rstrip().encode(encoding)) == read(TWO)
+def test_windows_encodings_and_line_endings_are_read(read, encoding):
+    assert read(TWO_MODELS.replace("\n", "\r\n").rstrip().encode(encoding)) == read(TWO_MODELS)
 
 
-def test_paths_start_at_the_files_folder(read, tmp_path):
+def test_paths_are_relative_to_the_config_file(read, tmp_path):
     (tmp_path / "models").mkdir()
     assert read("version = 1\nmodel_dir = 'models'").server.served_model_name == ("models",)
     config = read(
-        TWO.replace("org/a", "models/later").replace(
+        TWO_MODELS.replace("org/a", "models/later").replace(
             "port = 1", "tls_cert = 'cert.pem'\nchat_template = '{{ x }}'"
         )
     )
@@ -114,7 +114,7 @@ def test_paths_start_at_the_files_folder(read, tmp_path):
 )
 def test_a_mistake_is_named(read, old, new, message):
     with pytest.raises(StartupError) as caught:
-        read(TWO.replace(old, new).encode("cp1252"))
+        read(TWO_MODELS.replace(old, new).encode("cp1252"))
     assert message in str(caught.value)
     assert "123456789" not in str(caught.value)
 

@@ -29,8 +29,8 @@ def config(tmp_path):
 
 
 @pytest.fixture(params=["flag", "variable", "file", "ray"])
-def give(request, config):
-    """Returns the settings that result from giving one value."""
+def set_value(request, config):
+    """A function that sets one value through one source, and returns the settings."""
     return {
         "flag": lambda name, value: parse(f"{flag_for(name)}={value}"),
         "variable": lambda name, value: parse(**{f"PIPELINE_{name.upper()}": str(value)}),
@@ -40,21 +40,21 @@ def give(request, config):
 
 
 @pytest.mark.parametrize("key", ["Zk3,9fQ2,a", "a long  pass phrase", "a;b:C=", '["a", "b"]', ","])
-def test_a_secret_is_never_split(give, key):
-    assert resolve_access(give("api_key", key)).api_key == (key,)
-    assert resolve_access(give("admin_key", key)).admin_key == key
-    assert resolve_access(give("api_key", f" {key}\r\n")).api_key == (key,)
-    assert resolve_access(give("admin_key", f"{key}\n")).admin_key == key
+def test_a_secret_is_never_split(set_value, key):
+    assert resolve_access(set_value("api_key", key)).api_key == (key,)
+    assert resolve_access(set_value("admin_key", key)).admin_key == key
+    assert resolve_access(set_value("api_key", f" {key}\r\n")).api_key == (key,)
+    assert resolve_access(set_value("admin_key", f"{key}\n")).admin_key == key
 
 
 @pytest.mark.parametrize("key", ["SECRET\nx", "SECRET\tx", "SECRET\u2028x"])
-def test_a_secret_that_no_client_could_send_is_refused_whole(give, key):
+def test_a_secret_that_no_client_could_send_is_refused_whole(set_value, key):
     with pytest.raises(StartupError, match="printable ASCII, on one line") as caught:
-        resolve_access(give("api_key", key))
+        resolve_access(set_value("api_key", key))
     assert "SECRET" not in str(caught.value)
 
 
-def test_the_ways_to_give_several_keys(config, tmp_path):
+def test_several_keys_come_from_flags_a_list_or_the_key_file(config, tmp_path):
     keys = ("a,1", "b 2", "c")
     assert parse("--api-key", "a,1", "b 2", "--api-key", "c").api_key == keys
     assert parse(config(f"api_key = {list(keys)}")).api_key == keys
@@ -64,9 +64,9 @@ def test_the_ways_to_give_several_keys(config, tmp_path):
 
 @pytest.mark.parametrize("name", ACCESS_SETTINGS)
 @pytest.mark.parametrize("blank", ["", " ", "\r\n"])
-def test_an_empty_key_or_tls_value_stops_the_start(give, name, blank):
+def test_an_empty_key_or_tls_value_stops_the_start(set_value, name, blank):
     with pytest.raises(StartupError, match=f"(?i){name.replace('_', '.')} cannot .* is empty"):
-        give(name, blank)
+        set_value(name, blank)
 
 
 @pytest.mark.parametrize("variable", ACCESS_VARIABLES)
@@ -82,7 +82,7 @@ def test_an_empty_yaml_value_stops_the_start(name):
         read_arguments({"model_dir": "m", name: None}, {})
 
 
-def test_an_empty_list_of_keys_opens_no_server_to_the_network(config):
+def test_an_empty_list_of_keys_is_refused_except_on_loopback(config):
     empty = config("api_key = []\nhost = '192.0.2.1'")
     with pytest.raises(StartupError, match="api_key is an empty list"):
         parse(empty)
@@ -123,13 +123,13 @@ def test_a_misspelt_key_or_tls_variable_stops_the_start(variable):
 
 
 @pytest.mark.parametrize("variable", ACCESS_VARIABLES)
-def test_any_one_slip_after_the_first_two_letters_is_caught(variable):
+def test_any_single_typo_after_the_first_two_letters_is_caught(variable):
     for n in range(2, len(variable) - 1):
         head, (this, following), tail = variable[:n], variable[n : n + 2], variable[n + 2 :]
         for middle in (following, this + this + following, following + this, "X" + following):
-            if (slip := head + middle + tail) != variable:
-                with pytest.raises(StartupError, match=slip):
-                    from_environment({slip: "x"})
+            if (typo := head + middle + tail) != variable:
+                with pytest.raises(StartupError, match=typo):
+                    from_environment({typo: "x"})
 
 
 def test_other_programs_variables_change_nothing():
@@ -137,7 +137,7 @@ def test_other_programs_variables_change_nothing():
     assert from_environment(environment) == {}
 
 
-def test_vllms_variable_is_another_name_for_ours(config):
+def test_vllm_api_key_is_an_alias_of_pipeline_api_key(config):
     assert parse(VLLM_API_KEY="a,b").api_key == ("a,b",)
     assert parse(config("api_key = 'file'"), VLLM_API_KEY="v").api_key == ("v",)
     assert parse(VLLM_API_KEY="v", PIPELINE_API_KEY="p").api_key == ("p",)
@@ -160,13 +160,13 @@ def test_the_profile_command_reads_its_key_in_the_same_way(monkeypatch, flags, v
     assert "SECRET" not in str(caught.value)
 
 
-def test_every_choice_is_taken_in_any_case(give):
+def test_every_choice_is_taken_in_any_case(set_value):
     kinds = {name: describe(kind) for name, kind in TYPES.items()}
     choices = {name: x.values for name, x in kinds.items() if isinstance(x, inspect.LiteralType)}
     assert {"device", "dtype", "log_level"} <= choices.keys()
     for name, (first, *_, last) in choices.items():
-        assert getattr(give(name, first.upper()), name) == first
-        assert getattr(give(name, last.title()), name) == last
+        assert getattr(set_value(name, first.upper()), name) == first
+        assert getattr(set_value(name, last.title()), name) == last
 
 
 @pytest.mark.parametrize(
@@ -184,8 +184,8 @@ def test_every_choice_is_taken_in_any_case(give):
         ("chat_template", " {{ X }}\n", " {{ X }}\n"),
     ],
 )
-def test_values_as_people_write_them(give, name, given, value):
-    assert repr(getattr(give(name, given), name)) == repr(value)
+def test_values_are_converted_leniently(set_value, name, given, value):
+    assert repr(getattr(set_value(name, given), name)) == repr(value)
 
 
 @pytest.mark.parametrize(
