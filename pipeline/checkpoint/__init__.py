@@ -1,1 +1,1 @@
-"""What a Hugging Face model folder says, read without torch or transformers."""
+"""Reads a Hugging Face model folder, without torch or transformers."""

@@ -1,4 +1,4 @@
-"""Digests of files' whole content. Those of large files are remembered, so each is read once."""
+"""Content hashes of a model's files. A large file's hash is cached, so the file is read once."""
 
 import logging
 import os
@@ -18,20 +18,22 @@ from pipeline.machine import cache_folder
 log = logging.getLogger(__name__)
 
 READ_BYTES = 2**20
-PART_BYTES = 2**24  # what one thread hashes. A file of one part is quicker to hash than to look up
-THREADS = 16  # more than most hosts need for the hash, since network disks need the requests
+PART_BYTES = 2**24  # what one thread hashes. A smaller file is quicker to hash than to look up
+THREADS = 16  # more than hashing needs, since a network disk needs parallel reads
 TAIL_BYTES = 2**16
 
 
 class Digest(Struct, frozen=True):
+    """A file's content hash, and a hash of its metadata that shows whether it is still valid."""
+
     content: str
-    stamp: str | None = None  # a file that still has this stamp still has this content
+    stamp: str | None = None
 
 
 def digest_files(
     folder: Path, names: Iterable[str], known: Mapping[str, Digest] | None = None
 ) -> dict[str, Digest]:
-    """By name. A file that is absent or unreadable is left out, for its reader to report."""
+    """Returns the digests by name. An unreadable file is left out, for its reader to report."""
     digests = {}
     for name in names:
         with suppress(OSError), open(path := folder / name, "rb") as file:
@@ -40,7 +42,7 @@ def digest_files(
 
 
 def changed_files(before: Mapping[str, Digest], after: Mapping[str, Digest]) -> list[str]:
-    """The names of those that have other content, have gone or have appeared."""
+    """Returns the names of the files that were modified, removed or added."""
     old, new = ({(name, x.content) for name, x in each.items()} for each in (before, after))
     return sorted({name for name, _ in old ^ new})
 
@@ -49,10 +51,10 @@ def _digest(path: Path, descriptor: int, known: Digest | None) -> Digest:
     status = os.fstat(descriptor)
     if status.st_size <= PART_BYTES:
         return Digest(_hash_part(descriptor, 0).hex())
-    stamp = _stamp(descriptor)
-    entry = cache_folder() / "digests" / xxh3_128(os.fsencode(path.resolve())).hexdigest()
+    stamp = _stamp(descriptor, status)
     if known and known.stamp == stamp:
         return known
+    entry = cache_folder() / "digests" / xxh3_128(os.fsencode(path.resolve())).hexdigest()
     with suppress(OSError, msgspec.DecodeError):
         if (saved := msgspec.json.decode(entry.read_bytes(), type=Digest)).stamp == stamp:
             return saved
@@ -60,22 +62,21 @@ def _digest(path: Path, descriptor: int, known: Digest | None) -> Digest:
     digest = Digest(_hash_parts(descriptor, status.st_size), stamp)
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_bytes(msgspec.json.encode(digest))  # half an entry is no JSON, so it is a miss
+        entry.write_bytes(msgspec.json.encode(digest))  # a torn entry is invalid JSON: a miss
     except OSError as error:
         log.info("the next start will hash %s again: %s; set XDG_CACHE_HOME", path, error)
     return digest
 
 
-def _stamp(descriptor: int) -> str:
-    """Any write changes the ctime. The tail is for images and mounts that make their times up."""
-    status = os.fstat(descriptor)
+def _stamp(descriptor: int, status: os.stat_result) -> str:
+    """Hashes the ctime and other metadata, and the tail: images and mounts can fake times."""
     tail = os.pread(descriptor, TAIL_BYTES, max(0, status.st_size - TAIL_BYTES))
     identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return xxh3_128(repr(identity).encode() + tail).hexdigest()
 
 
 def _wait_for_next_tick(ctime_ns: int) -> None:
-    """Two writes in one tick of the file system's clock get one ctime, so hash only after it."""
+    """Waits out the file system clock's tick, since two writes in one tick get the same ctime."""
     tick = 0.02 if ctime_ns % 10**9 else 2.0
     age = time.time() - ctime_ns / 1e9
     time.sleep(min(tick, max(0.0, tick - age)))

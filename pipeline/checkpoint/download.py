@@ -1,4 +1,4 @@
-"""From --model-dir to a folder on disk. huggingface_hub is imported late, because it is slow."""
+"""Resolves --model-dir to a folder on disk, and downloads a Hugging Face hub model if needed."""
 
 import glob
 import logging
@@ -8,6 +8,8 @@ import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal
+
+import huggingface_hub as hub  # its slow submodules, `errors` too, load with the first call
 
 from pipeline.checkpoint.families import read_architecture
 from pipeline.checkpoint.files import (
@@ -28,16 +30,18 @@ Needs = Literal["config", "text", "weights"]
 
 HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
 TEXT_FILES = CONFIG_FILES + TOKENIZER_FILES + TEMPLATE_FILES
+SMALL_FILES = {"config": ("config.json",), "text": TEXT_FILES, "weights": TEXT_FILES}
 HUB_TIMEOUT_SECONDS = 10
 RETRY_PAUSES = (1, 2, 4)  # in seconds
 RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class _DownloadError(Exception):
-    """Why the hub did not give a model."""
+    """A download failed. The message is the reason."""
 
 
 def default_name(model_dir: str) -> str:
+    """Returns the served model name: the path, or the hub id without its revision."""
     match = HUB_ID.fullmatch(model_dir)
     if match and not os.path.isdir(model_dir):
         return match["id"]
@@ -45,7 +49,7 @@ def default_name(model_dir: str) -> str:
 
 
 def locate_model(model_dir: str, needs: Needs = "weights") -> Path:
-    """The folder, downloaded if need be."""
+    """Returns the model's folder, after downloading the files in `needs` that are not cached."""
     if os.path.isdir(folder := os.path.expanduser(model_dir)):
         return Path(folder)
     match, refusal = HUB_ID.fullmatch(model_dir), f"--model-dir {model_dir} is not a folder"
@@ -61,14 +65,12 @@ def locate_model(model_dir: str, needs: Needs = "weights") -> Path:
 
 
 def _from_cache_or_hub(repository: str, revision: str | None, needs: Needs) -> Path:
-    """A restart neither waits for the hub nor changes the model."""
-    import huggingface_hub as hub
-
+    """Prefers the cache, so that a restart neither waits for the hub nor changes the model."""
     folder = _cached(repository, revision, needs)
     if folder is None:
         return _download(repository, revision, needs)
     commit = folder.name
-    absent = [name for name in _text_files(needs) if not (folder / name).exists()]
+    absent = [name for name in SMALL_FILES[needs] if not (folder / name).exists()]
     try:
         incomplete = absent and not _cached_listing(repository, commit).isdisjoint(absent)
     except hub.errors.CachedRepoTreeNotFoundError:  # other tools leave no list of a model's files
@@ -80,14 +82,8 @@ def _from_cache_or_hub(repository: str, revision: str | None, needs: Needs) -> P
     return _download(repository, commit, needs) if incomplete else folder
 
 
-def _text_files(needs: Needs) -> tuple[str, ...]:
-    return ("config.json",) if needs == "config" else TEXT_FILES
-
-
 def _cached(repository: str, revision: str | None, needs: Needs) -> Path | None:
-    """The snapshot's folder, if it has the files without which no model starts."""
-    import huggingface_hub as hub
-
+    """Returns the cached snapshot's folder, or None if it lacks a required file."""
     try:
         config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
         if not isinstance(config, str):
@@ -101,9 +97,7 @@ def _cached(repository: str, revision: str | None, needs: Needs) -> Path | None:
 
 
 def _cached_listing(repository: str, commit: str) -> set[str]:
-    """The names of the repository's files, which snapshot_download leaves in the cache."""
-    import huggingface_hub as hub
-
+    """Returns the repository's file names, from the list that snapshot_download caches."""
     return {file.path for file in hub.get_cached_repo_tree(repository, revision=commit)}
 
 
@@ -114,30 +108,28 @@ def _download(repository: str, revision: str | None, needs: Needs) -> Path:
             return _download_once(repository, revision, needs)
         except (StartupError, _DownloadError):
             raise
-        except Exception as error:  # the hub's client has no one base class for its failures
+        except Exception as error:  # the hub's client has no common base class for errors
             if not (pauses and _is_transient(error)):
                 raise _DownloadError(_reason(error, revision)) from None
         time.sleep(pauses.pop(0))
 
 
 def _download_once(repository: str, revision: str | None, needs: Needs) -> Path:
-    import huggingface_hub as hub
-
-    def fetch(names: Iterable[str], at: str | None) -> Path:
+    def fetch(names: Iterable[str], ref: str | None) -> Path:
         patterns = [glob.escape(name) for name in names]
-        return Path(hub.snapshot_download(repository, revision=at, allow_patterns=patterns))
+        return Path(hub.snapshot_download(repository, revision=ref, allow_patterns=patterns))
 
     # One short try first: without a network, a download retries for minutes.
     url = hub.hf_hub_url(repository, "config.json", revision=revision)
     hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_SECONDS)
-    # Then the small files, so that a model that cannot start costs no gigabytes.
-    folder = fetch(_text_files(needs), revision)
-    commit, architecture = folder.name, read_architecture(folder)
+    # The small files come next, so that a model that cannot start costs no gigabytes.
+    folder = fetch(SMALL_FILES[needs], revision)
+    commit, arch = folder.name, read_architecture(folder)
     if needs == "config":
         return folder
     listing = _cached_listing(repository, commit)
     _require(["tokenizer.json"], listing)
-    read_generation_config(folder, architecture.vocab_size, frozenset())
+    read_generation_config(folder, arch.vocab_size, frozenset())
     if needs == "text":
         return folder
     weights = [SINGLE_WEIGHTS]
@@ -154,21 +146,18 @@ def _require(names: Iterable[str], listing: Collection[str]) -> None:
 
 
 def _is_transient(error: Exception) -> bool:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.HfHubHTTPError):
+    if isinstance(error, hub.errors.HfHubHTTPError):
         return error.response.status_code in RETRY_STATUSES
-    # snapshot_download turns to the cache when a request fails, which then ends in one of these.
-    return isinstance(error, errors.LocalEntryNotFoundError | errors.CachedRepoTreeNotFoundError)
+    # After a failed request, snapshot_download falls back to the cache and reports a miss there.
+    misses = hub.errors.LocalEntryNotFoundError, hub.errors.CachedRepoTreeNotFoundError
+    return isinstance(error, misses)
 
 
 def _reason(error: Exception, revision: str | None) -> str:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
+    if isinstance(error, hub.errors.GatedRepoError):
         return "it is gated: accept its licence and set HF_TOKEN"
-    if isinstance(error, errors.RepositoryNotFoundError):
+    if isinstance(error, hub.errors.RepositoryNotFoundError):
         return "there is no such model, or it is private and HF_TOKEN is not set"
-    if isinstance(error, errors.RevisionNotFoundError):
+    if isinstance(error, hub.errors.RevisionNotFoundError):
         return f"it has no revision {revision!r}"
     return str(error).strip().partition("\n")[0] or repr(error)

@@ -1,4 +1,4 @@
-"""Reading a model's files, with errors that name the file."""
+"""Reads a model's files, with errors that name the file."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def read_text(path: Path) -> str:
 
 
 def read_edited(path: str, flag: str) -> str:
-    """A file that a person saved, maybe on Windows. Bytes that are no Unicode become U+FFFD."""
+    """Returns a user-edited file's text, in UTF-8, 16 or 32. Invalid bytes become U+FFFD."""
     try:
         raw = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
@@ -41,19 +41,19 @@ def read_edited(path: str, flag: str) -> str:
     return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
-def read_config(path: Path, shape: type[T]) -> T:
-    """A config of transformers', which may be absent. It writes -Infinity, which JSON lacks."""
+def read_config(path: Path, schema: type[T]) -> T:
+    """Reads an optional transformers config. It may have -Infinity, which msgspec refuses."""
     try:
-        return msgspec.convert(json.loads(read_text(path)) if path.exists() else {}, shape)
+        return msgspec.convert(json.loads(read_text(path)) if path.exists() else {}, schema)
     except ValueError as error:
         raise StartupError(f"{path} is not valid: {error}") from None
 
 
-def read_json(path: Path, shape: type[T], *, optional: bool = False) -> T:
-    """An optional file that is absent reads as an empty object."""
+def read_json(path: Path, schema: type[T], *, optional: bool = False) -> T:
+    """Decodes a JSON file. An optional file that is absent reads as an empty object."""
     text = "{}" if optional and not path.exists() else read_text(path)
     try:
-        return msgspec.json.decode(text, type=shape)
+        return msgspec.json.decode(text, type=schema)
     except msgspec.DecodeError as error:
         raise StartupError(f"{path} is not valid: {error}") from None
 
@@ -63,12 +63,12 @@ class _Index(msgspec.Struct):
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The files that the index names."""
+    """Returns the weight files that the safetensors index names."""
     return sorted(set(read_json(folder / WEIGHTS_INDEX, _Index).weight_map.values()))
 
 
 def weight_names(folder: Path) -> list[str]:
-    """The weight files that are loaded. As in transformers, a single one hides an index."""
+    """Returns the weight files to load. As in transformers, a single file wins over an index."""
     if (folder / SINGLE_WEIGHTS).exists():
         return [SINGLE_WEIGHTS]
     if (folder / WEIGHTS_INDEX).exists():

@@ -1,4 +1,4 @@
-"""generation_config.json. Each key that changes transformers' answer is obeyed or refused."""
+"""Reads generation_config.json. A key that changes transformers' output is applied or refused."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -37,12 +37,12 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "watermarking_config": (),
 }
-# transformers 4 wrote its own defaults into many a config.json, so there they are not the model's.
+# transformers 4 wrote its own defaults into config.json, so there these values count as unset.
 OLD_DEFAULTS = {"do_sample": False, "max_length": 20, "top_k": 50}
 
 
 class SamplingDefaults(Struct, frozen=True):
-    """The part of generation_config.json that applies where a request is silent."""
+    """The part of generation_config.json that applies where a request sets no value."""
 
     do_sample: bool | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -57,7 +57,7 @@ class SamplingDefaults(Struct, frozen=True):
     stop_strings: tuple[Text, ...] = ()  # in addition to a request's own
 
     def max_tokens(self, prompt_length: int, otherwise: int) -> int:
-        """The limit on the output. A prompt that already fills max_length is not held to it."""
+        """Returns the output limit. max_length is ignored if the prompt already fills it."""
         left = self.max_length - prompt_length
         return self.max_new_tokens or (min(left, otherwise) if left > 0 else otherwise)
 
@@ -75,14 +75,14 @@ class _Rules(Struct):
     no_repeat_ngram_size: Count = 0
 
     def for_engine(self, vocab_size: int, end_tokens: frozenset[int]) -> TokenRules | None:
-        """As in transformers, a bad word is never an end token, and a suppressed id may be none."""
+        """Returns the rules, if any. As in transformers, EOS is never a bad word."""
         biases, vocabulary = dict(self.sequence_bias), range(vocab_size)
         for key, sequences in (("bad_words_ids", self.bad_words_ids), ("sequence_bias", biases)):
             if (largest := max(map(max, sequences), default=0)) >= vocab_size:
                 raise ValueError(f"{key} has the token id {largest}, past the vocabulary")
         banned = [ids for ids in self.bad_words_ids if len(ids) > 1 or ids[0] not in end_tokens]
         banned += [ids for ids, bias in biases.items() if bias <= -MAX_BIAS]
-        banned += [(id,) for id in self.suppress_tokens if id in vocabulary]
+        banned += [(id,) for id in self.suppress_tokens if id in vocabulary]  # others are ignored
         rules = TokenRules(
             sequence_bias=tuple((ids, bias) for ids, bias in biases.items() if bias > -MAX_BIAS),
             banned=tuple(banned),
@@ -95,21 +95,18 @@ class _Rules(Struct):
 def read_generation_config(
     folder: Path, vocab_size: int, end_tokens: frozenset[int]
 ) -> tuple[SamplingDefaults, TokenRules | None]:
-    """Without that file, transformers looks for the same keys in config.json."""
-    own = folder / "generation_config.json"
-    path = own if own.exists() else folder / "config.json"
-    given, unset = read_config(path, dict[str, Any]), {} if path == own else OLD_DEFAULTS
+    """Returns the model's sampling defaults, and the token rules that the engine enforces."""
+    path, unset = folder / "generation_config.json", {}
+    if not path.exists():  # transformers then looks for the same keys in config.json
+        path, unset = folder / "config.json", OLD_DEFAULTS
+    given = read_config(path, dict[str, Any])
     config = {key: value for key, value in given.items() if value not in (None, unset.get(key))}
     try:
-        _refuse_unsupported(config)
+        if keys := [key for key, off in UNSUPPORTED.items() if config.get(key) not in (None, *off)]:
+            raise ValueError(f"remove {', '.join(keys)}, which this server does not implement")
         if isinstance(stop := config.get("stop_strings"), str):
             config["stop_strings"] = [stop]
         rules = msgspec.convert(config, _Rules).for_engine(vocab_size, end_tokens)
         return msgspec.convert(config, SamplingDefaults), rules
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from None
-
-
-def _refuse_unsupported(config: dict[str, Any]) -> None:
-    if keys := [key for key, off in UNSUPPORTED.items() if config.get(key) not in (None, *off)]:
-        raise ValueError(f"remove {', '.join(keys)}, which this server does not implement")

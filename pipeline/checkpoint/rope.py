@@ -9,7 +9,7 @@ Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 
 class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The names are transformers'."""
+    """One layer's RoPE parameters, under transformers' names."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: Positive
@@ -33,24 +33,22 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 def parse_rope(given: dict[str, Any], theta: float, positions: int) -> Rope:
-    """Raises ValueError, with the name of what is wrong or not implemented."""
+    """Converts a config's RoPE fields. Raises ValueError, which names an unsupported field."""
     fields: dict[str, Any] = {"rope_theta": theta, "original_max_position_embeddings": positions}
     fields |= {name: value for name, value in given.items() if value is not None}
-    fields.setdefault("rope_type", fields.pop("type", "default"))
+    kind = fields.setdefault("rope_type", fields.pop("type", "default"))
     fields.pop("attn_factor", None)  # llama.cpp's and vLLM's name, which transformers ignores
     try:
         rope = msgspec.convert(fields, Rope)
     except msgspec.ValidationError as error:
-        raise ValueError(
-            f"RoPE of type {fields['rope_type']!r} is not supported: {error}"
-        ) from None
+        raise ValueError(f"RoPE of type {kind!r} is not supported: {error}") from None
     if rope.rope_type == "yarn" and "factor" not in fields:
         factor = positions / rope.original_max_position_embeddings
         return msgspec.structs.replace(rope, factor=factor)
     return rope
 
 
-def stretch(rope: Rope, scaling: str, positions: int) -> Rope:
+def apply_rope_scaling(rope: Rope, scaling: str, positions: int) -> Rope:
     """Applies --rope-scaling, which is TYPE:FACTOR or the JSON of a config's rope_scaling."""
     if scaling.lstrip().startswith("{"):
         given = msgspec.json.decode(scaling, type=dict[str, Any])

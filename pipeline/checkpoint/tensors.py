@@ -1,8 +1,9 @@
-"""What a checkpoint's weight files hold, read without torch."""
+"""Inspects the tensors in a checkpoint's safetensors files, without torch."""
 
 import re
+from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -14,45 +15,38 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 READ_BYTES = 2**20
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     data_offsets: tuple[int, int] = (0, 0)  # the metadata has none
 
 
-class _Span(NamedTuple):
-    path: Path
-    start: int
-    size: int
-
-
 def bare_name(name: str) -> str:
-    """A weight's name without `model.`, which transformers adds or drops as it needs to."""
+    """Returns a weight's name without `model.`, which transformers adds or drops as it needs to."""
     return re.sub(r"^(model\.)+", "", name)
 
 
-def stores_own_head(folder: Path, embedding: str) -> bool:
-    """Whether both the head and the embedding are stored, and differ."""
+def has_untied_head(folder: Path, embedding: str) -> bool:
+    """Returns whether both the LM head and the embedding are stored, and differ."""
     try:
-        spans = {name: span for path in weight_files(folder) for name, span in _spans(path).items()}
-        pair = [spans[name] for name in (HEAD, bare_name(embedding)) if name in spans]
-        return len(pair) == 2 and not _same_bytes(*pair)
+        tensors = dict(item for path in weight_files(folder) for item in _tensors(path))
+        pair = [tensors[name] for name in (HEAD, bare_name(embedding)) if name in tensors]
+        return len(pair) == 2 and any(first != second for first, second in zip_longest(*pair))
     except (OSError, ValueError, StartupError):  # the engine reports missing or broken weights
         return False
 
 
-def _spans(path: Path) -> dict[str, _Span]:
+def _tensors(path: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """Yields each tensor's bare name, and its bytes in chunks that are read on demand."""
     with path.open("rb") as file:
         length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
-        header = msgspec.json.decode(file.read(length), type=dict[str, _Entry | None])
-    offsets = {name: entry.data_offsets for name, entry in header.items() if entry}
-    return {
-        bare_name(name): _Span(path, 8 + length + start, end - start)
-        for name, (start, end) in offsets.items()
-    }
+        header = msgspec.json.decode(file.read(length), type=dict[str, _HeaderEntry | None])
+    for name, entry in header.items():
+        start, end = entry.data_offsets if entry else (0, 0)
+        yield bare_name(name), _read_chunks(path, 8 + length + start, end - start)
 
 
-def _same_bytes(first: _Span, second: _Span) -> bool:
-    with first.path.open("rb") as one, second.path.open("rb") as other:
-        one.seek(first.start)
-        other.seek(second.start)
-        sizes = (min(READ_BYTES, left) for left in range(first.size, 0, -READ_BYTES))
-        return first.size == second.size and all(one.read(n) == other.read(n) for n in sizes)
+def _read_chunks(path: Path, start: int, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        while size > 0 and (chunk := file.read(min(READ_BYTES, size))):
+            size -= len(chunk)
+            yield chunk

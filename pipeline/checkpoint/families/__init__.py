@@ -1,6 +1,6 @@
-"""From config.json to an Architecture, with one file for each family.
+"""Converts config.json to an Architecture, with one module for each model family.
 
-The defaults in those files are transformers', which leaves them out of some configs.
+The defaults in those modules are transformers', which leaves them out of some configs.
 """
 
 import logging
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.families.common import BaseConfig
@@ -18,17 +19,19 @@ from pipeline.checkpoint.families.qwen2 import Qwen2
 from pipeline.checkpoint.families.qwen3 import Qwen3
 from pipeline.checkpoint.families.qwen3_moe import Qwen3Moe
 from pipeline.checkpoint.files import read_json
-from pipeline.checkpoint.rope import stretch
-from pipeline.checkpoint.tensors import HEAD, stores_own_head
+from pipeline.checkpoint.rope import apply_rope_scaling
+from pipeline.checkpoint.tensors import HEAD, has_untied_head
 from pipeline.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
+    """A supported `model_type`."""
+
     config: type[BaseConfig]
     name: str  # of the class in transformers
-    aliases: tuple[str, ...]  # other classes whose checkpoints that one loads
+    aliases: tuple[str, ...]  # other classes whose checkpoints the named class loads
 
 
 FAMILIES = {
@@ -44,6 +47,7 @@ FAMILIES = {
 
 
 def read_architecture(folder: Path, rope_scaling: str | None = None) -> Architecture:
+    """Returns the model's structure. Raises StartupError, which names what is unsupported."""
     path = folder / "config.json"
     config = read_json(path, dict[str, Any])
     model_type, classes = config.get("model_type"), config.get("architectures")
@@ -55,40 +59,36 @@ def read_architecture(folder: Path, rope_scaling: str | None = None) -> Architec
             f"supported: {', '.join(each.name for each in FAMILIES.values())}"
         )
     try:
-        architecture = _checked(msgspec.convert(config, family.config).architecture())
+        arch = msgspec.convert(config, family.config).architecture()
+        _validate(arch)
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from None
-    embedding = f"{architecture.prefix}.embed_tokens.weight"
-    if architecture.tied_head and stores_own_head(folder, embedding):  # as after a LoRA merge
+    embedding = f"{arch.prefix}.embed_tokens.weight"
+    if arch.tied_head and has_untied_head(folder, embedding):  # as after a LoRA merge
         log.warning("%s sets tie_word_embeddings, but %s differs and is used", path, HEAD)
-        architecture = msgspec.structs.replace(architecture, tied_head=False)
+        arch = replace(arch, tied_head=False)
     try:
-        return _extended(architecture, rope_scaling) if rope_scaling else architecture
+        return _extend_context(arch, rope_scaling) if rope_scaling else arch
     except ValueError as error:
         raise StartupError(f"--rope-scaling {rope_scaling}: {error}") from None
 
 
-def _checked(architecture: Architecture) -> Architecture:
-    for layer in architecture.layers:
-        if architecture.heads % layer.kv_heads:
+def _validate(arch: Architecture) -> None:
+    for layer in arch.layers:
+        if arch.heads % layer.kv_heads:
             raise ValueError("num_key_value_heads does not divide num_attention_heads")
         if layer.head_size % 2 or not layer.head_size:
             raise ValueError(f"head_dim is {layer.head_size}, and RoPE needs pairs")
-    if (experts := architecture.experts) and experts.active > experts.count:
+    if (experts := arch.experts) and experts.active > experts.count:
         raise ValueError(f"a token cannot use {experts.active} of {experts.count} experts")
-    return architecture
 
 
-def _extended(architecture: Architecture, scaling: str) -> Architecture:
-    """Sliding layers with a RoPE of their own see no farther than before, so they keep it."""
-    layers, replace = architecture.layers, msgspec.structs.replace
-    old = next((layer for layer in layers if layer.window is None), layers[0]).rope
-    new = stretch(old, scaling, architecture.max_positions)
+def _extend_context(arch: Architecture, scaling: str) -> Architecture:
+    """Applies --rope-scaling. Sliding layers see no farther, so a separate RoPE stays as is."""
+    old = next((layer for layer in arch.layers if layer.window is None), arch.layers[0]).rope
+    new = apply_rope_scaling(old, scaling, arch.max_positions)
     positions = int(new.original_max_position_embeddings * new.factor / old.factor)
-    if positions <= architecture.max_positions:
+    if positions <= arch.max_positions:
         raise ValueError(f"{positions} positions are no more than the model's own")
-    return replace(
-        architecture,
-        layers=tuple(replace(layer, rope=new) if layer.rope == old else layer for layer in layers),
-        max_positions=positions,
-    )
+    layers = (replace(layer, rope=new) if layer.rope == old else layer for layer in arch.layers)
+    return replace(arch, layers=tuple(layers), max_positions=positions)

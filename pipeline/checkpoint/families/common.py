@@ -1,6 +1,6 @@
 """The fields that every family's config has. A ValueError here names what is not supported."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -19,6 +19,8 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class BaseConfig(Struct, kw_only=True):
+    """The top level of a config.json. A multimodal wrapper has these fields too."""
+
     dtype: str | None = None
     torch_dtype: str | None = None
     quantization_config: dict[str, Any] | None = None
@@ -33,6 +35,9 @@ class BaseConfig(Struct, kw_only=True):
 
 
 class DecoderConfig(BaseConfig, kw_only=True):
+    """A decoder-only text model's config, with Llama's defaults."""
+
+    activation_field: ClassVar[str] = "hidden_act"
     vocab_size: Size = 32000
     hidden_size: Size = 4096
     intermediate_size: Size = 11008
@@ -68,6 +73,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
         return parse_rope(given, self.rope_theta, self.max_position_embeddings)
 
     def layer(self, window: int | None = None, **changes: Any) -> Layer:
+        """Returns a standard attention and MLP layer, with `changes` to its fields."""
         for option in ("per_layer_config", "final_logit_softcapping"):
             if getattr(self, option):
                 raise ValueError(f"{option} is not supported in this family")
@@ -79,6 +85,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
         return Layer(window=window, rope=self.rope(), **fields | changes)
 
     def windows(self, types: list[LayerType], window: int | None) -> list[int | None]:
+        """Returns each layer's sliding window, or None for full attention."""
         if len(types) != self.num_hidden_layers:
             raise ValueError("layer_types does not have num_hidden_layers entries")
         if "sliding_attention" in types and not window:
@@ -86,6 +93,9 @@ class DecoderConfig(BaseConfig, kw_only=True):
         return [window if kind == "sliding_attention" else None for kind in types]
 
     def assemble(self, layers: list[Layer], **changes: Any) -> Architecture:
+        """Returns a Llama-like Architecture with these layers, and `changes` to its fields."""
+        if (activation := getattr(self, self.activation_field)) not in ACTIVATIONS:
+            raise ValueError(f"{self.activation_field} {activation!r} is not supported")
         rope, positions = layers[-1].rope, self.max_position_embeddings
         if rope.rope_type == "yarn":  # model cards add it without raising the length
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
@@ -97,16 +107,7 @@ class DecoderConfig(BaseConfig, kw_only=True):
             "heads": self.num_attention_heads,
             "max_positions": positions,
             "norm_epsilon": self.rms_norm_eps,
-            "activation": self.activation(),
+            "activation": ACTIVATIONS[activation],
             "tied_head": self.tie_word_embeddings,
         }
         return Architecture(layers=tuple(layers), **fields | changes)
-
-    def activation(self) -> Activation:
-        return activation_named(self.hidden_act, "hidden_act")
-
-
-def activation_named(name: str, option: str) -> Activation:
-    if name not in ACTIVATIONS:
-        raise ValueError(f"{option} {name!r} is not supported")
-    return ACTIVATIONS[name]

@@ -5,19 +5,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from pipeline.checkpoint.architecture import Activation, Architecture, Experts, Layer
-from pipeline.checkpoint.families.common import (
-    BaseConfig,
-    DecoderConfig,
-    LayerType,
-    Size,
-    activation_named,
-)
+from pipeline.checkpoint.architecture import Architecture, Experts, Layer
+from pipeline.checkpoint.families.common import BaseConfig, DecoderConfig, LayerType, Size
 from pipeline.checkpoint.rope import parse_rope
 
 Count = Annotated[int, Meta(ge=0)]
 
-ROPES: dict[str, Any] = {
+DEFAULT_ROPES: dict[str, Any] = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {
         "rope_type": "proportional",
@@ -27,12 +21,15 @@ ROPES: dict[str, Any] = {
 }
 
 
-class _Override(Struct, forbid_unknown_fields=True):
+class _LayerOverride(Struct, forbid_unknown_fields=True):
     head_dim: Size | None = None
     num_key_value_heads: Size | None = None
 
 
 class Gemma4(DecoderConfig, kw_only=True):
+    """transformers' Gemma4TextConfig."""
+
+    activation_field = "hidden_activation"
     vocab_size: Size = 262144
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
@@ -82,31 +79,28 @@ class Gemma4(DecoderConfig, kw_only=True):
             logit_cap=self.final_logit_softcapping,
         )
 
-    def activation(self) -> Activation:
-        return activation_named(self.hidden_activation, "hidden_activation")
-
     def _layer(self, index: int, types: list[LayerType], window: int | None) -> Layer:
-        own = _Override()
+        override = _LayerOverride()
         if self.per_layer_config is not None:
             by_index = {int(key): value for key, value in self.per_layer_config.items()}  # "05"
-            own = msgspec.convert(by_index.get(index, {}), _Override)
+            override = msgspec.convert(by_index.get(index, {}), _LayerOverride)
         elif window is None:
             heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
-            own = _Override(self.global_head_dim, heads)
+            override = _LayerOverride(self.global_head_dim, heads)
 
         unshared, source = self.num_hidden_layers - self.num_kv_shared_layers, None
         if index >= unshared:
             source = max((n for n in range(unshared) if types[n] == types[index]), default=None)
             if source is None:
                 raise ValueError(f"num_kv_shared_layers leaves no {types[index]} layer to share")
-        rope = (self.rope_parameters or ROPES).get(types[index])
+        rope = (self.rope_parameters or DEFAULT_ROPES).get(types[index])
         if not isinstance(rope, dict):
             raise ValueError(f"rope_parameters has nothing for {types[index]}")
         double = self.use_double_wide_mlp and source is not None
         return Layer(
             window=window,
-            head_size=own.head_dim or self.head_dim,
-            kv_heads=own.num_key_value_heads or self.num_key_value_heads,
+            head_size=override.head_dim or self.head_dim,
+            kv_heads=override.num_key_value_heads or self.num_key_value_heads,
             rope=parse_rope(rope, self.rope_theta, self.max_position_embeddings),
             mlp_size=self.intermediate_size * (2 if double else 1),
             has_experts=self.enable_moe_block,
@@ -115,15 +109,17 @@ class Gemma4(DecoderConfig, kw_only=True):
         )
 
     def _experts(self) -> Experts | None:
-        count, active, size = self.num_experts, self.top_k_experts, self.moe_intermediate_size
         if not self.enable_moe_block:
             return None
+        count, active, size = self.num_experts, self.top_k_experts, self.moe_intermediate_size
         if not (count and active and size):
             raise ValueError("enable_moe_block needs num_experts, top_k_experts and their size")
         return Experts(count=count, active=active, size=size, normalize=True)
 
 
 class Gemma4Wrapper(BaseConfig, kw_only=True):
+    """transformers' multimodal Gemma4Config, of which only the text model is served."""
+
     text_config: Gemma4
     tie_word_embeddings: bool = True
 

@@ -1,10 +1,12 @@
-"""Llama 2 and 3.x, and models of the same shape such as SmolLM2."""
+"""Llama 2 and 3.x, and models of the same architecture such as SmolLM2."""
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.families.common import DecoderConfig
 
 
 class Llama(DecoderConfig, kw_only=True):
+    """transformers' LlamaConfig."""
+
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: None = None  # only Mistral has one

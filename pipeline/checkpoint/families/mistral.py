@@ -5,6 +5,8 @@ from pipeline.checkpoint.families.common import DecoderConfig, LayerType, Size
 
 
 class Mistral(DecoderConfig, kw_only=True):
+    """transformers' MistralConfig."""
+
     intermediate_size: Size = 14336
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072

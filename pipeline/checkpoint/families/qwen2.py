@@ -5,6 +5,8 @@ from pipeline.checkpoint.families.common import DecoderConfig, LayerType, Size
 
 
 class Qwen2(DecoderConfig, kw_only=True):
+    """transformers' Qwen2Config."""
+
     vocab_size: Size = 151936
     intermediate_size: Size = 22016
     num_key_value_heads: Size | None = 32

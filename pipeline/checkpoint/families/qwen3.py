@@ -6,6 +6,8 @@ from pipeline.checkpoint.families.qwen2 import Qwen2
 
 
 class Qwen3(Qwen2, kw_only=True):
+    """transformers' Qwen3Config."""
+
     head_dim: Size | None = 128
     attention_bias: bool = False
 

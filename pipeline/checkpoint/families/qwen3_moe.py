@@ -5,6 +5,8 @@ from pipeline.checkpoint.families.common import DecoderConfig, Size
 
 
 class Qwen3Moe(DecoderConfig, kw_only=True):
+    """transformers' Qwen3MoeConfig."""
+
     vocab_size: Size = 151936
     hidden_size: Size = 2048
     intermediate_size: Size = 6144
@@ -25,12 +27,9 @@ class Qwen3Moe(DecoderConfig, kw_only=True):
     def architecture(self) -> Architecture:
         window = self.sliding_window if self.use_sliding_window else None
         dense, sparse = self.layer(window), self.layer(window, mlp_size=0, has_experts=True)
-        layers = [
-            dense
-            if (n + 1) % self.decoder_sparse_step or n in (self.mlp_only_layers or ())
-            else sparse
-            for n in range(self.num_hidden_layers)
-        ]
+        step, count = self.decoder_sparse_step, self.num_hidden_layers
+        sparse_indices = set(range(step - 1, count, step)) - set(self.mlp_only_layers or ())
+        layers = [sparse if index in sparse_indices else dense for index in range(count)]
         experts = Experts(
             count=self.num_local_experts or self.num_experts,
             active=self.num_experts_per_tok,
