@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +10,13 @@ import psutil
 
 GIB = 2**30
 
-
-Core = frozenset[int]  # its hardware threads, which share its arithmetic and memory bandwidth
+Core = frozenset[int]  # a physical core's hardware threads, which share its ALUs and bandwidth
 
 
 def numa_nodes(root: Path = Path("/")) -> list[list[Core]]:
-    """The physical cores that this process may run on. Empty if the system does not tell."""
+    """Returns the physical cores that this process may run on, grouped by NUMA node."""
     nodes: dict[str, dict[str, Core]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+    for cpu in sorted(os.sched_getaffinity(0)):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         cores = nodes.setdefault(next((each.name for each in folder.glob("node[0-9]*")), ""), {})
         core = _read(folder / "topology/thread_siblings_list") or str(cpu)
@@ -27,13 +25,14 @@ def numa_nodes(root: Path = Path("/")) -> list[list[Core]]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    cores = sum(map(len, numa_nodes(root))) or psutil.cpu_count(logical=False) or 1
+    """Returns the number of physical cores, capped by any cgroup's CPU quota."""
+    cores = sum(map(len, numa_nodes(root)))
     for folder in _cgroups(root, "cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         quota = quota or _read(folder / "cpu.cfs_quota_us")
         period = period or _read(folder / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
-            cores = min(cores, max(1, math.floor(int(quota) / int(period))))
+            cores = min(cores, max(1, int(quota) // int(period)))
     return cores
 
 
@@ -43,7 +42,7 @@ def cpu_flags() -> set[str]:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be taken. Cached files count as free, since the kernel drops them."""
+    """Returns the bytes that can still be allocated. The page cache counts as free."""
     available = psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -55,14 +54,14 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def oom_kills(root: Path = Path("/")) -> int | None:
-    """How many processes the kernel has killed for their memory, if it tells."""
+    """Returns how many processes the OOM killer has killed, or None if the kernel does not say."""
     return _counters(root / "proc/vmstat").get("oom_kill")
 
 
 def oom_group_limits(root: Path = Path("/")) -> list[Path]:
-    """The cgroups at whose memory limit the kernel would kill all of this server's processes.
+    """Returns the cgroups at whose memory limit the kernel would kill the whole server.
 
-    One that can swap is left out, since it goes on working at its limit.
+    A cgroup that can swap is left out, since it goes on working at its limit.
     """
     found, grouped, swaps = [], False, psutil.swap_memory().total > 0
     for folder in _cgroups(root, "memory"):
@@ -74,38 +73,33 @@ def oom_group_limits(root: Path = Path("/")) -> list[Path]:
 
 
 def unreclaimable_memory(cgroup: Path) -> tuple[float, int]:
-    """A version 2 cgroup's limit, and the bytes of it that the kernel cannot take back."""
+    """Returns a version 2 cgroup's memory limit, and the bytes that the kernel cannot reclaim."""
     limit, usage = _read(cgroup / "memory.max"), _counters(cgroup / "memory.stat")
     kinds = "anon", "shmem", "sock", "kernel_stack", "pagetables", "slab_unreclaimable"
     return int(limit) if limit.isdigit() else math.inf, sum(usage.get(kind, 0) for kind in kinds)
 
 
 def runnable_seconds() -> float:
-    """This thread's time on a core, and waiting for one if the system tells that."""
+    """Returns this thread's CPU time, plus its wait in the run queue if the kernel reports it."""
     waited = _read(Path("/proc/thread-self/schedstat")).split()[1:2]
     return time.thread_time() + sum(map(int, waited)) / 1e9
 
 
 def shared_memory(size: int) -> int:
-    """A descriptor to map. In memory if that can be, since writing a page back stalls its user."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("shared")
-    else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
+    """Returns a descriptor to mmap. It is a memfd, since writeback to a disk stalls the user."""
+    descriptor = os.memfd_create("shared")
     os.ftruncate(descriptor, size)
     return descriptor
 
 
 def cache_folder() -> Path:
-    """For what takes long to build, and can be built again."""
-    return Path(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "neuron-pipeline"
-    )
+    """Returns the folder for files that are slow to build, and can be rebuilt."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache_home, "neuron-pipeline")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in version 1 or 2: any of them can set a limit."""
+    """Yields this process's cgroup (version 1 or 2) and its ancestors: each can set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

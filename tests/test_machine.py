@@ -24,7 +24,7 @@ V1 = {
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
 
     def with_files(files):
         for name, text in files.items():
@@ -36,13 +36,13 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("files", [V1, V2])
-def test_container_limits_count(machine, files):
+def test_cgroup_limits_cap_cores_and_memory(machine, files):
     root = machine(files)
     assert (usable_cores(root), available_memory(root)) == (3, 700_000)
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("-1", 8), ("20000", 1), ("9900000", 8)])
-def test_quotas_at_their_edges(machine, quota, cores):
+def test_unlimited_tiny_and_huge_cpu_quotas(machine, quota, cores):
     assert usable_cores(machine(V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": quota})) == cores
 
 
