@@ -1,7 +1,8 @@
-"""The kinds of failure that are someone's to fix, and so get a message and no traceback."""
+"""Expected failures, which are reported with a message and no traceback."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 
 MAX_REPLY_BYTES = 32 << 20  # of text, in JSON
 
@@ -11,7 +12,7 @@ class StartupError(Exception):
 
 
 class NoRoomError(StartupError):
-    """A model does not fit beside those that are loaded."""
+    """A model does not fit beside the loaded models."""
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
@@ -19,29 +20,23 @@ class NoRoomError(StartupError):
 
 
 class StageDiedError(Exception):
-    """A child process ended and cannot come back, and so the server cannot go on."""
+    """A child process died and cannot be restarted, so the server must stop."""
 
 
+@dataclass(eq=False, repr=False)
 class RequestError(Exception):
-    """One request cannot be served. The fields are what an API needs to say why."""
+    """One request cannot be served. The fields fill in an API's error response."""
 
-    def __init__(
-        self,
-        message: str,
-        param: str | None = None,
-        *,
-        status: int = 400,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        cause: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.param = param
-        self.status = status
-        self.code = code
-        self.headers = headers
-        self.cause = cause  # for the log and the metrics, where the status and code do not tell
+    message: str
+    param: str | None = None
+    _: KW_ONLY
+    status: int = 400
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+    cause: str | None = None  # for the log and the metrics, if the status and code do not say it
+
+    def __post_init__(self) -> None:
+        super().__init__(self.message)
 
 
 def too_many_requests(message: str, code: str, wait_seconds: float) -> RequestError:
@@ -56,13 +51,12 @@ def unexpected_failure() -> RequestError:
 
 def reply_too_large(param: str | None = None) -> RequestError:
     message = f"The reply's text would be over the limit of {MAX_REPLY_BYTES >> 20} MiB."
-    return RequestError(
-        f"{message} Ask for fewer choices or tokens.", param, code="reply_too_large"
-    )
+    message += " Ask for fewer choices or tokens."
+    return RequestError(message, param, code="reply_too_large")
 
 
 def context_overflow(limit: int, detail: str, param: str) -> RequestError:
-    """LiteLLM and LangChain recognise an overflow by this wording and this code."""
+    """Returns the 400 whose wording and code LiteLLM and LangChain recognise as an overflow."""
     return RequestError(
         f"This model's maximum context length is {limit} tokens, output included, and {detail}.",
         param,

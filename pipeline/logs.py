@@ -1,4 +1,4 @@
-"""How a process names itself, in the log and in `ps`, and how its log is written."""
+"""Log formats, and the process titles that `ps` and `top` show."""
 
 import json
 import logging
@@ -7,17 +7,17 @@ from datetime import UTC, datetime
 
 import setproctitle
 
-PLAIN = re.compile(r"[\w./:{}@-]+", re.ASCII)
+UNQUOTED = re.compile(r"[\w./:{}@-]+", re.ASCII)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         fields = getattr(record, "fields", {}).items()
-        pairs = (f"{k}={v if PLAIN.fullmatch(str(v)) else json.dumps(v)}" for k, v in fields)
+        pairs = (f"{k}={v if UNQUOTED.fullmatch(str(v)) else json.dumps(v)}" for k, v in fields)
         return " ".join([super().formatMessage(record), *pairs])
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process
@@ -35,13 +35,12 @@ class _Json(logging.Formatter):
 
 
 def configure(name: str, level: str, format: str) -> None:
-    """Libraries log only their warnings: the level is for this package."""
+    """Sets up logging to stderr. `level` is for this package: libraries log only warnings."""
     handler = logging.StreamHandler()
-    text = _Text(f"%(asctime)s %(levelname)s {name}: %(message)s")
-    handler.setFormatter(_Json(name) if format == "json" else text)
-    logging.basicConfig(
-        handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING
-    )
+    text = _TextFormatter(f"%(asctime)s %(levelname)s {name}: %(message)s")
+    handler.setFormatter(_JsonFormatter(name) if format == "json" else text)
+    library_level = logging.ERROR if level == "error" else logging.WARNING
+    logging.basicConfig(handlers=[handler], level=library_level)
     logging.getLogger("pipeline").setLevel(level.upper())
 
 
@@ -51,5 +50,4 @@ def title_of(role: str) -> str:
 
 def set_title(role: str) -> None:
     setproctitle.setproctitle(title_of(role))
-    # `top` shows only 15 characters of this second name.
-    setproctitle.setthreadtitle(f"np-{role}")
+    setproctitle.setthreadtitle(f"np-{role}")  # `top` shows this name, cut to 15 characters

@@ -1,6 +1,6 @@
 """Typed messages over ZeroMQ. A process binds one PULL inbox, and holds a PUSH per destination.
 
-High-water marks are off: at the default one, a stalled reader would block the engine's sends.
+High-water marks are off: at the default mark, a stalled reader would block the engine's sends.
 """
 
 import errno
@@ -21,14 +21,13 @@ from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
 
-# How often a process makes sure that its socket is still in the folder.
-REBIND_SECONDS = 0.1
+REBIND_SECONDS = 0.1  # how often a process checks that its socket is still in the folder
 
 Incoming = TypeVar("Incoming", bound=Message)
 
 
 class Mailbox(Generic[Incoming]):
-    """A process's end of the pipeline. Processes address each other by name, within one folder."""
+    """A process's ZeroMQ sockets. Processes address each other by name, within one folder."""
 
     def __init__(self, folder: str, name: str, accepts: Any) -> None:
         self._folder = folder
@@ -48,7 +47,7 @@ class Mailbox(Generic[Incoming]):
             outbox = self._outboxes[name] = self._context.socket(zmq.PUSH)
             outbox.sndhwm = 0
             outbox.reconnect_ivl = 20  # milliseconds, which add to the pause after a restart
-            outbox.connect(self._address(name))
+            outbox.connect(f"ipc://{self._path(name)}")
         return self._outboxes[name]
 
     def send(self, name: str, message: Message) -> None:
@@ -64,18 +63,18 @@ class Mailbox(Generic[Incoming]):
                 outbox.close(linger=0)
 
     def remove(self, *names: str) -> None:
-        """For the supervisor: forgets them, and removes their sockets."""
+        """Forgets these processes and deletes their socket files. Only the supervisor calls it."""
         self.forget(*names)
         for name in names:
             with suppress(OSError):
                 os.unlink(self._path(name))
 
     def is_bound(self, name: str) -> bool:
-        """Whether that process's socket is there to connect to."""
+        """Returns whether the named process's socket file exists."""
         return os.path.exists(self._path(name))
 
     def wait(self, seconds: float, pipes: Iterable[int] = ()) -> bool:
-        """Until there is something to receive, or for this long. True if a pipe has no reader."""
+        """Waits up to `seconds` for a message. Returns True if one of `pipes` has no reader."""
         poller = zmq.Poller()
         poller.register(self._inbox, zmq.POLLIN)
         for pipe in pipes:
@@ -83,7 +82,7 @@ class Mailbox(Generic[Incoming]):
         return any(source is not self._inbox for source, _ in poller.poll(round(seconds * 1000)))
 
     def receive(self) -> Iterator[Incoming]:
-        """The messages that have arrived. Never blocks."""
+        """Yields the messages that have arrived. Never blocks."""
         if (now := time.monotonic()) >= self._next_rebind:
             self._next_rebind = now + REBIND_SECONDS
             with suppress(zmq.ZMQError):  # the supervisor restarts a process that stays unbound
@@ -102,7 +101,7 @@ class Mailbox(Generic[Incoming]):
             yield message
 
     def fileno(self) -> int:
-        """For event loops. It signals only changes, so each time `receive` must be exhausted."""
+        """Returns an edge-triggered descriptor for event loops, so `receive` must be drained."""
         return self._inbox.fileno()
 
     def close(self) -> None:
@@ -112,21 +111,18 @@ class Mailbox(Generic[Incoming]):
         """Binds the inbox, also after a cleaner of temporary files has removed its socket.
 
         Senders keep their messages and retry meanwhile. The old listener is not unbound, since
-        that would close its connections. Only the supervisor makes the folder again.
+        that would close its connections. Only the supervisor recreates the folder.
         """
         if self.is_bound(self._name) or not _is_private(self._folder):
             return
         try:
-            self._inbox.bind(self._address(self._name))
+            self._inbox.bind(f"ipc://{self._path(self._name)}")
         except zmq.ZMQError as error:
             if error.errno != errno.ENOENT:
                 raise
 
     def _path(self, name: str) -> str:
         return f"{self._folder}/{name}"
-
-    def _address(self, name: str) -> str:
-        return f"ipc://{self._path(name)}"
 
 
 def _is_private(folder: str) -> bool:

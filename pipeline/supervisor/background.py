@@ -1,4 +1,4 @@
-"""Work that would hold up the supervisor's loop."""
+"""Runs work that would block the supervisor's loop."""
 
 import threading
 from collections.abc import Callable
@@ -9,14 +9,14 @@ T = TypeVar("T")
 
 
 def in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
-    """Not in a pool, whose threads would hold up the exit."""
-    outcome: Future[T] = Future()
+    """Runs `work` in a daemon thread. A ThreadPoolExecutor's threads would block the exit."""
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work(*arguments))
+            future.set_result(work(*arguments))
         except Exception as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return outcome
+    return future

@@ -9,16 +9,17 @@ from pipeline.planning.model_info import ModelInfo
 
 
 def banner(url: str, models: list[ModelInfo], config: Config) -> str:
+    """Returns the server's URLs, and a curl command to try."""
     names = ", ".join(model.names[0] for model in models) or "no model yet"
     if models:
-        example = _request(url, models[0], bool(config.server.api_key))
+        example = _example_request(url, models[0], bool(config.server.api_key))
     else:
         load = shlex.quote(f"{url}/admin/models/{quote(config.models[0].name)}/load")
         example = f'curl -X POST {load} -H "Authorization: Bearer $ADMIN_KEY"'
     return f"Serving {names} at {url}/v1\nChat with it, and watch it, at {url}/ui\n\n  {example}\n"
 
 
-def _request(url: str, model: ModelInfo, needs_key: bool) -> str:
+def _example_request(url: str, model: ModelInfo, needs_key: bool) -> str:
     body: dict[str, object] = {"model": model.names[0]}
     if model.chat_template:
         route = "chat/completions"

@@ -1,4 +1,4 @@
-"""Checks the keys, the origins and the certificate before anything starts. Shows no key."""
+"""Checks the keys, the origins and the certificate before anything starts. Errors show no key."""
 
 import logging
 import re
@@ -37,8 +37,8 @@ def resolve_access(settings: Settings) -> Settings:
     return replace(
         settings,
         api_key=keys,
-        cors_origins=tuple(map(_origin, settings.cors_origins)),
-        allowed_hosts=tuple(map(_host_name, settings.allowed_hosts)),
+        cors_origins=tuple(map(_normalize_origin, settings.cors_origins)),
+        allowed_hosts=tuple(map(_normalize_host, settings.allowed_hosts)),
     )
 
 
@@ -62,14 +62,14 @@ def _read_keys(path: str) -> list[str]:
     return keys
 
 
-def _origin(given: str) -> str:
+def _normalize_origin(given: str) -> str:
     origin = given.lower().removesuffix("/")
     if not ORIGIN.fullmatch(origin):
         raise StartupError(f"--cors-origins {given}: give * or a form like https://example.com")
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
-def _host_name(given: str) -> str:
+def _normalize_host(given: str) -> str:
     name = given.lower().removesuffix(".")
     if not HOST_NAME.fullmatch(name):
         raise StartupError(

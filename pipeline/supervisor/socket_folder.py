@@ -1,6 +1,7 @@
 """The private folder that holds every process's socket."""
 
 import logging
+import math
 import os
 import shutil
 import stat
@@ -11,31 +12,31 @@ from pipeline.errors import StageDiedError
 
 log = logging.getLogger(__name__)
 
-# A cleaner that is still at work can make a few attempts fail.
-RETRY_SECONDS = 1.0
+RETRY_SECONDS = 1.0  # a tmp cleaner that is still running can make a few attempts fail
 
 
 class SocketFolder:
+    """A temporary folder with mode 0700, which is recreated if a tmp cleaner removes it."""
+
     def __init__(self) -> None:
-        short_enough = len(os.fsencode(tempfile.gettempdir())) <= 60  # a socket's path has 107
+        short_enough = len(os.fsencode(tempfile.gettempdir())) <= 60  # sun_path holds 107 bytes
         self.path = tempfile.mkdtemp(prefix="pipeline-", dir=None if short_enough else "/tmp")
-        self._failing_since: float | None = None
+        self._give_up_at = math.inf
 
     def restore(self) -> None:
-        """Makes the folder again if it was removed. Each process then binds its socket again.
+        """Recreates the folder if it was removed. Each process then rebinds its socket.
 
-        Raises StageDiedError if there can be no private folder at this path any more.
+        Raises StageDiedError if this path can no longer be a private folder.
         """
         try:
             self._restore()
         except OSError as error:
-            if self._failing_since is None:
-                self._failing_since = time.monotonic()
-            if time.monotonic() - self._failing_since > RETRY_SECONDS:
+            self._give_up_at = min(self._give_up_at, time.monotonic() + RETRY_SECONDS)
+            if time.monotonic() > self._give_up_at:
                 cause = f"the socket folder {self.path} cannot be made again: {error.strerror}"
                 raise StageDiedError(cause) from None
         else:
-            self._failing_since = None
+            self._give_up_at = math.inf
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
