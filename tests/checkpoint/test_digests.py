@@ -21,7 +21,7 @@ INDEX = "model.safetensors.index.json"
 
 @pytest.fixture(autouse=True)
 def hashed(monkeypatch, tmp_path):
-    """Makes a file of SIZE count as large. Gives the sizes of the large files that are hashed."""
+    """Makes a file of SIZE count as large. Returns the sizes of the large files that are hashed."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "PART_BYTES", 2**15)
     monkeypatch.setattr(digests, "READ_BYTES", 2**13)
@@ -47,8 +47,8 @@ def read(folder, **settings):
     return read_model(folder, "name", Settings(model_dir=str(folder), **settings))
 
 
-def refusing(model, name=""):
-    """The roles that would not restart."""
+def stale_roles(model, name=""):
+    """Returns the roles that would refuse to restart because a file has changed."""
     messages = {}
     for role in ROLES:
         try:
@@ -59,8 +59,8 @@ def refusing(model, name=""):
     return set(messages)
 
 
-def flip(path, offset):
-    """In place, and with the times put back, as `rsync --inplace -t` does."""
+def flip_bit(path, offset):
+    """Edits the file in place and restores its times, as `rsync --inplace -t` does."""
     before = path.stat()
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
@@ -71,11 +71,11 @@ def flip(path, offset):
 @pytest.mark.parametrize("name", ["one.safetensors", "more/two.safetensors"])
 def test_any_changed_byte_of_the_weights_is_noticed(folder, name, offset):
     model = read(folder)
-    flip(folder / name, offset)
-    assert refusing(model, name) == ENGINES
+    flip_bit(folder / name, offset)
+    assert stale_roles(model, name) == ENGINES
     assert read(folder).fingerprint != model.fingerprint
-    flip(folder / name, offset)
-    assert (refusing(model), read(folder).fingerprint) == (set(), model.fingerprint)
+    flip_bit(folder / name, offset)
+    assert (stale_roles(model), read(folder).fingerprint) == (set(), model.fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -89,21 +89,21 @@ def test_any_changed_byte_of_the_weights_is_noticed(folder, name, offset):
 def test_any_change_to_a_text_file_is_noticed(folder, name, roles):
     model = read(folder)
     (folder / name).write_text((folder / name).read_text() + " ")
-    assert refusing(model, name) == roles
+    assert stale_roles(model, name) == roles
     assert read(folder).fingerprint != model.fingerprint
     (folder / name).unlink()
-    assert refusing(model, name) == roles
+    assert stale_roles(model, name) == roles
 
 
-def test_weights_that_hide_the_loaded_ones_or_have_gone_are_noticed(folder):
+def test_shadowed_or_removed_weight_files_are_noticed(folder):
     model = read(folder)
     (folder / "model.safetensors").write_bytes(b"other")
-    assert refusing(model, "model.safetensors") == ENGINES
+    assert stale_roles(model, "model.safetensors") == ENGINES
     (folder / "model.safetensors").unlink()
     edit_json(folder / INDEX, weight_map={"a": "one.safetensors"})
-    assert refusing(model, "two.safetensors") == ENGINES
+    assert stale_roles(model, "two.safetensors") == ENGINES
     (folder / INDEX).unlink()
-    assert refusing(model, "one.safetensors") == ENGINES
+    assert stale_roles(model, "one.safetensors") == ENGINES
 
 
 def test_only_the_content_of_loaded_files_counts(folder, tmp_path):
@@ -114,22 +114,22 @@ def test_only_the_content_of_loaded_files_counts(folder, tmp_path):
     assert read(copy).fingerprint == read(folder).fingerprint == model.fingerprint
     for name in ("tokenizer.json", "more/two.safetensors"):
         (copy / name).replace(folder / name)
-    assert (refusing(model), read(folder).fingerprint) == (set(), model.fingerprint)
+    assert (stale_roles(model), read(folder).fingerprint) == (set(), model.fingerprint)
 
 
-def test_a_template_from_the_flag_counts_in_place_of_the_folders(folder):
-    (mine := folder / "mine.jinja").write_text("{{ 1 }}")
-    model = read(folder, chat_template=str(mine))
+def test_the_chat_template_flag_replaces_the_folders_template_in_the_fingerprint(folder):
+    (template := folder / "custom.jinja").write_text("{{ 1 }}")
+    model = read(folder, chat_template=str(template))
     (folder / "chat_template.jinja").write_text("{{ 2 }}")
-    assert not refusing(model)
+    assert not stale_roles(model)
     assert read(folder, chat_template="{{ 1 }}").fingerprint == model.fingerprint
-    mine.write_text("{{ 3 }}")
-    assert read(folder, chat_template=str(mine)).fingerprint != model.fingerprint
+    template.write_text("{{ 3 }}")
+    assert read(folder, chat_template=str(template)).fingerprint != model.fingerprint
 
 
 def test_weights_are_read_once_for_all_starts_and_restarts(folder, hashed, tmp_path):
     model = read(folder)
-    assert (read(folder), refusing(model), hashed.count(SIZE)) == (model, set(), 2)
+    assert (read(folder), stale_roles(model), hashed.count(SIZE)) == (model, set(), 2)
     for entry in (tmp_path / "cache").rglob("digests/*"):
         entry.write_bytes(entry.read_bytes()[:-9])
     assert (read(folder), hashed.count(SIZE)) == (model, 4)
@@ -138,9 +138,9 @@ def test_weights_are_read_once_for_all_starts_and_restarts(folder, hashed, tmp_p
 def test_restarts_read_no_weights_when_the_cache_is_unwritable(folder, hashed, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "config.json"))
     model = read(folder)
-    assert (refusing(model), hashed.count(SIZE)) == (set(), 2)
-    flip(folder / "one.safetensors", 0)
-    assert refusing(model) == ENGINES
+    assert (stale_roles(model), hashed.count(SIZE)) == (set(), 2)
+    flip_bit(folder / "one.safetensors", 0)
+    assert stale_roles(model) == ENGINES
 
 
 def test_a_write_in_the_same_tick_as_the_last_is_not_missed(folder, monkeypatch):
@@ -151,11 +151,11 @@ def test_a_write_in_the_same_tick_as_the_last_is_not_missed(folder, monkeypatch)
 
     def sleep(seconds):
         if time.time() + seconds >= second / 1e9 + 1:
-            flip(path, 0)
+            flip_bit(path, 0)
 
     with monkeypatch.context() as patch:
         patch.setattr(digests, "os", SimpleNamespace(**vars(os) | {"fstat": lambda _: status}))
         patch.setattr(digests, "time", SimpleNamespace(time=time.time, sleep=sleep))
-        [remembered] = digest_files(folder, [path.name]).values()
+        [cached] = digest_files(folder, [path.name]).values()
     assert path.read_bytes()[0] == 1
-    assert digest_files(folder, [path.name])[path.name].content == remembered.content
+    assert digest_files(folder, [path.name])[path.name].content == cached.content

@@ -50,8 +50,8 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def cache_without_a_list(*names):
-    """As transformers leaves a model, a file at a time."""
+def cache_without_listing(*names):
+    """Caches the model as transformers does: a file at a time, with no listing."""
     for name in ("config.json", "tokenizer.json", "model.safetensors", *names):
         huggingface_hub.hf_hub_download(REPOSITORY, name)
 
@@ -59,7 +59,7 @@ def cache_without_a_list(*names):
 @pytest.mark.parametrize(
     ("weights", "loaded"), [(SINGLE, SINGLE), (SHARDED, SHARDED), (SINGLE | SHARDED, SINGLE)]
 )
-def test_only_what_is_loaded_is_fetched_and_only_once(hub, weights, loaded):
+def test_only_the_needed_files_are_fetched_and_only_once(hub, weights, loaded):
     hub.publish(TEXT | weights | UNUSED)
     assert set(files_in(locate_model(REPOSITORY, "config"))) == {"config.json"}
     assert files_in(locate_model(REPOSITORY, "text")) == TEXT
@@ -86,12 +86,12 @@ def test_a_model_that_cannot_start_is_refused_before_its_weights(hub, changes, c
 
 
 @pytest.mark.parametrize("request_number", [0, 1, 2, 3])
-def test_a_503_is_tried_again(hub, request_number):
+def test_a_503_is_retried(hub, request_number):
     hub.unavailable = {request_number}
     assert files_in(locate_model(REPOSITORY)) == TEXT | SINGLE
 
 
-def test_a_lasting_failure_is_named(hub):
+def test_a_permanent_failure_is_reported_with_its_cause(hub):
     for model_dir, cause in (("someone/else", "no such model"), (f"{REPOSITORY}@v2", "'v2'")):
         hub.requests.clear()
         with pytest.raises(StartupError, match=cause):
@@ -103,11 +103,11 @@ def test_a_lasting_failure_is_named(hub):
 
 
 @pytest.mark.parametrize("listed", [False, True])
-def test_what_a_cached_model_lacks_is_fetched_from_its_own_commit(hub, listed):
+def test_missing_files_are_fetched_from_the_cached_commit(hub, listed):
     if listed:
         shutil.rmtree(locate_model(REPOSITORY) / "additional_chat_templates")
     else:
-        cache_without_a_list()
+        cache_without_listing()
     hub.publish(TEXT | {"model.safetensors": b"new", "chat_template.jinja": b"new"})
     assert files_in(locate_model(REPOSITORY)) == TEXT | SINGLE
     hub.requests.clear()
@@ -115,7 +115,7 @@ def test_what_a_cached_model_lacks_is_fetched_from_its_own_commit(hub, listed):
 
 
 def test_without_the_hub_a_cached_model_starts_unless_it_is_known_to_lack_files(hub, caplog):
-    cache_without_a_list(*TEXT)
+    cache_without_listing(*TEXT)
     hub.unavailable = range(99)
     assert files_in(locate_model(REPOSITORY)) == TEXT | SINGLE
     assert "files may be missing" in caplog.text
@@ -126,7 +126,7 @@ def test_without_the_hub_a_cached_model_starts_unless_it_is_known_to_lack_files(
         locate_model(REPOSITORY)
 
 
-def test_a_mistyped_folder_or_a_broken_link_is_no_hub_id(hub, tmp_path):
+def test_a_mistyped_folder_or_a_broken_link_is_not_taken_for_a_hub_id(hub, tmp_path):
     (tmp_path / "someone").mkdir()
     (tmp_path / "link").symlink_to("unmounted")
     for model_dir in (REPOSITORY, f"{REPOSITORY}@main", "link", "link/model"):

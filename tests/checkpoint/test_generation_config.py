@@ -34,14 +34,14 @@ def read(tmp_path):
 
 
 def test_every_key_that_transformers_has_is_accounted_for():
-    obeyed = [*SamplingDefaults.__struct_fields__, *RULES.split(), "eos_token_id"]
-    assert not set(vars(GenerationConfig())) - {*obeyed, *UNSUPPORTED, *HARMLESS.split()}
+    applied = [*SamplingDefaults.__struct_fields__, *RULES.split(), "eos_token_id"]
+    assert not set(vars(GenerationConfig())) - {*applied, *UNSUPPORTED, *HARMLESS.split()}
 
 
 def test_keys_at_their_defaults_change_nothing(read):
     written_out = vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
     assert read(**written_out)[1] is None
-    assert read(suppress_tokens=[], bad_words_ids=[[2]], own=1) == (SamplingDefaults(), None)
+    assert read(suppress_tokens=[], bad_words_ids=[[2]], custom=1) == (SamplingDefaults(), None)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_keys_at_their_defaults_change_nothing(read):
         ("min_new_tokens", -1),
     ],
 )
-def test_what_cannot_be_obeyed_is_refused_by_name(read, key, value):
+def test_an_unsupported_or_invalid_key_is_refused_by_name(read, key, value):
     with pytest.raises(StartupError, match=rf"generation_config\.json.*{key}"):
         read(**{key: value})
 
@@ -77,7 +77,7 @@ def test_a_ban_that_transformers_saved_as_a_bias_is_read(tmp_path):
     assert rules == TokenRules(sequence_bias=(((6,), 2.0),), banned=((4, 5),))
 
 
-def test_lengths_count_the_prompt_and_yield_to_those_of_the_output(read):
+def test_total_lengths_count_the_prompt_and_new_token_limits_override_them(read):
     defaults, _ = read(min_length=10, max_length=30)
     assert [defaults.min_tokens(prompt) for prompt in (4, 12)] == [6, 0]
     assert [defaults.max_tokens(prompt, 16) for prompt in (4, 25, 30)] == [16, 5, 16]
@@ -90,7 +90,7 @@ def test_one_stop_string_needs_no_list(read):
     assert read(stop_strings="END")[0].stop_strings == ("END",)
 
 
-def test_config_json_counts_only_without_the_file(tmp_path, read):
+def test_config_json_is_used_only_without_generation_config_json(tmp_path, read):
     edit_json(tmp_path / "config.json", suppress_tokens=[7], top_p=0.5, max_length=20, top_k=50)
     expected = SamplingDefaults(top_p=0.5), TokenRules(banned=((7,),))
     assert read_generation_config(tmp_path, 100, frozenset()) == expected

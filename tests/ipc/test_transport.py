@@ -49,7 +49,7 @@ def test_malformed_frames_are_dropped(pair, caplog):
     assert caplog.text.count("malformed frame") == len(frames)
 
 
-def test_nothing_is_kept_for_a_process_that_is_dead(pair):
+def test_messages_to_a_dead_process_are_dropped(pair):
     sender, reader = pair
     outbox = reader.connect("sender")
     sender.send("reader", ProcessReplaced("engine", "sender", "successor", {}))
@@ -60,7 +60,7 @@ def test_nothing_is_kept_for_a_process_that_is_dead(pair):
     assert list(sender.receive()) == []
 
 
-def test_a_wait_tells_a_pipe_without_a_reader_from_a_message(pair):
+def test_wait_returns_true_only_when_a_pipe_loses_its_reader(pair):
     sender, reader = pair
     read_end, write_end = os.pipe()
     assert not reader.wait(0.01, [write_end])

@@ -5,7 +5,7 @@ from pipeline.errors import StartupError
 from pipeline.supervisor.credentials import resolve_access
 
 
-def test_allowed_hosts_are_written_as_a_browser_sends_them():
+def test_allowed_hosts_are_normalized_as_a_browser_sends_them():
     settings = resolve_access(Settings(allowed_hosts=("LLM.Example.com.", "*", "my_box.lan")))
     assert settings.allowed_hosts == ("llm.example.com", "*", "my_box.lan")
 

@@ -14,16 +14,16 @@ from tests.support.server import eventually
 
 @pytest.fixture
 def folder():
-    made = SocketFolder()
-    yield made
-    made.remove()
+    folder = SocketFolder()
+    yield folder
+    folder.remove()
 
 
 def open_mailbox(folder, name):
     return closing(Mailbox(folder.path, name, ToEngine))
 
 
-def test_no_message_is_lost_with_the_folder(folder):
+def test_no_message_is_lost_when_the_folder_is_removed(folder):
     with open_mailbox(folder, "reader") as reader, open_mailbox(folder, "old") as old:
         old.send("reader", Abort("first"))
         assert eventually(lambda: list(reader.receive())) == [Abort("first")]
@@ -49,7 +49,7 @@ def test_no_socket_is_bound_in_a_folder_that_others_can_enter(folder):
         eventually(lambda: list(reader.receive()) or reader.is_bound("reader"))
 
 
-def test_a_link_in_the_folders_place_is_not_used(folder, tmp_path):
+def test_a_symlink_that_replaces_the_folder_is_not_used(folder, tmp_path):
     folder.remove()
     Path(folder.path).symlink_to(tmp_path)
     try:

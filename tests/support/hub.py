@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub, on loopback, with one repository."""
+"""A mock of the Hugging Face hub, on loopback, with one repository."""
 
 import hashlib
 import json
@@ -13,6 +13,8 @@ ROUTE = re.compile(
 
 
 class Hub(ThreadingHTTPServer):
+    """Serves the files given to `publish`, each call of which is a new commit on main."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
