@@ -1,9 +1,9 @@
 # serve run deploy/ray-serve.yaml
-# docs/deployment.md explains it, and has the changes for Neuron.
+# docs/deployment.md explains this file, and what to change for Neuron.
 
 proxy_location: EveryNode
 http_options:
-  host: 127.0.0.1  # set an API key before you widen this
+  host: 127.0.0.1  # set an API key before listening on other addresses
   port: 8080
 
 applications:

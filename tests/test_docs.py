@@ -1,4 +1,4 @@
-"""What can be checked of the docs without running them."""
+"""Static checks of the docs: links resolve, and shell examples parse."""
 
 import re
 import shlex
@@ -21,7 +21,7 @@ def anchors(page):
 
 
 @every_page
-def test_links_lead_somewhere(page):
+def test_links_and_anchors_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -29,7 +29,7 @@ def test_links_lead_somewhere(page):
 
 
 @every_page
-def test_code_blocks_are_whole_and_the_servers_commands_parse(page, monkeypatch):
+def test_code_blocks_are_closed_and_server_commands_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert "```" not in BLOCK.sub("", page.read_text())
     for script in (code for kind, code in BLOCK.findall(page.read_text()) if kind == "sh"):
