@@ -20,14 +20,15 @@ Body = dict[str, Any]
 
 ROLES = ("tokenizer", "engine", "detokenizer")
 WORDS = ["river", "stone", "Überall", "数", "light", "seven", "and", "of", "\n"]
-# Characters that span tokens, and an end token, which the fake device would not give by itself.
+# The fake device gives multi-token characters and EOS only when scripted.
 SCRIPT = {"version": 1, "replies": [{"when": "scripted", "say": "ď你好🌶 naïve " * 12}]}
 
 
 def random_body(rng: random.Random) -> Body:
-    """Whatever has state that a restart must rebuild: seeds, held text, echoes and token counts."""
+    """Returns a request with state that a restart must rebuild: seed, stop strings, echo."""
     prompt = " ".join(rng.choices(WORDS, k=rng.choice([1, 20, 400])))
-    prompt += " scripted" * (rng.random() < 0.25)
+    if rng.random() < 0.25:
+        prompt += " scripted"
     body: Body = {"max_tokens": rng.randint(1, 300), "n": rng.choice([1, 1, 1, 2])}
     body |= rng.choice([{"temperature": 0}, {"temperature": 1, "seed": rng.randrange(99)}])
     if rng.random() < 0.5:
@@ -41,11 +42,11 @@ def random_body(rng: random.Random) -> Body:
 async def run(
     server: LocalServer, bodies: list[Body], concurrency: int, kills: int, rng: random.Random
 ) -> tuple[list[Trace], list[tuple[str, int]]]:
-    """Returns the streams, and each kill's role with the number of streams that were open."""
-    moments: list[int] = []  # each kill comes as one of the streams starts
-    for _ in range(kills):  # some hit while the last is still being mended
-        again = moments and rng.random() < 0.25
-        moments.append(moments[-1] if again else rng.randrange(len(bodies)))
+    """Returns the streams, and for each kill the role and the number of open streams."""
+    kill_points: list[int] = []  # indexes of the streams at whose start a kill happens
+    for _ in range(kills):  # a repeated index hits during the previous restart
+        repeat = kill_points and rng.random() < 0.25
+        kill_points.append(kill_points[-1] if repeat else rng.randrange(len(bodies)))
     slots, tasks, killed = asyncio.Semaphore(concurrency), [], []
     async with open_session() as session:
         for index, body in enumerate(tqdm(bodies, leave=False, disable=None)):
@@ -55,7 +56,7 @@ async def run(
                 asyncio.create_task(read_stream(session, f"{server.url}/v1/{route}", body))
             )
             tasks[-1].add_done_callback(lambda _: slots.release())
-            for _ in range(moments.count(index)):
+            for _ in range(kill_points.count(index)):
                 await asyncio.sleep(rng.choice([0, 0.002, 0.1]))
                 role, still_open = rng.choice(ROLES), sum(not task.done() for task in tasks)
                 await server.kill(session, role)
@@ -64,13 +65,14 @@ async def run(
 
 
 def differences(expected: list[Trace], actual: list[Trace]) -> list[str]:
+    """Returns a line for each failed stream, and each field that differs between the runs."""
     found = []
-    for index, (calm, shaken) in enumerate(zip(expected, actual, strict=True)):
-        if error := calm.error or shaken.error:
+    for index, (baseline, disturbed) in enumerate(zip(expected, actual, strict=True)):
+        if error := baseline.error or disturbed.error:
             found.append(f"stream {index} failed: {error}")
             continue
         for name in ("texts", "finishes", "prompt_tokens", "output_tokens"):
-            if (before := getattr(calm, name)) != (after := getattr(shaken, name)):
+            if (before := getattr(baseline, name)) != (after := getattr(disturbed, name)):
                 found.append(f"stream {index}: {name} was {before!r}, and is {after!r}")
     return found
 

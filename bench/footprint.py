@@ -12,7 +12,7 @@ from common.workloads import NAMED
 
 
 def resident_gb(pid: int) -> float:
-    """Summed RSS, so a library that several processes share is counted for each."""
+    """Returns the summed RSS of a process tree. Shared libraries count once per process."""
     supervisor = psutil.Process(pid)
     processes = supervisor, *supervisor.children(recursive=True)
     return sum(each.memory_info().rss for each in processes) / 1e9

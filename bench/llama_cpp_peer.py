@@ -4,7 +4,7 @@ It needs the llama-cpp extra, which compiles llama.cpp for this CPU:
 
     pip install -e '.[llama-cpp]'
 
-llama.cpp pays for no sockets and no text here, and always has a full batch, which favours it.
+The comparison favours llama.cpp, which does no HTTP or text work and always has a full batch.
 """
 
 import argparse
@@ -37,6 +37,8 @@ _SILENT = llama.llama_log_callback(lambda level, text, data: None)
 
 
 class LlamaCpp:
+    """A benchmark target that calls llama.cpp's C API."""
+
     def __init__(self, path: Path) -> None:
         self.name = f"llama.cpp {path.stem}"
         llama.llama_log_set(_SILENT, None)
@@ -49,39 +51,36 @@ class LlamaCpp:
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
 
     def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
-        """Sends the requests in waves, each as wide as the concurrency."""
-        prompts, width, shared = (
-            workload.prompts(seed),
-            workload.concurrency,
-            workload.shared_tokens,
-        )
+        """Runs the requests in static batches of `workload.concurrency`."""
+        prompts = workload.prompts(seed)
+        batch_size, shared = workload.concurrency, workload.shared_tokens
         traces: list[Trace] = []
         with ExitStack() as cleanup:
             self._open(workload, seed, cleanup)
             memory = llama.llama_get_memory(self._context)
-            for first in range(0, len(prompts), width):
-                wave = prompts[first : first + width]
-                trace = Trace(time.perf_counter(), prompt_tokens=len(wave[0]))
+            for first in range(0, len(prompts), batch_size):
+                batch = prompts[first : first + batch_size]
+                trace = Trace(time.perf_counter(), prompt_tokens=len(batch[0]))
                 if shared and not first:  # computed once, as a prefix cache would
-                    self._decode([wave[0][:shared]], 0)
-                    for sequence in range(1, width):
+                    self._decode([batch[0][:shared]], 0)
+                    for sequence in range(1, batch_size):
                         llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
-                for sequence in range(width):
+                for sequence in range(batch_size):
                     llama.llama_memory_seq_rm(memory, sequence, shared, -1)
-                position, pending = shared, [prompt[shared:] for prompt in wave]
+                position, pending = shared, [prompt[shared:] for prompt in batch]
                 for _ in range(workload.output_tokens):
                     tokens = self._decode(pending, position)
                     position, pending = position + len(pending[0]), [[token] for token in tokens]
                     trace.arrivals.append(time.perf_counter())
                 trace.ended, trace.output_tokens = trace.arrivals[-1], len(trace.arrivals)
-                for _ in wave:
+                for _ in batch:
                     traces.append(trace)
                     done()
         return traces
 
     def _open(self, workload: Workload, seed: int, cleanup: ExitStack) -> None:
         if workload.constrained:
-            raise SystemExit(f"this peer does not run {workload.name}, which has a schema")
+            raise SystemExit(f"llama.cpp cannot run {workload.name}, which has a schema")
         length = workload.shared_tokens + workload.prompt_tokens + workload.output_tokens
         options = llama.llama_context_default_params()
         options.n_seq_max = workload.concurrency
@@ -106,7 +105,7 @@ class LlamaCpp:
                 llama.llama_sampler_init_dist(seed % 2**32),
             ):
                 llama.llama_sampler_chain_add(self._sampler, step)
-        # A context's first step allocates its buffers, which a running server has behind it.
+        # Warm up: a context's first step allocates its buffers.
         self._decode([[0]], 0)
         llama.llama_memory_clear(llama.llama_get_memory(self._context), True)
 
@@ -123,9 +122,9 @@ class LlamaCpp:
             batch.logits[row] = offset + 1 == length
         if status := llama.llama_decode(self._context, batch):
             raise SystemExit(f"llama_decode returned {status}")
-        return [self._pick(row) for row in range(length - 1, batch.n_tokens, length)]
+        return [self._sample(row) for row in range(length - 1, batch.n_tokens, length)]
 
-    def _pick(self, row: int) -> int:
+    def _sample(self, row: int) -> int:
         if self._sampler:
             return int(llama.llama_sampler_sample(self._sampler, self._context, row))
         logits = llama.llama_get_logits_ith(self._context, row)
@@ -133,6 +132,7 @@ class LlamaCpp:
 
 
 def quantized(source: Path, target: Path) -> Path:
+    """Writes a Q8_0 copy of a GGUF file, and returns its path."""
     llama.llama_log_set(_SILENT, None)
     options = llama.llama_model_quantize_default_params()
     options.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
@@ -151,7 +151,7 @@ def main() -> int:
     comparison.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.rate:
-        parser.error("llama.cpp runs in waves here, so --rate is not supported")
+        parser.error("llama.cpp runs static batches here, so --rate is not supported")
     model_dir = arguments.model_dir or local_server.DEFAULT_MODEL
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -161,11 +161,11 @@ def main() -> int:
         if arguments.q8:
             path = quantized(path, Path(scratch, "Q8_0.gguf"))
             arguments.flags += ["--quantization", "int8"]
-        peer = LlamaCpp(path)
-        # A build without this CPU's vector instructions would be no fair peer, so show them.
+        baseline = LlamaCpp(path)
+        # A build without this CPU's vector instructions is not a fair baseline, so show them.
         print(llama.llama_print_system_info().decode(), file=sys.stderr)
         with local_server.local_server(model_dir, arguments.flags) as server:
-            return comparison.compare([HttpTarget(server.url), peer], arguments)
+            return comparison.compare([HttpTarget(server.url), baseline], arguments)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
 // Bare loops on one thread, for machine_limit.py.
 #include "pairs.h"
 
-// Enough separate sums that none waits for its last result. Returns the number of steps.
+// Runs `step` on enough independent accumulators to hide its latency. Returns the number of calls.
 template <class Sum, class Step>
-Index repeat(Index turns, Step step) {
+Index repeat(Index iterations, Step step) {
     Sum sums[LANES == 16 ? 16 : 12] = {};
     Words x = {};
-    for (Index turn = 0; turn < turns; turn++)
+    for (Index i = 0; i < iterations; i++)
         UNROLLED for (auto& sum : sums) {
             asm volatile("" : "+v"(x), "+v"(sum));
             sum = step(sum, x);
         }
-    return turns * (sizeof sums / sizeof *sums);
+    return iterations * (sizeof sums / sizeof *sums);
 }
 
 extern "C" {
@@ -24,15 +24,15 @@ float read_all(const float* memory, Index count) {
 }
 
 // Each returns the number of multiply-adds that it did.
-Index multiply_floats(Index turns) {
-    return lanes * repeat<Floats>(turns, [](Floats sum, Words x) { return multiply_add((Floats)x, (Floats)x, sum); });
+Index multiply_floats(Index iterations) {
+    return lanes * repeat<Floats>(iterations, [](Floats sum, Words x) { return multiply_add((Floats)x, (Floats)x, sum); });
 }
 
-Index multiply_bfloat16(Index turns) {
-    return 2 * lanes * repeat<Floats>(turns, [](Floats sum, Words x) { return add_products(sum, x, x); });
+Index multiply_bfloat16(Index iterations) {
+    return 2 * lanes * repeat<Floats>(iterations, [](Floats sum, Words x) { return add_products(sum, x, x); });
 }
 
-Index multiply_shorts(Index turns) {
-    return 2 * lanes * repeat<Ints>(turns, [](Ints sum, Words x) { return add_products(sum, x, (Shorts)x); });
+Index multiply_shorts(Index iterations) {
+    return 2 * lanes * repeat<Ints>(iterations, [](Ints sum, Words x) { return add_products(sum, x, (Shorts)x); });
 }
 }

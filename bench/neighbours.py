@@ -1,4 +1,4 @@
-"""Measure how long the heaviest legal or refused requests hold up another client's stream."""
+"""Measure how long the heaviest requests, valid or refused, stall another client's stream."""
 
 import argparse
 import http.client
@@ -24,6 +24,7 @@ Json = dict[str, Any]
 
 
 def chain(rule: str, count: int) -> str:
+    """Returns `count` grammar rules, each of which refers to the next."""
     return "".join(rule.format(n=n, next=n + 1) for n in range(count))
 
 
@@ -97,7 +98,7 @@ REQUESTS: dict[str, Callable[[], tuple[str, Json]]] = {
 
 
 def longest_gap(address: str, path: str, body: bytes) -> tuple[int, float]:
-    """The request's status, and the longest wait between another stream's events meanwhile."""
+    """Returns the request's status, and a concurrent stream's longest gap between events."""
     arrivals: list[float] = []
     done = threading.Event()
 
@@ -117,7 +118,7 @@ def longest_gap(address: str, path: str, body: bytes) -> tuple[int, float]:
         heavy.request("POST", path, body)
         reply = heavy.getresponse()
         reply.read()
-        time.sleep(0.3)  # for what it costs to release the request
+        time.sleep(0.3)  # include the cost of freeing the request
         done.set()
         reader.join()
     return reply.status, max(after - before for before, after in itertools.pairwise(arrivals))
@@ -125,7 +126,7 @@ def longest_gap(address: str, path: str, body: bytes) -> tuple[int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the requests whose names have this text")
+    parser.add_argument("--only", default="", help="run only requests whose name contains this")
     local_server.add_arguments(parser)
     arguments = parser.parse_args()
     flags = [*FLAGS, *LONGER_CONTEXT, *arguments.flags]
@@ -134,8 +135,8 @@ def main() -> None:
         for name, make in REQUESTS.items():
             if arguments.only in name:
                 path, body = make()
-                limit = "max_output_tokens" if "input" in body else "max_tokens"
-                body |= {} if "tokens" in body else {limit: 8}
+                if path != "/detokenize":
+                    body["max_output_tokens" if path == "/v1/responses" else "max_tokens"] = 8
                 encoded = json.dumps(body, separators=(",", ":")).encode()
                 runs = [longest_gap(urlsplit(server.url).netloc, path, encoded) for _ in range(3)]
                 status, gap = sorted(runs, key=lambda run: run[1])[1]

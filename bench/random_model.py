@@ -1,4 +1,4 @@
-"""Write a checkpoint with random weights, to time a model's shape without downloading it.
+"""Write a checkpoint with random weights, to time an architecture without downloading it.
 
 It needs transformers. Token n is spelled " n", unless the folder already has a tokenizer.
 """
@@ -20,6 +20,7 @@ SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
 )
+# Each model's SIZES, and whether its embeddings are tied.
 LLAMAS = {
     "smollm2-135m": ((49152, 576, 1536, 30, 9, 3, 8192), True),
     "llama-3.2-1b": ((128256, 2048, 8192, 16, 32, 8, 131072), True),
@@ -29,10 +30,10 @@ LLAMAS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=LLAMAS)
+    parser.add_argument("model", choices=LLAMAS)
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    (sizes, tied), folder = LLAMAS[arguments.shape], arguments.folder
+    (sizes, tied), folder = LLAMAS[arguments.model], arguments.folder
     if any(folder.glob("*.safetensors")):
         parser.error(f"{folder} already has weights")
 

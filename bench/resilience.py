@@ -31,12 +31,12 @@ def completion(
 
 
 def words() -> str:
-    """64 tokens of text, so that a request passes through every stage."""
+    """Returns 64 tokens of text, so that a request passes through every stage."""
     return "".join(rng.choices([" river", " stone", " light", " and", " of", " the"], k=64))
 
 
 async def pause(server: LocalServer) -> None:
-    """The longest gap in any open stream, and the wait of a request that arrives at the kill."""
+    """Prints the longest stream gap after a kill, and the latency of a request sent just then."""
     async with open_session() as session:
         for streams in (1, 16):
             for role in ("tokenizer", "detokenizer", "engine"):
@@ -65,7 +65,7 @@ async def pause(server: LocalServer) -> None:
 
 
 async def streams(server: LocalServer) -> None:
-    """Counts those that are generating at one moment, and checks each text."""
+    """Prints how many streams generate at once, and how many give the same text twice."""
     async with open_session() as session:
         prompts = [f"stream {n}" for n in range(2000)]
         traces, again = [
@@ -77,12 +77,12 @@ async def streams(server: LocalServer) -> None:
     moment = max(trace.arrivals[0] for trace in traces)
     at_once = sum(trace.ended > moment for trace in traces)
     pairs = zip(traces, again[::-1], strict=True)
-    whole = sum(one.output_tokens == 200 and one.texts == other.texts for one, other in pairs)
-    print(f"{at_once} streams generating at once; {whole} of {len(traces)} whole and repeatable")
+    complete = sum(one.output_tokens == 200 and one.texts == other.texts for one, other in pairs)
+    print(f"{at_once} concurrent streams; {complete} of {len(traces)} complete and repeatable")
 
 
 async def memory(server: LocalServer) -> None:
-    """Half are served. The rest are aborted, time out, or are refused for a value or a length."""
+    """Prints each process's RSS over 100,000 requests that finish, abort, time out or fail."""
     kinds: list[dict[str, object]] = [{}, {"prompt": "A few words"}, {"stop": "e"}, {"n": 2}]
     abandoned: dict[str, object] = {"max_tokens": 400}
     kinds += [abandoned, {"max_tokens": 400, "timeout": 0.02}]
@@ -97,7 +97,8 @@ async def memory(server: LocalServer) -> None:
                 async with asyncio.timeout(rng.random() / 20 if kind is abandoned else None):
                     trace = await completion(server, session, 8, **kind)
                 outcome = "refused" if trace.status in (400, 429) else "served"
-                checked([trace] * (outcome == "served"))
+                if outcome == "served":
+                    checked([trace])
             outcomes[outcome] += 1
 
     async with open_session() as session:
@@ -111,7 +112,7 @@ async def memory(server: LocalServer) -> None:
 
 
 async def fairness(server: LocalServer) -> None:
-    """A heavy key fills the batch, and then the queue too, while a light key sends now and then."""
+    """Prints a light key's TTFT while a heavy key fills the batch, and then the queue too."""
 
     async def heavy_client(session: aiohttp.ClientSession) -> None:
         while True:
@@ -133,7 +134,7 @@ async def fairness(server: LocalServer) -> None:
                 await asyncio.sleep(rng.random())
             medians.append(statistics.median(waits))
             print(
-                f"light key's first token beside {name} ({waiting} waiting): "
+                f"light key's TTFT with {name} ({waiting} waiting): "
                 f"median {medians[-1]:.3f} s, worst {max(waits):.3f} s"
             )
         for client in clients:

@@ -1,4 +1,4 @@
-"""Measure replicas against one engine, and what one frontend and one detokenizer can carry."""
+"""Measure replicas against one engine, and the capacity of a frontend and a detokenizer."""
 
 import argparse
 import asyncio
@@ -21,7 +21,7 @@ CHATS, TURNS = 96, 8
 
 
 async def chats(server: LocalServer, concurrency: int) -> list[Trace]:
-    """All share a system prompt. Each sends its whole history, and waits behind the others."""
+    """Runs multi-turn chats that share a system prompt and resend their history each turn."""
     slots = asyncio.Semaphore(concurrency)
     system = "".join(random.Random("system").choices(WORDS, k=200))
 
@@ -38,12 +38,12 @@ async def chats(server: LocalServer, concurrency: int) -> list[Trace]:
         return traces
 
     async with open_session() as session:
-        every = await asyncio.gather(*(chat(random.Random(n)) for n in range(CHATS)))
-    return checked([trace for traces in every for trace in traces])
+        per_chat = await asyncio.gather(*(chat(random.Random(n)) for n in range(CHATS)))
+    return checked([trace for traces in per_chat for trace in traces])
 
 
 def hits(model_dir: str | None) -> None:
-    """The chats end with about 4 GiB of SmolLM2's KV, so the smaller cache has to evict."""
+    """Prints prefix cache hit rates. The chats need about 4 GiB of KV, so 3 GiB must evict."""
     for gib, concurrency, frontends in ((8, 32, 1), (8, 2, 1), (8, 32, 2), (4, 32, 1), (3, 32, 1)):
         rates = []
         for replicas in (1, REPLICAS):
@@ -61,7 +61,7 @@ def hits(model_dir: str | None) -> None:
 
 
 def throughput(model_dir: str | None) -> None:
-    """Just enough requests at once to fill the replicas, so a poor choice leaves seats empty."""
+    """Prints the speedup from replicas. The load just fills them, so poor routing shows."""
     flags = [*FAKE, "--fake-step-ms", "25", "--max-num-seqs", "16"]
     several = [*flags, "--data-parallel-size", str(REPLICAS)]
     with local_server(model_dir, flags) as one, local_server(model_dir, several) as many:
@@ -81,7 +81,7 @@ def throughput(model_dir: str | None) -> None:
 
 
 def capacity(model_dir: str | None) -> None:
-    """Tokens for each second of a process's CPU time, with steps slow enough for an event each."""
+    """Prints tokens per CPU second. Steps are slow enough for each token to be an event."""
     with local_server(model_dir, [*FAKE, "--fake-step-ms", "20"]) as server:
         target = HttpTarget(server.url)
         for workload in (
@@ -99,8 +99,8 @@ def capacity(model_dir: str | None) -> None:
             )
             events = sum(len(trace.arrivals) for trace in traces) / tokens
             print(
-                f"{workload.name}, {workload.concurrency} streams, tokens for each CPU second: "
-                f"{', '.join(rates)} ({events:.2f} events each)"
+                f"{workload.name}, {workload.concurrency} streams, tokens per CPU second: "
+                f"{', '.join(rates)} ({events:.2f} events per token)"
             )
 
 
@@ -114,7 +114,7 @@ MEASURES: dict[str, Callable[[str | None], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measure", nargs="+", choices=MEASURES, default=list(MEASURES))
-    parser.add_argument("--model-dir", help="whose tokenizer and sizes the fake device uses")
+    parser.add_argument("--model-dir", help="the model that the fake device imitates")
     arguments = parser.parse_args()
     for name in arguments.measure:
         MEASURES[name](arguments.model_dir)

@@ -1,4 +1,4 @@
-"""Does text work delay the device? Measure its idle time in processes, and in a single process."""
+"""Measure device idle time under heavy text work, with separate processes and with one."""
 
 import argparse
 import asyncio
@@ -22,7 +22,7 @@ WORDS = [" river", " stone", " Überall", " 数", " light", " seven", " and", " 
 
 
 def heavy_bodies() -> list[bytes]:
-    """Chats that nearly fill the context, and prompts that pass it, all with long stop lists."""
+    """Returns chats that nearly fill the context or exceed it, all with long stop lists."""
     rng, bodies = random.Random(0), []
     for index in range(32):
         turns = [
@@ -35,7 +35,7 @@ def heavy_bodies() -> list[bytes]:
 
 
 async def measure(server: LocalServer, seconds: float, flooders: int) -> list[float]:
-    """The device's idle share, its steps a second, and the heavy requests answered a second."""
+    """Returns the device's idle share, steps per second, and heavy requests per second."""
     bodies, answered = heavy_bodies(), 0
 
     async def steady(session: aiohttp.ClientSession) -> None:
@@ -76,13 +76,13 @@ def main() -> None:
     for name, program in PROGRAMS.items():
         flags = [*FLAGS, *arguments.flags]
         with local_server.local_server(arguments.model_dir, flags, program) as server:
-            for load, flooders, runs in (("calm", 0, 1), ("flood", FLOODERS, arguments.runs)):
-                each = [
+            for label, flooders, runs in (("no flood", 0, 1), ("flood", FLOODERS, arguments.runs)):
+                results = [
                     uvloop.run(measure(server, arguments.seconds, flooders)) for _ in range(runs)
                 ]
-                idle, steps, heavy = map(statistics.median, zip(*each, strict=True))
+                idle, steps, heavy = map(statistics.median, zip(*results, strict=True))
                 print(
-                    f"{name}, {load}: device idle {idle:.1%}, {STREAMS * steps:.0f} tokens/s for "
+                    f"{name}, {label}: device idle {idle:.1%}, {STREAMS * steps:.0f} tokens/s for "
                     f"the {STREAMS} streams, {heavy:.1f} heavy requests/s"
                 )
 

@@ -19,6 +19,8 @@ from pipeline.checkpoint.download import locate_model
 
 
 class Transformers:
+    """A benchmark target that calls transformers' `generate`."""
+
     name = "transformers"
 
     def __init__(self, folder: Path, device: str) -> None:
@@ -27,23 +29,23 @@ class Transformers:
         self._model.generation_config.eos_token_id = None
 
     def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
-        """Sends the requests in waves, each as wide as the concurrency. Nothing is streamed."""
+        """Runs the requests in static batches of `workload.concurrency`, without streaming."""
         if workload.constrained or workload.rate:
-            raise SystemExit("this peer takes no schema and no --rate")
+            raise SystemExit("transformers takes no schema and no --rate")
         options: dict[str, Any] = {"do_sample": bool(workload.temperature)}
         if workload.temperature:
             options |= {"temperature": workload.temperature, "top_p": workload.top_p, "top_k": 0}
         traces, prompts = [], torch.tensor(workload.prompts(seed), device=self._model.device)
-        for wave in torch.split(prompts, workload.concurrency):
-            trace = Trace(time.perf_counter(), prompt_tokens=wave.shape[1])
-            whole = self._model.generate(
-                wave,
-                attention_mask=torch.ones_like(wave),
+        for batch in torch.split(prompts, workload.concurrency):
+            trace = Trace(time.perf_counter(), prompt_tokens=batch.shape[1])
+            output = self._model.generate(
+                batch,
+                attention_mask=torch.ones_like(batch),
                 max_new_tokens=workload.output_tokens,
                 **options,
             ).cpu()
-            trace.ended, trace.output_tokens = time.perf_counter(), whole.shape[1] - wave.shape[1]
-            for _ in wave:
+            trace.ended, trace.output_tokens = time.perf_counter(), output.shape[1] - batch.shape[1]
+            for _ in batch:
                 traces.append(trace)
                 done()
         return traces
@@ -60,8 +62,8 @@ def main() -> int:
     model_dir = arguments.model_dir or local_server.DEFAULT_MODEL
     flags = ["--device", arguments.device, *arguments.flags]
     with local_server.local_server(model_dir, flags) as server:
-        peer = Transformers(locate_model(model_dir), arguments.device)
-        return comparison.compare([HttpTarget(server.url), peer], arguments)
+        baseline = Transformers(locate_model(model_dir), arguments.device)
+        return comparison.compare([HttpTarget(server.url), baseline], arguments)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from common.workloads import SCHEMA, Trace, Workload
 
 
 class HttpTarget:
+    """A benchmark target that is reached over HTTP."""
+
     def __init__(self, url: str, model: str | None = None, timeout: float = 600) -> None:
         self.name = url
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -24,7 +26,7 @@ class HttpTarget:
         return uvloop.run(self._run(workload, seed, done))
 
     def _session(self) -> aiohttp.ClientSession:
-        # Not OPENAI_API_KEY, which would hand a real key to whatever is being measured.
+        # Not OPENAI_API_KEY, which would send a real key to the server under test.
         return open_session(os.environ.get("BENCH_API_KEY"), self._timeout)
 
     async def _first_model(self) -> str:

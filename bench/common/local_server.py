@@ -20,17 +20,20 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class LocalServer(NamedTuple):
+    """A running server's URL and supervisor pid."""
+
     url: str
     pid: int
 
     async def processes(self, session: aiohttp.ClientSession) -> list[tuple[str, psutil.Process]]:
-        """The children that are running, each with its role."""
+        """Returns the role and process of each running child."""
         async with session.get(f"{self.url}/status") as reply:
             listed = (await reply.json())["processes"]
         children = {child.pid: child for child in psutil.Process(self.pid).children()}
         return [(each["role"], children[each["pid"]]) for each in listed if each["pid"] in children]
 
     async def gauges(self, session: aiohttp.ClientSession, role: str) -> Counter[str]:
+        """Returns a role's summed gauges from /status."""
         async with session.get(f"{self.url}/status") as reply:
             return Counter((await reply.json())["load"].get(role, {}))
 
@@ -39,13 +42,13 @@ class LocalServer(NamedTuple):
             return {role: sum(each.cpu_times()[:2]) for role, each in await self.processes(session)}
 
     async def kill(self, session: aiohttp.ClientSession, role: str) -> None:
-        """Waits for there to be one, which may still be starting."""
+        """Kills a process of this role, waiting until one exists. It may still be starting."""
         while True:
-            for its_role, process in await self.processes(session):
+            for child_role, process in await self.processes(session):
                 with suppress(psutil.NoSuchProcess):
-                    if its_role == role and process.status() != psutil.STATUS_ZOMBIE:
+                    if child_role == role and process.status() != psutil.STATUS_ZOMBIE:
                         process.kill()
-                        await asyncio.to_thread(process.wait)  # until the supervisor has seen it
+                        await asyncio.to_thread(process.wait)  # until the supervisor has reaped it
                         return
             await asyncio.sleep(0.02)
 
@@ -59,13 +62,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def local_server(
     model_dir: str | None, flags: Sequence[str], program: Path = LAUNCH
 ) -> Iterator[LocalServer]:
+    """Starts a server, yields it once it is ready, and stops it on exit."""
     model = model_dir or DEFAULT_MODEL
     command = [sys.executable, str(program), "--model-dir", model, "--port", "0", *flags]
-    if not any(flag.startswith("--device") for flag in flags):  # the peers run on the CPU too
+    if not any(flag.startswith("--device") for flag in flags):  # the baselines run on the CPU too
         command += ["--device", "cpu"]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
-        relay = threading.Thread(target=_show_all_but_requests, args=[process.stderr])
+        relay = threading.Thread(target=_print_log, args=[process.stderr])
         relay.start()
         try:
             assert process.stdout
@@ -78,8 +82,8 @@ def local_server(
             relay.join()
 
 
-def _show_all_but_requests(log: Iterable[str]) -> None:
-    """The server still writes those lines, so that it is measured as people run it."""
+def _print_log(log: Iterable[str]) -> None:
+    """Prints the log without request lines. They stay enabled, since their cost counts."""
     for line in log:
         if not re.search(r': request id=|"message": "request"', line):
             print(line, end="", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""From traces to figures, and from figures to a table."""
+"""Summarizes request traces as throughput and latency figures, and formats them."""
 
 import statistics
 from collections import Counter
@@ -14,18 +14,18 @@ Figures = dict[str, Any]
 COLUMNS = {
     "out tok/s": "output_tokens_per_s",
     "in tok/s": "input_tokens_per_s",
-    "first p50 ms": "first_token_p50_ms",
-    "first p99 ms": "first_token_p99_ms",
-    "gap p50 ms": "gap_p50_ms",
-    "gap p99 ms": "gap_p99_ms",
+    "TTFT p50 ms": "first_token_p50_ms",
+    "TTFT p99 ms": "first_token_p99_ms",
+    "ITL p50 ms": "gap_p50_ms",
+    "ITL p99 ms": "gap_p99_ms",
 }
 
 
 def summarize_run(traces: list[Trace]) -> Figures:
-    """Rates are over the whole run. A failed request adds its time, and none of its tokens."""
+    """Returns one run's figures. A failed request adds its time to the rates, but no tokens."""
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
     good = [trace for trace in traces if not trace.error]
-    firsts = [trace.arrivals[0] - trace.sent for trace in good if trace.arrivals]
+    ttfts = [trace.arrivals[0] - trace.sent for trace in good if trace.arrivals]
     gaps = [later - earlier for trace in good for earlier, later in pairwise(trace.arrivals)]
     return {
         "requests": len(traces),
@@ -38,13 +38,13 @@ def summarize_run(traces: list[Trace]) -> Figures:
         "input_tokens_per_s": sum(trace.prompt_tokens for trace in good) / seconds,
     } | {
         f"{name}_p{rank}_ms": 1000 * float(np.percentile(times, rank)) if times else None
-        for name, times in (("first_token", firsts), ("gap", gaps))
+        for name, times in (("first_token", ttfts), ("gap", gaps))
         for rank in (50, 99)
     }
 
 
 def summarize_runs(runs: list[Figures]) -> Figures:
-    """Medians of the figures, and totals of the counts."""
+    """Returns the medians of the runs' figures, and their total request counts."""
     summary: Figures = {count: sum(run[count] for run in runs) for count in ("requests", "failed")}
     for key in COLUMNS.values():
         values = [run[key] for run in runs if run[key] is not None]
@@ -53,6 +53,7 @@ def summarize_runs(runs: list[Figures]) -> Figures:
 
 
 def table(results: list[Figures]) -> str:
+    """Returns the results as aligned text, followed by the causes of any failures."""
     rows, notes = [["workload", "target", "failed", *COLUMNS, "ratio"]], []
     for result in results:
         name, ratio = result["workload"]["name"], result.get("ratio")

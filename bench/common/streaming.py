@@ -1,4 +1,4 @@
-"""One streamed completion or chat, as a client sees it."""
+"""A client that times one streamed completion or chat."""
 
 import time
 from typing import Any
@@ -20,6 +20,7 @@ def open_session(key: str | None = None, timeout: float = 600) -> aiohttp.Client
 
 
 async def read_stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Trace:
+    """Sends a streaming request and returns its trace. A failure is recorded, not raised."""
     trace = Trace(sent=time.perf_counter())
     try:
         async with session.post(url, json=body | STREAMED) as reply:
@@ -36,6 +37,7 @@ async def read_stream(session: aiohttp.ClientSession, url: str, body: dict[str, 
 
 
 def checked(traces: list[Trace]) -> list[Trace]:
+    """Returns the traces, or exits if any request failed."""
     if errors := [trace.error for trace in traces if trace.error]:
         raise SystemExit(f"{len(errors)} of {len(traces)} streams failed: {errors[0]}")
     return traces
@@ -52,7 +54,7 @@ async def _read_events(reply: aiohttp.ClientResponse, trace: Trace) -> None:
         chunk = msgspec.json.decode(line[5:], type=dict[str, Any])
         if chunk.get("error"):
             raise ValueError(f"error in the stream: {chunk['error']}")
-        # An empty chunk is no token, unless it is all that a finished reply has to show.
+        # An empty chunk counts as a token only if it ends a reply that has no text.
         for choice in chunk.get("choices") or ():
             text = choice.get("text") or choice.get("delta", {}).get("content") or ""
             index, finish = choice.get("index", 0), choice.get("finish_reason")

@@ -1,4 +1,4 @@
-"""What to send, and what is recorded about each request."""
+"""The benchmark workloads, and the record of one request's results."""
 
 import random
 from collections import defaultdict
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 # Past the control and byte tokens, and inside any real vocabulary.
 TOKEN_IDS = range(300, 20_000)
-# Too long to finish, and with strings, numbers and choices, whose masks cost differently.
+# SCHEMA is too long to finish, and mixes strings, numbers and enums, whose masks cost differently.
 _FIELDS = {
     "name": {"type": "string", "maxLength": 40},
     "age": {"type": "integer"},
@@ -19,19 +19,21 @@ SCHEMA = {"type": "array", "items": _RECORD, "minItems": 200}
 
 @dataclass(frozen=True)
 class Workload:
+    """A set of requests, and how they arrive."""
+
     name: str
     concurrency: int
     requests: int
     prompt_tokens: int
     output_tokens: int
-    shared_tokens: int = 0  # a prefix that all the prompts have, before their own tokens
+    shared_tokens: int = 0  # a common prefix, in addition to prompt_tokens
     temperature: float = 0.0
     top_p: float = 1.0
     constrained: bool = False  # by SCHEMA, in place of ignore_eos
     rate: float | None = None  # Poisson arrivals per second, in place of a fixed concurrency
 
     def prompts(self, seed: int) -> list[list[int]]:
-        """They differ between workloads and seeds, so that no run hits an earlier run's cache."""
+        """Returns random prompts, unique to the workload and seed so that none is cached."""
         rng = random.Random(f"{self.name} {seed}")
         shared = rng.choices(TOKEN_IDS, k=self.shared_tokens)
         return [shared + rng.choices(TOKEN_IDS, k=self.prompt_tokens) for _ in range(self.requests)]
@@ -53,7 +55,7 @@ WARM_UP = Workload("warm-up", 2, 2, 16, 4)
 
 @dataclass
 class Trace:
-    """One request. Times are from time.perf_counter."""
+    """The timings and output of one request. Times are from time.perf_counter."""
 
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of each chunk
