@@ -16,7 +16,7 @@ class _Byte(NamedTuple):
 
 
 class _Token(NamedTuple):
-    number: int  # its index in the output
+    token_index: int  # its index in the output
     piece: bytes
     start: int | None  # its position in the reply, unless it begins inside a character
 
@@ -32,9 +32,9 @@ class AnswerTokens:
         self._unsent: deque[list[_Byte]] = deque()
         self._sent: list[_Byte] = []  # of a token whose other bytes may yet be sent
 
-    def add(self, number: int, piece: bytes, start: int | None) -> None:
+    def add(self, token_index: int, piece: bytes, start: int | None) -> None:
         """Takes the output's next token."""
-        self._tokens.append(_Token(number, piece, start))
+        self._tokens.append(_Token(token_index, piece, start))
 
     def keep(self, span: Span) -> None:
         """Notes that the parser has found this to be text, and what came before it to be none."""
@@ -45,7 +45,7 @@ class AnswerTokens:
                 self._unparsed, self._position = deque(), start
                 break
         for token in tokens:
-            self._unparsed += _bytes_of(token.number, token.piece)
+            self._unparsed += _bytes_of(token.token_index, token.piece)
         for _ in range(span.start - self._position):
             self._pop_character()
         self._position = span.start + len(span.text)

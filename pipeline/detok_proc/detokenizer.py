@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from pipeline.detok_proc.logprobs import TOKENS_AT_A_TIME, EchoedPrompt, describe
+from pipeline.detok_proc.logprobs import TOKENS_PER_YIELD, EchoedPrompt, with_bytes
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList
 from pipeline.detok_proc.text import TextStream
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.01  # of one request in a step, and of all backlogs between two steps
 SLICE_ECHO = 2**20  # in characters, since sending them is not part of that time
-SCORE_WEIGHT = 50  # an echoed logprob costs as much to send as so many characters
+LOGPROB_WEIGHT = 50  # an echoed logprob costs as much to send as so many characters
 
 
 class _Request:
@@ -40,7 +40,7 @@ class _Request:
         self.stop_list = StopList(options.stop)
         self.echo = EchoedPrompt(vocabulary, options.echo) if options.echo else None
         self.plain = not (options.stop or options.parsing)  # so that every token is cheap
-        self.behind: deque[_Choice] = deque()  # the choices with a backlog, which take turns
+        self.backlogged: deque[_Choice] = deque()  # the choices with a backlog, which take turns
 
 
 @dataclass(slots=True)
@@ -68,13 +68,13 @@ class Detokenizer(Stage[ToDetokenizer]):
         self._in_flight_record = in_flight_record
         self._options = msgspec.msgpack.Decoder(TextOptions)
         self._choices: dict[str, _Choice] = {}
-        self._behind: deque[_Request] = deque()  # those with a backlog, which take turns
+        self._backlogged: deque[_Request] = deque()  # those with a backlog, which take turns
         self._deltas: dict[str, list[Delta]] = defaultdict(list)  # unsent, by frontend
         self._echoed = 0  # the size of the echoes among them
 
     @property
     def busy(self) -> bool:
-        return bool(self._behind)
+        return bool(self._backlogged)
 
     def stats(self) -> dict[str, int]:
         return {"streams": len(self._choices)}
@@ -82,34 +82,34 @@ class Detokenizer(Stage[ToDetokenizer]):
     def handle(self, message: ToDetokenizer) -> Outgoing:
         match message:
             case StepOutput(self._engine):  # a dead engine's last steps can come after the news
-                was_behind = bool(self._behind)
+                was_backlogged = bool(self._backlogged)
                 if message.opened:
-                    self._open(message.opened)
-                self._read(message.outputs)
+                    self._add_sequences(message.opened)
+                self._process_outputs(message.outputs)
                 # Steps that have piled up must not each wait for a slice.
-                return self.work() if self._behind and not was_behind else self._send()
+                return self.work() if self._backlogged and not was_backlogged else self._send()
             case ProcessReplaced("engine", self._engine, successor):
                 self._engine = successor
                 self._choices.clear()
-                self._behind.clear()
+                self._backlogged.clear()
                 return [(SUPERVISOR, PeerUpdated(self._name, successor))]
         return ()
 
     def work(self) -> Outgoing:
         """Works on the backlogs for one slice."""
         deadline = time.thread_time() + SLICE_SECONDS
-        while self._behind and self._echoed < SLICE_ECHO and time.thread_time() < deadline:
-            self._take_turn(self._behind.popleft())
+        while self._backlogged and self._echoed < SLICE_ECHO and time.thread_time() < deadline:
+            self._run_next(self._backlogged.popleft())
         return self._send()
 
     def _send(self) -> Outgoing:
         self._in_flight_record.write({})
-        outgoing = [(frontend, Deltas(its_own)) for frontend, its_own in self._deltas.items()]
+        outgoing = [(frontend, Deltas(deltas)) for frontend, deltas in self._deltas.items()]
         self._deltas.clear()
         self._echoed = 0
         return outgoing
 
-    def _open(self, opened: list[NewSequence]) -> None:
+    def _add_sequences(self, opened: list[NewSequence]) -> None:
         request, options = None, None
         for each in opened:
             self._in_flight_record.write({each.id: len(each.output)})
@@ -127,7 +127,7 @@ class Detokenizer(Stage[ToDetokenizer]):
             if each.output:
                 self._defer(choice, self._replay(choice, each.output))
 
-    def _read(self, outputs: list[Output]) -> None:
+    def _process_outputs(self, outputs: list[Output]) -> None:
         spent: dict[_Request, float] = {}
         for output in outputs:
             choice = self._choices.get(output.id)
@@ -147,13 +147,13 @@ class Detokenizer(Stage[ToDetokenizer]):
 
     def _defer(self, choice: _Choice, job: Iterator[None]) -> None:
         if not choice.backlog:
-            if not choice.request.behind:
-                self._behind.append(choice.request)
-            choice.request.behind.append(choice)
+            if not choice.request.backlogged:
+                self._backlogged.append(choice.request)
+            choice.request.backlogged.append(choice)
         choice.backlog.append(job)
 
-    def _take_turn(self, request: _Request) -> None:
-        choice = request.behind.popleft()
+    def _run_next(self, request: _Request) -> None:
+        choice = request.backlogged.popleft()
         if choice.id in self._choices:
             try:
                 next(choice.backlog[0])
@@ -162,20 +162,20 @@ class Detokenizer(Stage[ToDetokenizer]):
             except Exception:
                 self._fail(choice.id)
             if choice.backlog:
-                request.behind.append(choice)
-        if request.behind:
-            self._behind.append(request)
+                request.backlogged.append(choice)
+        if request.backlogged:
+            self._backlogged.append(request)
 
     def _replay(self, choice: _Choice, output: list[int]) -> Iterator[None]:
         """Rebuilds a resumed choice's state from its output, and sends none of that again."""
         if echo := choice.unsent_echo:
             yield from echo.prepare()
             choice.unsent_echo, choice.stream.length = None, len(echo.text)
-        for start in range(0, len(output), TOKENS_AT_A_TIME):
+        for start in range(0, len(output), TOKENS_PER_YIELD):
             if start:
                 yield
             self._in_flight_record.write({choice.id: len(output)})
-            for token in output[start : start + TOKENS_AT_A_TIME]:
+            for token in output[start : start + TOKENS_PER_YIELD]:
                 choice.stream.push(token, None)
 
     def _push_later(self, choice: _Choice, output: Output) -> Iterator[None]:
@@ -190,12 +190,12 @@ class Detokenizer(Stage[ToDetokenizer]):
             if echo:
                 choice.unsent_echo, stream.length, pieces = None, len(echo.text), echo.pieces[:]
                 entries = len(pieces) * (1 + len(pieces[-1].top)) if pieces else 0
-                self._echoed += len(echo.text) + entries * SCORE_WEIGHT
+                self._echoed += len(echo.text) + entries * LOGPROB_WEIGHT
             length = stream.length
             parts, finish = stream.push(output.token, output.finish)
             if output.scores and output.token is not None:
                 offset = length if stream.answer_tokens is None else stream.tokens - 1
-                pieces = [*(pieces or ()), describe(self._vocabulary, output.scores[-1], offset)]
+                pieces = [*(pieces or ()), with_bytes(self._vocabulary, output.scores[-1], offset)]
         except Exception:
             self._fail(output.id)
             return

@@ -8,12 +8,12 @@ from pipeline.messages.outputs import PieceLogprobs, TokenLogprobs
 from pipeline.messages.requests import Echo
 from pipeline.text.vocabulary import Vocabulary
 
-TOKENS_AT_A_TIME = 256  # between two chances for other requests
+TOKENS_PER_YIELD = 256  # between two chances for other requests
 
 
-def describe(vocabulary: Vocabulary, score: TokenLogprobs, offset: int) -> PieceLogprobs:
-    top = [(vocabulary.spelling(token), logprob) for token, logprob in score.top]
-    return PieceLogprobs(vocabulary.spelling(score.token), offset, score.logprob, top)
+def with_bytes(vocabulary: Vocabulary, entry: TokenLogprobs, offset: int) -> PieceLogprobs:
+    top = [(vocabulary.spelling(token), logprob) for token, logprob in entry.top]
+    return PieceLogprobs(vocabulary.spelling(entry.token), offset, entry.logprob, top)
 
 
 class EchoedPrompt:
@@ -28,14 +28,14 @@ class EchoedPrompt:
         self._echo = echo
         self._offsets: list[int] = []
         self._decoding = self._decode()
-        self._scoring: Iterator[None] | None = None
+        self._converting: Iterator[None] | None = None
 
-    def prepare(self, scores: list[TokenLogprobs] | None = None) -> Iterator[None]:
+    def prepare(self, logprobs: list[TokenLogprobs] | None = None) -> Iterator[None]:
         """Fills in `text`, and with the prompt's scores `pieces`. Yields now and then to pause."""
-        if scores and self._echo.scored:
-            self._scoring = self._scoring or self._score(scores)
+        if logprobs and self._echo.scored:
+            self._converting = self._converting or self._convert(logprobs)
         # A chain does not close these, which other choices share, when this caller is dropped.
-        yield from chain(self._decoding, self._scoring or ())
+        yield from chain(self._decoding, self._converting or ())
 
     def _decode(self) -> Iterator[None]:
         vocabulary, echo = self._vocabulary, self._echo
@@ -49,17 +49,17 @@ class EchoedPrompt:
             if token in vocabulary.names:
                 if echo.text is not None and not echo.text.startswith(piece.decode(), length):
                     piece = b""  # such as a BOS that the tokenizer added
-            elif vocabulary.pads_text and not length:
+            elif vocabulary.adds_prefix_space and not length:
                 piece = piece.removeprefix(b" ")
             self._offsets.append(length)
             texts.append(utf8.decode(piece))
             length += len(texts[-1])
-            if not count % TOKENS_AT_A_TIME:
+            if not count % TOKENS_PER_YIELD:
                 yield
         self.text = "".join(texts) + utf8.decode(b"", True) if echo.text is None else echo.text
 
-    def _score(self, scores: list[TokenLogprobs]) -> Iterator[None]:
-        for score, offset in zip(scores, self._offsets[1:], strict=False):
-            self.pieces.append(describe(self._vocabulary, score, min(offset, len(self.text))))
-            if not len(self.pieces) % TOKENS_AT_A_TIME:
+    def _convert(self, logprobs: list[TokenLogprobs]) -> Iterator[None]:
+        for entry, offset in zip(logprobs, self._offsets[1:], strict=False):
+            self.pieces.append(with_bytes(self._vocabulary, entry, min(offset, len(self.text))))
+            if not len(self.pieces) % TOKENS_PER_YIELD:
                 yield

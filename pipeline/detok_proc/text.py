@@ -33,10 +33,10 @@ class TextStream:
         self._parser = ReplyParser(symbols, parsing) if parsing else None
         self._symbols = symbols
         self._symbol_of = symbols.of_token if parsing else {}
-        self._sources = AnswerTokens(symbols.texts) if parsing and parsing.scored else None
+        self._token_tracker = AnswerTokens(symbols.texts) if parsing and parsing.scored else None
         self._broken = False  # whether a call so far is not whole
         self._stops_after = options.min_tokens if options.stop else sys.maxsize  # in tokens
-        self._drop_first_space = vocabulary.pads_text and not options.continues_prompt
+        self._drop_first_space = vocabulary.adds_prefix_space and not options.continues_prompt
 
     def push(
         self, token: int | None, finish: FinishReason | None
@@ -62,9 +62,9 @@ class TextStream:
                 piece = b"" if symbol else self._pieces[token]
         if self._drop_first_space and piece:
             piece, self._drop_first_space = piece.removeprefix(b" "), False
-        if self._sources:
+        if self._token_tracker:
             start = None if self._utf8.getstate()[0] else self.length
-            self._sources.add(self.tokens - 1, MARKER if symbol else piece, start)
+            self._token_tracker.add(self.tokens - 1, MARKER if symbol else piece, start)
         text = self._utf8.decode(piece, final=bool(finish or symbol)) + symbol
         self.length += len(text)
         return text
@@ -73,21 +73,21 @@ class TextStream:
         self, parser: ReplyParser, text: str, finish: FinishReason | None, has_token: bool
     ) -> tuple[list[Part], FinishReason | None]:
         """Stop strings apply to the answer's text, and not to reasoning or to calls."""
-        thought, parts = parser.thinking, []
-        spans = parser.feed(text, last=finish is not None, cut=finish not in (None, "stop"))
+        was_thinking, parts = parser.thinking, []
+        spans = parser.feed(text, last=finish is not None, truncated=finish not in (None, "stop"))
         self.reasoning = None
-        if has_token and finish != "stop" and (thought or parser.thinking):
+        if has_token and finish != "stop" and (was_thinking or parser.thinking):
             self.reasoning = "open" if parser.thinking else "closed"
             if parser.in_opening:
                 self.reasoning = "opening"
-        if parser.satisfied and finish in (None, "length", "timeout"):
+        if parser.at_call_limit and finish in (None, "length", "timeout"):
             finish = "stop"
         for span in spans:
             if span.kind == "broken":
                 self._broken = True
             elif span.kind == "text":
-                if self._sources:
-                    self._sources.keep(span)
+                if self._token_tracker:
+                    self._token_tracker.keep(span)
                 safe, stopped = span.text.translate(self._symbols.texts), False
                 if self.tokens > self._stops_after:
                     safe, stopped = self.stops.scan(safe)
@@ -102,9 +102,9 @@ class TextStream:
         if finish:
             parts.append(Part("text", self.stops.release()))
         parts = [part for part in parts if part.text]
-        if self._sources:
+        if self._token_tracker:
             count = sum(len(part.text) for part in parts if part.kind == "text")
-            self.answer_tokens = self._sources.send(count, finish is not None)
+            self.answer_tokens = self._token_tracker.send(count, finish is not None)
         if finish == "stop" and self._broken:
             finish = "broken_call"
         return merge_parts(parts) if len(parts) > 1 else parts, finish

@@ -20,17 +20,17 @@ from pipeline.planning.model_info import ModelInfo
 
 def main() -> None:
     logs.set_title("grammar broker")
-    stage = Channel(socket.socket(fileno=int(sys.stdin.readline())))
-    stage.socket.setblocking(False)
-    while not (frames := stage.receive()):
-        if stage.closed:
+    client = Channel(socket.socket(fileno=int(sys.stdin.readline())))
+    client.socket.setblocking(False)
+    while not (frames := client.receive()):
+        if client.closed:
             return
-        wait([stage], None)
-    matchers = GrammarCompiler(msgspec.msgpack.decode(frames[0], type=ModelInfo))
+        wait([client], None)
+    compiler = GrammarCompiler(msgspec.msgpack.decode(frames[0], type=ModelInfo))
     with suppress(ValueError, StartupError):  # every job then fails, and says why
-        matchers.load()
+        compiler.load()
     gc.freeze()  # a collection in a worker would copy every page
-    Broker(matchers, stage).serve(frames[1:])
+    Broker(compiler, client).serve(frames[1:])
 
 
 if __name__ == "__main__":

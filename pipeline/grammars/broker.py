@@ -18,9 +18,9 @@ MAX_SPARES, SPARE_MEMORY_BYTES = 4, 16 << 20
 class Broker:
     """Two workers run at once: one for the quick jobs, and one for compiling and slow masks."""
 
-    def __init__(self, matchers: GrammarCompiler, stage: Channel) -> None:
-        self._matchers = matchers
-        self._stage = stage
+    def __init__(self, compiler: GrammarCompiler, client: Channel) -> None:
+        self._compiler = compiler
+        self._client = client
         self._quick, self._slow = RunQueue(QUICK_SLICE_SECONDS), RunQueue(SLOW_SLICE_SECONDS)
         self._by_request: dict[str, Task] = {}
         self._by_grammar: dict[tuple[str, str | None], Task] = {}  # and by tenant
@@ -31,9 +31,9 @@ class Broker:
     def serve(self, frames: list[bytes]) -> None:
         """Until the stage ends. `frames` are those that it has sent already."""
         next_heartbeat = 0.0
-        while not self._stage.closed:
+        while not self._client.closed:
             if (now := time.monotonic()) >= next_heartbeat:
-                self._stage.send(HEARTBEAT)
+                self._client.send(HEARTBEAT)
                 next_heartbeat = now + HEARTBEAT_SECONDS
             for frame in frames:
                 self._handle(JOBS.decode(frame))
@@ -45,14 +45,14 @@ class Broker:
                     self._run(queue, task)
             self._killed = [process for process in self._killed if not process.ended]
             self._wait()
-            frames = self._stage.receive()
+            frames = self._client.receive()
 
     def _wait(self) -> None:
-        channels, timeouts = [self._stage], [SLOW_SLICE_SECONDS] if self._killed else []
+        channels, timeouts = [self._client], [SLOW_SLICE_SECONDS] if self._killed else []
         for queue in (self._quick, self._slow):
             if queue.running:
                 channels.append(self._started[queue.running].channel)
-                timeouts.append(queue.since + queue.slice_seconds - time.monotonic())
+                timeouts.append(queue.slice_start + queue.slice_seconds - time.monotonic())
         for channel in channels:
             channel.flush()
         wait(channels, min(timeouts, default=None))
@@ -65,7 +65,7 @@ class Broker:
             return
         if not task:
             if isinstance(message, Advance):
-                return self._stage.send(Lost(message.id))
+                return self._client.send(Lost(message.id))
             task = Task(message.tenant, message.grammar if isinstance(message, Open) else None)
             if task.grammar:
                 task = self._by_grammar.setdefault((task.tenant, task.grammar), task)
@@ -93,7 +93,7 @@ class Broker:
             process = task.process = self._started.pop(task, None) or self._process_for(task)
         except OSError as error:  # the system's limit on processes or on files
             for job in task.unsent:
-                self._stage.send(Failed(job.id, f"no worker could start ({error.strerror})"))
+                self._client.send(Failed(job.id, f"no worker could start ({error.strerror})"))
             task.unsent = []
             return self._end(task)
         self._started[task] = process
@@ -103,17 +103,17 @@ class Broker:
             process.channel.send(job)
         task.sent += task.unsent
         task.unsent = []
-        queue.running, queue.since = task, time.monotonic()
+        queue.running, queue.slice_start = task, time.monotonic()
 
     def _collect(self, queue: RunQueue, task: Task) -> None:
         """Passes on the running task's replies, and ends its slice if it is idle or out of time."""
         process = self._started[task]
         for frame in process.channel.receive():
             task.sent.popleft()
-            self._stage.send(frame)
+            self._client.send(frame)
         if process.channel.closed:
-            return self._end(task, process.cause_of_end() if task.sent else None)
-        seconds = time.monotonic() - queue.since
+            return self._end(task, process.exit_cause() if task.sent else None)
+        seconds = time.monotonic() - queue.slice_start
         if task.sent and seconds < queue.slice_seconds:
             return
         queue.running = None
@@ -142,15 +142,15 @@ class Broker:
         ):
             self._end(oldest)
         self._spares.sort(key=lambda spare: spare.grammar == task.grammar)
-        process = self._spares.pop() if self._spares else WorkerProcess(self._matchers)
+        process = self._spares.pop() if self._spares else WorkerProcess(self._compiler)
         process.grammar = task.grammar
         return process
 
     def _end(self, task: Task, cause: str | None = None, *, reusable: bool = False) -> None:
         """With a cause, its first job fails. Its other requests start again in another worker."""
-        for number, job in enumerate([*task.sent, *task.unsent]):
+        for index, job in enumerate([*task.sent, *task.unsent]):
             if job.id in task.requests:
-                self._stage.send(OverLimit(job.id, cause) if cause and not number else Lost(job.id))
+                self._client.send(OverLimit(job.id, cause) if cause and not index else Lost(job.id))
         for id in task.requests:
             del self._by_request[id]
         self._by_grammar.pop((task.tenant, task.grammar), None)

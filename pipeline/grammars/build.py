@@ -22,28 +22,28 @@ TEXT = r"TEXT: /[^\xFF]*/"  # to llguidance, a control token begins with that by
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-def build_grammar(matchers: GrammarCompiler, check: Check) -> str:
+def build_grammar(compiler: GrammarCompiler, check: Check) -> str:
     """Raises RequestError, naming the part at fault, unless it compiles."""
     try:
-        matchers.load()
+        compiler.load()
     except ValueError as error:
         raise RequestError(f"This model's output cannot be constrained: {error}") from None
     constraint, chat = check.constraint, check.chat
     tools = [tool for tool in chat.tools if chat.named in (None, tool.name)] if chat else []
     parts: list[tuple[str, str, Json]] = []  # each with its field, and what to call it
     if constraint:
-        answer = _answer(matchers, constraint) | {"name": "answer"}
+        answer = _answer_grammar(compiler, constraint) | {"name": "answer"}
         parts.append((constraint.field, f"`{constraint.field}`", answer))
     for number, tool in enumerate(tools):
-        part = _arguments(matchers, tool, check.loose_tools) | {"name": f"t{number}"}
+        part = _arguments_grammar(compiler, tool, check.relaxes_schemas) | {"name": f"t{number}"}
         parts.append(("tools", f"The schema of {tool.name}", part))
-    lark = {"lark_grammar": _reply_rules(matchers.model.chat_format, check, tools)}
+    lark = {"lark_grammar": _reply_rules(compiler.model.chat_format, check, tools)}
     grammars = [lark, *(part for _, _, part in parts)]
-    if problem := matchers.problem(*grammars):
+    if reason := compiler.find_error(*grammars):
         for field, subject, part in parts:
-            if own := matchers.problem(part):
-                raise _unusable(subject, own, field)
-        raise _unusable("The constraint", problem, constraint.field if constraint else "tools")
+            if part_reason := compiler.find_error(part):
+                raise _invalid(subject, part_reason, field)
+        raise _invalid("The constraint", reason, constraint.field if constraint else "tools")
     return json.dumps({"grammars": grammars})
 
 
@@ -79,12 +79,12 @@ def _reply_rules(chat_format: ChatFormat, check: Check, tools: list[Tool]) -> st
     return "\n".join([OPTIONS, f"start: {thought} ({' | '.join(choices)})", *rules])
 
 
-def _answer(matchers: GrammarCompiler, constraint: Constraint) -> Json:
+def _answer_grammar(compiler: GrammarCompiler, constraint: Constraint) -> Json:
     source = constraint.source
     try:
         match constraint.kind:
             case "json":
-                return json_grammar(matchers, json.loads(source))
+                return json_grammar(compiler, json.loads(source))
             case "regex":
                 return {"lark_grammar": f"start: /{regex_to_lark(source, 'dw')}/"}
             case "choice":
@@ -95,20 +95,20 @@ def _answer(matchers: GrammarCompiler, constraint: Constraint) -> Json:
     except MemoryError:
         raise
     except Exception as error:  # the converter from GBNF raises nothing narrower
-        raise _unusable(f"`{constraint.field}`", str(error), constraint.field) from None
+        raise _invalid(f"`{constraint.field}`", str(error), constraint.field) from None
 
 
-def _arguments(matchers: GrammarCompiler, tool: Tool, loose: bool) -> Json:
-    if not (tool.strict or loose):
-        return json_grammar(matchers, {"type": "object"})
+def _arguments_grammar(compiler: GrammarCompiler, tool: Tool, relaxed: bool) -> Json:
+    if not (tool.strict or relaxed):
+        return json_grammar(compiler, {"type": "object"})
     schema: Json = json.loads(tool.parameters) | {"type": "object"}
     no_other_keys = schema.keys() <= {"type", "properties", "title", "required"}
     if schema.get("properties") == {} and no_other_keys and not schema.get("required"):
         schema = NO_ARGUMENTS
     try:
-        return json_grammar(matchers, schema) if tool.strict else relax(matchers, schema)
+        return json_grammar(compiler, schema) if tool.strict else relax(compiler, schema)
     except ValueError as error:
-        raise _unusable(f"The schema of {tool.name}", str(error), "tools") from None
+        raise _invalid(f"The schema of {tool.name}", str(error), "tools") from None
 
 
 def _call_rules(chat_format: ChatFormat, tools: list[Tool], parallel: bool) -> list[str]:
@@ -148,6 +148,6 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _unusable(subject: str, reason: str, field: str) -> RequestError:
+def _invalid(subject: str, reason: str, field: str) -> RequestError:
     reason = " ".join(reason.replace("<non-verbose/>", "").split())[:300]
     return RequestError(f"{subject} is not valid, or not supported: {reason}", field)

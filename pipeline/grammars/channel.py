@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-HEADER = 4  # bytes, for the length of a frame
+HEADER_BYTES = 4  # bytes, for the length of a frame
 HEARTBEAT = b""  # a frame that the broker sends when it has loaded, and while it has jobs
 HEARTBEAT_SECONDS = 0.5
 
@@ -22,7 +22,7 @@ class Channel:
     def send(self, message: msgspec.Struct | bytes) -> None:
         """Queues a message, or a frame that was received, until `flush`."""
         frame = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
-        self.unsent += len(frame).to_bytes(HEADER)
+        self.unsent += len(frame).to_bytes(HEADER_BYTES)
         self.unsent += frame
 
     def flush(self) -> None:
@@ -39,8 +39,8 @@ class Channel:
                 while data := self.socket.recv(1 << 16, socket.MSG_DONTWAIT):
                     unread += data
             self.closed = True
-        while len(unread) >= (end := HEADER + int.from_bytes(unread[:HEADER])):
-            frames.append(bytes(unread[HEADER:end]))
+        while len(unread) >= (end := HEADER_BYTES + int.from_bytes(unread[:HEADER_BYTES])):
+            frames.append(bytes(unread[HEADER_BYTES:end]))
             del unread[:end]
         return frames
 

@@ -16,7 +16,7 @@ from pipeline.planning.model_info import ModelInfo
 log = logging.getLogger(__name__)
 
 # How long a broker that has jobs may send nothing, before it is killed.
-SILENCE_SECONDS, LOADING_SILENCE_SECONDS = 5.0, 30.0
+SILENCE_SECONDS, STARTUP_SILENCE_SECONDS = 5.0, 30.0
 
 
 class GrammarClient:
@@ -54,14 +54,14 @@ class GrammarClient:
         arrived = (REPLIES.decode(frame) for frame in frames if frame != HEARTBEAT)
         replies = [reply for reply in arrived if reply.id in self._unanswered]
         self._unanswered -= {reply.id for reply in replies}
-        broker.has_worked |= any(not isinstance(reply, Lost) for reply in replies)
-        if fault := broker.check_health(heard=bool(frames), awaited=bool(self._unanswered)):
+        broker.has_replied |= any(not isinstance(reply, Lost) for reply in replies)
+        if fault := broker.check_health(received=bool(frames), awaited=bool(self._unanswered)):
             log.warning("the grammar broker %s, and will be replaced", fault)
             broker.stop()
             # The jobs are not retried on brokers that keep failing.
             cause = f"the grammar broker {fault} before its first answer"
             replies += [
-                Lost(id) if broker.has_worked else Failed(id, cause) for id in self._unanswered
+                Lost(id) if broker.has_replied else Failed(id, cause) for id in self._unanswered
             ]
             self._broker, self._unanswered = None, set()
         for reply in replies:
@@ -72,31 +72,31 @@ class GrammarClient:
 
 class _Broker:
     def __init__(self, model: ModelInfo) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = spawn("pipeline.grammars", os.environ, pass_fds=[theirs.fileno()])
+        parent_socket, child_socket = socket.socketpair()
+        with child_socket:
+            process = spawn("pipeline.grammars", os.environ, pass_fds=[child_socket.fileno()])
             assert process.stdin
             with process.stdin:
-                process.stdin.write(b"%d\n" % theirs.fileno())
-        ours.setblocking(False)
-        self.channel = Channel(ours)
+                process.stdin.write(b"%d\n" % child_socket.fileno())
+        parent_socket.setblocking(False)
+        self.channel = Channel(parent_socket)
         self.channel.send(model)
         self.channel.flush()
-        self.has_worked = False
-        self.stop = weakref.finalize(self, _stop, process, ours)
-        self._loaded = False
+        self.has_replied = False
+        self.stop = weakref.finalize(self, _stop, process, parent_socket)
+        self._ready = False
         self._silence, self._counted_at = 0.0, time.monotonic()
 
-    def check_health(self, *, heard: bool, awaited: bool) -> str | None:
+    def check_health(self, *, received: bool, awaited: bool) -> str | None:
         """Returns why the broker must be replaced, or None."""
         if self.channel.closed:
             return "ended"
         now = time.monotonic()
         # A long gap is the stage's own, and it may not have sent all of a job before it.
         gap, self._counted_at = min(now - self._counted_at, HEARTBEAT_SECONDS), now
-        self._silence = self._silence + gap if awaited and not heard else 0.0
-        self._loaded |= heard
-        limit = SILENCE_SECONDS if self._loaded else LOADING_SILENCE_SECONDS
+        self._silence = self._silence + gap if awaited and not received else 0.0
+        self._ready |= received
+        limit = SILENCE_SECONDS if self._ready else STARTUP_SILENCE_SECONDS
         return f"was silent for {limit:g} s" if self._silence > limit else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 
-from pipeline.grammars.subschemas import COMBINATORS, Json, References, listed, named, subschemas
+from pipeline.grammars.subschemas import COMBINATORS, Json, References, dict_at, list_at, subschemas
 
 
 def check_references(schema: Json) -> None:
@@ -12,7 +12,7 @@ def check_references(schema: Json) -> None:
     nodes, references = subschemas(schema), References(schema)
     in_place = {
         id(node): [id(references.target(node))]
-        + [id(each) for key in COMBINATORS for each in listed(node, key)]
+        + [id(each) for key in COMBINATORS for each in list_at(node, key)]
         for node in nodes
     }
     try:
@@ -25,7 +25,7 @@ def check_references(schema: Json) -> None:
     while count != (count := len(endless)):
         for node in list(endless.values()):
             needs = [[references.target(node)], *([each] for each in _required_parts(node))]
-            needs += [listed(node, key) for key in ("anyOf", "oneOf") if listed(node, key)]
+            needs += [list_at(node, key) for key in ("anyOf", "oneOf") if list_at(node, key)]
             if all(any(id(each) not in endless for each in options) for options in needs):
                 del endless[id(node)]
     if endless:
@@ -34,11 +34,11 @@ def check_references(schema: Json) -> None:
 
 def _required_parts(node: Json) -> list[object]:
     """The subschemas that every value of this one must satisfy somewhere."""
-    parts, properties = list(listed(node, "allOf")), named(node, "properties")
+    parts, properties = list(list_at(node, "allOf")), dict_at(node, "properties")
     if node.get("type") == "object":
-        parts += [properties.get(key) for key in listed(node, "required") if isinstance(key, str)]
+        parts += [properties.get(key) for key in list_at(node, "required") if isinstance(key, str)]
     if node.get("type") == "array" and isinstance(least := node.get("minItems"), int) and least > 0:
-        parts += [*listed(node, "prefixItems"), node.get("items")][:least]
+        parts += [*list_at(node, "prefixItems"), node.get("items")][:least]
     return parts
 
 
@@ -50,8 +50,8 @@ def remove_empty_keys(schema: Json, compiles: Callable[[Json, str], bool]) -> No
     """
     nodes = subschemas(schema)
     # Of the whole schema, since a combinator can bring any of them into one object.
-    names = {name: False for node in nodes for name in named(node, "properties")}
-    names |= {n: False for node in nodes for n in listed(node, "required") if isinstance(n, str)}
+    names = {name: False for node in nodes for name in dict_at(node, "properties")}
+    names |= {n: False for node in nodes for n in list_at(node, "required") if isinstance(n, str)}
 
     def has_no_key(keywords: Json) -> bool:
         probe = {"type": "object", "minProperties": 1} | keywords
@@ -66,7 +66,7 @@ def remove_empty_keys(schema: Json, compiles: Callable[[Json, str], bool]) -> No
         return [name for name in names if compiles({"const": name, "pattern": pattern}, "")]
 
     for node in nodes:
-        if not (patterns := named(node, "patternProperties")):
+        if not (patterns := dict_at(node, "patternProperties")):
             continue
         if has_no_key({"patternProperties": dict.fromkeys(patterns, False)}):
             node["additionalProperties"] = False

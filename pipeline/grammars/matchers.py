@@ -43,7 +43,7 @@ class GrammarCompiler:
         matcher.compute_bitmask()  # the first is the dearest, and shows a grammar with no output
         return matcher
 
-    def problem(self, *grammars: dict[str, Any]) -> str:
+    def find_error(self, *grammars: dict[str, Any]) -> str:
         """Why llguidance cannot hold output to the first, which may refer to the rest, or ""."""
         matcher = self.compile(json.dumps({"grammars": grammars}))
         error = matcher.get_error().replace("NoExtensionBias", "nothing can satisfy it")

@@ -28,26 +28,26 @@ _CAUSES: dict[int, str] = {
 class WorkerProcess:
     """A fork, so that it shares the broker's vocabulary, which is slow to load and large."""
 
-    def __init__(self, matchers: GrammarCompiler) -> None:
+    def __init__(self, compiler: GrammarCompiler) -> None:
         self.grammar: str | None = None  # the one that it has compiled
         self.memory = 0  # in bytes, as of `measure`
         self._exit_code: int | None = None
         self._oom_kills = machine.oom_kills()
         self._shared = psutil.Process().memory_info().vms
-        ours, theirs = socket.socketpair()
-        with theirs:
+        parent_socket, child_socket = socket.socketpair()
+        with child_socket:
             self._pid = os.fork()
             if not self._pid:
-                _run(matchers, theirs, self._shared + MEMORY_BYTES)
-        ours.setblocking(False)
-        self.channel = Channel(ours)
+                _run(compiler, child_socket, self._shared + MEMORY_BYTES)
+        parent_socket.setblocking(False)
+        self.channel = Channel(parent_socket)
 
     @property
     def ended(self) -> bool:
         self._reap(os.WNOHANG)
         return self._exit_code is not None
 
-    def cause_of_end(self) -> str | None:
+    def exit_cause(self) -> str | None:
         """For a worker that has closed its channel. None if it was killed from outside."""
         self._reap(0)
         if self._exit_code == -signal.SIGKILL:
@@ -75,7 +75,7 @@ class WorkerProcess:
             self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
 
 
-def _run(matchers: GrammarCompiler, connection: socket.socket, address_space: int) -> NoReturn:
+def _run(compiler: GrammarCompiler, connection: socket.socket, address_space: int) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust's last words are no lines for the log
         # Or another's socket would stay open when its owner ends.
@@ -86,7 +86,7 @@ def _run(matchers: GrammarCompiler, connection: socket.socket, address_space: in
             resource.setrlimit(resource.RLIMIT_AS, (address_space, hard))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         logs.set_title("grammar worker")
-        _serve(Worker(matchers), Channel(connection))
+        _serve(Worker(compiler), Channel(connection))
     except MemoryError:
         os.abort()
     finally:

@@ -17,7 +17,7 @@ class Check(Message):
     only_strict_schemas: bool = False  # other tools then take any object as their arguments
 
     @property
-    def loose_tools(self) -> bool:
+    def relaxes_schemas(self) -> bool:
         """Whether tools that are not strict are held to as much of their schemas as can be."""
         chat = self.chat
         if self.only_strict_schemas or not (chat and chat.must_call):

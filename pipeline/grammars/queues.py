@@ -45,7 +45,7 @@ class RunQueue:
     def __init__(self, slice_seconds: float) -> None:
         self.slice_seconds = slice_seconds
         self.running: Task | None = None
-        self.since = 0.0  # when its slice began
+        self.slice_start = 0.0  # when its slice began
         self._waiting: dict[str, list[Task]] = {}  # the first tenant has the next turn
 
     def add(self, task: Task) -> None:

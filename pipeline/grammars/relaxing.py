@@ -7,45 +7,45 @@ from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import (
     DEFINITIONS,
-    NAMING,
-    NESTING,
+    HAS_NAMED_SUBSCHEMAS,
+    HAS_SUBSCHEMAS,
     Json,
     References,
-    listed,
-    named,
+    dict_at,
+    list_at,
     subschemas,
 )
 
 # Without one of these, a key that the schema allows could count as an additional one.
 DECLARE_KEYS = {"patternProperties", "then", "else", "dependencies", "dependentSchemas"}
 # llguidance takes each of these alone, and not in every combination.
-FRAGILE = ("minProperties", "maxProperties", "patternProperties")
+UNSAFE_IN_COMBINATION = ("minProperties", "maxProperties", "patternProperties")
 
 
-def relax(matchers: GrammarCompiler, schema: Json) -> Json:
+def relax(compiler: GrammarCompiler, schema: Json) -> Json:
     """The grammar of the schema, which loses more and more, in place, until it compiles."""
     for drop in (None, _drop_unsupported, _drop_combinations, _drop_properties):
         if drop:
-            drop(matchers, schema)
-        if grammar := _grammar(matchers, schema):
+            drop(compiler, schema)
+        if grammar := _grammar(compiler, schema):
             return grammar
-    return json_grammar(matchers, {"type": "object"})
+    return json_grammar(compiler, {"type": "object"})
 
 
-def _grammar(matchers: GrammarCompiler, schema: Json) -> Json | None:
+def _grammar(compiler: GrammarCompiler, schema: Json) -> Json | None:
     try:
-        grammar = json_grammar(matchers, schema)
+        grammar = json_grammar(compiler, schema)
     except ValueError:
         return None
-    return None if matchers.problem(grammar) else grammar
+    return None if compiler.find_error(grammar) else grammar
 
 
-def _drop_unsupported(matchers: GrammarCompiler, schema: Json) -> None:
+def _drop_unsupported(compiler: GrammarCompiler, schema: Json) -> None:
     """Drops each keyword that llguidance refuses even by itself."""
 
     @cache
     def supported(keyword: str) -> bool:
-        return bool(_grammar(matchers, json.loads(keyword)))
+        return bool(_grammar(compiler, json.loads(keyword)))
 
     references = References(schema)
     for node in subschemas(schema):
@@ -59,28 +59,28 @@ def _drop_unsupported(matchers: GrammarCompiler, schema: Json) -> None:
 
 
 def _without_subschemas(key: str, value: object) -> object:
-    if key in NAMING and isinstance(value, dict):
+    if key in HAS_NAMED_SUBSCHEMAS and isinstance(value, dict):
         return {name: {} if isinstance(each, dict) else each for name, each in value.items()}
-    if key in NESTING and isinstance(value, list):
+    if key in HAS_SUBSCHEMAS and isinstance(value, list):
         return [{}][: len(value)]
-    return {} if key in NESTING and isinstance(value, dict) else value
+    return {} if key in HAS_SUBSCHEMAS and isinstance(value, dict) else value
 
 
-def _drop_combinations(matchers: GrammarCompiler, schema: Json) -> None:
+def _drop_combinations(compiler: GrammarCompiler, schema: Json) -> None:
     for node in subschemas(schema):
-        for key in node.keys() & FRAGILE:
+        for key in node.keys() & UNSAFE_IN_COMBINATION:
             _drop(node, key)
         if "oneOf" in node:
-            node["allOf"] = [*listed(node, "allOf"), {"anyOf": node.pop("oneOf")}]
+            node["allOf"] = [*list_at(node, "allOf"), {"anyOf": node.pop("oneOf")}]
 
 
-def _drop_properties(matchers: GrammarCompiler, schema: Json) -> None:
+def _drop_properties(compiler: GrammarCompiler, schema: Json) -> None:
     """Lets each argument whose schema still fails have any value."""
-    properties = named(schema, "properties")
+    properties = dict_at(schema, "properties")
     definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
-    for name, own in properties.items():
-        alone = {"type": "object", "properties": {name: own}, "required": [name]}
-        if own is not False and not _grammar(matchers, alone | definitions):
+    for name, subschema in properties.items():
+        alone = {"type": "object", "properties": {name: subschema}, "required": [name]}
+        if subschema is not False and not _grammar(compiler, alone | definitions):
             properties[name] = {}
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from pipeline.grammars.dead_ends import check_references, remove_empty_keys
 from pipeline.grammars.matchers import GrammarCompiler
-from pipeline.grammars.subschemas import Json, listed, subschemas
+from pipeline.grammars.subschemas import Json, list_at, subschemas
 
 # No free whitespace, which a small model would write without end, and no approximations.
 JSON_OPTIONS = {
@@ -19,17 +19,17 @@ JSON_OPTIONS = {
 # prevents that, but a string then cannot have the rarer control characters.
 NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 RARE_CONTROL_CHARACTER = re.compile(r"\\(u00|x)(0|1|7[fF])|\x7f")  # in a schema's JSON
-SPEAK_OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+ADDITIONAL_KEY_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties"}
 BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
-EXACT = 2**53  # llguidance holds numbers as floats
+MAX_EXACT_INTEGER = 2**53  # llguidance holds numbers as floats
 
 
-def json_grammar(matchers: GrammarCompiler, schema: Json) -> Json:
+def json_grammar(compiler: GrammarCompiler, schema: Json) -> Json:
     """Raises ValueError for some faults. llguidance finds the rest when it compiles the result."""
     schema = keep_integers_exact(json.loads(json.dumps(schema)))
     check_references(schema)
     check_key_counts(schema)
-    remove_empty_keys(close_objects(schema), partial(_compiles, matchers))
+    remove_empty_keys(close_objects(schema), partial(_compiles, compiler))
     return _with_options(schema)
 
 
@@ -45,10 +45,10 @@ def _has_two_kinds_of_key(node: Json) -> bool:
     return bool(declares) and node.get("additionalProperties") is not False
 
 
-def _compiles(matchers: GrammarCompiler, schema: Json, prefix: str) -> bool:
+def _compiles(compiler: GrammarCompiler, schema: Json, prefix: str) -> bool:
     """Whether the schema compiles, and some token can follow this text."""
-    matcher = matchers.compile(json.dumps({"grammars": [_with_options(schema)]}))
-    matcher.consume_tokens(matchers.load().tokenize_str(prefix))
+    matcher = compiler.compile(json.dumps({"grammars": [_with_options(schema)]}))
+    matcher.consume_tokens(compiler.load().tokenize_str(prefix))
     matcher.compute_bitmask()
     return not matcher.is_error()
 
@@ -57,8 +57,8 @@ def keep_integers_exact(schema: Json) -> Json:
     """Raises ValueError if it asks for an integer that llguidance would round."""
     for node in subschemas(schema):
         for key, sign in BOUNDS.items():
-            if isinstance(node.get(key), int) and node[key] * sign > EXACT:
-                node[key] = EXACT * sign
+            if isinstance(node.get(key), int) and node[key] * sign > MAX_EXACT_INTEGER:
+                node[key] = MAX_EXACT_INTEGER * sign
         if _has_huge_integer([node.get(key) for key in ("const", "enum", *BOUNDS)]):
             raise ValueError("an integer beyond 2^53 cannot be held exactly")
     return schema
@@ -67,13 +67,13 @@ def keep_integers_exact(schema: Json) -> Json:
 def _has_huge_integer(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > EXACT
+    return isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER
 
 
 def check_key_counts(schema: Json) -> None:
     """Raises ValueError if an object could meet `minProperties` by repeating a key."""
     for node in subschemas(schema):
-        required = {key for key in listed(node, "required") if isinstance(key, str)}
+        required = {key for key in list_at(node, "required") if isinstance(key, str)}
         if isinstance(least := node.get("minProperties"), int) and least > len(required) + 1:
             raise ValueError("`minProperties` may be at most one more than the keys in `required`")
 
@@ -86,7 +86,7 @@ def close_objects(schema: Json) -> Json:
             declared, required = node.get("properties"), node.get("required", [])
             if isinstance(declared, dict) and declared and isinstance(required, list):
                 complete = all(isinstance(key, str) and key in declared for key in required)
-                if complete and SPEAK_OF_OTHER_KEYS.isdisjoint(node):
+                if complete and ADDITIONAL_KEY_KEYWORDS.isdisjoint(node):
                     node["additionalProperties"] = False
     return schema
 

@@ -9,8 +9,8 @@ Json = dict[str, Any]
 DEFINITIONS = ("$defs", "definitions")
 COMBINATORS = ("allOf", "anyOf", "oneOf")
 # The keywords with a schema or a list of them, and those with schemas by name.
-NESTING = (*COMBINATORS, "items", "prefixItems", "additionalItems", "additionalProperties")
-NAMING = ("properties", "patternProperties", *DEFINITIONS)
+HAS_SUBSCHEMAS = (*COMBINATORS, "items", "prefixItems", "additionalItems", "additionalProperties")
+HAS_NAMED_SUBSCHEMAS = ("properties", "patternProperties", *DEFINITIONS)
 # By the first character of a value in JSON. Any other begins a number.
 TYPE_OF = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 
@@ -20,12 +20,12 @@ def type_of(value: str) -> str:
     return TYPE_OF.get(value[0], "number")
 
 
-def listed(node: Json, key: str) -> list[Any]:
+def list_at(node: Json, key: str) -> list[Any]:
     """The keyword's value if that is a list, or else an empty one."""
     return value if isinstance(value := node.get(key), list) else []
 
 
-def named(node: Json, key: str) -> Json:
+def dict_at(node: Json, key: str) -> Json:
     """The keyword's value if that is an object, or else an empty one."""
     return value if isinstance(value := node.get(key), dict) else {}
 
@@ -77,7 +77,7 @@ def _nested(node: object) -> Iterator[Json]:
     elif isinstance(node, dict):
         yield node
         for key, value in node.items():
-            if key in NESTING:
+            if key in HAS_SUBSCHEMAS:
                 yield from _nested(value)
-            elif key in NAMING and isinstance(value, dict):
+            elif key in HAS_NAMED_SUBSCHEMAS and isinstance(value, dict):
                 yield from _nested(list(value.values()))

@@ -12,22 +12,22 @@ from pipeline.grammars.protocol import Advance, Check, Checked, Failed, Invalid,
 
 
 class Worker:
-    def __init__(self, matchers: GrammarCompiler) -> None:
-        self._matchers = matchers
-        self._compile = lru_cache(maxsize=1)(matchers.compile)
-        self._open: dict[str, tuple[LLMatcher, int]] = {}  # each with the client's stop ids as bits
+    def __init__(self, compiler: GrammarCompiler) -> None:
+        self._compiler = compiler
+        self._compile = lru_cache(maxsize=1)(compiler.compile)
+        self._matchers: dict[str, tuple[LLMatcher, int]] = {}  # with a bitmask of extra stop ids
 
     def close(self, id: str) -> None:
-        self._open.pop(id, None)
+        self._matchers.pop(id, None)
 
     def answer(self, job: Check | Open | Advance) -> Checked | Mask | Invalid | Failed:
         try:
             match job:
                 case Check(id):
-                    return Checked(id, build_grammar(self._matchers, job))
+                    return Checked(id, build_grammar(self._compiler, job))
                 case Open(id, _, grammar, stop_token_ids, output):
-                    own = stop_token_ids - self._matchers.model.eos_token_ids
-                    self._open[id] = self._compile(grammar).deep_copy(), sum(1 << n for n in own)
+                    stops = sum(1 << n for n in stop_token_ids - self._compiler.model.eos_token_ids)
+                    self._matchers[id] = self._compile(grammar).deep_copy(), stops
                     return self._mask(id, output)
                 case Advance(id, tokens):
                     return self._mask(id, tokens)
@@ -38,13 +38,13 @@ class Worker:
 
     def _mask(self, id: str, tokens: list[int]) -> Mask:
         began = time.thread_time()
-        matcher, stops = self._open[id]
+        matcher, stops = self._matchers[id]
         matcher.consume_tokens(tokens)
         bits = matcher.compute_bitmask()
         if matcher.is_error():  # its mask would allow the end token
             raise RequestError(matcher.get_error())
         if stops:  # they may be control tokens, which no text matches
             allowed = int.from_bytes(bits, "little")
-            if matcher.is_accepting() or not self._matchers.text_tokens & ~allowed:
+            if matcher.is_accepting() or not self._compiler.text_tokens & ~allowed:
                 bits = (allowed | stops).to_bytes(len(bits), "little")
         return Mask(id, bits, time.thread_time() - began)

@@ -20,7 +20,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 class Vocabulary(NamedTuple):
     pieces: list[bytes]  # by id; empty for a special token, and for an id that has no token
-    pads_text: bool  # whether a text's first space is the tokenizer's own, as in SentencePiece
+    adds_prefix_space: bool  # before a text, as SentencePiece does
     names: dict[int, bytes]  # of the special tokens
 
     def spelling(self, token: int) -> bytes:
@@ -62,9 +62,9 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     decoder = file.decoder or {"type": "missing"}
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
     if steps.keys() == {"ByteLevel"}:
-        to_bytes, pads_text = _from_byte_level, False
+        to_bytes, adds_prefix_space = _from_byte_level, False
     elif steps and steps.keys() <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        to_bytes, pads_text = _from_sentencepiece, _strips_first_space(steps)
+        to_bytes, adds_prefix_space = _from_sentencepiece, _adds_prefix_space(steps)
     else:
         raise StartupError(
             f"the decoder in {folder / 'tokenizer.json'} ({', '.join(steps)}) is not supported: "
@@ -76,10 +76,10 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     for text, token in file.ids().items():
         if token < size and token not in names:
             pieces[token] = to_bytes(text)
-    return Vocabulary(pieces, pads_text, names)
+    return Vocabulary(pieces, adds_prefix_space, names)
 
 
-def _strips_first_space(steps: dict[str, Any]) -> bool:
+def _adds_prefix_space(steps: dict[str, Any]) -> bool:
     if metaspace := steps.get("Metaspace"):
         return bool(metaspace.get("prepend_scheme") != "never")
     return bool(steps.get("Strip", {}).get("start"))

@@ -16,13 +16,13 @@ class GrammarChecks:
         self._client = GrammarClient(model)
         self.pending: dict[str, tuple[Check, Tokenized]] = {}
 
-    def start(self, job: Tokenize, done: Tokenized) -> bool:
+    def start(self, job: Tokenize, result: Tokenized) -> bool:
         """Returns False if the request needs no grammar."""
         chat = job.prompts if isinstance(job.prompts, Chat) else None
         if not (job.constraint or (chat and chat.holds_calls)):
             return False
         tools = chat and structs.replace(chat, messages=[], variables="{}")
-        self._send(Check(job.id, job.tenant, job.constraint, tools, done.reasoning), done)
+        self._send(Check(job.id, job.tenant, job.constraint, tools, result.reasoning), result)
         return True
 
     def cancel(self, id: str) -> None:
@@ -32,28 +32,28 @@ class GrammarChecks:
     def finished(self, seconds: float) -> Iterator[Tokenized | Refused]:
         """The answers that come within this time."""
         for reply in self._client.receive(seconds):
-            if answer := self._answer(reply):
+            if outcome := self._handle_reply(reply):
                 self.cancel(reply.id)
-                yield answer
+                yield outcome
 
-    def _answer(self, reply: Reply) -> Tokenized | Refused | None:
-        check, done = self.pending[reply.id]
+    def _handle_reply(self, reply: Reply) -> Tokenized | Refused | None:
+        check, result = self.pending[reply.id]
         match reply:
             case Checked(_, grammar):
-                return structs.replace(done, grammar=grammar)
+                return structs.replace(result, grammar=grammar)
             case Invalid(id, message, param):
                 return Refused.because(id, RequestError(message, param))
-            case OverLimit() if check.loose_tools:
-                self._send(structs.replace(check, only_strict_schemas=True), done)
+            case OverLimit() if check.relaxes_schemas:
+                self._send(structs.replace(check, only_strict_schemas=True), result)
             case OverLimit(id, cause):
                 param = check.constraint.field if check.constraint else "tools"
                 return Refused.because(id, RequestError(f"The schema or grammar {cause}.", param))
             case Failed(id):
                 return Refused.because(id, unexpected_failure())
             case Lost():
-                self._send(check, done)
+                self._send(check, result)
         return None
 
-    def _send(self, check: Check, done: Tokenized) -> None:
-        self.pending[check.id] = check, done
+    def _send(self, check: Check, result: Tokenized) -> None:
+        self.pending[check.id] = check, result
         self._client.send(check)

@@ -10,20 +10,20 @@ from itertools import groupby, takewhile
 from pipeline.grammars.subschemas import Json
 from pipeline.text.chat_format import CallSyntax
 from pipeline.tokenizer_proc.encoder import secret_digits
-from pipeline.tokenizer_proc.probing import Support, as_parts
+from pipeline.tokenizer_proc.probing import TemplateSupport, as_parts
 
 # Stands for no text while the template runs, for those that refuse an empty message.
-BLANK = secret_digits()
+EMPTY_MARKER = secret_digits()
 # Before a call's name, with the number of the text that belongs before the call.
-TEXT_HERE = secret_digits()
+TEXT_MARKER = secret_digits()
 
 
-def fit_turns(messages: list[Json], support: Support, reply: bool) -> list[Json]:
+def normalize_turns(messages: list[Json], support: TemplateSupport, reply: bool) -> list[Json]:
     """The messages in an order of roles that the template takes. `reply` opens a turn after them.
 
     Neighbours of one role are joined, and a turn that the template insists on is added empty.
     """
-    messages = _join_neighbours(_place_system_messages(messages, support), support)
+    messages = _merge_adjacent(_place_system_messages(messages, support), support)
     no_user = not support.no_user and all(each["role"] != "user" for each in messages)
     start = _count_leading_system(messages)
     turns = messages[:start]
@@ -52,7 +52,7 @@ def _count_leading_system(messages: list[Json]) -> int:
     return len(list(takewhile(is_system, messages)))
 
 
-def _place_system_messages(messages: list[Json], support: Support) -> list[Json]:
+def _place_system_messages(messages: list[Json], support: TemplateSupport) -> list[Json]:
     """Those at the start become one, and later ones the user's, where they stand."""
     count = _count_leading_system(messages)
     for index, message in enumerate(messages):
@@ -61,50 +61,50 @@ def _place_system_messages(messages: list[Json], support: Support) -> list[Json]
         elif is_system(message) and not support.developer:  # OpenAI's newer name for `system`
             message["role"] = "system"
     if count > 1 and not support.several_systems:
-        return [_joined(messages[:count]), *messages[count:]]
+        return [_merge_messages(messages[:count]), *messages[count:]]
     return messages
 
 
-def _keep_system_message(turns: list[Json], support: Support) -> None:
+def _keep_system_message(turns: list[Json], support: TemplateSupport) -> None:
     """Moves it into a user's message: the first, or the last if the template puts it there."""
     kept = support.system_unless_user_is_last or turns[-1]["role"] == "user"
     if not is_system(turns[0]) or (support.system and kept):
         return
     candidates = reversed(turns) if support.system else turns[1:2]
     if user := next((turn for turn in candidates if turn["role"] == "user"), None):
-        user["content"] = _paragraphs([turns.pop(0)["content"], user["content"]])
+        user["content"] = _join_paragraphs([turns.pop(0)["content"], user["content"]])
     else:
         turns[0]["role"] = "user"
 
 
-def _join_neighbours(messages: list[Json], support: Support) -> list[Json]:
+def _merge_adjacent(messages: list[Json], support: TemplateSupport) -> list[Json]:
     allowed = {"user": support.adjacent_users, "assistant": support.adjacent_assistants}
     if all(allowed.values()):
         return messages
     joined: list[Json] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
-        joined += run if len(run) == 1 or allowed.get(role, True) else [_joined(run)]
+        joined += run if len(run) == 1 or allowed.get(role, True) else [_merge_messages(run)]
     return joined
 
 
-def _joined(messages: list[Json]) -> Json:
-    joined = messages[0] | {"content": _paragraphs([each["content"] for each in messages])}
-    if reasoning := _paragraphs([each.get("reasoning_content", "") for each in messages]):
+def _merge_messages(messages: list[Json]) -> Json:
+    joined = messages[0] | {"content": _join_paragraphs([each["content"] for each in messages])}
+    if reasoning := _join_paragraphs([each.get("reasoning_content", "") for each in messages]):
         joined["reasoning_content"] = reasoning
     if calls := [call for each in messages for call in each.get("tool_calls", ())]:
         joined["tool_calls"] = calls
     return joined
 
 
-def _paragraphs(texts: list[str]) -> str:
+def _join_paragraphs(texts: list[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-class Contents:
+class ContentAdapter:
     """Puts each turn's content in the form that the template takes, and undoes it in the prompt."""
 
-    def __init__(self, turns: list[Json], support: Support, calls: CallSyntax) -> None:
+    def __init__(self, turns: list[Json], support: TemplateSupport, calls: CallSyntax) -> None:
         self._support, self._calls = support, calls
         self._texts: list[str] = []  # that the template would lose, each from before a call
         self.turns = turns
@@ -113,7 +113,7 @@ class Contents:
         if not support.empty_content:
             for turn in self.turns:
                 if not turn["content"] and "tool_calls" not in turn:
-                    turn["content"] = BLANK
+                    turn["content"] = EMPTY_MARKER
         if not support.equal_users:
             for index, turn in enumerate(self.turns):
                 turn["index"] = index
@@ -130,20 +130,20 @@ class Contents:
         """The prompt without the markers, and with each text before the opening of its call."""
         if self._texts:
             texts = dict(enumerate(self._texts))
-            pieces = re.split(f"{TEXT_HERE}([0-9]{{8}})", rendered)
-            for place in range(1, len(pieces), 2):
+            pieces = re.split(f"{TEXT_MARKER}([0-9]{{8}})", rendered)
+            for index in range(1, len(pieces), 2):
                 # A template may write the name again, with the result.
-                text, pieces[place] = texts.pop(int(pieces[place]), ""), ""
-                before, opening, after = pieces[place - 1].rpartition(self._calls.opening)
-                pieces[place - 1] = before + text + opening + after if opening else after + text
+                text, pieces[index] = texts.pop(int(pieces[index]), ""), ""
+                before, opening, after = pieces[index - 1].rpartition(self._calls.opening)
+                pieces[index - 1] = before + text + opening + after if opening else after + text
             rendered = "".join(pieces)
-        return rendered if self._support.empty_content else rendered.replace(BLANK, "")
+        return rendered if self._support.empty_content else rendered.replace(EMPTY_MARKER, "")
 
     def _without_text(self, turn: Json) -> Iterator[Json]:
         if turn["content"] and "tool_calls" in turn:
             if self._calls.opening:
                 function = turn["tool_calls"][0]["function"]
-                function["name"] = f"{TEXT_HERE}{len(self._texts):08}{function['name']}"
+                function["name"] = f"{TEXT_MARKER}{len(self._texts):08}{function['name']}"
                 gap = "\n" if self._calls.separator == "\n" else ""
                 self._texts.append(turn["content"] + gap)
             else:  # a call is a whole reply, so the text is a reply of its own

@@ -21,7 +21,7 @@ from pipeline.telemetry.spans import recorder
 # Ordinary text has fewer characters than this in a token.
 CHARACTERS_PER_TOKEN = 8
 # More tokens than cutting a text can add, by splitting its last word differently.
-CUT_SLACK = 256
+TRUNCATION_SLACK = 256
 
 
 class Encoder:
@@ -40,11 +40,11 @@ class Encoder:
             or (_is_tag(token.content) and token.content in template_text)
         }
         # The aliases have a secret of their own, since a template could give a stand-in away.
-        secret, other = secret_digits(), secret_digits()
-        stand_ins = {text: f"{secret}{id:08}" for text, id in controls.items()}
-        self._nothing = f"{secret}{'9' * 8}"  # the stand-in for no text
-        aliases = {text: f"{other}{id:08}" for text, id in controls.items()}
-        self._swaps = aliases | {stand_in: text for text, stand_in in stand_ins.items()}
+        secret, alias_secret = secret_digits(), secret_digits()
+        placeholders = {text: f"{secret}{id:08}" for text, id in controls.items()}
+        self._empty_placeholder = f"{secret}{'9' * 8}"  # the stand-in for no text
+        aliases = {text: f"{alias_secret}{id:08}" for text, id in controls.items()}
+        self._swaps = aliases | {value: text for text, value in placeholders.items()}
 
         renamed = added | {
             id: AddedToken(
@@ -61,9 +61,9 @@ class Encoder:
         }
 
         self._control = re.compile(_any_of(controls) if controls else "(?!)")
-        self._shield_text = partial(self._control.sub, lambda match: stand_ins[match[0]])
-        self._stand_in = re.compile(rf"{secret}[0-9]{{8}}")
-        self._either = re.compile(f"{self._stand_in.pattern}|{self._control.pattern}")
+        self._escape_text = partial(self._control.sub, lambda match: placeholders[match[0]])
+        self._placeholder = re.compile(rf"{secret}[0-9]{{8}}")
+        self._replaceable = re.compile(f"{self._placeholder.pattern}|{self._control.pattern}")
 
     def encode_prompt(self, text: str, limit: int, add_special_tokens: bool) -> list[int]:
         """A raw prompt is its author's to format: control tokens count, and BOS is added."""
@@ -73,25 +73,25 @@ class Encoder:
     def encode_text(self, text: str, limit: int) -> list[int]:
         """The ids of a user's text, with no control tokens."""
         self.check_size(len(text), limit)
-        return self.encode_chat(self.shield(text), limit)
+        return self.encode_chat(self.escape(text), limit)
 
     def encode_chat(self, rendered: str, limit: int) -> list[int]:
         """The ids of what a template made of shielded messages. It writes its own BOS."""
-        if not self._stand_in.search(rendered):
+        if not self._placeholder.search(rendered):
             return _encode(self._tokenizer, rendered, limit, "messages")
-        text = self._either.sub(lambda match: self._swaps.get(match[0], ""), rendered)
+        text = self._replaceable.sub(lambda match: self._swaps.get(match[0], ""), rendered)
         ids = _encode(self._aliased, text, limit, "messages")
         return [self._real_ids.get(id, id) for id in ids]
 
-    def cut(self, text: str, tokens: int) -> tuple[str, str]:
+    def truncate(self, text: str, tokens: int) -> tuple[str, str]:
         """As much of a user's text as has this many tokens, and for an error, how many it has."""
         for prefix in _prefixes(text[: _max_characters(tokens)], tokens):
             [encoding] = self._aliased.encode_batch([prefix], add_special_tokens=False)
-            if len(encoding) >= tokens + CUT_SLACK:
+            if len(encoding) >= tokens + TRUNCATION_SLACK:
                 break
         count = len(encoding)
         kept = text[: encoding.offsets[tokens][0]] if count > tokens else prefix
-        return kept, str(count) if len(prefix) == len(text) else f"over {count - CUT_SLACK}"
+        return kept, str(count) if len(prefix) == len(text) else f"over {count - TRUNCATION_SLACK}"
 
     def decode(self, ids: list[int]) -> str:
         """The text of these ids. One past the vocabulary has none."""
@@ -102,26 +102,26 @@ class Encoder:
         if size > limit * self._longest_token:
             raise context_overflow(limit, f"the prompt is too long: {size} bytes or more", param)
 
-    def shield(self, value: Any, names: bool = False) -> Any:
+    def escape(self, value: Any, names: bool = False) -> Any:
         """A copy of a JSON value, with stand-ins for the control tokens in its strings.
 
         With `names`, its keys are shielded as names.
         """
         if isinstance(value, str):
-            return self._shield_text(value)
+            return self._escape_text(value)
         if isinstance(value, list):
-            return [self.shield(item, names) for item in value]
+            return [self.escape(item, names) for item in value]
         if isinstance(value, dict):
-            shield_key = self.shield_name if names else self.shield
-            return {shield_key(key): self.shield(item, names) for key, item in value.items()}
+            escape_key = self.escape_name if names else self.escape
+            return {escape_key(key): self.escape(item, names) for key, item in value.items()}
         return value
 
-    def shield_name(self, name: str) -> str:
+    def escape_name(self, name: str) -> str:
         """Shields a name that a template may put in angle brackets, as in <parameter=NAME>."""
-        name = self._shield_text(name)
+        name = self._escape_text(name)
         if self._control.match(f"<{name}"):
-            name = self._nothing + name
-        return name + self._nothing if self._control.search(f"<{name}>") else name
+            name = self._empty_placeholder + name
+        return name + self._empty_placeholder if self._control.search(f"<{name}>") else name
 
 
 def secret_digits() -> str:
@@ -142,8 +142,8 @@ def _encode(
                 [prefix], add_special_tokens=add_special_tokens
             )
         whole = len(prefix) == len(text)
-        if len(encoding) >= limit + (0 if whole else CUT_SLACK):
-            count = len(encoding) if whole else f"over {len(encoding) - CUT_SLACK}"
+        if len(encoding) >= limit + (0 if whole else TRUNCATION_SLACK):
+            count = len(encoding) if whole else f"over {len(encoding) - TRUNCATION_SLACK}"
             raise context_overflow(limit, f"the prompt is too long: {count} tokens", param)
     return encoding.ids
 
@@ -155,7 +155,7 @@ def _max_characters(tokens: int) -> int:
 
 def _prefixes(text: str, tokens: int) -> Iterator[str]:
     """Longer and longer beginnings of a text, from one that should have this many tokens to all."""
-    size = CHARACTERS_PER_TOKEN * (tokens + CUT_SLACK)
+    size = CHARACTERS_PER_TOKEN * (tokens + TRUNCATION_SLACK)
     while size < len(text):
         yield text[:size]
         size *= 3

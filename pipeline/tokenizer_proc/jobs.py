@@ -6,7 +6,7 @@ import msgspec
 
 from pipeline.errors import MAX_REPLY_BYTES, reply_too_large
 from pipeline.messages.tokenize import Chat, Ids, Questions, Texts, Tokenize, Tokenized
-from pipeline.tokenizer_proc.prompts import Prompts
+from pipeline.tokenizer_proc.prompts import PromptBuilder
 from pipeline.tokenizer_proc.questions import encode_questions
 
 IDS_PER_STEP = 8192
@@ -14,28 +14,28 @@ IDS_PER_STEP = 8192
 Steps = Generator[None, None, None]
 
 
-def run_job(builder: Prompts, job: Tokenize, done: Tokenized) -> Steps:
+def run_job(builder: PromptBuilder, job: Tokenize, result: Tokenized) -> Steps:
     """Fills in `done`, except for its grammar, or raises RequestError."""
     encoder, limit = builder.encoder, job.max_model_len
     match job.prompts:
         case Chat():
-            prompt, done.reasoning = builder.encode(job.prompts, limit)
-            done.prompts.append(prompt)
-            done.reasoning_end = builder.reasoning_end
+            prompt, result.reasoning = builder.encode(job.prompts, limit)
+            result.prompts.append(prompt)
+            result.reasoning_end = builder.reasoning_end
         case Texts(texts, add_special_tokens):
             for text in texts:
-                if done.prompts:
+                if result.prompts:
                     yield
-                done.prompts.append(encoder.encode_prompt(text, limit, add_special_tokens))
+                result.prompts.append(encoder.encode_prompt(text, limit, add_special_tokens))
         case Questions():
-            yield from encode_questions(builder, job.prompts, limit, done)
+            yield from encode_questions(builder, job.prompts, limit, result)
         case Ids(ids):
             if len(ids) > IDS_PER_STEP:
                 yield from _check_text_size(builder, ids)
-            done.text = encoder.decode(ids)
+            result.text = encoder.decode(ids)
 
 
-def _check_text_size(builder: Prompts, ids: list[int]) -> Steps:
+def _check_text_size(builder: PromptBuilder, ids: list[int]) -> Steps:
     """The pieces give only the size, since a character can span two of them."""
     size = 0
     for start in range(0, len(ids), IDS_PER_STEP):

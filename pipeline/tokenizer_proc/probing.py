@@ -9,7 +9,7 @@ from pipeline.grammars.subschemas import Json
 from pipeline.tokenizer_proc.template import ChatTemplate
 
 
-class Support(Struct, frozen=True, kw_only=True):
+class TemplateSupport(Struct, frozen=True, kw_only=True):
     """What a template takes as it is. `conversation` rewrites whatever else a chat has."""
 
     developer: bool = False  # the role, as other than a name for `system`
@@ -40,16 +40,16 @@ class Support(Struct, frozen=True, kw_only=True):
     sample: str = ""  # all that it wrote for the probes
 
 
-def probe(template: ChatTemplate, with_tools: bool) -> Support:
+def probe(template: ChatTemplate, with_tools: bool) -> TemplateSupport:
     """What the template supports in chats that declare tools, or in those that do not."""
     probes = _Probes(template, [_tool({"type": "string"})] if with_tools else None)
     render, keeps = probes.render, probes.keeps
     probes.text_in_parts = not keeps("u")
     if not keeps("u"):  # it needs something that no probe has, such as a variable
-        return Support()
+        return TemplateSupport()
     developer = bool(re.search("""['"]developer['"]""", template.source)) and keeps("du")
     later = ["uasu", "usu", "suaus", *(["uadu"] if developer else [])]
-    return Support(
+    return TemplateSupport(
         developer=developer,
         system=keeps("su") and keeps("suau"),
         system_unless_user_is_last=keeps("sua"),
@@ -97,23 +97,23 @@ def _tool(parameter: Json, **more: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-def _chat(shape: str) -> list[Json]:
+def _chat(roles: str) -> list[Json]:
     """A message for each letter, whose text is `qzNx` for its place N.
 
     The letters are s(ystem), d(eveloper), u(ser), a(ssistant) and r(esult), and for the assistant's
     calls c (one), p (two in parallel) and t (one, with text).
     """
     messages: list[Json] = []
-    waiting: list[str] = []
-    for place, letter in enumerate(shape):
-        text = "" if letter in "cp" else f"qz{place}x"
+    unanswered_ids: list[str] = []
+    for index, letter in enumerate(roles):
+        text = "" if letter in "cp" else f"qz{index}x"
         message: Json = {"role": ROLES.get(letter, "assistant"), "content": text}
         messages.append(message)
         if letter == "r":
-            message["tool_call_id"] = waiting.pop(0) if waiting else "callnone0"
+            message["tool_call_id"] = unanswered_ids.pop(0) if unanswered_ids else "callnone0"
         for number in range({"c": 1, "t": 1, "p": 2}.get(letter, 0)):
-            waiting.append(id := f"call{place}{number}000")
-            function = {"name": f"qz{place}f{number}", "arguments": {"p": "v"}}
+            unanswered_ids.append(id := f"call{index}{number}000")
+            function = {"name": f"qz{index}f{number}", "arguments": {"p": "v"}}
             call = {"id": id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(call)
     return messages
@@ -136,9 +136,9 @@ class _Probes:
         self.rendered.append(text)
         return text
 
-    def keeps(self, shape: str) -> bool:
+    def keeps(self, roles: str) -> bool:
         """Whether each text is there once, and all texts and calls are in order."""
-        text, places = self.render(messages := _chat(shape)), []
+        text, places = self.render(messages := _chat(roles)), []
         for message in messages:
             if message["content"]:
                 if text.count(message["content"]) != 1:
@@ -149,19 +149,19 @@ class _Probes:
             places += [text.find(c["function"]["name"]) for c in message.get("tool_calls", ())]
         return -1 not in places and places == sorted(places)
 
-    def opens_a_turn_after(self, shape: str) -> bool:
-        return self.render(_chat(shape)) != self.render(_chat(shape), reply=False)
+    def opens_a_turn_after(self, roles: str) -> bool:
+        return self.render(_chat(roles)) != self.render(_chat(roles), reply=False)
 
     def opens_a_second_turn(self) -> bool:
         """Whether the second of two assistant messages begins as the first does."""
-        first, second = (self._between("uaau", place).rstrip() for place in (0, 1))
+        first, second = (self._between("uaau", index).rstrip() for index in (0, 1))
         return second.endswith(first[-2:])
 
     def closes_the_turn_of_a_result(self) -> bool:
         return self._between("ucru", 2).endswith(self._between("uau", 1))
 
-    def shows_tools_in(self, shape: str) -> bool:
-        return (TOOL in self.render(_chat(shape))) == (TOOL in self.render(_chat("u")))
+    def shows_tools_in(self, roles: str) -> bool:
+        return (TOOL in self.render(_chat(roles))) == (TOOL in self.render(_chat("u")))
 
     def shows_tools_once(self) -> bool:
         """A template may find the user's last message by comparing it with each."""
@@ -192,7 +192,7 @@ class _Probes:
         # A template that knows no parts prints the list.
         return "qz9x" not in as_key and "qz9x" in in_parts and "'thinking'" not in in_parts
 
-    def _between(self, shape: str, place: int) -> str:
+    def _between(self, roles: str, index: int) -> str:
         """What the template writes between the text at this place and the next."""
-        after = self.render(_chat(shape)).partition(f"qz{place}x")[2]
-        return after.partition(f"qz{place + 1}x")[0]
+        after = self.render(_chat(roles)).partition(f"qz{index}x")[2]
+        return after.partition(f"qz{index + 1}x")[0]

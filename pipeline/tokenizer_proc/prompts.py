@@ -12,19 +12,19 @@ from pipeline.messages.base import Reasoning
 from pipeline.messages.tokenize import Chat
 from pipeline.planning.model_info import ModelInfo
 from pipeline.telemetry.spans import recorder
-from pipeline.tokenizer_proc.conversation import Contents, fit_turns
+from pipeline.tokenizer_proc.conversation import ContentAdapter, normalize_turns
 from pipeline.tokenizer_proc.encoder import Encoder, secret_digits
 from pipeline.tokenizer_proc.loading import load_tokenizer
-from pipeline.tokenizer_proc.probing import Support, probe
+from pipeline.tokenizer_proc.probing import TemplateSupport, probe
 from pipeline.tokenizer_proc.template import ChatTemplate
-from pipeline.tokenizer_proc.tool_history import explain_tools, fit_calls, shield_message
+from pipeline.tokenizer_proc.tool_history import describe_tools, escape_message, normalize_calls
 from pipeline.tokenizer_proc.tool_schemas import simplify_tool
 
 # Marks the end of a message that the model is to continue.
-CUT = secret_digits()
+CONTINUE_MARKER = secret_digits()
 
 
-class Prompts:
+class PromptBuilder:
     """A model's chat templates and its encoder. Threads can share one."""
 
     def __init__(self, model: ModelInfo) -> None:
@@ -54,23 +54,23 @@ class Prompts:
                 "messages",
             )
         template, support = self._templates[bool(chat.tools)]
-        messages = [shield_message(each, self.encoder, support) for each in chat.messages]
+        messages = [escape_message(each, self.encoder, support) for each in chat.messages]
         tools = self._declare_tools(chat, messages, support)
         if chat.ending == "continue":
             if messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]:
                 message = "A message with tool calls, or a tool's result, cannot be continued."
                 raise RequestError(message, "continue_final_message")
-            messages[-1]["content"] += f"{CUT} "
+            messages[-1]["content"] += f"{CONTINUE_MARKER} "
         reply = chat.ending == "reply"
-        turns = fit_turns(fit_calls(messages, support), support, reply)
-        contents = Contents(turns, support, self.chat_format.calls)
-        variables = self.encoder.shield(json.loads(chat.variables))
+        turns = normalize_turns(normalize_calls(messages, support), support, reply)
+        contents = ContentAdapter(turns, support, self.chat_format.calls)
+        variables = self.encoder.escape(json.loads(chat.variables))
         check_size = partial(self.encoder.check_size, limit=limit)
         rendered = template.render(contents.turns, tools, reply, variables, check_size)
         rendered = contents.restore(rendered)
         if chat.ending != "continue":
             return rendered
-        before, found, after = rendered.rpartition(CUT)
+        before, found, after = rendered.rpartition(CONTINUE_MARKER)
         if not found:
             raise RequestError("The chat template drops the message to continue.", "messages")
         return before if after.startswith(" ") else before.rstrip()  # the template trims
@@ -86,28 +86,28 @@ class Prompts:
         return "none" if end.endswith(closing) or chat.ending == "continue" else "possible"
 
     def _declare_tools(
-        self, chat: Chat, messages: list[Json], support: Support
+        self, chat: Chat, messages: list[Json], support: TemplateSupport
     ) -> list[Json] | None:
         """The template's `tools`. If it would not show them, they go into `messages` instead."""
         if not chat.tools:
             return None
         functions = [
             {
-                "name": self.encoder.shield_name(tool.name),
-                "description": self.encoder.shield(tool.description),
-                "parameters": self.encoder.shield(json.loads(tool.parameters), names=True),
+                "name": self.encoder.escape_name(tool.name),
+                "description": self.encoder.escape(tool.description),
+                "parameters": self.encoder.escape(json.loads(tool.parameters), names=True),
             }
             for tool in chat.tools
         ]
         if not support.tools:
-            explain_tools(messages, functions)
+            describe_tools(messages, functions)
             return None
         if not support.full_schemas:
             functions = list(map(simplify_tool, functions))
         return [{"type": "function", "function": each} for each in functions]
 
 
-def _load_templates(model: ModelInfo) -> dict[bool, tuple[ChatTemplate, Support]]:
+def _load_templates(model: ModelInfo) -> dict[bool, tuple[ChatTemplate, TemplateSupport]]:
     """The template and what it supports, for chats without tools and for those with them."""
     sources = {False: model.chat_template, True: model.tool_template or model.chat_template}
     compiled = {s: ChatTemplate(s, model.special_tokens) for s in set(sources.values()) if s}

@@ -10,57 +10,57 @@ from itertools import takewhile
 
 from pipeline.errors import RequestError
 from pipeline.messages.tokenize import Chat, Fork, Questions, Tokenized
-from pipeline.tokenizer_proc.prompts import Prompts
+from pipeline.tokenizer_proc.prompts import PromptBuilder
 
 MAX_FORKS = 1024
-LEAD = "Answer:"  # begins the reply, so that an option comes next, in the case that it was given
+PREFIX = "Answer:"  # begins the reply, so that an option comes next with its own letter case
 # Tokens may merge differently where the state meets the text around it.
-SLACK = 4
+BOUNDARY_SLACK = 4
 
 
 def encode_questions(
-    prompts: Prompts, asked: Questions, limit: int, done: Tokenized
+    builder: PromptBuilder, request: Questions, limit: int, result: Tokenized
 ) -> Generator[None, None, None]:
     """Fills in `done`, and pauses between prompts."""
-    encoder, options, longest = prompts.encoder, [], 0
-    lead = len(encoder.encode_text(LEAD, limit))
-    for text, labels in asked.questions:
-        options.append([encoder.encode_text(f"{LEAD} {label}", limit)[lead:] for label in labels])
-        longest = max(longest, len(_encode(prompts, "", text, limit)) + max(map(len, options[-1])))
+    encoder, options, longest = builder.encoder, [], 0
+    skip = len(encoder.encode_text(PREFIX, limit))
+    for text, labels in request.questions:
+        options.append([encoder.encode_text(f"{PREFIX} {label}", limit)[skip:] for label in labels])
+        longest = max(longest, len(_encode(builder, "", text, limit)) + max(map(len, options[-1])))
         yield
-    room = limit - longest - SLACK
-    state, count = encoder.cut(asked.state, max(room, 0))
-    done.truncated = len(state) < len(asked.state)
-    if room < 1 or (done.truncated and not asked.truncate):
+    room = limit - longest - BOUNDARY_SLACK
+    state, count = encoder.truncate(request.state, max(room, 0))
+    result.truncated = len(state) < len(request.state)
+    if room < 1 or (result.truncated and not request.truncate):
         message = (
             f"The state has {count} tokens, and there is room for {max(room, 0)}: the context is "
-            f"{limit} tokens, and the longest question takes {longest + SLACK}."
+            f"{limit} tokens, and the longest question takes {longest + BOUNDARY_SLACK}."
         )
         raise RequestError(message, "state", status=422, code="context_length_exceeded")
 
-    for number, (text, _) in enumerate(asked.questions):
-        prompt = _encode(prompts, state, text, limit)
-        alike = map(int.__eq__, prompt, done.prompts[0] if done.prompts else ())
-        done.prompt_tokens += len(prompt) - sum(takewhile(bool, alike))
-        paths = {index: [*ids, prompts.end_token] for index, ids in enumerate(options[number])}
+    for number, (text, _) in enumerate(request.questions):
+        prompt = _encode(builder, state, text, limit)
+        equal = map(int.__eq__, prompt, result.prompts[0] if result.prompts else ())
+        result.prompt_tokens += len(prompt) - sum(takewhile(bool, equal))
+        paths = {index: [*ids, builder.end_token] for index, ids in enumerate(options[number])}
         # Every question gets a pass, even one with nothing to choose.
-        for path, branches in list(_forks(paths)) or [([], {prompts.end_token: list(paths)})]:
-            done.prompts.append(prompt + path)
-            done.forks.append(Fork(number, branches))
-        if len(done.forks) > MAX_FORKS:
+        for path, branches in list(_forks(paths)) or [([], {builder.end_token: list(paths)})]:
+            result.prompts.append(prompt + path)
+            result.forks.append(Fork(number, branches))
+        if len(result.forks) > MAX_FORKS:
             message = f"The options begin alike in over the limit of {MAX_FORKS} places."
             raise RequestError(message, "questions", status=422)
         yield
 
 
-def _encode(prompts: Prompts, state: str, question: str, limit: int) -> list[int]:
-    prompts.encoder.check_size(len(question), limit)
+def _encode(builder: PromptBuilder, state: str, question: str, limit: int) -> list[int]:
+    builder.encoder.check_size(len(question), limit)
     message = {"role": "user", "content": f"Text: {state}\n\n{question}"}
     chat = Chat([message], variables='{"enable_thinking": false}')
-    rendered = prompts.render(chat, limit)
-    if prompts.chat_format.thinking and prompts.reasoning_after(rendered, chat) == "open":
-        rendered += f"{prompts.chat_format.thinking[1]}\n\n"
-    return prompts.encoder.encode_chat(rendered + LEAD, limit)
+    rendered = builder.render(chat, limit)
+    if builder.chat_format.thinking and builder.reasoning_after(rendered, chat) == "open":
+        rendered += f"{builder.chat_format.thinking[1]}\n\n"
+    return builder.encoder.encode_chat(rendered + PREFIX, limit)
 
 
 def _forks(paths: dict[int, list[int]]) -> Iterator[tuple[list[int], dict[int, list[int]]]]:

@@ -26,7 +26,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_now)
+        environment.globals.update(special_tokens, raise_exception=_raise, strftime_now=_now)
         try:
             tree = environment.parse(source)
             for loop in list(tree.find_all(nodes.For)):
@@ -109,7 +109,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 

@@ -19,14 +19,14 @@ from pipeline.planning.model_info import ModelInfo
 from pipeline.storage.in_flight import InFlightRecord
 from pipeline.tokenizer_proc.checks import GrammarChecks
 from pipeline.tokenizer_proc.jobs import Steps, run_job
-from pipeline.tokenizer_proc.prompts import Prompts
+from pipeline.tokenizer_proc.prompts import PromptBuilder
 
 log = logging.getLogger(__name__)
 
 # In bytes. The loop works on the smallest jobs itself, and each larger class has a thread.
 SIZE_CLASSES = (16 << 10, 128 << 10, 1 << 20)
 # After this the loop waits for a thread's step, so that the supervisor notices one that is stuck.
-STEP_PATIENCE_SECONDS = 20.0
+STEP_TIMEOUT_SECONDS = 20.0
 POLL_SECONDS = 0.002
 
 Outcome = Tokenized | Refused | None  # of a step. None if the job has more steps
@@ -35,32 +35,32 @@ Outcome = Tokenized | Refused | None  # of a step. None if the job has more step
 class _Job(NamedTuple):
     message: Tokenize
     steps: Steps
-    done: Tokenized
+    result: Tokenized
 
     def step(self) -> Outcome:
         try:
-            return next(self.steps, self.done)
+            return next(self.steps, self.result)
         except RequestError as error:
-            return Refused.because(self.done.id, error)
+            return Refused.because(self.result.id, error)
         except BaseException:  # even a Rust panic must not take the stage from everyone else
-            log.exception("could not tokenize request %s", self.done.id)
-            return Refused(self.done.id, "The prompt could not be tokenized.", None, 500, None)
+            log.exception("could not tokenize request %s", self.result.id)
+            return Refused(self.result.id, "The prompt could not be tokenized.", None, 500, None)
 
 
 class _Running(NamedTuple):
     job: _Job
     outcome: Future[Outcome]
-    since: float
+    started_at: float
 
 
 class Tokenizer(Stage[ToTokenizer]):
     """Works a prompt at a time in each class of sizes, and within one, tenants take turns."""
 
     def __init__(self, model: ModelInfo, in_flight_record: InFlightRecord) -> None:
-        self._builder = Prompts(model)
+        self._builder = PromptBuilder(model)
         self._checks = GrammarChecks(model)
         self._in_flight_record = in_flight_record
-        self._open: dict[str, _Job] = {}
+        self._jobs: dict[str, _Job] = {}
         self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and class, in turn
         self._running: dict[int, _Running] = {}  # by class
         self._threads = ThreadPoolExecutor(len(SIZE_CLASSES), "large jobs")
@@ -70,47 +70,47 @@ class Tokenizer(Stage[ToTokenizer]):
         return bool(self._queues or self._running or self._checks.pending)
 
     def stats(self) -> dict[str, int]:
-        return {"waiting": len(self._open) + len(self._checks.pending)}
+        return {"waiting": len(self._jobs) + len(self._checks.pending)}
 
     def handle(self, message: ToTokenizer) -> Outgoing:
         match message:
             case Tokenize(id):
-                done = Tokenized(id)
-                self._open[id] = _Job(message, run_job(self._builder, message, done), done)
+                result = Tokenized(id)
+                self._jobs[id] = _Job(message, run_job(self._builder, message, result), result)
                 self._enqueue(message)
             case Abort(id):
-                self._open.pop(id, None)
+                self._jobs.pop(id, None)
                 self._checks.cancel(id)
             case ProcessReplaced(_, dead):
-                for id in [*self._open, *self._checks.pending]:
+                for id in [*self._jobs, *self._checks.pending]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
         return ()
 
     def work(self) -> Iterator[tuple[str, Message]]:
-        patience = POLL_SECONDS
+        timeout = POLL_SECONDS
         if key := next((key for key in self._queues if key[1] not in self._running), None):
-            patience = 0.0
-            yield from self._take_turn(key)
+            timeout = 0.0
+            yield from self._run_next(key)
         if self._running:
-            yield from self._collect(patience)
-            patience = 0.0
+            yield from self._collect(timeout)
+            timeout = 0.0
         if self._checks.pending:
-            for reply in self._checks.finished(patience):
+            for reply in self._checks.finished(timeout):
                 yield frontend_of(reply.id), reply
 
     def _enqueue(self, message: Tokenize) -> None:
         key = message.tenant, bisect(SIZE_CLASSES, message.size)
         self._queues.setdefault(key, deque()).append(message.id)
 
-    def _take_turn(self, key: tuple[str, int]) -> Outgoing:
+    def _run_next(self, key: tuple[str, int]) -> Outgoing:
         queue, size_class = self._queues.pop(key), key[1]
-        job = self._open.get(queue.popleft())
+        job = self._jobs.get(queue.popleft())
         if queue:
             self._queues[key] = queue
         if not job:
             return ()
-        self._note(job)
+        self._record_in_flight(job)
         if size_class:
             outcome = self._threads.submit(job.step)
             self._running[size_class] = _Running(job, outcome, time.monotonic())
@@ -119,24 +119,24 @@ class Tokenizer(Stage[ToTokenizer]):
 
     def _collect(self, seconds: float) -> Outgoing:
         wait([each.outcome for each in self._running.values()], seconds, FIRST_COMPLETED)
-        for size_class, (job, future, since) in list(self._running.items()):
-            if future.done() or time.monotonic() > since + STEP_PATIENCE_SECONDS:
+        for size_class, (job, future, started_at) in list(self._running.items()):
+            if future.done() or time.monotonic() > started_at + STEP_TIMEOUT_SECONDS:
                 outcome = future.result()
                 del self._running[size_class]
                 yield from self._after_step(job, outcome)
 
     def _after_step(self, job: _Job, outcome: Outcome) -> Outgoing:
-        self._note()
-        if (id := job.message.id) not in self._open:
+        self._record_in_flight()
+        if (id := job.message.id) not in self._jobs:
             return ()
         if outcome is None:
             self._enqueue(job.message)
             return ()
-        del self._open[id]
+        del self._jobs[id]
         if isinstance(outcome, Tokenized) and self._checks.start(job.message, outcome):
             return ()
         return [(frontend_of(id), outcome)]
 
-    def _note(self, *starting: _Job) -> None:
+    def _record_in_flight(self, *starting: _Job) -> None:
         jobs = [*starting, *(each.job for each in self._running.values())]
         self._in_flight_record.write({job.message.id: 0 for job in jobs})

@@ -11,7 +11,7 @@ import msgspec
 from pipeline.grammars.subschemas import Json
 from pipeline.tokenizer_proc.conversation import is_system
 from pipeline.tokenizer_proc.encoder import Encoder
-from pipeline.tokenizer_proc.probing import Support
+from pipeline.tokenizer_proc.probing import TemplateSupport
 
 INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -26,21 +26,21 @@ _MISSING = {"role": "tool", "content": NO_RESULT}
 _dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def shield_message(message: Json, encoder: Encoder, support: Support) -> Json:
+def escape_message(message: Json, encoder: Encoder, support: TemplateSupport) -> Json:
     """A copy with no control tokens, and with its calls' arguments as templates expect them."""
-    shielded = {key: encoder.shield(value) for key, value in message.items() if key != "tool_calls"}
+    escaped = {key: encoder.escape(value) for key, value in message.items() if key != "tool_calls"}
     for call in message.get("tool_calls", ()):
-        arguments = _parsed(call["function"]["arguments"], support)
+        arguments = _parse_arguments(call["function"]["arguments"], support)
         function = {
-            "name": encoder.shield_name(call["function"]["name"]),
-            "arguments": encoder.shield(arguments, names=True),
+            "name": encoder.escape_name(call["function"]["name"]),
+            "arguments": encoder.escape(arguments, names=True),
         }
-        call = encoder.shield(call | {"function": None}) | {"function": function}
-        shielded.setdefault("tool_calls", []).append(call)
-    return shielded
+        call = encoder.escape(call | {"function": None}) | {"function": function}
+        escaped.setdefault("tool_calls", []).append(call)
+    return escaped
 
 
-def _parsed(text: str, support: Support) -> object:
+def _parse_arguments(text: str, support: TemplateSupport) -> object:
     """A call that was cut off or malformed keeps its text, so that the model can try again."""
     try:
         arguments = msgspec.json.decode(text)
@@ -51,56 +51,56 @@ def _parsed(text: str, support: Support) -> object:
     return {"INVALID_JSON": text}
 
 
-def fit_calls(messages: list[Json], support: Support) -> list[Json]:
+def normalize_calls(messages: list[Json], support: TemplateSupport) -> list[Json]:
     """The messages with each result in the place of its call, since few templates write ids."""
     if not any("tool_calls" in each or each["role"] == "tool" for each in messages):
         return messages
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         for number, call in enumerate(message.get("tool_calls", ())):
-            call.setdefault("id", f"call_{place}_{number}")
-    fitted: list[Json] = []
-    waiting: list[Json] = []  # a run of the assistant's messages
+            call.setdefault("id", f"call_{index}_{number}")
+    normalized: list[Json] = []
+    assistant_turns: list[Json] = []  # a run of the assistant's messages
     for role, run in groupby(messages, lambda message: message["role"]):
         if role == "tool":
-            fitted += _answer(waiting, list(run), support)
-            waiting = []
+            normalized += _interleave(assistant_turns, list(run), support)
+            assistant_turns = []
         elif role == "assistant":
-            waiting = list(run)
+            assistant_turns = list(run)
         else:
-            fitted += [*_answer(waiting, [], support), *run]
-            waiting = []
-    fitted += _answer(waiting, [], support)
+            normalized += [*_interleave(assistant_turns, [], support), *run]
+            assistant_turns = []
+    normalized += _interleave(assistant_turns, [], support)
     if not support.calls:
-        return _as_plain_text(fitted)
+        return _as_plain_text(normalized)
     if not support.long_ids:
-        _shorten_ids(fitted)
-    return fitted
+        _shorten_ids(normalized)
+    return normalized
 
 
-def _answer(turns: list[Json], results: list[Json], support: Support) -> Iterator[Json]:
+def _interleave(turns: list[Json], results: list[Json], support: TemplateSupport) -> Iterator[Json]:
     """A run of the assistant's messages, and the results that follow it."""
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
-    answers, strays = _match(calls, results)
-    in_order = iter([answers.get(number) for number in range(len(calls))])
-    takes_gaps = support.unanswered_calls or not support.calls
+    matched, strays = _match_results(calls, results)
+    in_order = iter([matched.get(number) for number in range(len(calls))])
+    allows_gaps = support.unanswered_calls or not support.calls
     if support.calls and not support.parallel_calls and len(calls) > 1:
-        turns, takes_gaps = [part for turn in turns for part in _one_call_each(turn)], False
+        turns, allows_gaps = [part for turn in turns for part in _one_call_each(turn)], False
     due: list[Json] = []
     for turn in turns:
-        if "tool_calls" in turn or not takes_gaps:
+        if "tool_calls" in turn or not allows_gaps:
             yield from due
-            own = [(call, next(in_order)) for call in turn.get("tool_calls", ())]
+            pairs = [(call, next(in_order)) for call in turn.get("tool_calls", ())]
             # A gap before a result is always filled, or that would be read as the wrong call's.
-            while takes_gaps and own and own[-1][1] is None:
-                own.pop()
-            due = [(result or _MISSING) | {"tool_call_id": call["id"]} for call, result in own]
+            while allows_gaps and pairs and pairs[-1][1] is None:
+                pairs.pop()
+            due = [(result or _MISSING) | {"tool_call_id": call["id"]} for call, result in pairs]
         yield turn
     yield from due
     for stray in strays:
         if support.stray_results or not support.calls:
             yield {"tool_call_id": ""} | stray
         else:
-            yield {"role": "user", "content": _written_result(stray)}
+            yield {"role": "user", "content": _format_result(stray)}
 
 
 def _one_call_each(turn: Json) -> list[Json]:
@@ -110,24 +110,24 @@ def _one_call_each(turn: Json) -> list[Json]:
     return [turn | {"tool_calls": calls[:1]}, *later]
 
 
-def _match(calls: list[Json], results: list[Json]) -> tuple[dict[int, Json], list[Json]]:
+def _match_results(calls: list[Json], results: list[Json]) -> tuple[dict[int, Json], list[Json]]:
     """The results by the number of their call, and those left over.
 
     One whose id names no call answers the first call that has no other result.
     """
-    numbers: dict[str | None, deque[int]] = defaultdict(deque)
+    calls_by_id: dict[str | None, deque[int]] = defaultdict(deque)
     for number, call in enumerate(calls):
-        numbers[call["id"]].append(number)
-    answers, unknown = {}, deque[Json]()
+        calls_by_id[call["id"]].append(number)
+    matched, unknown = {}, deque[Json]()
     for result in results:
-        if open_calls := numbers[result.get("tool_call_id")]:
-            answers[open_calls.popleft()] = result
+        if open_calls := calls_by_id[result.get("tool_call_id")]:
+            matched[open_calls.popleft()] = result
         else:
             unknown.append(result)
     for number in range(len(calls)):
-        if unknown and number not in answers:
-            answers[number] = unknown.popleft()
-    return answers, list(unknown)
+        if unknown and number not in matched:
+            matched[number] = unknown.popleft()
+    return matched, list(unknown)
 
 
 def _shorten_ids(messages: list[Json]) -> None:
@@ -144,16 +144,16 @@ def _as_plain_text(messages: list[Json]) -> list[Json]:
     plain: list[Json] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            plain.append({"role": "user", "content": "\n".join(map(_written_result, run))})
+            plain.append({"role": "user", "content": "\n".join(map(_format_result, run))})
             continue
         for message in run:
-            calls = map(_written_call, message.pop("tool_calls", ()))
+            calls = map(_format_call, message.pop("tool_calls", ()))
             message["content"] = "\n".join([*filter(None, [message["content"]]), *calls])
             plain.append(message)
     return plain
 
 
-def explain_tools(messages: list[Json], functions: list[Json]) -> None:
+def describe_tools(messages: list[Json], functions: list[Json]) -> None:
     """Lists the tools in the system message, for a template that has no place for them."""
     instructions = INSTRUCTIONS.format(tools="\n".join(map(_dump, functions)))
     if is_system(messages[0]):
@@ -162,9 +162,9 @@ def explain_tools(messages: list[Json], functions: list[Json]) -> None:
         messages.insert(0, {"role": "system", "content": instructions})
 
 
-def _written_call(call: Json) -> str:
+def _format_call(call: Json) -> str:
     return f"<tool_call>\n{_dump(call['function'])}\n</tool_call>"
 
 
-def _written_result(result: Json) -> str:
+def _format_result(result: Json) -> str:
     return f"<tool_response>\n{result['content']}\n</tool_response>"

@@ -29,40 +29,40 @@ def simplify_tool(function: Json) -> Json:
     if expander.incomplete:
         expanded |= {key: schema[key] for key in DEFINITIONS if key in schema}
     parameters = _simplify(expanded | {"type": "object"})
-    about = dict.fromkeys([function["description"], parameters.pop("description", "")])
-    return function | {"description": " ".join(filter(None, about)), "parameters": parameters}
+    texts = dict.fromkeys([function["description"], parameters.pop("description", "")])
+    return function | {"description": " ".join(filter(None, texts)), "parameters": parameters}
 
 
 class _Expander:
     def __init__(self, root: Json) -> None:
         self.incomplete = False  # some reference is left, so the model needs the definitions
         self._references = References(root)
-        self._room = MAX_GROWTH * len(json.dumps(root))
+        self._budget = MAX_GROWTH * len(json.dumps(root))
 
-    def expand(self, node: Any, within: tuple[str, ...], depth: int = 0) -> Any:
+    def expand(self, node: Any, ancestors: tuple[str, ...], depth: int = 0) -> Any:
         """A copy with each reference replaced, except those to the definitions `within`."""
         if isinstance(node, list):
-            return [self.expand(each, within, depth + 1) for each in node]
+            return [self.expand(each, ancestors, depth + 1) for each in node]
         if not isinstance(node, dict):
             return node
-        own = {key: self.expand(value, within, depth + 1) for key, value in node.items()}
+        expanded = {key: self.expand(value, ancestors, depth + 1) for key, value in node.items()}
         if not isinstance(reference := node.get("$ref"), str):
-            return own
+            return expanded
         if not isinstance(target := self._references.target(node), dict):
             target = None
-        if target is None or reference in within or depth > MAX_DEPTH or not self._fits(target):
+        if target is None or reference in ancestors or depth > MAX_DEPTH or not self._fits(target):
             self.incomplete = True
-            return {"type": target["type"]} | own if target and "type" in target else own
-        del own["$ref"]
-        return _merged(self.expand(target, (*within, reference), depth + 1), own)
+            return {"type": target["type"]} | expanded if target and "type" in target else expanded
+        del expanded["$ref"]
+        return _merge_schemas(self.expand(target, (*ancestors, reference), depth + 1), expanded)
 
     def _fits(self, target: Json) -> bool:
-        if self._room > 0:
-            self._room -= len(json.dumps(target))
-        return self._room > 0
+        if self._budget > 0:
+            self._budget -= len(json.dumps(target))
+        return self._budget > 0
 
 
-def _merged(inner: Json, outer: Json) -> Json:
+def _merge_schemas(inner: Json, outer: Json) -> Json:
     """One schema for a value that must match both."""
     merged = inner | outer
     for key in inner.keys() & outer.keys() - ANNOTATIONS:
@@ -115,7 +115,7 @@ def _without_wrappers(schema: Json) -> Json:
         rest = {name: value for name, value in node.items() if name != key}
         if len(others) == 1:
             nullable = {"nullable": True} if len(options) > 1 else {}
-            node = _merged(_without_wrappers(others[0]), rest) | nullable
+            node = _merge_schemas(_without_wrappers(others[0]), rest) | nullable
         elif key != "allOf" and "type" not in node and all(o.keys() == {"type"} for o in options):
             node = rest | {"type": _type_names(node)}
     return node

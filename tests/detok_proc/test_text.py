@@ -13,7 +13,7 @@ from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary, read_vocabulary
 from tests.support.text.parsing import make_stream
 
-BYTES = Vocabulary([bytes([byte]) for byte in range(256)], pads_text=False, names={})
+BYTES = Vocabulary([bytes([byte]) for byte in range(256)], adds_prefix_space=False, names={})
 
 
 def pieces_of(vocabulary, tokens, **options):

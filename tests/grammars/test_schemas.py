@@ -75,23 +75,23 @@ def random_schema(rng, depth=3):
 
 class Grammars:
     def __init__(self, folder):
-        self.matchers = GrammarCompiler(load_model(folder))
-        self.encode = self.matchers.load().tokenize_str
-        self.pieces = [self.matchers.load().decode_bytes([id]) for id in range(1000)]
+        self.compiler = GrammarCompiler(load_model(folder))
+        self.encode = self.compiler.load().tokenize_str
+        self.pieces = [self.compiler.load().decode_bytes([id]) for id in range(1000)]
         # A walk prefers these, so that it ends, and so that it tries the names.
         self.favourites = [self.encode(each)[0] for each in '""",,]}ab01']
         self.bytes = [id for id, piece in enumerate(self.pieces) if len(piece) == 1]
 
     def of_schema(self, schema):
         constraint = Constraint("json", json.dumps(schema), "field")
-        return build_grammar(self.matchers, Check("", "", constraint, None, "none"))
+        return build_grammar(self.compiler, Check("", "", constraint, None, "none"))
 
     def of_tool(self, schema, strict=False):
         chat = Chat([], [Tool("f", "", json.dumps(schema), strict)], must_call=True)
-        return build_grammar(self.matchers, Check("", "", None, chat, "none"))
+        return build_grammar(self.compiler, Check("", "", None, chat, "none"))
 
     def accepts(self, grammar, text):
-        matcher = self.matchers.compile(grammar)
+        matcher = self.compiler.compile(grammar)
         return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
 
     def accepts_call(self, grammar, arguments):
@@ -100,7 +100,7 @@ class Grammars:
 
     def walks(self, grammar, rng, count):
         """Random texts that the grammar allows. Those that go on for long are given up."""
-        start = self.matchers.compile(grammar)
+        start = self.compiler.compile(grammar)
         for _ in range(count):
             matcher, text = start.deep_copy(), b""
             while len(text) < 120:

@@ -17,8 +17,8 @@ YES = Constraint("choice", '["yes"]', "field")
 
 class Replies:
     def __init__(self, model):
-        self.chat_format, matchers = model.chat_format, GrammarCompiler(model)
-        self.worker, self.tokenizer = Worker(matchers), matchers.load()
+        self.chat_format, compiler = model.chat_format, GrammarCompiler(model)
+        self.worker, self.tokenizer = Worker(compiler), compiler.load()
 
     def encode(self, text):
         parts = self.chat_format.split(text)

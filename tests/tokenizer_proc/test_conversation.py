@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipeline.errors import RequestError
 from pipeline.messages.tokenize import Chat, Tool
-from pipeline.tokenizer_proc.prompts import Prompts
+from pipeline.tokenizer_proc.prompts import PromptBuilder
 from tests.support.text.chats import RandomChat
 from tests.support.text.habits import HABITS, OPEN_TURN, template
 from tests.support.text.tokenizer import load_model
@@ -19,7 +19,7 @@ TOOLS = [Tool("weather", "The forecast.", '{"type": "object", "properties": {}}'
 
 @pytest.fixture(scope="module")
 def render(sentencepiece):
-    load = cache(lambda source: Prompts(load_model(sentencepiece, source)))
+    load = cache(lambda source: PromptBuilder(load_model(sentencepiece, source)))
     return lambda source, chat: load(source).render(chat, limit=8192)
 
 

@@ -44,7 +44,7 @@ class Family:
     def __init__(self, folder):
         self.model, self.stage = load_model(folder), make_stage(folder)
         self.vocabulary = read_vocabulary(Path(folder), self.model.architecture.vocab_size)
-        self.matchers = GrammarCompiler(self.model)
+        self.compiler = GrammarCompiler(self.model)
         # A walk prefers these, so that it ends, and so that it tries every marker.
         short = [
             id for id, piece in enumerate(self.vocabulary.pieces) if piece in (b'"', b"<", b"{")
@@ -61,7 +61,7 @@ class Family:
 
     def walk(self, submit, rng):
         """The parts of a random reply that the grammar allows."""
-        matcher = self.matchers.compile(submit.task.sampling.grammar)
+        matcher = self.compiler.compile(submit.task.sampling.grammar)
         options = msgspec.msgpack.decode(submit.text_options, type=TextOptions)
         stream = make_stream(self.vocabulary, self.model.chat_format, options)
         parts, finish = [], None
@@ -126,11 +126,11 @@ def test_a_strict_call_is_held_even_when_its_marker_is_only_text(markups):
     family = Family(markups["generic"])
     grammar, encode = (
         family.submit(tools=STRICT).task.sampling.grammar,
-        family.matchers.load().tokenize_str,
+        family.compiler.load().tokenize_str,
     )
     for name, valid in (("now", True), ("other", False)):
         text = f'Well. <tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>'
-        assert family.matchers.compile(grammar).consume_tokens([*encode(text), 2]) == valid
+        assert family.compiler.compile(grammar).consume_tokens([*encode(text), 2]) == valid
 
 
 @pytest.mark.parametrize("name", ["hermes", "gemma"])
@@ -169,8 +169,8 @@ def test_the_choice_of_tools_is_enforced(markups):
     only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     submit = family.submit(tools=TOOLS, tool_choice=only)
     matcher, encode = (
-        family.matchers.compile(submit.task.sampling.grammar),
-        family.matchers.load().tokenize_str,
+        family.compiler.compile(submit.task.sampling.grammar),
+        family.compiler.load().tokenize_str,
     )
     assert matcher.consume_tokens([opening, *encode('\n{"name": "')])
     assert [matcher.validate_tokens(encode(name)) for name in ("now", "get")] == [1, 0]

@@ -12,7 +12,7 @@ from pipeline.messages.requests import Parsing, TextOptions
 from pipeline.messages.tokenize import Chat, Tool
 from pipeline.text.vocabulary import read_vocabulary
 from pipeline.tokenizer_proc import template as template_module
-from pipeline.tokenizer_proc.prompts import Prompts
+from pipeline.tokenizer_proc.prompts import PromptBuilder
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
 from tests.support.oracle import load_oracle_tokenizer
@@ -50,7 +50,7 @@ def test_a_chat_with_tools_gets_the_template_that_transformers_picks(folder, lay
         (folder / "chat_template.jinja").write_text(DEFAULT)
         (folder / "additional_chat_templates").mkdir()
         (folder / "additional_chat_templates" / "tool_use.jinja").write_text(TOOL_USE)
-    prompts, oracle = Prompts(load_model(folder)), load_oracle_tokenizer(folder)
+    prompts, oracle = PromptBuilder(load_model(folder)), load_oracle_tokenizer(folder)
     declared = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
     for name, ours, theirs in (("default", [], None), ("tool_use", [TOOL], [declared])):
         expected = oracle.apply_chat_template(
@@ -58,7 +58,7 @@ def test_a_chat_with_tools_gets_the_template_that_transformers_picks(folder, lay
         )
         assert prompts.render(Chat(HI, ours), 100) == expected
         assert expected.startswith(name)
-    overridden = Prompts(load_model(folder, template(checks="mine ")))
+    overridden = PromptBuilder(load_model(folder, template(checks="mine ")))
     assert overridden.render(Chat(HI, [TOOL]), 100).startswith("mine")
 
 
@@ -94,7 +94,7 @@ def test_added_tokens_that_the_template_writes_stay_text_in_all_that_a_client_se
         open="<{{ m.role }}>{{ m.reasoning_content }}{{ m.tool_call_id }}",
         arguments="{% for key, value in f.arguments | items %}<{{ key }}>{{ value }}{% endfor %}",
     )
-    prompts = Prompts(load_model(folder, source))
+    prompts = PromptBuilder(load_model(folder, source))
 
     def prompt(text):
         return prompts.encode(chat_with(text), 4096)[0]
@@ -120,7 +120,7 @@ def test_added_tokens_that_the_template_writes_stay_text_in_all_that_a_client_se
 def test_the_tokens_that_end_reasoning_do_so_in_a_reply(folder, markers, are_tokens):
     tokenizer = add_tokens(folder, *markers * are_tokens)
     model = load_model(folder, template(checks="{# " + markers[1] + " #}"))
-    ending = Prompts(model).reasoning_end
+    ending = PromptBuilder(model).reasoning_end
     assert (ending == [tokenizer.token_to_id(markers[1])]) == are_tokens
     vocabulary = read_vocabulary(folder, model.architecture.vocab_size)
     options = TextOptions(parsing=Parsing("open"))
@@ -164,7 +164,7 @@ def test_other_loops_run_to_their_end(loop):
 
 def test_rendering_ends_at_its_limits_of_size_and_time(folder, monkeypatch):
     source = "{% for _ in range(n or 1) %}{% for _ in range(n or 1) %}x{% endfor %}{% endfor %}"
-    prompts, chat = Prompts(load_model(folder, source)), Chat(HI, variables='{"n": 100000}')
+    prompts, chat = PromptBuilder(load_model(folder, source)), Chat(HI, variables='{"n": 100000}')
     with pytest.raises(RequestError, match="prompt is too long"):
         prompts.render(chat, 100)
     monkeypatch.setattr(template_module, "RENDER_SECONDS", 0.01)

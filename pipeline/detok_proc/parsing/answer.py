@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from pipeline.detok_proc.parsing.calls import CallReader, NotACallError
-from pipeline.detok_proc.parsing.reader import SHORTEST_STUMP, SPACE, Reader, Reading
+from pipeline.detok_proc.parsing.reader import MIN_PARTIAL_MARKER, SPACE, Reader, Reading
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.parsing.tags import FUNCTION
 from pipeline.detok_proc.parsing.values import BrokenCallError
@@ -32,13 +32,13 @@ class AnswerParser:
     def __init__(
         self, symbols: Symbols, options: Parsing, start: int, *, in_reasoning: bool = False
     ) -> None:
-        self.satisfied = False  # it has the one call that the request allows
+        self.at_call_limit = False  # it has the one call that the request allows
         self.after_a_call = False
         self._symbols = symbols
         self._options = options
         self._spans: list[Span] = []
         self._reader = Reader(start)
-        self._calls = CallReader(self._reader, symbols, options, self._announce, self._arguments)
+        self._calls = CallReader(self._reader, symbols, options, self._emit_call, self._emit_args)
         self._start = start  # of the call being read, or with no tools, of the next text
         self._fences = 0  # how many code fences around the calls are open
         self._unmarked = not symbols.chat_format.calls.opening  # whether a call needs no marker
@@ -55,12 +55,12 @@ class AnswerParser:
         self._anywhere = () if options.formatted else tuple(filter(None, anywhere))
         self._reading = self._answer() if options.tools else None
 
-    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Span]:
+    def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Span]:
         """Returns what the text settles. The reply is `cut` if a limit ended it."""
         if self._reading is None:
             self._start += len(text)
             return [Span("text", text, self._start - len(text))] if text else []
-        self._reader.feed(text, last, cut)
+        self._reader.feed(text, last, truncated)
         next(self._reading, None)
         spans, self._spans = self._spans, []
         return spans
@@ -72,15 +72,15 @@ class AnswerParser:
         if (yield from reader.sees_any(self._at_start)):
             yield from self._calls_or_text(space)
             space = ""
-        while not self.satisfied:
+        while not self.at_call_limit:
             markers = (*self._anywhere, closing) if self.after_a_call else self._anywhere
-            space, marker = yield from reader.copy_until(markers, self._text, space)
+            space, marker = yield from reader.copy_until(markers, self._emit_text, space)
             if not marker:
                 return
             if marker == closing:  # so the last call ended before the model meant it to
                 self._spans.append(Span("broken", ""))
                 yield from reader.accept(closing)
-                self._text(space + closing, reader.position - len(space + closing))
+                self._emit_text(space + closing, reader.position - len(space + closing))
             else:
                 yield from self._calls_or_text(space)
             space = ""
@@ -91,20 +91,20 @@ class AnswerParser:
         self._fences = 0
         marked = yield from self._opening(space)
         if not (marked or self._unmarked):
-            return self._write_record()
+            return self._flush_record()
         unmarked, separator = not (marked or self._options.must_call), ""
         while (yield from self._call(unmarked, expected="," in separator)):
             closed, separator = yield from self._ending()
-            self.satisfied = calls.announced and not self._options.parallel
-            if self.satisfied and closed:
+            self.at_call_limit = calls.name_emitted and not self._options.parallel
+            if self.at_call_limit and closed:
                 return None
             marked = yield from reader.sees(self._symbols.opening)
             following = yield from reader.peek()
             if not closed and following in ("'", '"'):  # a brace came too soon
-                self._arguments(separator)
-                return (yield from self._break_off())
-            self._write_record()
-            if self.satisfied or not following or (closed and not marked):
+                self._emit_args(separator)
+                return (yield from self._mark_broken())
+            self._flush_record()
+            if self.at_call_limit or not following or (closed and not marked):
                 return None
             if (yield from self._opening("")):
                 separator = ""
@@ -137,21 +137,21 @@ class AnswerParser:
         try:
             yield from self._calls.read(unmarked)
         except (NotACallError, BrokenCallError) as error:
-            if self._is_a_stump(unmarked):
+            if self._is_truncated_call(unmarked):
                 self._reader.record = None
             elif expected or isinstance(error, BrokenCallError):
-                yield from self._break_off()
+                yield from self._mark_broken()
             else:
-                self._write_record()
+                self._flush_record()
             return False
-        if not self._calls.announced:
+        if not self._calls.name_emitted:
             self._spans.append(Span("broken", ""))
         return True
 
-    def _is_a_stump(self, unmarked: bool) -> bool:
+    def _is_truncated_call(self, unmarked: bool) -> bool:
         """Returns whether a call was cut off before its name was given out."""
         reader = self._reader
-        if not reader.cut or reader.has_unread or reader.record is None:
+        if not reader.truncated or reader.has_unread or reader.record is None:
             return False
         if not unmarked:
             return self._calls.name in (None, *self._options.tools)
@@ -173,40 +173,40 @@ class AnswerParser:
             else:
                 return closed, gap.rpartition("]")[2]
 
-    def _break_off(self) -> Reading[None]:
+    def _mark_broken(self) -> Reading[None]:
         """Marks a call as broken. If it was given out, the rest follows as the model wrote it."""
         reader, symbols = self._reader, self._symbols
-        if not self._calls.announced:
+        if not self._calls.name_emitted:
             self._spans.append(Span("broken", ""))
-            return self._write_record()
+            return self._flush_record()
         self._spans.append(Span("broken", self._calls.name or ""))
         _, marker = yield from reader.copy_until(
-            (symbols.closing, symbols.opening), lambda text, _: self._arguments(text)
+            (symbols.closing, symbols.opening), lambda text, _: self._emit_args(text)
         )
-        self.satisfied = bool(marker) and not self._options.parallel
-        if (yield from reader.accept(symbols.closing)) and not self.satisfied:
+        self.at_call_limit = bool(marker) and not self._options.parallel
+        if (yield from reader.accept(symbols.closing)) and not self.at_call_limit:
             yield from reader.take_while(SPACE)
         return None
 
-    def _write_record(self) -> None:
+    def _flush_record(self) -> None:
         """Gives out as text what was held as a possible call."""
         if self._reader.record is not None:
-            self._text("".join(self._reader.record), self._start)
+            self._emit_text("".join(self._reader.record), self._start)
             self._reader.record = None
             self._expect_calls(self.after_a_call)
 
     def _expect_calls(self, expected: bool) -> None:
-        self._reader.shortest_stump = 1 if expected else SHORTEST_STUMP
+        self._reader.min_partial_marker = 1 if expected else MIN_PARTIAL_MARKER
 
-    def _announce(self, name: str) -> None:
+    def _emit_call(self, name: str) -> None:
         self._reader.record, self.after_a_call = None, True
         self._expect_calls(True)
         self._spans.append(Span("call", name, self._start))
 
-    def _arguments(self, text: str) -> None:
-        if text and self._calls.announced:
+    def _emit_args(self, text: str) -> None:
+        if text and self._calls.name_emitted:
             self._spans.append(Span("arguments", text))
 
-    def _text(self, text: str, start: int) -> None:
+    def _emit_text(self, text: str, start: int) -> None:
         if text:
             self._spans.append(Span("text", text, start))

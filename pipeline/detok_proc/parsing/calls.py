@@ -28,15 +28,15 @@ class CallReader:
     """Gives out nothing of a call to a tool that the request does not have."""
 
     def __init__(
-        self, reader: Reader, symbols: Symbols, options: Parsing, announce: Write, write: Write
+        self, reader: Reader, symbols: Symbols, options: Parsing, emit_call: Write, write: Write
     ) -> None:
         self.name: str | None = None  # of the call being read, once it is known
-        self.announced = False
+        self.name_emitted = False
         self._reader = reader
         self._symbols = symbols
         self._options = options
-        self._announce = announce
-        self._write_out = write
+        self._emit_call = emit_call
+        self._emit_args = write
         self._values = ValueReader(reader, symbols)
         self._parameters: dict[str, Parameters] = {}
 
@@ -45,7 +45,7 @@ class CallReader:
 
         An `unmarked` one could be an answer in JSON, so it needs a tool's name and arguments.
         """
-        self.name, self.announced = None, False
+        self.name, self.name_emitted = None, False
         if (yield from self._reader.peek()) == "{":
             try:
                 yield from self._object(unmarked)
@@ -63,7 +63,7 @@ class CallReader:
     def _object(self, unmarked: bool) -> Reading[None]:
         """{"name": ..., "arguments": ...}, in any order, perhaps inside {"function": ...}."""
         reader = self._reader
-        beside: list[tuple[str, str]] = []  # other members, in JSON
+        siblings: list[tuple[str, str]] = []  # other members, in JSON
         early: str | None = None  # arguments that came before the name
         sent, depth = False, 1
         yield from reader.take()
@@ -89,7 +89,7 @@ class CallReader:
                     early = yield from self._whole_value()
                     continue
                 self._begin(self.name)
-                self._check_nothing_beside(beside)
+                self._check_no_siblings(siblings)
                 yield from self._arguments()
                 sent = True
             elif unmarked and not sent and word not in ("name", "function", "type", "id"):
@@ -103,8 +103,8 @@ class CallReader:
                     elif self.name not in self._options.tools:
                         raise NotACallError
                 elif not sent:
-                    beside.append((key, value))
-                elif not self._is_label(word, value, beside_arguments=True):
+                    siblings.append((key, value))
+                elif not self._is_metadata(word, value, beside_arguments=True):
                     self._write(f"{gap}{key}: {value}")
                     raise BrokenCallError
         if unmarked and not sent and early is None:
@@ -113,10 +113,10 @@ class CallReader:
             raise BrokenCallError
         self._begin(self.name)
         if early is not None:
-            self._check_nothing_beside(beside)
+            self._check_no_siblings(siblings)
             self._write_object(early)
         elif not sent:
-            self._write_beside(beside)
+            self._write_siblings(siblings)
 
     def _function(self) -> Reading[None]:
         """NAME>, the parameters or a JSON object, and </function>."""
@@ -146,8 +146,8 @@ class CallReader:
         following = yield from reader.sees_any(("{", symbols.args, *tags))
         tools = self._options.tools
         # Only GLM calls by a bare name. Others are likelier to say "<tool_call> and </tool_call>".
-        is_glms = symbols.chat_format.family == "glm" and name[:1].isalpha() and " " not in space
-        may_be_bare = prefixed or is_glms or name in tools
+        is_glm = symbols.chat_format.family == "glm" and name[:1].isalpha() and " " not in space
+        may_be_bare = prefixed or is_glm or name in tools
         if following and following == symbols.closing and not may_be_bare:
             raise NotACallError
         if name and following:
@@ -191,9 +191,9 @@ class CallReader:
         if value != "null" and value[0] != "{":
             raise BrokenCallError
 
-    def _write_beside(self, members: list[tuple[str, str]]) -> None:
+    def _write_siblings(self, members: list[tuple[str, str]]) -> None:
         """Writes as the arguments the members that stood beside the name."""
-        members = [each for each in members if not self._is_label(json.loads(each[0]), each[1])]
+        members = [each for each in members if not self._is_metadata(json.loads(each[0]), each[1])]
         names = self._schema().names
         unknown = [word for key, _ in members if (word := json.loads(key)) not in names]
         if len(members) == len(unknown) == 1 and unknown[0] in OTHER_ARGUMENT_KEYS:
@@ -205,13 +205,13 @@ class CallReader:
             raise BrokenCallError
         return None
 
-    def _check_nothing_beside(self, members: list[tuple[str, str]]) -> None:
+    def _check_no_siblings(self, members: list[tuple[str, str]]) -> None:
         for key, value in members:
-            if not self._is_label(json.loads(key), value, beside_arguments=True):
+            if not self._is_metadata(json.loads(key), value, beside_arguments=True):
                 self._write(f"{key}: {value}, ")
                 raise BrokenCallError
 
-    def _is_label(self, key: str, value: str, beside_arguments: bool = False) -> bool:
+    def _is_metadata(self, key: str, value: str, beside_arguments: bool = False) -> bool:
         """Returns whether a member describes the call itself, and is none of its arguments."""
         if key == "type" and value == '"function"':
             return True
@@ -227,13 +227,13 @@ class CallReader:
 
     def _begin(self, name: str) -> None:
         self.name = name
-        if not self.announced and name in self._options.tools:
-            self.announced = True
-            self._announce(name)
+        if not self.name_emitted and name in self._options.tools:
+            self.name_emitted = True
+            self._emit_call(name)
 
     def _write(self, text: str) -> None:
-        if self.announced:
-            self._write_out(text)
+        if self.name_emitted:
+            self._emit_args(text)
 
     def _schema(self) -> Parameters:
         name = self.name if self.name in self._options.schemas else ""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.grammars.subschemas import COMBINATORS, Json, References, named, type_of
+from pipeline.grammars.subschemas import COMBINATORS, Json, References, dict_at, type_of
 
 TYPES = {"string", "number", "boolean", "null", "object", "array"}
 
@@ -19,7 +19,7 @@ class Parameters:
         self._others = []
         for part in self._parts([root]):
             self._others.append(part.get("additionalProperties"))
-            for name, each in named(part, "properties").items():
+            for name, each in dict_at(part, "properties").items():
                 self._declared.setdefault(name, []).append(each)
         self.names = self._declared.keys()
 
@@ -27,8 +27,8 @@ class Parameters:
         """Returns the types that a parameter may have, with integers among the numbers."""
         found: set[str] = set()
         for part in self._parts(self._declared.get(name, self._others)):
-            names = [str(each).lower() for each in _listed(part.get("type"))]
-            values = [part["const"]] if "const" in part else _listed(part.get("enum", []))
+            names = [str(each).lower() for each in _as_list(part.get("type"))]
+            values = [part["const"]] if "const" in part else _as_list(part.get("enum", []))
             found.update("number" if each == "integer" else each for each in names)
             found.update(type_of(json.dumps(each)) for each in values)
             if part.get("nullable") is True and "type" in part:
@@ -43,9 +43,9 @@ class Parameters:
                 seen.add(id(part))
                 yield part
                 for keyword in COMBINATORS:
-                    pending += _listed(part.get(keyword))
+                    pending += _as_list(part.get(keyword))
                 pending.append(self._references.target(part))
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

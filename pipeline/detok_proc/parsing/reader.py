@@ -12,7 +12,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Write = Callable[[str], None]
 
-SHORTEST_STUMP = 3
+MIN_PARTIAL_MARKER = 3
 ANYTHING = re.compile(".*", re.DOTALL)
 SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -22,9 +22,9 @@ class Reader:
 
     def __init__(self, position: int = 0) -> None:
         self.ended = False
-        self.cut = False  # whether a limit ended the text
+        self.truncated = False  # whether a limit ended the text
         # At the end of a cut text, this much of a literal is dropped. Less is likelier to be text.
-        self.shortest_stump = SHORTEST_STUMP
+        self.min_partial_marker = MIN_PARTIAL_MARKER
         self.record: list[str] | None = None  # what has been read, while a parser wants to know
         self._text = ""
         self._index = 0  # in `_text`
@@ -39,8 +39,8 @@ class Reader:
     def has_unread(self) -> bool:
         return self._index < len(self._text)
 
-    def feed(self, text: str, last: bool, cut: bool) -> None:
-        self.ended, self.cut = last, cut
+    def feed(self, text: str, last: bool, truncated: bool) -> None:
+        self.ended, self.truncated = last, truncated
         self._before += self._index
         self._text, self._index = self._text[self._index :] + text, 0
 
@@ -76,7 +76,7 @@ class Reader:
             if not literal.startswith(rest):
                 return False
             if self.ended:
-                if self.cut and len(rest) >= self.shortest_stump:
+                if self.truncated and len(rest) >= self.min_partial_marker:
                     self._text = self._text[: self._index]
                 return False
             yield
@@ -108,10 +108,10 @@ class Reader:
                 if not (run := (yield from self.take())):
                     write("".join(held), start)
                     return "", ""
-            if solid := run.rstrip() if markers else run:
-                write(text := "".join(held) + solid, start)
+            if stripped := run.rstrip() if markers else run:
+                write(text := "".join(held) + stripped, start)
                 held, start = [], start + len(text)
-            held.append(run[len(solid) :])
+            held.append(run[len(stripped) :])
 
     def _advance(self, count: int) -> str:
         text = self._text[self._index : self._index + count]

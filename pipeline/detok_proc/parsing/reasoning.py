@@ -29,40 +29,40 @@ class ReasoningCalls:
         self._emit = emit
         self._earlier: list[str] = []  # each has calls, and the text up to the next ones
         self._held: list[str] = []  # from the latest calls on
-        self._last = False  # whether the reasoning has no text after the calls
+        self._calls_are_last = False  # whether the reasoning has no text after the calls
 
     def feed(self, text: str, *, last: bool = False) -> None:
         self._held.append(text)
         for span in self._parser.feed(text, last=last):
             if span.kind == "call":
-                if not self._last:
+                if not self._calls_are_last:
                     self._release(span.start)
-                    self.names, self.broken, self._last = set(), False, True
+                    self.names, self.broken, self._calls_are_last = set(), False, True
                 self.names.add(span.text)
             elif span.kind == "broken":
                 self.broken = True
             elif span.kind == "text":
-                self._last = False
+                self._calls_are_last = False
                 if not self.names:
                     self._release(span.start + len(span.text))
 
     @property
-    def conclusive(self) -> bool:
+    def ends_in_calls(self) -> bool:
         """Whether the reasoning ends in whole calls."""
-        return self._last and not self.broken
+        return self._calls_are_last and not self.broken
 
-    def overruled_by(self, answer: list[Span]) -> bool:
+    def are_drafts(self, answer: list[Span]) -> bool:
         """Returns whether this part of the answer shows that the calls were drafts."""
-        if not self.conclusive:
+        if not self.ends_in_calls:
             return any(span.text.strip() for span in answer)
         calls = (span.text for span in answer if span.kind == "call")
         return any(name in self.names or not self._parallel for name in calls)
 
-    def release_earlier(self, *, made: bool) -> None:
+    def release_earlier(self, *, commit: bool) -> None:
         """Gives out what precedes the latest calls. Calls in it that are `made` go out once."""
         calls: dict[tuple[str, str], list[Span]] = {}
         for text in self._earlier:
-            if made and self._parallel:
+            if commit and self._parallel:
                 spans = self._new_parser().feed(text, last=True)
                 calls |= _whole_calls(spans)
                 if not any(span.kind == "broken" for span in spans):

@@ -17,7 +17,7 @@ class ReplyParser:
     def __init__(self, symbols: Symbols, options: Parsing) -> None:
         self.thinking = False  # whether the reasoning is open
         self.in_opening = False  # whether only a part of what opens it has come
-        self.satisfied = False  # it has the one call that the request allows
+        self.at_call_limit = False  # it has the one call that the request allows
         self._symbols = symbols
         self._options = options
         self._reader = Reader()
@@ -29,13 +29,13 @@ class ReplyParser:
             self.thinking = options.reasoning == "open"
             self._reading = self._reply()
 
-    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Span]:
+    def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Span]:
         """Returns what the text settles. The reply is `cut` if a limit ended it."""
         if self._reading is None:
-            spans = self._answer.feed(text, last=last, cut=cut)
-            self.satisfied = self._answer.satisfied
+            spans = self._answer.feed(text, last=last, truncated=truncated)
+            self.at_call_limit = self._answer.at_call_limit
             return spans
-        self._reader.feed(text, last, cut)
+        self._reader.feed(text, last, truncated)
         try:
             next(self._reading)
         except StopIteration:
@@ -62,13 +62,13 @@ class ReplyParser:
             calls = yield from self._reasoning()
             self._answer = AnswerParser(self._symbols, self._options, reader.position)
             if calls:
-                yield from self._settle(calls)
+                yield from self._resolve_calls(calls)
         else:
             self._spans += self._answer.feed(space)
         if reader.has_unread or reader.ended:
             rest = yield from reader.take_some(ANYTHING)
-            self._spans += self._answer.feed(rest, last=reader.ended, cut=reader.cut)
-        self.satisfied |= self._answer.satisfied
+            self._spans += self._answer.feed(rest, last=reader.ended, truncated=reader.truncated)
+        self.at_call_limit |= self._answer.at_call_limit
 
     def _reasoning(self) -> Reading[ReasoningCalls | None]:
         """Reads the reasoning and the gap after it. Returns what it has of calls, if anything."""
@@ -93,24 +93,25 @@ class ReplyParser:
             self._in_gap = False
         return calls if calls and (calls.names or calls.broken) else None
 
-    def _settle(self, calls: ReasoningCalls) -> Reading[None]:
+    def _resolve_calls(self, calls: ReasoningCalls) -> Reading[None]:
         """Holds the answer back until it is known whether the reasoning's calls were drafts."""
         reader, answer, held = self._reader, self._answer, []
         # The closing marker may have been part of an argument, and the call's own is then to come.
         answer.after_a_call = calls.broken and bool(calls.names)
         drafts, text = False, " "
-        while text and not (drafts or answer.satisfied):
+        while text and not (drafts or answer.at_call_limit):
             text = yield from reader.take_some(ANYTHING)
-            spans = answer.feed(text, last=not text, cut=reader.cut and not text)
-            drafts = calls.overruled_by(spans)
+            spans = answer.feed(text, last=not text, truncated=reader.truncated and not text)
+            drafts = calls.are_drafts(spans)
             held += spans
-        calls.release_earlier(made=not (reader.cut or any(span.text.strip() for span in held)))
-        if drafts or (reader.cut and (self.thinking or not calls.conclusive)):
+        has_answer = any(span.text.strip() for span in held)
+        calls.release_earlier(commit=not (reader.truncated or has_answer))
+        if drafts or (reader.truncated and (self.thinking or not calls.ends_in_calls)):
             self._emit(Span("reasoning", calls.take()))
         elif calls.names:
             parser = AnswerParser(self._symbols, self._options, calls.start)
             self._spans += parser.feed(calls.take(), last=True)
-            self.satisfied = parser.satisfied
+            self.at_call_limit = parser.at_call_limit
         else:  # the reply has nothing but an attempt at a call
             self._emit(Span("broken", ""))
         self._spans += held

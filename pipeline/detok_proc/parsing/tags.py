@@ -89,7 +89,7 @@ class TagReader:
                     return None
             elif may_be_unclosed and (yield from reader.accept(key_opening)):
                 key = yield from reader.take_while(KEY)
-                if self._is_missing(key) and (yield from reader.accept(key_closing)):
+                if self._is_unseen_parameter(key) and (yield from reader.accept(key_closing)):
                     if not self._xml:  # whether the whitespace before it is the value's is unknown
                         raise BrokenCallError
                     return key
@@ -104,20 +104,20 @@ class TagReader:
             newline = "\n" if self._xml and text.endswith("\n") else ""
             write(text.removesuffix(newline))
 
-    def _is_missing(self, key: str) -> bool:
+    def _is_unseen_parameter(self, key: str) -> bool:
         names = self._parameters.names
         return bool(key) and key not in self._seen and (key in names or not names)
 
     def _write_typed(self, text: str, types: set[str]) -> None:
-        solid = text.strip()
-        value = to_json(solid, self._symbols)
+        stripped = text.strip()
+        value = to_json(stripped, self._symbols)
         if "string" in types:  # then only what is exactly another type's value is one
-            exact = value == solid or solid in CONSTANTS
+            exact = value == stripped or stripped in CONSTANTS
             if not (value and exact and type_of(value) in types - {"string"}):
                 value = None
-        elif solid.lower() in CONSTANTS.values():
-            value = solid.lower()
-        elif value is None and solid.startswith(("{", "[")):
+        elif stripped.lower() in CONSTANTS.values():
+            value = stripped.lower()
+        elif value is None and stripped.startswith(("{", "[")):
             self._write(text)
             raise BrokenCallError
         self._write(value or f'"{escape(text, self._symbols)}"')

@@ -102,16 +102,16 @@ class ValueReader:
 
     def _scalar(self, write: Write, depth: int, types: set[str]) -> Reading[None]:
         written = yield from self._word()
-        word = CONSTANTS.get(solid := written.rstrip(), solid)
+        word = CONSTANTS.get(stripped := written.rstrip(), stripped)
         self._unquoted = not SCALAR.fullmatch(word)
         if depth and not (yield from self._reader.peek()):  # it may be only the start of one
             raise BrokenCallError
         kind = "number" if self._unquoted else type_of(word)  # what else the word could be
         if word and "string" in types and kind not in types:
             self._unquoted = True
-            write(f'"{escape(solid, self._symbols)}"')
+            write(f'"{escape(stripped, self._symbols)}"')
         elif not self._unquoted:
-            write(word + written[len(solid) :])
+            write(word + written[len(stripped) :])
         elif depth and word and self._symbols.quote and not ODD_NUMBER.fullmatch(word):
             write(f'"{escape(word, self._symbols)}"')
         else:
@@ -194,7 +194,7 @@ def to_json(text: str, symbols: Symbols) -> str | None:
     """Returns a whole text as JSON, or None unless it is one value."""
     pieces: list[str] = []
     reader = Reader()
-    reader.feed(text.strip(), last=True, cut=False)
+    reader.feed(text.strip(), last=True, truncated=False)
     try:
         next(ValueReader(reader, symbols).value(pieces.append), None)
     except BrokenCallError:
