@@ -1,1 +1,1 @@
-"""The detokenizer process: ids to text, and stop strings."""
+"""The detokenizer process: ids to text, stop strings, and parsing of reasoning and tool calls."""

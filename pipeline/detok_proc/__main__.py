@@ -1,3 +1,5 @@
+"""The detokenizer process's entry point."""
+
 from pathlib import Path
 from typing import Any
 

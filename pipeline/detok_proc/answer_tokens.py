@@ -1,4 +1,4 @@
-"""Tells which tokens make up a chat's text, so that its logprobs add up to that text."""
+"""Finds which tokens make up a chat's answer, so that its logprobs cover exactly that text."""
 
 from collections import deque
 from itertools import islice
@@ -16,28 +16,28 @@ class _Byte(NamedTuple):
 
 
 class _Token(NamedTuple):
-    token_index: int  # its index in the output
+    token_index: int  # in the output
     piece: bytes
     start: int | None  # its position in the reply, unless it begins inside a character
 
 
 class AnswerTokens:
-    """Follows each character of a reply's text, as its bytes, from its token to the client."""
+    """Tracks the token of each byte of a reply, through the parser and the stop strings."""
 
     def __init__(self, symbol_texts: dict[int, str]) -> None:
         self._symbol_texts = symbol_texts
-        self._tokens: list[_Token] = []  # since the last text, and so perhaps no part of any
+        self._tokens: list[_Token] = []  # since the last span, so they may not be answer text
         self._unparsed: deque[_Byte] = deque()
-        self._position = 0  # of the first that is unparsed
-        self._unsent: deque[list[_Byte]] = deque()
+        self._position = 0  # of the first unparsed character, in the reply
+        self._unsent: deque[list[_Byte]] = deque()  # by character
         self._sent: list[_Byte] = []  # of a token whose other bytes may yet be sent
 
     def add(self, token_index: int, piece: bytes, start: int | None) -> None:
-        """Takes the output's next token."""
+        """Records the output's next token."""
         self._tokens.append(_Token(token_index, piece, start))
 
     def keep(self, span: Span) -> None:
-        """Notes that the parser has found this to be text, and what came before it to be none."""
+        """Records that the span is answer text, and that the text skipped before it is not."""
         tokens, self._tokens = self._tokens, []
         for index in reversed(range(len(tokens))):
             if (start := tokens[index].start) is not None and start <= span.start:
@@ -57,7 +57,7 @@ class AnswerTokens:
                 self._unsent.append(source)
 
     def send(self, count: int, last: bool) -> list[tuple[int, bytes]]:
-        """Notes that so many characters go out. Returns the tokens that this completes."""
+        """Records that `count` characters were sent. Returns each completed token and its bytes."""
         tokens = []
         for _ in range(count):
             for byte in self._unsent.popleft():
@@ -71,7 +71,7 @@ class AnswerTokens:
         return tokens
 
     def _pop_character(self) -> list[_Byte]:
-        """Removes and returns the next character's bytes, or the invalid ones of a U+FFFD."""
+        """Pops the next character's bytes, or the invalid bytes that decode as one U+FFFD."""
         size = 1
         if self._unparsed[0].value >= 0x80:
             head = bytes(byte.value for byte in islice(self._unparsed, 4))

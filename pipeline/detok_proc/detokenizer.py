@@ -1,6 +1,6 @@
-"""The detokenizer stage: one engine step in, one message for each frontend out.
+"""The detokenizer stage: turns each engine step into one message for each frontend.
 
-A request with much work, such as a long replay or many echoes, does it in slices between steps.
+Slow work, such as a long replay or many echoes, goes into a backlog that runs in time slices.
 """
 
 import logging
@@ -27,20 +27,20 @@ from pipeline.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-SLICE_SECONDS = 0.01  # of one request in a step, and of all backlogs between two steps
-SLICE_ECHO = 2**20  # in characters, since sending them is not part of that time
-LOGPROB_WEIGHT = 50  # an echoed logprob costs as much to send as so many characters
+SLICE_SECONDS = 0.01  # for one request in a step, and for all backlogs between two steps
+SLICE_ECHO = 2**20  # echoed characters per slice, since the time to send them is not measured
+LOGPROB_WEIGHT = 50  # an echoed logprob costs as much to send as this many characters
 
 
 class _Request:
-    """What the choices of one prompt share."""
+    """The state that the choices of one prompt share."""
 
     def __init__(self, vocabulary: Vocabulary, options: TextOptions) -> None:
         self.options = options
         self.stop_list = StopList(options.stop)
         self.echo = EchoedPrompt(vocabulary, options.echo) if options.echo else None
-        self.plain = not (options.stop or options.parsing)  # so that every token is cheap
-        self.backlogged: deque[_Choice] = deque()  # the choices with a backlog, which take turns
+        self.plain = not (options.stop or options.parsing)  # then every token is cheap
+        self.backlogged: deque[_Choice] = deque()  # served round-robin
 
 
 @dataclass(slots=True)
@@ -53,6 +53,8 @@ class _Choice:
 
 
 class Detokenizer(Stage[ToDetokenizer]):
+    """Keeps a TextStream for each open sequence of one engine."""
+
     def __init__(
         self,
         name: str,
@@ -68,9 +70,9 @@ class Detokenizer(Stage[ToDetokenizer]):
         self._in_flight_record = in_flight_record
         self._options = msgspec.msgpack.Decoder(TextOptions)
         self._choices: dict[str, _Choice] = {}
-        self._backlogged: deque[_Request] = deque()  # those with a backlog, which take turns
+        self._backlogged: deque[_Request] = deque()  # served round-robin
         self._deltas: dict[str, list[Delta]] = defaultdict(list)  # unsent, by frontend
-        self._echoed = 0  # the size of the echoes among them
+        self._echoed = 0  # the size of the echoes in `_deltas`
 
     @property
     def busy(self) -> bool:
@@ -81,7 +83,7 @@ class Detokenizer(Stage[ToDetokenizer]):
 
     def handle(self, message: ToDetokenizer) -> Outgoing:
         match message:
-            case StepOutput(self._engine):  # a dead engine's last steps can come after the news
+            case StepOutput(self._engine):  # a replaced engine's late steps are ignored
                 was_backlogged = bool(self._backlogged)
                 if message.opened:
                     self._add_sequences(message.opened)
@@ -131,7 +133,7 @@ class Detokenizer(Stage[ToDetokenizer]):
         spent: dict[_Request, float] = {}
         for output in outputs:
             choice = self._choices.get(output.id)
-            if choice is None:  # it met a stop string, and the engine has not yet heard
+            if choice is None:  # it hit a stop string, and the abort has not reached the engine
                 continue
             waits = choice.backlog or choice.unsent_echo
             if output.finish == "abort":

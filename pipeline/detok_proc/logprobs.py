@@ -12,16 +12,17 @@ TOKENS_PER_YIELD = 256  # between two chances for other requests
 
 
 def with_bytes(vocabulary: Vocabulary, entry: TokenLogprobs, offset: int) -> PieceLogprobs:
+    """Returns the logprobs with each token's bytes in place of its id."""
     top = [(vocabulary.spelling(token), logprob) for token, logprob in entry.top]
     return PieceLogprobs(vocabulary.spelling(entry.token), offset, entry.logprob, top)
 
 
 class EchoedPrompt:
-    """A prompt's text and scores, made once for all its choices."""
+    """An echoed prompt's text and logprobs, computed once for all its choices."""
 
     def __init__(self, vocabulary: Vocabulary, echo: Echo) -> None:
         self.text = ""
-        # One for each token, if the prompt is scored. The first has no logprob.
+        # One for each token, if the prompt's logprobs were asked for. The first token has none.
         first = PieceLogprobs(vocabulary.spelling(echo.prompt[0]), 0, None, [])
         self.pieces = [first] if echo.scored else []
         self._vocabulary = vocabulary
@@ -31,10 +32,10 @@ class EchoedPrompt:
         self._converting: Iterator[None] | None = None
 
     def prepare(self, logprobs: list[TokenLogprobs] | None = None) -> Iterator[None]:
-        """Fills in `text`, and with the prompt's scores `pieces`. Yields now and then to pause."""
+        """Fills in `text`, and `pieces` from the prompt's logprobs. Yields to other requests."""
         if logprobs and self._echo.scored:
             self._converting = self._converting or self._convert(logprobs)
-        # A chain does not close these, which other choices share, when this caller is dropped.
+        # Other choices share these generators. `chain` keeps them open if this caller is dropped.
         yield from chain(self._decoding, self._converting or ())
 
     def _decode(self) -> Iterator[None]:

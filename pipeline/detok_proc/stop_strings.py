@@ -4,9 +4,9 @@ from bisect import bisect_left
 
 
 class StopList:
-    """A request's stop strings, prepared once for all its choices.
+    """A request's stop strings, sorted once for all its choices.
 
-    They are sorted. Building an automaton for a long list would pause other streams.
+    Building an automaton instead would pause other streams if the list is long.
     """
 
     def __init__(self, stops: list[str]) -> None:
@@ -21,8 +21,10 @@ class StopList:
 
 
 class StopStrings:
+    """Scans one choice's text, and holds back what could be the start of a stop string."""
+
     def __init__(self, stops: StopList) -> None:
-        self.held = ""  # the longest end of the text that begins a stop string
+        self.held = ""  # the longest suffix of the text that begins a stop string
         self.matched: str | None = None
         self._stops = stops
 

@@ -1,4 +1,4 @@
-"""One choice's text, a token at a time."""
+"""Incremental detokenization of one choice."""
 
 import codecs
 import sys
@@ -15,7 +15,7 @@ from pipeline.text.vocabulary import Vocabulary
 
 
 class TextStream:
-    """Holds back only an unfinished character, or what could become a stop string or a call."""
+    """Decodes tokens. Holds back only a partial character, or a possible stop string or call."""
 
     def __init__(
         self, vocabulary: Vocabulary, symbols: Symbols, options: TextOptions, stop_list: StopList
@@ -34,14 +34,14 @@ class TextStream:
         self._symbols = symbols
         self._symbol_of = symbols.of_token if parsing else {}
         self._token_tracker = AnswerTokens(symbols.texts) if parsing and parsing.scored else None
-        self._broken = False  # whether a call so far is not whole
+        self._broken = False  # whether any call so far is malformed or incomplete
         self._stops_after = options.min_tokens if options.stop else sys.maxsize  # in tokens
         self._drop_first_space = vocabulary.adds_prefix_space and not options.continues_prompt
 
     def push(
         self, token: int | None, finish: FinishReason | None
     ) -> tuple[list[Part], FinishReason | None]:
-        """Returns what to send, and the finish reason, which the text can bring about."""
+        """Returns the parts to send, and the finish reason, which the text itself can cause."""
         text = self._decode(token, finish)
         if self._parser:
             return self._parse(self._parser, text, finish, token is not None)
@@ -72,7 +72,7 @@ class TextStream:
     def _parse(
         self, parser: ReplyParser, text: str, finish: FinishReason | None, has_token: bool
     ) -> tuple[list[Part], FinishReason | None]:
-        """Stop strings apply to the answer's text, and not to reasoning or to calls."""
+        """Runs the parser. Stop strings apply to the answer's text, not to reasoning or calls."""
         was_thinking, parts = parser.thinking, []
         spans = parser.feed(text, last=finish is not None, truncated=finish not in (None, "stop"))
         self.reasoning = None

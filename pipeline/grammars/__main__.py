@@ -1,4 +1,4 @@
-"""The broker's process. Standard input gives its socket, and the first frame there is the Model."""
+"""The broker's entry point. Stdin names its socket, whose first frame is the ModelInfo."""
 
 import gc
 import os
@@ -38,5 +38,5 @@ if __name__ == "__main__":
         main()
     except Exception:
         traceback.print_exc()
-    # The socket closes however the stage ends. The group includes every worker.
+    # The socket closes however the client ends. The process group includes every worker.
     os.killpg(os.getpid(), signal.SIGKILL)

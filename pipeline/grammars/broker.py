@@ -1,4 +1,4 @@
-"""Passes a stage's jobs to workers, and bounds their share of the processor and their memory."""
+"""Dispatches a client's jobs to workers, and limits their CPU share and their memory."""
 
 import time
 
@@ -16,20 +16,20 @@ MAX_SPARES, SPARE_MEMORY_BYTES = 4, 16 << 20
 
 
 class Broker:
-    """Two workers run at once: one for the quick jobs, and one for compiling and slow masks."""
+    """Runs two workers at once: one for quick jobs, and one for compiling and slow masks."""
 
     def __init__(self, compiler: GrammarCompiler, client: Channel) -> None:
         self._compiler = compiler
         self._client = client
         self._quick, self._slow = RunQueue(QUICK_SLICE_SECONDS), RunQueue(SLOW_SLICE_SECONDS)
         self._by_request: dict[str, Task] = {}
-        self._by_grammar: dict[tuple[str, str | None], Task] = {}  # and by tenant
+        self._by_grammar: dict[tuple[str, str | None], Task] = {}  # by tenant and grammar
         self._started: dict[Task, WorkerProcess] = {}  # least recently run first
         self._spares: list[WorkerProcess] = []
         self._killed: list[WorkerProcess] = []
 
     def serve(self, frames: list[bytes]) -> None:
-        """Until the stage ends. `frames` are those that it has sent already."""
+        """Runs until the client disconnects. `frames` are those that it has already sent."""
         next_heartbeat = 0.0
         while not self._client.closed:
             if (now := time.monotonic()) >= next_heartbeat:
@@ -147,7 +147,7 @@ class Broker:
         return process
 
     def _end(self, task: Task, cause: str | None = None, *, reusable: bool = False) -> None:
-        """With a cause, its first job fails. Its other requests start again in another worker."""
+        """Ends a task. Its first job fails if there is a `cause`, and its other jobs are Lost."""
         for index, job in enumerate([*task.sent, *task.unsent]):
             if job.id in task.requests:
                 self._client.send(OverLimit(job.id, cause) if cause and not index else Lost(job.id))

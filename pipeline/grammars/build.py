@@ -1,4 +1,4 @@
-"""One llguidance grammar for a whole reply: its reasoning, then its answer or its tool calls."""
+"""Builds one llguidance grammar for a whole reply: reasoning, then an answer or tool calls."""
 
 import json
 import re
@@ -23,14 +23,14 @@ NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 def build_grammar(compiler: GrammarCompiler, check: Check) -> str:
-    """Raises RequestError, naming the part at fault, unless it compiles."""
+    """Returns a grammar that compiles, or raises a RequestError that names the part at fault."""
     try:
         compiler.load()
     except ValueError as error:
         raise RequestError(f"This model's output cannot be constrained: {error}") from None
     constraint, chat = check.constraint, check.chat
     tools = [tool for tool in chat.tools if chat.named in (None, tool.name)] if chat else []
-    parts: list[tuple[str, str, Json]] = []  # each with its field, and what to call it
+    parts: list[tuple[str, str, Json]] = []  # the field, a name for errors, and the grammar
     if constraint:
         answer = _answer_grammar(compiler, constraint) | {"name": "answer"}
         parts.append((constraint.field, f"`{constraint.field}`", answer))
@@ -67,7 +67,7 @@ def _reply_rules(chat_format: ChatFormat, check: Check, tools: list[Tool]) -> st
         opening, closing = chat_format.thinking
         text = "TEXT"
         if tools and (call := chat_format.calls.opening) and call not in chat_format.tokens:
-            # A call inside the reasoning would be parsed, and no schema would have held it.
+            # A call inside the reasoning would be parsed, with no schema enforced.
             rules.append(f"NO_CALL: TEXT & ~(TEXT {_quoted(call)} TEXT)")
             text = "NO_CALL"
         rules.append(_text_until(chat_format, "thought", closing, text))
@@ -112,7 +112,7 @@ def _arguments_grammar(compiler: GrammarCompiler, tool: Tool, relaxed: bool) -> 
 
 
 def _call_rules(chat_format: ChatFormat, tools: list[Tool], parallel: bool) -> list[str]:
-    """`calls` is what follows the first opening."""
+    """Returns the Lark rules for tool calls. The rule `calls` follows the first opening marker."""
     syntax = chat_format.calls
 
     def head(tool: Tool) -> str:

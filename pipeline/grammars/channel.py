@@ -6,13 +6,13 @@ from contextlib import suppress
 
 import msgspec
 
-HEADER_BYTES = 4  # bytes, for the length of a frame
-HEARTBEAT = b""  # a frame that the broker sends when it has loaded, and while it has jobs
+HEADER_BYTES = 4  # for the length of a frame
+HEARTBEAT = b""  # a frame that the broker sends once it is ready, and while it has jobs
 HEARTBEAT_SECONDS = 0.5
 
 
 class Channel:
-    """Frames over one end of a socket pair. ZeroMQ has threads, so a fork could not use it."""
+    """Length-prefixed frames on a socket. ZeroMQ has threads, so a fork could not use it."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -32,7 +32,7 @@ class Channel:
                 del self.unsent[: self.socket.send(self.unsent)]
 
     def receive(self) -> list[bytes]:
-        """The whole frames that have arrived. Never blocks."""
+        """Returns the whole frames that have arrived, without blocking."""
         unread, frames = self._unread, []
         with suppress(BlockingIOError):
             with suppress(ConnectionError):
@@ -46,7 +46,7 @@ class Channel:
 
 
 def wait(channels: list[Channel], seconds: float | None) -> None:
-    """Until one of them can be read or flushed, or for this long."""
+    """Blocks until a channel can be read or flushed, or for at most `seconds`."""
     poller = select.poll()
     for channel in channels:
         poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.unsent else 0))

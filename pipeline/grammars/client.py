@@ -1,4 +1,4 @@
-"""A stage's connection to its grammar workers. Nothing in it waits for longer than it is told."""
+"""A tokenizer's or an engine's connection to its grammar broker."""
 
 import logging
 import os
@@ -20,18 +20,20 @@ SILENCE_SECONDS, STARTUP_SILENCE_SECONDS = 5.0, 30.0
 
 
 class GrammarClient:
+    """Sends jobs to a broker, and replaces it if it dies or hangs. Only `receive` waits."""
+
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._broker: _Broker | None = None
         self._unanswered: set[str] = set()
 
     def start(self) -> Channel:
-        """Starts the broker, unless it is running. It loads the vocabulary meanwhile."""
+        """Starts the broker unless it is running. It reads the vocabulary in the background."""
         self._broker = self._broker or _Broker(self._model)
         return self._broker.channel
 
     def send(self, job: Job) -> None:
-        """Queues it until `receive`. A request may have one job unanswered."""
+        """Queues a job until `receive`. A request may have only one unanswered job."""
         if not self._unanswered:
             self.receive()  # a broker that ended while idle must not fail this job
         self.start().send(job)
@@ -44,7 +46,7 @@ class GrammarClient:
             self._broker.channel.flush()
 
     def receive(self, seconds: float = 0.0) -> list[Reply]:
-        """Sends what is queued, and waits up to this long for replies."""
+        """Sends the queued jobs, and returns the replies that arrive within `seconds`."""
         if not (broker := self._broker):
             return []
         broker.channel.flush()
@@ -92,7 +94,7 @@ class _Broker:
         if self.channel.closed:
             return "ended"
         now = time.monotonic()
-        # A long gap is the stage's own, and it may not have sent all of a job before it.
+        # A long gap between checks is the client's delay, and a job may have been only partly sent.
         gap, self._counted_at = min(now - self._counted_at, HEARTBEAT_SECONDS), now
         self._silence = self._silence + gap if awaited and not received else 0.0
         self._ready |= received

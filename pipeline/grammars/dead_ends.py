@@ -1,4 +1,4 @@
-"""Finds where llguidance would allow the beginning of a value that nothing can complete."""
+"""Finds schemas for which llguidance would allow a prefix that nothing can complete."""
 
 from collections.abc import Callable
 from functools import cache
@@ -33,7 +33,7 @@ def check_references(schema: Json) -> None:
 
 
 def _required_parts(node: Json) -> list[object]:
-    """The subschemas that every value of this one must satisfy somewhere."""
+    """Returns the subschemas that every value of the node must satisfy somewhere."""
     parts, properties = list(list_at(node, "allOf")), dict_at(node, "properties")
     if node.get("type") == "object":
         parts += [properties.get(key) for key in list_at(node, "required") if isinstance(key, str)]
@@ -43,10 +43,10 @@ def _required_parts(node: Json) -> list[object]:
 
 
 def remove_empty_keys(schema: Json, compiles: Callable[[Json, str], bool]) -> None:
-    """Rewrites, in place and to the same meaning, each object that leaves room for no further key.
+    """Rewrites in place, with the same meaning, each object that allows no further key.
 
-    llguidance would allow the comma before it finds that out. `compiles` tells whether a schema
-    compiles, and something can follow a text.
+    llguidance would allow a comma before it finds that no key can follow. `compiles(schema, text)`
+    returns whether the schema compiles and some token can follow the text.
     """
     nodes = subschemas(schema)
     # Of the whole schema, since a combinator can bring any of them into one object.
@@ -59,7 +59,7 @@ def remove_empty_keys(schema: Json, compiles: Callable[[Json, str], bool]) -> No
 
     @cache
     def listed_names(pattern: str) -> list[str] | None:
-        """All that the pattern matches, if it matches only `names`."""
+        """Returns the names that the pattern matches, or None if it matches any beyond `names`."""
         others = {"patternProperties": {pattern: True}, "additionalProperties": False}
         if not has_no_key({"properties": names} | others):
             return None

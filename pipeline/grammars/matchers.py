@@ -1,4 +1,4 @@
-"""llguidance, set up for a model. Only the grammar workers run it."""
+"""llguidance, set up for a model. Only the broker and its workers import it."""
 
 import json
 from functools import cached_property
@@ -12,14 +12,16 @@ from pipeline.planning.model_info import ModelInfo
 
 
 class GrammarCompiler:
+    """Compiles grammars into matchers over one model's vocabulary."""
+
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self._tokenizer: LLTokenizer | None = None
 
     def load(self) -> LLTokenizer:
-        """Takes a moment the first time.
+        """Returns llguidance's tokenizer, which is built on the first call.
 
-        Raises ValueError if llguidance cannot use the model's, and StartupError if it has changed.
+        Raises ValueError if llguidance cannot use it, and StartupError if its files have changed.
         """
         model = self.model
         if not model.eos_token_ids:
@@ -33,18 +35,18 @@ class GrammarCompiler:
 
     @cached_property
     def text_tokens(self) -> int:
-        """One bit for each token that can begin a text, the lowest first."""
+        """A bitmask of the tokens that can begin free text, with token 0 in the lowest bit."""
         return int.from_bytes(self.compile("start: /(?s:.+)/").compute_bitmask(), "little")
 
     def compile(self, grammar: str) -> LLMatcher:
-        """A bad grammar gives a matcher in its error state."""
+        """Returns a matcher for the grammar. It is in its error state if the grammar is bad."""
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.load(), grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # the first is the dearest, and shows a grammar with no output
+        matcher.compute_bitmask()  # the slowest mask, and it reveals an unsatisfiable grammar
         return matcher
 
     def find_error(self, *grammars: dict[str, Any]) -> str:
-        """Why llguidance cannot hold output to the first, which may refer to the rest, or ""."""
+        """Returns why the first grammar, which may refer to the rest, is unusable, or ""."""
         matcher = self.compile(json.dumps({"grammars": grammars}))
         error = matcher.get_error().replace("NoExtensionBias", "nothing can satisfy it")
         return error or "; ".join(matcher.get_grammar_warnings())

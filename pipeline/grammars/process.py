@@ -1,4 +1,4 @@
-"""The broker's handle on one worker process."""
+"""Forks a grammar worker, and lets the broker pause, measure and kill it."""
 
 import os
 import resource
@@ -26,10 +26,10 @@ _CAUSES: dict[int, str] = {
 
 
 class WorkerProcess:
-    """A fork, so that it shares the broker's vocabulary, which is slow to load and large."""
+    """A forked worker. It shares the broker's vocabulary, which is large and slow to build."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:
-        self.grammar: str | None = None  # the one that it has compiled
+        self.grammar: str | None = None  # the grammar that it has compiled
         self.memory = 0  # in bytes, as of `measure`
         self._exit_code: int | None = None
         self._oom_kills = machine.oom_kills()
@@ -48,7 +48,7 @@ class WorkerProcess:
         return self._exit_code is not None
 
     def exit_cause(self) -> str | None:
-        """For a worker that has closed its channel. None if it was killed from outside."""
+        """Returns why a worker with a closed channel ended, or None if killed from outside."""
         self._reap(0)
         if self._exit_code == -signal.SIGKILL:
             return None if machine.oom_kills() == self._oom_kills else OUT_OF_MEMORY
@@ -64,7 +64,7 @@ class WorkerProcess:
         os.kill(self._pid, signal.SIGCONT)
 
     def kill(self) -> None:
-        """Does not wait. `ended` reaps it."""
+        """Kills the worker without waiting. `ended` reaps it."""
         if not self.ended:
             os.kill(self._pid, signal.SIGKILL)
         self.channel.socket.close()
@@ -77,8 +77,8 @@ class WorkerProcess:
 
 def _run(compiler: GrammarCompiler, connection: socket.socket, address_space: int) -> NoReturn:
     try:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust's last words are no lines for the log
-        # Or another's socket would stay open when its owner ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # keeps Rust's abort messages out of the log
+        # An inherited socket would stay open after its owner has ended.
         os.closerange(3, connection.fileno())
         os.closerange(connection.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
         _, hard = resource.getrlimit(resource.RLIMIT_AS)

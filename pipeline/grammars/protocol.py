@@ -1,4 +1,4 @@
-"""The messages between a stage, its broker and the workers, and the socket that carries them."""
+"""The messages between a client, its broker and the workers."""
 
 from msgspec.msgpack import Decoder
 
@@ -7,7 +7,7 @@ from pipeline.messages.tokenize import Chat, Constraint
 
 
 class Check(Message):
-    """Asks for the grammar of a reply. The answer is Checked."""
+    """Asks for a reply's grammar to be built and compiled. The answer is Checked."""
 
     id: str
     tenant: str
@@ -18,7 +18,7 @@ class Check(Message):
 
     @property
     def relaxes_schemas(self) -> bool:
-        """Whether tools that are not strict are held to as much of their schemas as can be."""
+        """Whether tools that are not strict get as much of their schemas enforced as possible."""
         chat = self.chat
         if self.only_strict_schemas or not (chat and chat.must_call):
             return False
@@ -49,18 +49,22 @@ class Close(Message):
 
 
 class Checked(Message):
+    """A grammar that is known to compile."""
+
     id: str
     grammar: str
 
 
 class Mask(Message):
+    """The tokens that the grammar allows next."""
+
     id: str
     bits: bytes  # one for each token, the lowest first
     cpu_seconds: float
 
 
 class Invalid(Message):
-    """The worker found a fault in the constraint."""
+    """The request's constraint is invalid or unsupported."""
 
     id: str
     message: str
@@ -68,7 +72,7 @@ class Invalid(Message):
 
 
 class OverLimit(Message):
-    """The job ended its worker."""
+    """The job ended its worker, such as by exceeding a limit on time or memory."""
 
     id: str
     cause: str  # completes "The schema or grammar ..."

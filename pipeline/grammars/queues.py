@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pipeline.grammars.process import WorkerProcess
 from pipeline.grammars.protocol import Job
 
-# Of one tenant's tasks in a queue, this many may hold a process. The rest wait for one.
+# At most this many of one tenant's tasks in a queue have a process. The rest wait.
 MAX_STARTED = 256
 # Tasks that have run for this long go in order of arrival, so that few hold much memory at once.
 LONG_SECONDS = 0.25
@@ -15,7 +15,7 @@ CREDIT_SECONDS, MAX_CREDIT_SECONDS = 0.002, 0.1
 
 @dataclass(eq=False)
 class Task:
-    """What one worker does: a Check, or the masks of all a tenant's requests with one grammar."""
+    """One worker's jobs: a Check, or the masks of a tenant's requests that share a grammar."""
 
     tenant: str
     grammar: str | None
@@ -24,9 +24,9 @@ class Task:
     unsent: list[Job] = field(default_factory=list)
     sent: deque[Job] = field(default_factory=deque)  # the worker is on the first
     arrived: float = 0.0  # when it was last idle
-    seconds: float = 0.0  # that it has run since then
-    unmeasured_seconds: float = 0.0  # that it has run since its memory was read
-    slow: bool = True  # its last jobs were, or it has yet to compile
+    seconds: float = 0.0  # run time since then
+    unmeasured_seconds: float = 0.0  # run time since its memory was last measured
+    slow: bool = True  # whether its last jobs were slow, or it has yet to compile
     credit: float = 0.0  # seconds, earned by quick jobs, so that a stream goes before new tasks
 
     @property
@@ -40,12 +40,12 @@ class Task:
 
 
 class RunQueue:
-    """Runs one task at a time, for a time slice. Tenants take turns."""
+    """Runs one task at a time, for a time slice, round-robin among the tenants."""
 
     def __init__(self, slice_seconds: float) -> None:
         self.slice_seconds = slice_seconds
         self.running: Task | None = None
-        self.slice_start = 0.0  # when its slice began
+        self.slice_start = 0.0  # of the running task
         self._waiting: dict[str, list[Task]] = {}  # the first tenant has the next turn
 
     def add(self, task: Task) -> None:
@@ -60,7 +60,7 @@ class RunQueue:
                 del self._waiting[task.tenant]
 
     def pop(self) -> Task | None:
-        """The next tenant's task that has run least, so that a small one passes slow ones."""
+        """Returns the next tenant's task that has run least, so that short tasks go first."""
         if not self._waiting:
             return None
         tenant = next(iter(self._waiting))

@@ -1,4 +1,4 @@
-"""Holds a tool that is not strict to as much of its schema as llguidance can enforce."""
+"""Enforces as much of a non-strict tool's schema as llguidance can."""
 
 import json
 from functools import cache
@@ -16,14 +16,14 @@ from pipeline.grammars.subschemas import (
     subschemas,
 )
 
-# Without one of these, a key that the schema allows could count as an additional one.
+# If one of these is dropped, a key that the schema allows could count as an additional key.
 DECLARE_KEYS = {"patternProperties", "then", "else", "dependencies", "dependentSchemas"}
-# llguidance takes each of these alone, and not in every combination.
+# llguidance accepts each of these alone, but not in every combination.
 UNSAFE_IN_COMBINATION = ("minProperties", "maxProperties", "patternProperties")
 
 
 def relax(compiler: GrammarCompiler, schema: Json) -> Json:
-    """The grammar of the schema, which loses more and more, in place, until it compiles."""
+    """Returns the schema's grammar, after dropping keywords in place until it compiles."""
     for drop in (None, _drop_unsupported, _drop_combinations, _drop_properties):
         if drop:
             drop(compiler, schema)

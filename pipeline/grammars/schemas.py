@@ -1,4 +1,4 @@
-"""From a JSON schema to llguidance's grammar. Whatever that allows, the schema allows too."""
+"""Converts a JSON schema to an llguidance grammar that allows only values valid in the schema."""
 
 import json
 import re
@@ -15,8 +15,8 @@ JSON_OPTIONS = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": False,
 }
-# Even so, an additional key may be "\u0061", and escape what the schema says of "a". Only this
-# prevents that, but a string then cannot have the rarer control characters.
+# Even so, an additional key may be "\u0061", and evade what the schema says of "a". Only this
+# option prevents that, but a string then cannot have the rarer control characters.
 NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 RARE_CONTROL_CHARACTER = re.compile(r"\\(u00|x)(0|1|7[fF])|\x7f")  # in a schema's JSON
 ADDITIONAL_KEY_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties"}
@@ -25,7 +25,7 @@ MAX_EXACT_INTEGER = 2**53  # llguidance holds numbers as floats
 
 
 def json_grammar(compiler: GrammarCompiler, schema: Json) -> Json:
-    """Raises ValueError for some faults. llguidance finds the rest when it compiles the result."""
+    """Returns the grammar. Some faults raise ValueError, and the rest show when it is compiled."""
     schema = keep_integers_exact(json.loads(json.dumps(schema)))
     check_references(schema)
     check_key_counts(schema)
@@ -46,7 +46,7 @@ def _has_two_kinds_of_key(node: Json) -> bool:
 
 
 def _compiles(compiler: GrammarCompiler, schema: Json, prefix: str) -> bool:
-    """Whether the schema compiles, and some token can follow this text."""
+    """Returns whether the schema compiles, and some token can follow the prefix."""
     matcher = compiler.compile(json.dumps({"grammars": [_with_options(schema)]}))
     matcher.consume_tokens(compiler.load().tokenize_str(prefix))
     matcher.compute_bitmask()
@@ -54,7 +54,7 @@ def _compiles(compiler: GrammarCompiler, schema: Json, prefix: str) -> bool:
 
 
 def keep_integers_exact(schema: Json) -> Json:
-    """Raises ValueError if it asks for an integer that llguidance would round."""
+    """Clamps bounds to 2^53 in place. Raises ValueError for an integer that would be rounded."""
     for node in subschemas(schema):
         for key, sign in BOUNDS.items():
             if isinstance(node.get(key), int) and node[key] * sign > MAX_EXACT_INTEGER:
@@ -79,7 +79,7 @@ def check_key_counts(schema: Json) -> None:
 
 
 def close_objects(schema: Json) -> Json:
-    """To the keys that they declare. A small model would invent more for ever."""
+    """Limits objects to their declared keys, in place. A small model would invent keys forever."""
     nodes = subschemas(schema)
     if not any(map(_combines, nodes)):
         for node in nodes:
@@ -92,6 +92,6 @@ def close_objects(schema: Json) -> Json:
 
 
 def _combines(node: Json) -> bool:
-    """Whether one object can be described in several places, so that none has all its keys."""
+    """Returns whether an object may be described in several places, so none has all its keys."""
     beside_properties = {"anyOf", "$ref"} if node.keys() & {"properties", "required"} else set()
     return not ({"allOf", "oneOf"} | beside_properties).isdisjoint(node)

@@ -1,4 +1,4 @@
-"""Finds the parts of a JSON schema, which may be malformed."""
+"""Walks a JSON schema, which may be malformed, and resolves its references."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,17 +21,17 @@ def type_of(value: str) -> str:
 
 
 def list_at(node: Json, key: str) -> list[Any]:
-    """The keyword's value if that is a list, or else an empty one."""
+    """Returns the keyword's value if it is a list, or else an empty list."""
     return value if isinstance(value := node.get(key), list) else []
 
 
 def dict_at(node: Json, key: str) -> Json:
-    """The keyword's value if that is an object, or else an empty one."""
+    """Returns the keyword's value if it is an object, or else an empty dict."""
     return value if isinstance(value := node.get(key), dict) else {}
 
 
 class References:
-    """Resolves those within one schema."""
+    """Resolves `$ref` within one schema, by JSON pointer, `$anchor` or `$id`."""
 
     def __init__(self, root: Json) -> None:
         self._root = root
@@ -42,7 +42,7 @@ class References:
                     self._by_name[prefix + name] = node
 
     def target(self, node: Json) -> object:
-        """What the node's `$ref` refers to, or None."""
+        """Returns what the node's `$ref` refers to, or None."""
         if not isinstance(reference := node.get("$ref"), str):
             return None
         if reference in self._by_name:
@@ -60,7 +60,7 @@ class References:
 
 
 def subschemas(root: Json) -> list[Json]:
-    """The schema, those within it, and those that they refer to, once each."""
+    """Returns the schema, its subschemas, and the schemas that they refer to, once each."""
     references, found, pending = References(root), {}, list[object]([root])
     while pending:
         if id(start := pending.pop()) not in found:

@@ -1,4 +1,4 @@
-"""What a worker process does: it builds grammars and computes masks."""
+"""A grammar worker's jobs: building grammars and computing token masks."""
 
 import time
 from functools import lru_cache
@@ -12,6 +12,8 @@ from pipeline.grammars.protocol import Advance, Check, Checked, Failed, Invalid,
 
 
 class Worker:
+    """Keeps a matcher for each open request, and caches the last compiled grammar."""
+
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
         self._compile = lru_cache(maxsize=1)(compiler.compile)

@@ -1,4 +1,4 @@
-"""How a model writes tool calls and reasoning, as far as its chat template shows."""
+"""A model's format for tool calls and reasoning, detected from its chat template."""
 
 import re
 from typing import Literal
@@ -11,9 +11,9 @@ Family = Literal[
 ]
 
 GEMMA_QUOTE = '<|"|>'
-GEMMA_RESULT = "<|tool_response>"  # the model's turn ends with this when it has called
+GEMMA_RESULT = "<|tool_response>"  # the model's turn ends with this after a tool call
 LLAMA_CALL = "<|python_tag|>"  # may come before a call, and has no text
-# Where one of these is a token of its own, only that token counts, and not text that spells it.
+# If a marker is in the vocabulary, only its token counts as the marker, and not the same text.
 MARKERS = (
     *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"),
     *("<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", GEMMA_QUOTE, GEMMA_RESULT),
@@ -23,7 +23,7 @@ MARKERS = (
 
 
 class CallSyntax(Struct, frozen=True):
-    """opening, then before_name NAME before_arguments ARGUMENTS after, then closing."""
+    """The text of a call: opening, before_name, NAME, before_arguments, ARGS, after, closing."""
 
     opening: str
     before_name: str = '{"name": "'
@@ -34,7 +34,7 @@ class CallSyntax(Struct, frozen=True):
     listed: bool = False  # one opening, and then the calls in a JSON list
 
     def head(self, name: str) -> str:
-        """A call from after its opening up to its arguments."""
+        """Returns the text between a call's opening and its arguments."""
         return self.before_name + name + self.before_arguments
 
 
@@ -47,21 +47,23 @@ SYNTAX: dict[Family, CallSyntax] = {
     "mistral": CallSyntax("[TOOL_CALLS]", "", "[ARGS]", ""),
     "mistral-list": CallSyntax("[TOOL_CALLS]", separator=", ", listed=True),
     "hermes": _HERMES,
-    # These two also have a tag for each argument, which a grammar replaces by one JSON object.
+    # These two also have a tag for each argument. Under a grammar they write one JSON object.
     "qwen-xml": CallSyntax(
         "<tool_call>", "\n<function=", ">\n", "\n</function>\n", "</tool_call>", "\n"
     ),
     "glm": CallSyntax("<tool_call>", "", "\n", "\n", "</tool_call>", "\n"),
-    # With a newline to choose in place of the end, a small model goes on calling.
+    # No separator: given a newline as an alternative to EOS, a small model never stops calling.
     "generic": replace(_HERMES, separator=""),
 }
 _THINKING = [("<|channel>thought", "<channel|>"), ("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 
 
 class ChatFormat(Struct, frozen=True):
+    """How a model writes tool calls and reasoning."""
+
     family: Family = "generic"
-    thinking: tuple[str, str] | None = None  # what opens and closes it
-    tokens: dict[str, int] = {}  # the markers that are tokens
+    thinking: tuple[str, str] | None = None  # the markers that open and close the reasoning
+    tokens: dict[str, int] = {}  # the ids of the markers that are single tokens
 
     @property
     def calls(self) -> CallSyntax:
@@ -72,7 +74,7 @@ class ChatFormat(Struct, frozen=True):
         return "\n\n" if self.thinking and self.thinking[1] == "</think>" else ""
 
     def split(self, text: str) -> list[str | int]:
-        """Into plain text and the ids of markers."""
+        """Splits the text into plain text and the ids of marker tokens."""
         pattern = "|".join(map(re.escape, self.tokens)) or "(?!)"
         return [self.tokens.get(part, part) for part in re.split(f"({pattern})", text) if part]
 
@@ -87,7 +89,7 @@ def detect_chat_format(template: str | None, added_tokens: dict[str, int]) -> Ch
 
 
 def _family(source: str) -> Family:
-    """A template that has a format of some other kind gets the generic one too."""
+    """Returns the template's tool call format, or "generic" if it has none that is known."""
     if not re.search(r"\btools\b", source):
         return "generic"
     if "<|tool_call>" in source:

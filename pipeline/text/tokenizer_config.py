@@ -1,4 +1,4 @@
-"""tokenizer_config.json and the chat templates, read as transformers reads them."""
+"""Reads tokenizer_config.json and the chat templates, as transformers does."""
 
 import os
 from pathlib import Path
@@ -12,13 +12,13 @@ from pipeline.errors import StartupError
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "tokenizer_config.json", dict[str, Any], optional=True)
-    if "added_tokens_decoder" not in config:  # the older layout, where a second file wins
+    if "added_tokens_decoder" not in config:  # the older layout, where a second file overrides it
         config |= read_json(folder / "special_tokens_map.json", dict[str, Any], optional=True)
     return config
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:
-    """The named tokens, such as bos_token, that a chat template can use."""
+    """Returns the named tokens, such as bos_token, that a chat template can use."""
     named = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in read_tokenizer_config(folder).items()
@@ -28,10 +28,10 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
 
 
 def read_chat_template(folder: Path, override: str | None) -> str | None:
-    """The template for chats: the one that --chat-template gives, or the model's default."""
+    """Returns the template that --chat-template gives, or else the model's default."""
     if override is None:
         return _read_named_templates(folder).get("default")
-    if os.path.isfile(override):  # unlike Path's, it allows text too long to be a name
+    if os.path.isfile(override):  # Path.is_file raises for text too long to be a file name
         return read_text(Path(override))
     if "{{" in override or "{%" in override:
         return override
@@ -39,7 +39,7 @@ def read_chat_template(folder: Path, override: str | None) -> str | None:
 
 
 def read_tool_template(folder: Path, override: str | None) -> str | None:
-    """The template named tool_use, which transformers picks for a chat that has tools."""
+    """Returns the template named tool_use, which transformers picks for a chat with tools."""
     return _read_named_templates(folder).get("tool_use") if override is None else None
 
 
@@ -53,7 +53,7 @@ class _HasTemplates(Struct):
 
 
 def _read_named_templates(folder: Path) -> dict[str, str]:
-    """The templates by name. Jinja files win over the config, and that over a processor's file."""
+    """Returns the templates by name. Jinja files override the config, then chat_template.json."""
     named: dict[str, str] = {}
     for name in ("chat_template.json", "tokenizer_config.json"):
         match read_json(folder / name, _HasTemplates, optional=True).chat_template:

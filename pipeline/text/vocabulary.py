@@ -1,4 +1,8 @@
-"""The bytes that each token stands for, from tokenizer.json."""
+"""Reads each token's bytes from tokenizer.json.
+
+llguidance's `decode_bytes` could do this, but takes three times as long, and every start and
+restart of a detokenizer would wait for it.
+"""
 
 import re
 from collections.abc import Collection
@@ -19,11 +23,14 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary(NamedTuple):
+    """The bytes of every token."""
+
     pieces: list[bytes]  # by id; empty for a special token, and for an id that has no token
     adds_prefix_space: bool  # before a text, as SentencePiece does
-    names: dict[int, bytes]  # of the special tokens
+    names: dict[int, bytes]  # of the special tokens, by id
 
     def spelling(self, token: int) -> bytes:
+        """Returns the token's bytes, or its name if it is a special token."""
         return self.pieces[token] or self.names.get(token, b"")
 
 
@@ -50,7 +57,7 @@ class _TokenizerFile(Struct):
 
 
 def find_tokens(folder: Path, texts: Collection[str]) -> dict[str, int]:
-    """The added tokens, and any others that have these texts."""
+    """Returns the ids of all added tokens, and of any other tokens among `texts`."""
     file = read_json(folder / "tokenizer.json", _TokenizerFile)
     ids = file.ids()
     wanted = [*texts, *(added.content for added in file.added_tokens)]

@@ -1,3 +1,5 @@
+"""The tokenizer process's entry point."""
+
 from typing import Any
 
 from pipeline.ipc.stage import SUPERVISOR, ProcessArgs, run_child, serve

@@ -1,4 +1,4 @@
-"""Has the grammar workers build and check each request's grammar."""
+"""Sends each request's constraint to the grammar workers, which build and check its grammar."""
 
 from collections.abc import Iterator
 
@@ -12,12 +12,14 @@ from pipeline.planning.model_info import ModelInfo
 
 
 class GrammarChecks:
+    """The tokenized requests that are waiting for their grammar."""
+
     def __init__(self, model: ModelInfo) -> None:
         self._client = GrammarClient(model)
         self.pending: dict[str, tuple[Check, Tokenized]] = {}
 
     def start(self, job: Tokenize, result: Tokenized) -> bool:
-        """Returns False if the request needs no grammar."""
+        """Begins building the request's grammar. Returns False if it needs none."""
         chat = job.prompts if isinstance(job.prompts, Chat) else None
         if not (job.constraint or (chat and chat.holds_calls)):
             return False
@@ -30,7 +32,7 @@ class GrammarChecks:
             self._client.close(id)
 
     def finished(self, seconds: float) -> Iterator[Tokenized | Refused]:
-        """The answers that come within this time."""
+        """Yields the result of each request whose check ends within `seconds`."""
         for reply in self._client.receive(seconds):
             if outcome := self._handle_reply(reply):
                 self.cancel(reply.id)

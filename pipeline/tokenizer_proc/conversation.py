@@ -1,6 +1,6 @@
 """Rewrites a chat so that its template renders every part of it, once and in order.
 
-Each step applies only where probing showed that the template would drop, move or refuse a part.
+Each rewrite applies only if probing showed that the template would drop, move or refuse a part.
 """
 
 import re
@@ -12,16 +12,17 @@ from pipeline.text.chat_format import CallSyntax
 from pipeline.tokenizer_proc.encoder import secret_digits
 from pipeline.tokenizer_proc.probing import TemplateSupport, as_parts
 
-# Stands for no text while the template runs, for those that refuse an empty message.
+# Replaces empty content during rendering, for templates that refuse an empty message.
 EMPTY_MARKER = secret_digits()
-# Before a call's name, with the number of the text that belongs before the call.
+# Precedes a call's name during rendering, with the index of the text to put before the call.
 TEXT_MARKER = secret_digits()
 
 
 def normalize_turns(messages: list[Json], support: TemplateSupport, reply: bool) -> list[Json]:
-    """The messages in an order of roles that the template takes. `reply` opens a turn after them.
+    """Returns the messages with a sequence of roles that the template accepts.
 
-    Neighbours of one role are joined, and a turn that the template insists on is added empty.
+    Adjacent messages of one role are merged, and a turn that the template requires is added empty.
+    `reply` says whether a generation prompt will follow.
     """
     messages = _merge_adjacent(_place_system_messages(messages, support), support)
     no_user = not support.no_user and all(each["role"] != "user" for each in messages)
@@ -53,7 +54,7 @@ def _count_leading_system(messages: list[Json]) -> int:
 
 
 def _place_system_messages(messages: list[Json], support: TemplateSupport) -> list[Json]:
-    """Those at the start become one, and later ones the user's, where they stand."""
+    """Merges leading system messages, and makes later ones user messages, where needed."""
     count = _count_leading_system(messages)
     for index, message in enumerate(messages):
         if is_system(message) and index >= count and not support.later_system:
@@ -66,7 +67,7 @@ def _place_system_messages(messages: list[Json], support: TemplateSupport) -> li
 
 
 def _keep_system_message(turns: list[Json], support: TemplateSupport) -> None:
-    """Moves it into a user's message: the first, or the last if the template puts it there."""
+    """Moves a system message that the template would drop into the first or last user message."""
     kept = support.system_unless_user_is_last or turns[-1]["role"] == "user"
     if not is_system(turns[0]) or (support.system and kept):
         return
@@ -102,11 +103,11 @@ def _join_paragraphs(texts: list[str]) -> str:
 
 
 class ContentAdapter:
-    """Puts each turn's content in the form that the template takes, and undoes it in the prompt."""
+    """Puts each turn's content in a form that the template accepts, and restores it afterwards."""
 
     def __init__(self, turns: list[Json], support: TemplateSupport, calls: CallSyntax) -> None:
         self._support, self._calls = support, calls
-        self._texts: list[str] = []  # that the template would lose, each from before a call
+        self._texts: list[str] = []  # the texts beside calls, which the template would drop
         self.turns = turns
         if not support.text_with_calls and support.calls:
             self.turns = [each for turn in turns for each in self._without_text(turn)]
@@ -119,7 +120,7 @@ class ContentAdapter:
                 turn["index"] = index
         if support.reasoning_in_parts:
             for turn in reversed(self.turns):
-                if turn["role"] == "user":  # earlier reasoning is left out, as others do
+                if turn["role"] == "user":  # other templates also drop earlier turns' reasoning
                     break
                 if turn.get("reasoning_content"):
                     turn.update(as_parts(turn, reasoning=True))
@@ -127,7 +128,7 @@ class ContentAdapter:
             self.turns = list(map(as_parts, self.turns))
 
     def restore(self, rendered: str) -> str:
-        """The prompt without the markers, and with each text before the opening of its call."""
+        """Returns the prompt without markers, and with each removed text back before its call."""
         if self._texts:
             texts = dict(enumerate(self._texts))
             pieces = re.split(f"{TEXT_MARKER}([0-9]{{8}})", rendered)
@@ -146,7 +147,7 @@ class ContentAdapter:
                 function["name"] = f"{TEXT_MARKER}{len(self._texts):08}{function['name']}"
                 gap = "\n" if self._calls.separator == "\n" else ""
                 self._texts.append(turn["content"] + gap)
-            else:  # a call is a whole reply, so the text is a reply of its own
+            else:  # a call is a whole reply, so the text becomes a separate message
                 yield {key: value for key, value in turn.items() if key != "tool_calls"}
                 turn.pop("reasoning_content", None)
             turn["content"] = ""

@@ -1,9 +1,8 @@
-"""Text to ids. In a chat, control tokens come from the template alone.
+"""Encodes text, so that in a chat only the template can produce control tokens.
 
-`shield` swaps the control tokens in a user's text for secret stand-ins before the template runs.
-`encode_chat` then gives the template's own control tokens secret aliases, puts the user's text
-back, and encodes with a tokenizer that knows the aliases and not the real names. So the text is
-split in one pass, as usual.
+`escape` replaces the control tokens in a client's text with secret placeholders before rendering.
+`encode_chat` then gives the template's control tokens secret aliases, restores the client's text,
+and encodes with a tokenizer that knows only the aliases. So the text is still split in one pass.
 """
 
 import re
@@ -18,14 +17,14 @@ from tokenizers import AddedToken, Tokenizer
 from pipeline.errors import context_overflow
 from pipeline.telemetry.spans import recorder
 
-# Ordinary text has fewer characters than this in a token.
+# Ordinary text has fewer characters than this per token.
 CHARACTERS_PER_TOKEN = 8
-# More tokens than cutting a text can add, by splitting its last word differently.
+# More tokens than truncating a text can add, by splitting its last word differently.
 TRUNCATION_SLACK = 256
 
 
 class Encoder:
-    """Threads can share one. It encodes in batches of one, since only those release the GIL."""
+    """A thread-safe encoder. It uses batches of one, since only batch calls release the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Collection[str], template_text: str) -> None:
         """The control tokens are the special ones, `markers`, and tags in `template_text`."""
@@ -39,10 +38,10 @@ class Encoder:
             or token.content in markers
             or (_is_tag(token.content) and token.content in template_text)
         }
-        # The aliases have a secret of their own, since a template could give a stand-in away.
+        # The aliases have a separate secret, since a template could leak a placeholder.
         secret, alias_secret = secret_digits(), secret_digits()
         placeholders = {text: f"{secret}{id:08}" for text, id in controls.items()}
-        self._empty_placeholder = f"{secret}{'9' * 8}"  # the stand-in for no text
+        self._empty_placeholder = f"{secret}{'9' * 8}"  # decodes to no text
         aliases = {text: f"{alias_secret}{id:08}" for text, id in controls.items()}
         self._swaps = aliases | {value: text for text, value in placeholders.items()}
 
@@ -66,17 +65,17 @@ class Encoder:
         self._replaceable = re.compile(f"{self._placeholder.pattern}|{self._control.pattern}")
 
     def encode_prompt(self, text: str, limit: int, add_special_tokens: bool) -> list[int]:
-        """A raw prompt is its author's to format: control tokens count, and BOS is added."""
+        """Returns the ids of a raw prompt, in which the client may write control tokens."""
         self.check_size(len(text), limit, "prompt")
         return _encode(self._tokenizer, text, limit, "prompt", add_special_tokens)
 
     def encode_text(self, text: str, limit: int) -> list[int]:
-        """The ids of a user's text, with no control tokens."""
+        """Returns the ids of a client's text, with no control tokens."""
         self.check_size(len(text), limit)
         return self.encode_chat(self.escape(text), limit)
 
     def encode_chat(self, rendered: str, limit: int) -> list[int]:
-        """The ids of what a template made of shielded messages. It writes its own BOS."""
+        """Returns the ids of escaped, rendered messages. The template writes any BOS."""
         if not self._placeholder.search(rendered):
             return _encode(self._tokenizer, rendered, limit, "messages")
         text = self._replaceable.sub(lambda match: self._swaps.get(match[0], ""), rendered)
@@ -84,7 +83,7 @@ class Encoder:
         return [self._real_ids.get(id, id) for id in ids]
 
     def truncate(self, text: str, tokens: int) -> tuple[str, str]:
-        """As much of a user's text as has this many tokens, and for an error, how many it has."""
+        """Returns the text's first `tokens` tokens as text, and its token count for an error."""
         for prefix in _prefixes(text[: _max_characters(tokens)], tokens):
             [encoding] = self._aliased.encode_batch([prefix], add_special_tokens=False)
             if len(encoding) >= tokens + TRUNCATION_SLACK:
@@ -94,7 +93,7 @@ class Encoder:
         return kept, str(count) if len(prefix) == len(text) else f"over {count - TRUNCATION_SLACK}"
 
     def decode(self, ids: list[int]) -> str:
-        """The text of these ids. One past the vocabulary has none."""
+        """Returns the text of the ids. An id beyond the vocabulary has none."""
         return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
 
     def check_size(self, size: int, limit: int, param: str = "messages") -> None:
@@ -103,9 +102,9 @@ class Encoder:
             raise context_overflow(limit, f"the prompt is too long: {size} bytes or more", param)
 
     def escape(self, value: Any, names: bool = False) -> Any:
-        """A copy of a JSON value, with stand-ins for the control tokens in its strings.
+        """Returns a copy of a JSON value, with placeholders for the control tokens in its strings.
 
-        With `names`, its keys are shielded as names.
+        With `names`, its keys go through `escape_name`.
         """
         if isinstance(value, str):
             return self._escape_text(value)
@@ -117,7 +116,7 @@ class Encoder:
         return value
 
     def escape_name(self, name: str) -> str:
-        """Shields a name that a template may put in angle brackets, as in <parameter=NAME>."""
+        """Escapes a name that a template may put in angle brackets, as in <parameter=NAME>."""
         name = self._escape_text(name)
         if self._control.match(f"<{name}"):
             name = self._empty_placeholder + name
@@ -125,14 +124,14 @@ class Encoder:
 
 
 def secret_digits() -> str:
-    """A marker that no client can guess. No template filter or normalizer changes digits."""
+    """Returns an unguessable marker, in digits, which no template filter or normalizer changes."""
     return str(10**30 + secrets.randbits(96))
 
 
 def _encode(
     tokenizer: Tokenizer, text: str, limit: int, param: str, add_special_tokens: bool = False
 ) -> list[int]:
-    """Tries a huge text's beginning first, so the work is bounded by the context's length."""
+    """Returns the ids. Prefixes of a huge text go first, so the context length bounds the work."""
     if len(text) > (most := _max_characters(limit)):
         detail = f"the prompt is too long: {len(text)} characters, where the limit is {most}"
         raise context_overflow(limit, detail, param)
@@ -149,12 +148,12 @@ def _encode(
 
 
 def _max_characters(tokens: int) -> int:
-    """Far above any real text. Only runs such as spaces reach it, and those are slow to encode."""
+    """Returns a limit that only slow-to-encode runs, such as of spaces, ever reach."""
     return 2**20 + 2 * CHARACTERS_PER_TOKEN * tokens
 
 
 def _prefixes(text: str, tokens: int) -> Iterator[str]:
-    """Longer and longer beginnings of a text, from one that should have this many tokens to all."""
+    """Yields ever longer prefixes, from one that should have `tokens` tokens to the whole text."""
     size = CHARACTERS_PER_TOKEN * (tokens + TRUNCATION_SLACK)
     while size < len(text):
         yield text[:size]
@@ -163,12 +162,12 @@ def _prefixes(text: str, tokens: int) -> Iterator[str]:
 
 
 def _is_tag(token: str) -> bool:
-    """Whether it can mark structure. Added tokens also include words and runs of whitespace."""
+    """Returns whether an added token can mark structure, unlike a word or a run of whitespace."""
     return bool(re.search(r"[^\W_]", token) and re.search(r"[^\w\s▁]", token))
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of these, as a trie: `re` would try thousands one by one."""
+    """Returns a regex for the longest match, as a trie: `re` would try thousands one by one."""
     branches = [
         re.escape(first) + _any_of(text[1:] for text in group) if first else ""
         for first, group in groupby(sorted(texts, reverse=True), lambda text: text[:1])

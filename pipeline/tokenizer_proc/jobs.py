@@ -1,6 +1,6 @@
-"""What there is to do for each kind of request, in steps between which others get a turn."""
+"""The work for each kind of Tokenize request, as a generator that yields to other requests."""
 
-from collections.abc import Generator
+from collections.abc import Iterator
 
 import msgspec
 
@@ -11,11 +11,9 @@ from pipeline.tokenizer_proc.questions import encode_questions
 
 IDS_PER_STEP = 8192
 
-Steps = Generator[None, None, None]
 
-
-def run_job(builder: PromptBuilder, job: Tokenize, result: Tokenized) -> Steps:
-    """Fills in `done`, except for its grammar, or raises RequestError."""
+def run_job(builder: PromptBuilder, job: Tokenize, result: Tokenized) -> Iterator[None]:
+    """Fills in `result`, except for its grammar, or raises RequestError."""
     encoder, limit = builder.encoder, job.max_model_len
     match job.prompts:
         case Chat():
@@ -35,8 +33,8 @@ def run_job(builder: PromptBuilder, job: Tokenize, result: Tokenized) -> Steps:
             result.text = encoder.decode(ids)
 
 
-def _check_text_size(builder: PromptBuilder, ids: list[int]) -> Steps:
-    """The pieces give only the size, since a character can span two of them."""
+def _check_text_size(builder: PromptBuilder, ids: list[int]) -> Iterator[None]:
+    """Refuses too long a text. It cannot be joined from slices, since a character can span two."""
     size = 0
     for start in range(0, len(ids), IDS_PER_STEP):
         size += len(msgspec.json.encode(builder.encoder.decode(ids[start : start + IDS_PER_STEP])))

@@ -14,7 +14,7 @@ from pipeline.text.tokenizer_config import read_tokenizer_config
 
 
 def load_tokenizer(folder: Path, special_tokens: dict[str, str]) -> Tokenizer:
-    """The folder's tokenizer, with no truncation or padding."""
+    """Returns the folder's tokenizer, with no truncation or padding."""
     source = read_text(path := folder / "tokenizer.json")
     try:
         tokenizer = Tokenizer.from_str(source)

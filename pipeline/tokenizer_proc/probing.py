@@ -1,4 +1,4 @@
-"""Finds which shapes of chat a template renders rightly, by rendering a small one of each."""
+"""Detects which kinds of chat a template renders correctly, by rendering a small one of each."""
 
 import re
 
@@ -10,9 +10,9 @@ from pipeline.tokenizer_proc.template import ChatTemplate
 
 
 class TemplateSupport(Struct, frozen=True, kw_only=True):
-    """What a template takes as it is. `conversation` rewrites whatever else a chat has."""
+    """What a template handles correctly. conversation.py and tool_history.py rewrite the rest."""
 
-    developer: bool = False  # the role, as other than a name for `system`
+    developer: bool = False  # the `developer` role, as distinct from `system`
     system: bool = True  # one system message, first
     system_unless_user_is_last: bool = True
     several_systems: bool = True  # at the start
@@ -28,24 +28,24 @@ class TemplateSupport(Struct, frozen=True, kw_only=True):
     tools: bool = True
     full_schemas: bool = True  # $ref and anyOf
     calls: bool = True  # and their results
-    long_ids: bool = True
-    loose_arguments: bool = True  # that are no JSON object
+    long_ids: bool = True  # call ids of any length
+    loose_arguments: bool = True  # arguments that are not a JSON object
     parallel_calls: bool = True
     text_with_calls: bool = True
     unanswered_calls: bool = True
-    stray_results: bool = True  # that follow no call
+    stray_results: bool = True  # tool results that follow no call
     user_after_result: bool = True
-    text_in_parts: bool = False  # it takes content only as a list, as some for images do
+    text_in_parts: bool = False  # it takes content only as a list, as some multimodal ones do
     reasoning_in_parts: bool = False  # it shows reasoning only as a part of the content
-    sample: str = ""  # all that it wrote for the probes
+    sample: str = ""  # everything that it rendered for the probes
 
 
 def probe(template: ChatTemplate, with_tools: bool) -> TemplateSupport:
-    """What the template supports in chats that declare tools, or in those that do not."""
+    """Returns what the template supports, in chats with tools or in chats without."""
     probes = _Probes(template, [_tool({"type": "string"})] if with_tools else None)
     render, keeps = probes.render, probes.keeps
     probes.text_in_parts = not keeps("u")
-    if not keeps("u"):  # it needs something that no probe has, such as a variable
+    if not keeps("u"):  # the template needs something that no probe has, such as a variable
         return TemplateSupport()
     developer = bool(re.search("""['"]developer['"]""", template.source)) and keeps("du")
     later = ["uasu", "usu", "suaus", *(["uadu"] if developer else [])]
@@ -80,7 +80,7 @@ def probe(template: ChatTemplate, with_tools: bool) -> TemplateSupport:
 
 
 def as_parts(message: Json, reasoning: bool = False) -> Json:
-    """The message with its content as a list of parts, which may begin with its reasoning."""
+    """Returns the message with a list of parts as its content, led by its reasoning if asked."""
     if isinstance(message["content"], list):
         return message
     parts = [{"type": "thinking", "thinking": message["reasoning_content"]}] if reasoning else []
@@ -98,7 +98,7 @@ def _tool(parameter: Json, **more: Json) -> Json:
 
 
 def _chat(roles: str) -> list[Json]:
-    """A message for each letter, whose text is `qzNx` for its place N.
+    """Returns a message for each letter. The text of message N is `qzNx`.
 
     The letters are s(ystem), d(eveloper), u(ser), a(ssistant) and r(esult), and for the assistant's
     calls c (one), p (two in parallel) and t (one, with text).
@@ -126,7 +126,7 @@ class _Probes:
         self.text_in_parts = False
 
     def render(self, messages: list[Json], reply: bool = True, tool: Json | None = None) -> str:
-        """The prompt, or nothing if the template refuses the chat."""
+        """Returns the prompt, or "" if the template refuses the chat. Keeps it in `rendered`."""
         if self.text_in_parts:
             messages = list(map(as_parts, messages))
         try:
@@ -137,7 +137,7 @@ class _Probes:
         return text
 
     def keeps(self, roles: str) -> bool:
-        """Whether each text is there once, and all texts and calls are in order."""
+        """Returns whether each text is rendered once, and all texts and calls are in order."""
         text, places = self.render(messages := _chat(roles)), []
         for message in messages:
             if message["content"]:
@@ -153,7 +153,7 @@ class _Probes:
         return self.render(_chat(roles)) != self.render(_chat(roles), reply=False)
 
     def opens_a_second_turn(self) -> bool:
-        """Whether the second of two assistant messages begins as the first does."""
+        """Returns whether the second of two assistant messages begins as the first does."""
         first, second = (self._between("uaau", index).rstrip() for index in (0, 1))
         return second.endswith(first[-2:])
 
@@ -164,7 +164,7 @@ class _Probes:
         return (TOOL in self.render(_chat(roles))) == (TOOL in self.render(_chat("u")))
 
     def shows_tools_once(self) -> bool:
-        """A template may find the user's last message by comparing it with each."""
+        """Returns False if equal user messages each get the tools, as if each were the last."""
         user, assistant, _ = different = _chat("uau")
         equal = [user, assistant, user.copy()]
         return self.render(equal).count(TOOL) == self.render(different).count(TOOL)
@@ -193,6 +193,6 @@ class _Probes:
         return "qz9x" not in as_key and "qz9x" in in_parts and "'thinking'" not in in_parts
 
     def _between(self, roles: str, index: int) -> str:
-        """What the template writes between the text at this place and the next."""
+        """Returns what the template writes between the text of message `index` and the next."""
         after = self.render(_chat(roles)).partition(f"qz{index}x")[2]
         return after.partition(f"qz{index + 1}x")[0]

@@ -1,4 +1,4 @@
-"""From a chat to its prompt."""
+"""Builds a chat's prompt: escapes and normalizes the messages, renders them, and encodes."""
 
 import json
 from functools import partial
@@ -25,7 +25,7 @@ CONTINUE_MARKER = secret_digits()
 
 
 class PromptBuilder:
-    """A model's chat templates and its encoder. Threads can share one."""
+    """A model's chat templates and its encoder. It is thread-safe."""
 
     def __init__(self, model: ModelInfo) -> None:
         self.chat_format = model.chat_format
@@ -39,14 +39,14 @@ class PromptBuilder:
         self.reasoning_end = self.encoder.encode_chat(closing, limit=100)
 
     def encode(self, chat: Chat, limit: int) -> tuple[list[int], Reasoning]:
-        """The prompt's ids, and whether the reply begins in reasoning."""
+        """Returns the prompt's ids, and whether the reply begins in reasoning."""
         self.encoder.check_size(len(msgspec.msgpack.encode(chat)), limit)
         with recorder.span("render the template"):
             rendered = self.render(chat, limit)
         return self.encoder.encode_chat(rendered, limit), self.reasoning_after(rendered, chat)
 
     def render(self, chat: Chat, limit: int) -> str:
-        """The prompt's text, shielded. One that is far over `limit` tokens is refused."""
+        """Returns the prompt's escaped text. A prompt far over `limit` tokens is refused."""
         if bool(chat.tools) not in self._templates:
             raise RequestError(
                 "This model has no chat template. Start the server with --chat-template, "
@@ -76,7 +76,7 @@ class PromptBuilder:
         return before if after.startswith(" ") else before.rstrip()  # the template trims
 
     def reasoning_after(self, rendered: str, chat: Chat) -> Reasoning:
-        """Whether a reply to this prompt begins in reasoning, may do so, or cannot."""
+        """Returns whether a reply to this prompt begins in reasoning, may do so, or cannot."""
         if not self.chat_format.thinking:
             return "none"
         opening, closing = self.chat_format.thinking
@@ -88,7 +88,7 @@ class PromptBuilder:
     def _declare_tools(
         self, chat: Chat, messages: list[Json], support: TemplateSupport
     ) -> list[Json] | None:
-        """The template's `tools`. If it would not show them, they go into `messages` instead."""
+        """Returns the template's `tools`. If it ignores tools, they go into `messages` instead."""
         if not chat.tools:
             return None
         functions = [
@@ -108,10 +108,10 @@ class PromptBuilder:
 
 
 def _load_templates(model: ModelInfo) -> dict[bool, tuple[ChatTemplate, TemplateSupport]]:
-    """The template and what it supports, for chats without tools and for those with them."""
+    """Returns the template and what it supports, keyed by whether a chat has tools."""
     sources = {False: model.chat_template, True: model.tool_template or model.chat_template}
     compiled = {s: ChatTemplate(s, model.special_tokens) for s in set(sources.values()) if s}
-    # The model is taught the generic format of calls, so it must not see the template's own.
+    # The generic call format is taught in the prompt, so the template's format must not appear.
     native = model.chat_format.family != "generic"
     templates = {}
     for with_tools, source in sources.items():

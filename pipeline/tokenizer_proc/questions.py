@@ -1,11 +1,11 @@
-"""Prompts whose logits answer typed questions about one state.
+"""Builds the prompts whose logits answer typed questions about one state.
 
-A question's options, each followed by the end token, make a tree of tokens. The model is asked
-only where that tree forks. The state comes first in every prompt, so it is prefilled once.
+A question's options, each followed by the end token, form a trie of tokens. There is a prompt only
+where the trie forks. The state comes first in every prompt, so it is prefilled once.
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 
 from pipeline.errors import RequestError
@@ -20,8 +20,8 @@ BOUNDARY_SLACK = 4
 
 def encode_questions(
     builder: PromptBuilder, request: Questions, limit: int, result: Tokenized
-) -> Generator[None, None, None]:
-    """Fills in `done`, and pauses between prompts."""
+) -> Iterator[None]:
+    """Fills in `result`, and yields between questions."""
     encoder, options, longest = builder.encoder, [], 0
     skip = len(encoder.encode_text(PREFIX, limit))
     for text, labels in request.questions:
@@ -43,7 +43,7 @@ def encode_questions(
         equal = map(int.__eq__, prompt, result.prompts[0] if result.prompts else ())
         result.prompt_tokens += len(prompt) - sum(takewhile(bool, equal))
         paths = {index: [*ids, builder.end_token] for index, ids in enumerate(options[number])}
-        # Every question gets a pass, even one with nothing to choose.
+        # Every question gets a forward pass, even if its options never fork.
         for path, branches in list(_forks(paths)) or [([], {builder.end_token: list(paths)})]:
             result.prompts.append(prompt + path)
             result.forks.append(Fork(number, branches))
@@ -64,7 +64,7 @@ def _encode(builder: PromptBuilder, state: str, question: str, limit: int) -> li
 
 
 def _forks(paths: dict[int, list[int]]) -> Iterator[tuple[list[int], dict[int, list[int]]]]:
-    """The tokens before each fork, and the options down each of its branches."""
+    """Yields the tokens before each fork, and the options on each of its branches."""
     pending = [(0, list(paths))]
     while pending:
         depth, options = pending.pop()

@@ -20,6 +20,8 @@ PIECES_BETWEEN_CHECKS = 128
 
 
 class ChatTemplate:
+    """A compiled Jinja chat template, with limits on its output's size and its CPU time."""
+
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
@@ -46,7 +48,7 @@ class ChatTemplate:
         variables: dict[str, Any],
         check_size: Callable[[int], None] = lambda size: None,
     ) -> str:
-        """The prompt, or a RequestError. `check_size` is given its length as it grows."""
+        """Returns the prompt, or raises RequestError. `check_size` gets its length as it grows."""
         if taken := self._reserved & variables.keys():
             field = "chat_template_kwargs"
             raise RequestError(f"`{field}` cannot set `{min(taken)}`.", field)
@@ -67,7 +69,7 @@ class ChatTemplate:
             rendered += batch
             if len(batch) < PIECES_BETWEEN_CHECKS:
                 return "".join(rendered)
-            now = time.thread_time()  # a system call, which a short chat is spared
+            now = time.thread_time()  # a system call, so short chats skip it
             if now - (began := began or now) > RENDER_SECONDS:
                 message = f"The chat template took over the limit of {RENDER_SECONDS:g} s."
                 raise RequestError(message, "messages")
@@ -105,7 +107,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **rest: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
 
 

@@ -1,4 +1,4 @@
-"""The tokenizer stage: answers every Tokenize with the ids or with the reason for refusing."""
+"""The tokenizer stage: answers every Tokenize with Tokenized or Refused."""
 
 import logging
 import time
@@ -18,14 +18,14 @@ from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 from pipeline.planning.model_info import ModelInfo
 from pipeline.storage.in_flight import InFlightRecord
 from pipeline.tokenizer_proc.checks import GrammarChecks
-from pipeline.tokenizer_proc.jobs import Steps, run_job
+from pipeline.tokenizer_proc.jobs import run_job
 from pipeline.tokenizer_proc.prompts import PromptBuilder
 
 log = logging.getLogger(__name__)
 
-# In bytes. The loop works on the smallest jobs itself, and each larger class has a thread.
+# In bytes. The smallest jobs run on the stage's loop, and each larger class has a thread.
 SIZE_CLASSES = (16 << 10, 128 << 10, 1 << 20)
-# After this the loop waits for a thread's step, so that the supervisor notices one that is stuck.
+# After this the loop blocks on a thread's step, so that the supervisor notices if it is stuck.
 STEP_TIMEOUT_SECONDS = 20.0
 POLL_SECONDS = 0.002
 
@@ -34,7 +34,7 @@ Outcome = Tokenized | Refused | None  # of a step. None if the job has more step
 
 class _Job(NamedTuple):
     message: Tokenize
-    steps: Steps
+    steps: Iterator[None]
     result: Tokenized
 
     def step(self) -> Outcome:
@@ -42,7 +42,7 @@ class _Job(NamedTuple):
             return next(self.steps, self.result)
         except RequestError as error:
             return Refused.because(self.result.id, error)
-        except BaseException:  # even a Rust panic must not take the stage from everyone else
+        except BaseException:  # even a Rust panic must fail only this request
             log.exception("could not tokenize request %s", self.result.id)
             return Refused(self.result.id, "The prompt could not be tokenized.", None, 500, None)
 
@@ -54,15 +54,15 @@ class _Running(NamedTuple):
 
 
 class Tokenizer(Stage[ToTokenizer]):
-    """Works a prompt at a time in each class of sizes, and within one, tenants take turns."""
+    """Runs one step at a time in each size class, round-robin among the tenants."""
 
     def __init__(self, model: ModelInfo, in_flight_record: InFlightRecord) -> None:
         self._builder = PromptBuilder(model)
         self._checks = GrammarChecks(model)
         self._in_flight_record = in_flight_record
         self._jobs: dict[str, _Job] = {}
-        self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and class, in turn
-        self._running: dict[int, _Running] = {}  # by class
+        self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and size class
+        self._running: dict[int, _Running] = {}  # by size class
         self._threads = ThreadPoolExecutor(len(SIZE_CLASSES), "large jobs")
 
     @property

@@ -1,4 +1,4 @@
-"""Puts earlier tool calls and their results in a form that a template renders rightly."""
+"""Rewrites a chat's earlier tool calls and results so that its template renders them correctly."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ _dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def escape_message(message: Json, encoder: Encoder, support: TemplateSupport) -> Json:
-    """A copy with no control tokens, and with its calls' arguments as templates expect them."""
+    """Returns a copy with control tokens escaped, and with its calls' arguments parsed."""
     escaped = {key: encoder.escape(value) for key, value in message.items() if key != "tool_calls"}
     for call in message.get("tool_calls", ()):
         arguments = _parse_arguments(call["function"]["arguments"], support)
@@ -41,7 +41,7 @@ def escape_message(message: Json, encoder: Encoder, support: TemplateSupport) ->
 
 
 def _parse_arguments(text: str, support: TemplateSupport) -> object:
-    """A call that was cut off or malformed keeps its text, so that the model can try again."""
+    """Returns the arguments. Malformed ones keep their text, so that the model can try again."""
     try:
         arguments = msgspec.json.decode(text)
     except msgspec.DecodeError:
@@ -52,14 +52,14 @@ def _parse_arguments(text: str, support: TemplateSupport) -> object:
 
 
 def normalize_calls(messages: list[Json], support: TemplateSupport) -> list[Json]:
-    """The messages with each result in the place of its call, since few templates write ids."""
+    """Returns the messages with results in the order of their calls: few templates write ids."""
     if not any("tool_calls" in each or each["role"] == "tool" for each in messages):
         return messages
     for index, message in enumerate(messages):
         for number, call in enumerate(message.get("tool_calls", ())):
             call.setdefault("id", f"call_{index}_{number}")
     normalized: list[Json] = []
-    assistant_turns: list[Json] = []  # a run of the assistant's messages
+    assistant_turns: list[Json] = []  # since the last message of another role
     for role, run in groupby(messages, lambda message: message["role"]):
         if role == "tool":
             normalized += _interleave(assistant_turns, list(run), support)
@@ -78,7 +78,7 @@ def normalize_calls(messages: list[Json], support: TemplateSupport) -> list[Json
 
 
 def _interleave(turns: list[Json], results: list[Json], support: TemplateSupport) -> Iterator[Json]:
-    """A run of the assistant's messages, and the results that follow it."""
+    """Yields a run of assistant messages, with each of the results that follow after its call."""
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
     matched, strays = _match_results(calls, results)
     in_order = iter([matched.get(number) for number in range(len(calls))])
@@ -90,7 +90,7 @@ def _interleave(turns: list[Json], results: list[Json], support: TemplateSupport
         if "tool_calls" in turn or not allows_gaps:
             yield from due
             pairs = [(call, next(in_order)) for call in turn.get("tool_calls", ())]
-            # A gap before a result is always filled, or that would be read as the wrong call's.
+            # A gap before a result is always filled, or the result would go with the wrong call.
             while allows_gaps and pairs and pairs[-1][1] is None:
                 pairs.pop()
             due = [(result or _MISSING) | {"tool_call_id": call["id"]} for call, result in pairs]
@@ -111,9 +111,9 @@ def _one_call_each(turn: Json) -> list[Json]:
 
 
 def _match_results(calls: list[Json], results: list[Json]) -> tuple[dict[int, Json], list[Json]]:
-    """The results by the number of their call, and those left over.
+    """Returns the results by the index of their call, and the results left over.
 
-    One whose id names no call answers the first call that has no other result.
+    A result with an unknown id answers the first call that has no other result.
     """
     calls_by_id: dict[str | None, deque[int]] = defaultdict(deque)
     for number, call in enumerate(calls):
@@ -131,7 +131,7 @@ def _match_results(calls: list[Json], results: list[Json]) -> tuple[dict[int, Js
 
 
 def _shorten_ids(messages: list[Json]) -> None:
-    """Mistral's templates take only nine letters and digits."""
+    """Makes each call id nine letters and digits, as Mistral's templates require."""
     for message in messages:
         owners = [(call, "id") for call in message.get("tool_calls", ())]
         for owner, key in [(message, "tool_call_id")] if message["role"] == "tool" else owners:
@@ -140,7 +140,7 @@ def _shorten_ids(messages: list[Json]) -> None:
 
 
 def _as_plain_text(messages: list[Json]) -> list[Json]:
-    """Calls become the assistant's text, and results the user's."""
+    """Returns the messages with calls as assistant text, and results as user text."""
     plain: list[Json] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
@@ -154,7 +154,7 @@ def _as_plain_text(messages: list[Json]) -> list[Json]:
 
 
 def describe_tools(messages: list[Json], functions: list[Json]) -> None:
-    """Lists the tools in the system message, for a template that has no place for them."""
+    """Lists the tools in the system message, for a template that does not render them."""
     instructions = INSTRUCTIONS.format(tools="\n".join(map(_dump, functions)))
     if is_system(messages[0]):
         messages[0]["content"] += f"\n\n{instructions}"

@@ -22,7 +22,7 @@ WRITTEN_FOR_TYPE: dict[str, Json] = {
 
 
 def simplify_tool(function: Json) -> Json:
-    """A function's declaration with the same meaning, in the keywords that any template writes."""
+    """Returns an equivalent declaration that uses only the keywords that any template writes."""
     schema = function["parameters"]
     expander = _Expander(schema)
     expanded = expander.expand({k: v for k, v in schema.items() if k not in DEFINITIONS}, ("#",))
@@ -34,13 +34,15 @@ def simplify_tool(function: Json) -> Json:
 
 
 class _Expander:
+    """Inlines the references in a schema, within limits on its size and depth."""
+
     def __init__(self, root: Json) -> None:
         self.incomplete = False  # some reference is left, so the model needs the definitions
         self._references = References(root)
         self._budget = MAX_GROWTH * len(json.dumps(root))
 
     def expand(self, node: Any, ancestors: tuple[str, ...], depth: int = 0) -> Any:
-        """A copy with each reference replaced, except those to the definitions `within`."""
+        """Returns a copy with each `$ref` inlined, except for those in `ancestors`, which recur."""
         if isinstance(node, list):
             return [self.expand(each, ancestors, depth + 1) for each in node]
         if not isinstance(node, dict):
@@ -63,7 +65,7 @@ class _Expander:
 
 
 def _merge_schemas(inner: Json, outer: Json) -> Json:
-    """One schema for a value that must match both."""
+    """Returns one schema for a value that must match both."""
     merged = inner | outer
     for key in inner.keys() & outer.keys() - ANNOTATIONS:
         match key, inner[key], outer[key]:
@@ -105,7 +107,7 @@ def _simplify(schema: object) -> Json:
 
 
 def _without_wrappers(schema: Json) -> Json:
-    """A copy in which `allOf`, and a choice of one schema or null, are part of the schema."""
+    """Returns a copy with a lone `allOf`, or a choice of one schema or null, merged into it."""
     node = dict(schema)
     for key in ("anyOf", "oneOf", "allOf"):
         options = node.get(key)
@@ -122,7 +124,7 @@ def _without_wrappers(schema: Json) -> Json:
 
 
 def _type_names(node: Json) -> list[str]:
-    """The types that a schema declares, or else those that its other keywords imply."""
+    """Returns the types that a schema declares, or else those that its other keywords imply."""
     declared = node.get("type")
     if isinstance(declared, str | list):
         names = [declared] if isinstance(declared, str) else list(map(str, declared))

@@ -18,9 +18,9 @@ SEPARATORS_AND_BRACKETS = re.compile(r"[]},;\s]*")  # a list's bracket, or one t
 
 
 class Span(NamedTuple):
-    """A piece of a reply, with its symbols still in it.
+    """A piece of a reply, with its marker symbols still in it.
 
-    "broken" says that a call is not whole. It has the call's name if that was given out.
+    "broken" marks a malformed or incomplete call. Its text is the call's name, if that was emitted.
     """
 
     kind: PartKind | Literal["broken"]
@@ -29,10 +29,12 @@ class Span(NamedTuple):
 
 
 class AnswerParser:
+    """A streaming parser. It holds back a possible call until the call's name is known."""
+
     def __init__(
         self, symbols: Symbols, options: Parsing, start: int, *, in_reasoning: bool = False
     ) -> None:
-        self.at_call_limit = False  # it has the one call that the request allows
+        self.at_call_limit = False  # whether it has the only call that the request allows
         self.after_a_call = False
         self._symbols = symbols
         self._options = options
@@ -43,7 +45,7 @@ class AnswerParser:
         self._fences = 0  # how many code fences around the calls are open
         self._unmarked = not symbols.chat_format.calls.opening  # whether a call needs no marker
         # What can begin a call anywhere in the text, and what only at its start. A grammar knows
-        # only the exact format, and so would not hold a call that began in another way.
+        # only the exact format, so it would not constrain a call that began in another way.
         anywhere, at_start = [symbols.opening], ["{"] if self._unmarked else []
         if not (options.strict or options.formatted):
             if symbols.chat_format.family in ("qwen-xml", "llama"):
@@ -56,7 +58,7 @@ class AnswerParser:
         self._reading = self._answer() if options.tools else None
 
     def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Span]:
-        """Returns what the text settles. The reply is `cut` if a limit ended it."""
+        """Returns the spans that are now certain. A reply is `truncated` if a limit ended it."""
         if self._reading is None:
             self._start += len(text)
             return [Span("text", text, self._start - len(text))] if text else []
@@ -86,7 +88,7 @@ class AnswerParser:
             space = ""
 
     def _calls_or_text(self, space: str) -> Reading[None]:
-        """Reads calls while they follow each other. What turns out to be none is text."""
+        """Reads consecutive calls. Whatever turns out not to be a call is emitted as text."""
         reader, calls = self._reader, self._calls
         self._fences = 0
         marked = yield from self._opening(space)
@@ -112,7 +114,7 @@ class AnswerParser:
         return None
 
     def _opening(self, space: str) -> Reading[bool]:
-        """Reads what may stand before a call. Returns whether that has a call's marker."""
+        """Reads what may precede a call. Returns whether it includes the call marker."""
         reader, marked = self._reader, False
         reader.record, self._start = [space], reader.position - len(space)
         yield from self._fence()
@@ -133,7 +135,7 @@ class AnswerParser:
             yield from self._reader.take_while(SPACE)
 
     def _call(self, unmarked: bool, expected: bool) -> Reading[bool]:
-        """Returns whether a whole call was next, to any name. If one is `expected`, it must be."""
+        """Reads a call to any name, and returns whether it is whole. `expected` rules out text."""
         try:
             yield from self._calls.read(unmarked)
         except (NotACallError, BrokenCallError) as error:
@@ -149,7 +151,7 @@ class AnswerParser:
         return True
 
     def _is_truncated_call(self, unmarked: bool) -> bool:
-        """Returns whether a call was cut off before its name was given out."""
+        """Returns whether a limit cut off a call before its name was emitted."""
         reader = self._reader
         if not reader.truncated or reader.has_unread or reader.record is None:
             return False
@@ -160,13 +162,13 @@ class AnswerParser:
         return any(head.replace(" ", "").startswith(compact) for head in heads)
 
     def _ending(self) -> Reading[tuple[bool, str]]:
-        """Reads what may follow a call. Returns whether that closes it, and the last separator."""
+        """Reads what may follow a call. Returns whether the call was closed, and the separator."""
         reader, closed = self._reader, False
         while True:
             gap = yield from reader.take_while(SEPARATORS if closed else SEPARATORS_AND_BRACKETS)
             if (yield from reader.accept(self._symbols.closing)):
                 closed = True
-                if not self._options.parallel:  # no token is spent on waiting for more
+                if not self._options.parallel:  # stop now, and generate no more tokens
                     return True, ""
             elif self._fences and (yield from reader.accept(FENCE)):
                 self._fences -= 1
@@ -174,7 +176,7 @@ class AnswerParser:
                 return closed, gap.rpartition("]")[2]
 
     def _mark_broken(self) -> Reading[None]:
-        """Marks a call as broken. If it was given out, the rest follows as the model wrote it."""
+        """Marks a call as broken. If its name was emitted, the rest is passed on as written."""
         reader, symbols = self._reader, self._symbols
         if not self._calls.name_emitted:
             self._spans.append(Span("broken", ""))
@@ -189,7 +191,7 @@ class AnswerParser:
         return None
 
     def _flush_record(self) -> None:
-        """Gives out as text what was held as a possible call."""
+        """Emits as text what was held back as a possible call."""
         if self._reader.record is not None:
             self._emit_text("".join(self._reader.record), self._start)
             self._reader.record = None

@@ -1,6 +1,6 @@
-"""Reads one tool call, and gives its arguments as JSON while they arrive.
+"""Reads one tool call, and streams its arguments as JSON.
 
-A model may slip into another family's format, so each is read for every model.
+A model may slip into another family's format, so every format is accepted from every model.
 """
 
 import json
@@ -25,7 +25,7 @@ class NotACallError(Exception):
 
 
 class CallReader:
-    """Gives out nothing of a call to a tool that the request does not have."""
+    """Parses calls. It emits nothing for a call to a tool that the request did not declare."""
 
     def __init__(
         self, reader: Reader, symbols: Symbols, options: Parsing, emit_call: Write, write: Write
@@ -41,9 +41,9 @@ class CallReader:
         self._parameters: dict[str, Parameters] = {}
 
     def read(self, unmarked: bool) -> Reading[None]:
-        """Raises NotACallError or BrokenCallError unless a whole call is next.
+        """Reads a whole call, or raises NotACallError or BrokenCallError.
 
-        An `unmarked` one could be an answer in JSON, so it needs a tool's name and arguments.
+        An `unmarked` call could be a JSON answer, so it must have a tool's name and arguments.
         """
         self.name, self.name_emitted = None, False
         if (yield from self._reader.peek()) == "{":
@@ -61,7 +61,7 @@ class CallReader:
             yield from self._named()
 
     def _object(self, unmarked: bool) -> Reading[None]:
-        """{"name": ..., "arguments": ...}, in any order, perhaps inside {"function": ...}."""
+        """Reads {"name": ..., "arguments": ...}, in any order, perhaps in {"function": ...}."""
         reader = self._reader
         siblings: list[tuple[str, str]] = []  # other members, in JSON
         early: str | None = None  # arguments that came before the name
@@ -119,7 +119,7 @@ class CallReader:
             self._write_siblings(siblings)
 
     def _function(self) -> Reading[None]:
-        """NAME>, the parameters or a JSON object, and </function>."""
+        """Reads NAME>, then parameter tags or a JSON object, then </function>."""
         reader = self._reader
         name = yield from reader.take_while(NAME)
         if not (yield from reader.accept(">")):
@@ -134,7 +134,7 @@ class CallReader:
         yield from reader.accept(END_FUNCTION)
 
     def _named(self) -> Reading[None]:
-        """NAME, and then an object, Mistral's markers or GLM's tags."""
+        """Reads NAME, and then an object, Mistral's markers or GLM's tags."""
         reader, symbols = self._reader, self._symbols
         prefixed = yield from reader.accept("call:")
         yield from reader.take_while(SPACE)
@@ -183,7 +183,7 @@ class CallReader:
         return bool(marker) or not (yield from self._reader.peek())
 
     def _write_object(self, value: str) -> None:
-        """Some models write the arguments as a string of JSON, and none as null or ""."""
+        """Writes the arguments. Some models put them in a string, or write null or "" for none."""
         if value[0] == '"':
             text = json.loads(value)
             value = to_json(text if text.strip() else "{}", self._symbols) or value
@@ -192,7 +192,7 @@ class CallReader:
             raise BrokenCallError
 
     def _write_siblings(self, members: list[tuple[str, str]]) -> None:
-        """Writes as the arguments the members that stood beside the name."""
+        """Writes the members beside the name as the arguments."""
         members = [each for each in members if not self._is_metadata(json.loads(each[0]), each[1])]
         names = self._schema().names
         unknown = [word for key, _ in members if (word := json.loads(key)) not in names]
@@ -212,7 +212,7 @@ class CallReader:
                 raise BrokenCallError
 
     def _is_metadata(self, key: str, value: str, beside_arguments: bool = False) -> bool:
-        """Returns whether a member describes the call itself, and is none of its arguments."""
+        """Returns whether a member describes the call itself, and is not an argument."""
         if key == "type" and value == '"function"':
             return True
         is_a_parameter = key in self._schema().names
@@ -221,7 +221,7 @@ class CallReader:
         return beside_arguments and key in ("id", "type", "index") and not is_a_parameter
 
     def _resolve(self, name: str) -> str:
-        """Some models put OpenAI's namespace before the name."""
+        """Returns the name without OpenAI's `functions.` prefix, which some models add."""
         short = name.strip().removeprefix("functions.")
         return short if name not in self._options.tools and short in self._options.tools else name
 

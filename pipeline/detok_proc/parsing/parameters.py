@@ -1,4 +1,4 @@
-"""What a tool's JSON Schema says of its parameters: their names and their types."""
+"""The names and types of a tool's parameters, from its JSON Schema."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ TYPES = {"string", "number", "boolean", "null", "object", "array"}
 
 
 class Parameters:
-    """The schema is a client's, and need not be valid. What makes no sense in it is left out."""
+    """One tool's parameters. A client's schema may be invalid, and such parts are ignored."""
 
     def __init__(self, schema: str) -> None:
         root = json.loads(schema)

@@ -18,14 +18,15 @@ SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class Reader:
-    """A pattern given to a method is a class of characters with `*`, so it fits any split."""
+    """A cursor over streamed text. Every pattern must be `[class]*`, to match across pieces."""
 
     def __init__(self, position: int = 0) -> None:
         self.ended = False
         self.truncated = False  # whether a limit ended the text
-        # At the end of a cut text, this much of a literal is dropped. Less is likelier to be text.
+        # A partial marker at least this long is dropped from the end of a truncated text.
+        # A shorter one is more likely to be text.
         self.min_partial_marker = MIN_PARTIAL_MARKER
-        self.record: list[str] | None = None  # what has been read, while a parser wants to know
+        self.record: list[str] | None = None  # if set, collects the text that is read
         self._text = ""
         self._index = 0  # in `_text`
         self._before = position  # how many characters came before `_text`

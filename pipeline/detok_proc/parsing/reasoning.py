@@ -12,9 +12,9 @@ from pipeline.messages.requests import Parsing
 
 
 class ReasoningCalls:
-    """Passes reasoning on, but holds it back from the first call in it.
+    """Streams reasoning, but holds it back from its first tool call on.
 
-    Only the rest of the reply tells whether the model has made those or only drafted them.
+    Only the rest of the reply shows whether the model meant those calls or only drafted them.
     """
 
     def __init__(
@@ -22,7 +22,7 @@ class ReasoningCalls:
     ) -> None:
         self.start = start  # of the latest calls
         self.names: set[str] = set()  # of the latest calls
-        self.broken = False  # whether one of them is, or with none held, an attempt at one
+        self.broken = False  # whether one of the latest calls, or an attempt at one, is broken
         self._symbols, self._options = symbols, replace(options, parallel=True)
         self._parser = self._new_parser()
         self._parallel = options.parallel
@@ -59,7 +59,7 @@ class ReasoningCalls:
         return any(name in self.names or not self._parallel for name in calls)
 
     def release_earlier(self, *, commit: bool) -> None:
-        """Gives out what precedes the latest calls. Calls in it that are `made` go out once."""
+        """Emits what precedes the latest calls. With `commit`, each call in it is emitted once."""
         calls: dict[tuple[str, str], list[Span]] = {}
         for text in self._earlier:
             if commit and self._parallel:

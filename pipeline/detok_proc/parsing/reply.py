@@ -16,8 +16,8 @@ class ReplyParser:
 
     def __init__(self, symbols: Symbols, options: Parsing) -> None:
         self.thinking = False  # whether the reasoning is open
-        self.in_opening = False  # whether only a part of what opens it has come
-        self.at_call_limit = False  # it has the one call that the request allows
+        self.in_opening = False  # whether only a part of its opening marker has come
+        self.at_call_limit = False  # whether it has the only call that the request allows
         self._symbols = symbols
         self._options = options
         self._reader = Reader()
@@ -30,7 +30,7 @@ class ReplyParser:
             self._reading = self._reply()
 
     def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Span]:
-        """Returns what the text settles. The reply is `cut` if a limit ended it."""
+        """Returns the spans that are now certain. A reply is `truncated` if a limit ended it."""
         if self._reading is None:
             spans = self._answer.feed(text, last=last, truncated=truncated)
             self.at_call_limit = self._answer.at_call_limit
@@ -40,8 +40,8 @@ class ReplyParser:
             next(self._reading)
         except StopIteration:
             self._reading = None
-        # The frontend may close the reasoning itself, with tokens that are replayed in silence.
-        # So what such a token would release waits for the next one.
+        # The frontend may close the reasoning itself, with replayed tokens whose text is not sent.
+        # So the spans that such a token would release wait for the next token.
         may_close = self._reader.has_unread or not text.strip("\n \ufffd")
         if not last and (self._in_gap or (self.thinking and may_close)):
             return []
@@ -71,7 +71,7 @@ class ReplyParser:
         self.at_call_limit |= self._answer.at_call_limit
 
     def _reasoning(self) -> Reading[ReasoningCalls | None]:
-        """Reads the reasoning and the gap after it. Returns what it has of calls, if anything."""
+        """Reads the reasoning and the gap after it. Returns the calls in it, if there are any."""
         reader, options, (_, closing) = self._reader, self._options, self._symbols.thinking
         calls = None
         # Under a grammar, the answer that the client asked for is still to come.
@@ -96,7 +96,7 @@ class ReplyParser:
     def _resolve_calls(self, calls: ReasoningCalls) -> Reading[None]:
         """Holds the answer back until it is known whether the reasoning's calls were drafts."""
         reader, answer, held = self._reader, self._answer, []
-        # The closing marker may have been part of an argument, and the call's own is then to come.
+        # The closing marker may have been part of an argument, so the call's end may still come.
         answer.after_a_call = calls.broken and bool(calls.names)
         drafts, text = False, " "
         while text and not (drafts or answer.at_call_limit):

@@ -5,7 +5,7 @@ from pipeline.text.vocabulary import Vocabulary
 
 
 class Symbols:
-    """A marker token is read as a lone surrogate, which no decoded text can contain."""
+    """Maps each marker token to a symbol: a lone surrogate, which no decoded text contains."""
 
     def __init__(self, chat_format: ChatFormat, vocabulary: Vocabulary) -> None:
         self.chat_format = chat_format

@@ -1,4 +1,4 @@
-"""Reads arguments that each have a tag of their own, as in Qwen's XML format and in GLM's.
+"""Reads arguments that each have a tag, as in Qwen's XML format and in GLM's.
 
 A string has no quotes there, so only the tool's schema tells 7 from "7".
 """
@@ -77,9 +77,9 @@ class TagReader:
         return following
 
     def _text(self, write: Write) -> Reading[str | None]:
-        """A value has no escapes, so a tag in it is text unless the call goes on from there."""
+        """Reads a value's text. It has no escapes, so a tag ends it only if the call goes on."""
         reader, (key_opening, key_closing), end = self._reader, self._key_tags, self._value_tags[1]
-        newline = ""  # in the XML format, the one before the end is not part of the value
+        newline = ""  # held back: in the XML format, the last newline is not part of the value
         while True:
             may_be_unclosed = newline or not self._xml
             if (yield from reader.accept(end)):
@@ -90,7 +90,7 @@ class TagReader:
             elif may_be_unclosed and (yield from reader.accept(key_opening)):
                 key = yield from reader.take_while(KEY)
                 if self._is_unseen_parameter(key) and (yield from reader.accept(key_closing)):
-                    if not self._xml:  # whether the whitespace before it is the value's is unknown
+                    if not self._xml:  # the whitespace before it may or may not be in the value
                         raise BrokenCallError
                     return key
                 text = key_opening + key
@@ -111,7 +111,7 @@ class TagReader:
     def _write_typed(self, text: str, types: set[str]) -> None:
         stripped = text.strip()
         value = to_json(stripped, self._symbols)
-        if "string" in types:  # then only what is exactly another type's value is one
+        if "string" in types:  # so only an exact value of another allowed type is not a string
             exact = value == stripped or stripped in CONSTANTS
             if not (value and exact and type_of(value) in types - {"string"}):
                 value = None

@@ -27,10 +27,12 @@ _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class BrokenCallError(Exception):
-    """The model began a call, and what follows has no plain meaning."""
+    """The model began a call, and the rest is malformed or ambiguous."""
 
 
 class ValueReader:
+    """Streams values and object keys from a Reader as JSON."""
+
     def __init__(self, reader: Reader, symbols: Symbols) -> None:
         self._reader = reader
         self._symbols = symbols
@@ -174,7 +176,7 @@ class ValueReader:
         return letter, f"\\{text}"
 
     def _gemma_string(self, write: Write) -> Reading[None]:
-        """These have no escapes."""
+        """Reads the rest of a string in Gemma's quotes, which has no escapes."""
         reader = self._reader
         write('"')
         while not (yield from reader.accept(self._symbols.quote)):
