@@ -111,12 +111,10 @@ class ContentAdapter:
         self.turns = turns
         if not support.text_with_calls and support.calls:
             self.turns = [each for turn in turns for each in self._without_text(turn)]
-        if not support.empty_content:
-            for turn in self.turns:
-                if not turn["content"] and "tool_calls" not in turn:
-                    turn["content"] = EMPTY_MARKER
-        if not support.equal_users:
-            for index, turn in enumerate(self.turns):
+        for index, turn in enumerate(self.turns):
+            if not (support.empty_content or turn["content"] or "tool_calls" in turn):
+                turn["content"] = EMPTY_MARKER
+            if not support.equal_users:
                 turn["index"] = index
         if support.reasoning_in_parts:
             for turn in reversed(self.turns):

@@ -206,7 +206,7 @@ class AnswerParser:
         self._spans.append(Span("call", name, self._start))
 
     def _emit_args(self, text: str) -> None:
-        if text and self._calls.name_emitted:
+        if text and self._calls.name_emitted:  # a call to an undeclared tool stays text
             self._spans.append(Span("arguments", text))
 
     def _emit_text(self, text: str, start: int) -> None:

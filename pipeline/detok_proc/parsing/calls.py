@@ -5,6 +5,7 @@ A model may slip into another family's format, so every format is accepted from 
 
 import json
 import re
+from functools import cache
 
 from pipeline.detok_proc.parsing.parameters import Parameters
 from pipeline.detok_proc.parsing.reader import SPACE, Reader, Reading, Write
@@ -25,7 +26,7 @@ class NotACallError(Exception):
 
 
 class CallReader:
-    """Parses calls. It emits nothing for a call to a tool that the request did not declare."""
+    """Parses calls. It emits a call's name only if the request declared that tool."""
 
     def __init__(
         self, reader: Reader, symbols: Symbols, options: Parsing, emit_call: Write, write: Write
@@ -36,9 +37,9 @@ class CallReader:
         self._symbols = symbols
         self._options = options
         self._emit_call = emit_call
-        self._emit_args = write
+        self._write = write
         self._values = ValueReader(reader, symbols)
-        self._parameters: dict[str, Parameters] = {}
+        self._parse_schema = cache(Parameters)
 
     def read(self, unmarked: bool) -> Reading[None]:
         """Reads a whole call, or raises NotACallError or BrokenCallError.
@@ -231,12 +232,5 @@ class CallReader:
             self.name_emitted = True
             self._emit_call(name)
 
-    def _write(self, text: str) -> None:
-        if self.name_emitted:
-            self._emit_args(text)
-
     def _schema(self) -> Parameters:
-        name = self.name if self.name in self._options.schemas else ""
-        if name not in self._parameters:
-            self._parameters[name] = Parameters(self._options.schemas.get(name, "{}"))
-        return self._parameters[name]
+        return self._parse_schema(self._options.schemas.get(self.name or "", "{}"))
