@@ -21,16 +21,19 @@ IDS = [f"f/{n}" for n in range(64)]
 
 @pytest.fixture
 def stage(monkeypatch):
-    """Each look at its clock takes a millisecond."""
+    """A detokenizer whose clock advances a millisecond at each reading."""
     clock = count(0, 0.001).__next__
     monkeypatch.setattr(detokenizer, "time", SimpleNamespace(thread_time=clock, perf_counter=clock))
     return Detokenizer("d", "e", VOCABULARY, ChatFormat(), InFlightRecord())
 
 
 def step(options, outputs, replayed=()):
-    """The heavy request's choices, and after them a neighbour."""
-    own, plain = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in (options, TextOptions()))
-    opened = [*(NewSequence(id, own, list(replayed)) for id in IDS), NewSequence("f/other", plain)]
+    """Returns a step that opens a heavy request's choices, and then one other request."""
+    heavy, plain = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in (options, TextOptions()))
+    opened = [
+        *(NewSequence(id, heavy, list(replayed)) for id in IDS),
+        NewSequence("f/other", plain),
+    ]
     return StepOutput("e", opened, [*outputs, Output("f/other", ord("x"))])
 
 
@@ -57,7 +60,7 @@ def test_echoes_are_made_once_and_sent_a_few_at_a_time(stage):
     assert len({id(delta.parts[0].text) for each in sent[1:] for delta in each}) == 1
 
 
-def test_every_choice_gets_the_prompts_scores_and_then_its_own(stage):
+def test_every_choice_gets_the_prompt_logprobs_and_then_its_output_logprobs(stage):
     options = TextOptions(echo=Echo([ord("p")] * 600, None, True))
     prompt = [TokenLogprobs(ord("p"), -1.0, [])] * 599
     outputs = [
@@ -66,10 +69,10 @@ def test_every_choice_gets_the_prompts_scores_and_then_its_own(stage):
     ]
     abort = StepOutput("e", [], [Output(IDS[0], None, "abort")])
     sent = slices(stage, step(options, outputs), abort)
-    scores = {delta.id: delta.scores for each in sent for delta in each}
+    logprobs = {delta.id: delta.scores for each in sent for delta in each}
     for n, id in list(enumerate(IDS))[1:]:
-        assert [each.offset for each in scores[id]] == list(range(601))
-        assert [each.logprob for each in scores[id]] == [None, *[-1.0] * 599, -n]
+        assert [each.offset for each in logprobs[id]] == list(range(601))
+        assert [each.logprob for each in logprobs[id]] == [None, *[-1.0] * 599, -n]
 
 
 def test_a_long_replay_lets_others_go_first_and_keeps_its_order(stage):

@@ -1,4 +1,4 @@
-"""Tool calls in every format: whole, with a slip whose meaning is plain, or broken."""
+"""Tool calls in every format: well-formed, malformed but unambiguous, or broken."""
 
 import json
 
@@ -123,7 +123,7 @@ WHOLE = [
 
 
 @pytest.mark.parametrize(("family", "text", "expected"), WHOLE)
-def test_a_call_whose_meaning_is_plain_is_whole(family, text, expected):
+def test_an_unambiguous_call_is_parsed(family, text, expected):
     assert parse(family, text) == (expected, "stop")
 
 
@@ -173,7 +173,7 @@ def test_values_are_repaired_and_never_changed_in_any_format(written, expected):
     ],
     ids=lambda text: text[:30],
 )
-def test_arguments_with_no_plain_meaning_break_the_call_in_any_format(arguments):
+def test_ambiguous_arguments_break_the_call_in_any_format(arguments):
     for family in SYNTAX:
         assert Reply(family, as_json(family, "f", arguments), size=5).read()[1] == "broken_call"
 
@@ -258,7 +258,7 @@ def test_llamas_tag_begins_a_call_after_text():
     ("family", "text"),
     [("llama", f"```json\n{JSON_F}\n```"), ("qwen-xml", "<function=g></function>")],
 )
-def test_no_call_gets_past_a_grammar_by_a_slip(family, text):
+def test_an_inexact_call_format_cannot_bypass_a_grammar(family, text):
     assert parse(family, text, strict=True) == ([("text", text)], "stop")
 
 
@@ -355,7 +355,7 @@ def test_a_call_that_ends_anywhere_leaks_no_markup_and_is_whole_or_marked(family
         assert finish == "broken_call" or parts[:2] == F or F[0] not in parts
 
 
-def test_an_answer_that_only_begins_like_a_call_survives_a_cut():
+def test_an_answer_that_only_begins_like_a_call_survives_truncation():
     text = '{"name": "Alice Wonder'
     assert parse("llama", text, "length") == ([("text", text)], "length")
 
@@ -413,7 +413,7 @@ def test_any_reply_reads_the_same_in_any_tokens_and_is_valid_or_marked(
 ):
     parts, finish = parse(*reply, ending, [as_tokens], **options)
     for index, (kind, content) in enumerate(parts):
-        assert content.encode()  # no stand-in for a token gets out
+        assert content.encode()  # no marker symbol leaks
         assert kind != "arguments" or parts[index - 1][0] == "call"
         if kind == "call":
             assert content in "fgh"

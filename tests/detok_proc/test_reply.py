@@ -35,7 +35,7 @@ def test_a_constrained_answer_keeps_its_own_newlines():
 
 
 @pytest.mark.parametrize("family", SYNTAX)
-def test_a_call_that_begins_in_the_reasoning_is_made(family):
+def test_a_call_that_begins_in_the_reasoning_is_emitted(family):
     opening, closing = symbols(family, False).thinking
     written = as_json(family, "f", '{"a": 1}')
     for ending in ("", f"\n{closing}\n\n"):
@@ -87,7 +87,7 @@ def test_reasoning_that_is_cut_off_makes_no_call():
     assert parse("hermes", f"<think>{CALL_F}", "length") == ([("reasoning", CALL_F)], "length")
 
 
-def test_a_call_that_the_closing_marker_tears_is_marked():
+def test_a_call_split_by_the_closing_marker_is_broken():
     text = "<think>" + as_json("hermes", "f", '{"a": "</think>"}')
     assert parse("hermes", text)[1] == "broken_call"
 

@@ -109,7 +109,7 @@ def test_stop_strings_match_a_plain_search_however_text_is_split(parts, stops):
         ("STOP and STOP", {"min_tokens": 4}, ("STOP and ", "stop")),
     ],
 )
-def test_stops_at_the_edges(text, options, expected):
+def test_stop_strings_at_the_end_and_before_min_tokens(text, options, expected):
     texts, finish = pieces_of(BYTES, text.encode(), stop=["STOP"], **options)
     assert ("".join(texts), finish) == expected
 

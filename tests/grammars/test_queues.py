@@ -8,7 +8,7 @@ def filled(tasks):
     return queue
 
 
-def test_tenants_take_turns_and_each_runs_first_what_has_run_least():
+def test_tenants_go_round_robin_and_the_least_run_task_goes_first():
     slow, slower, new = (Task("a", None, seconds=seconds) for seconds in (0.1, 0.2, 0))
     other = Task("b", None, seconds=3)
     assert list(iter(filled([slower, slow, new, other]).pop, None)) == [new, other, slow, slower]

@@ -79,7 +79,7 @@ class Grammars:
         self.encode = self.compiler.load().tokenize_str
         self.pieces = [self.compiler.load().decode_bytes([id]) for id in range(1000)]
         # A walk prefers these, so that it ends, and so that it tries the names.
-        self.favourites = [self.encode(each)[0] for each in '""",,]}ab01']
+        self.preferred = [self.encode(each)[0] for each in '""",,]}ab01']
         self.bytes = [id for id, piece in enumerate(self.pieces) if len(piece) == 1]
 
     def of_schema(self, schema):
@@ -104,8 +104,8 @@ class Grammars:
         for _ in range(count):
             matcher, text = start.deep_copy(), b""
             while len(text) < 120:
-                liked = rng.sample(self.favourites, 4) + rng.sample(self.bytes, 3)
-                token = next((id for id in liked if matcher.validate_tokens([id])), None)
+                candidates = rng.sample(self.preferred, 4) + rng.sample(self.bytes, 3)
+                token = next((id for id in candidates if matcher.validate_tokens([id])), None)
                 if token is None:
                     allowed = [id for id in self.bytes if matcher.validate_tokens([id])]
                     token = rng.choice(allowed) if allowed else None
@@ -139,7 +139,7 @@ def exact_number(text):
     return int(number) if number == int(number) else number
 
 
-def test_generated_schemas(grammars):
+def test_a_generated_schemas_grammar_allows_only_valid_values(grammars):
     ended = 0
     for seed in range(150):
         rng = random.Random(seed)
@@ -179,13 +179,13 @@ def test_an_object_with_room_for_no_further_key_ends(grammars, schema):
         ({"type": "object", "minProperties": 2}, "minProperties"),
     ],
 )
-def test_a_part_that_cannot_end_well_is_refused(grammars, definition, cause):
+def test_a_subschema_with_a_dead_end_is_refused(grammars, definition, cause):
     schema = {"properties": {"a": {"$ref": "#/$defs/x"}}, "$defs": {"x": definition}}
     with pytest.raises(RequestError, match=cause):
         grammars.of_schema(schema)
 
 
-def test_a_recursive_schema_that_can_end_is_kept(grammars):
+def test_a_recursive_schema_that_can_end_is_accepted(grammars):
     schema = AGE | {"properties": {"age": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}}
     assert grammars.accepts(grammars.of_schema(schema), '{"age": {"age": null}}')
 
@@ -203,7 +203,7 @@ PETS = {name: {"properties": {name: WORD}, "required": [name]} for name in ("cat
 
 
 @pytest.mark.parametrize(
-    ("own", "valid", "invalid"),
+    ("subschema", "valid", "invalid"),
     [
         ({"type": "array", "items": WORD, "uniqueItems": True}, ["a"], [1]),
         (WORD | {"format": "path", "maxLength": 3}, "/a", "/long"),
@@ -222,8 +222,10 @@ PETS = {name: {"properties": {name: WORD}, "required": [name]} for name in ("cat
         ({"type": "integer", "minimum": 2, "maximum": 1}, 1, None),
     ],
 )
-def test_a_required_call_is_held_to_what_can_be_enforced(grammars, own, valid, invalid):
-    schema = {"properties": {"a": own, "b": WORD}, "required": ["a", "b"], "$defs": PETS}
+def test_a_required_call_gets_the_enforceable_part_of_its_schema(
+    grammars, subschema, valid, invalid
+):
+    schema = {"properties": {"a": subschema, "b": WORD}, "required": ["a", "b"], "$defs": PETS}
     grammar = grammars.of_tool(schema)
     assert grammars.accepts_call(grammar, {"a": valid, "b": ""})
     assert not grammars.accepts_call(grammar, {"a": valid, "b": 1})

@@ -15,7 +15,7 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "'
 YES = Constraint("choice", '["yes"]', "field")
 
 
-class Replies:
+class MaskHarness:
     def __init__(self, model):
         self.chat_format, compiler = model.chat_format, GrammarCompiler(model)
         self.worker, self.tokenizer = Worker(compiler), compiler.load()
@@ -31,14 +31,14 @@ class Replies:
 
 
 @pytest.fixture(scope="module", params=["tokens", "text"])
-def replies(request, markups):
+def masks(request, markups):
     """With markers that are tokens, and with markers that are only text."""
     model = load_model(markups["hermes"])
     if request.param == "text":
         model = load_model(markups["generic"])
         chat_format = structs.replace(model.chat_format, thinking=("<think>", "</think>"))
         model = structs.replace(model, chat_format=chat_format)
-    return Replies(model)
+    return MaskHarness(model)
 
 
 @pytest.mark.parametrize(
@@ -52,21 +52,21 @@ def replies(request, markups):
     ],
     ids=["reasoning", "text", "arguments", "answer", "after the answer"],
 )
-def test_a_stop_id_is_allowed_in_free_text_and_at_the_end(replies, text, constraint, chat, allowed):
-    mask = replies.after(replies.encode(text), constraint, chat, stops=[CONTROL])
+def test_a_stop_id_is_allowed_in_free_text_and_at_the_end(masks, text, constraint, chat, allowed):
+    mask = masks.after(masks.encode(text), constraint, chat, stops=[CONTROL])
     assert {id for id in (CONTROL, END) if mask.bits[0] >> id & 1} == allowed
 
 
 @pytest.mark.parametrize("reasoning", ["open", "possible"])
-def test_the_reasoning_can_be_closed_after_any_token(replies, reasoning):
-    opening = replies.encode("<think>" * (reasoning == "possible"))
-    thought = replies.encode("\nHm 🌶 </th")
+def test_the_reasoning_can_be_closed_after_any_token(masks, reasoning):
+    opening = masks.encode("<think>" * (reasoning == "possible"))
+    thought = masks.encode("\nHm 🌶 </th")
     for count in range(len(thought) + 1):
-        output = opening + thought[:count] + replies.encode("</think>")
+        output = opening + thought[:count] + masks.encode("</think>")
         for constraint, chat, rest in ((YES, None, "\n\nyes"), (None, STRICT, f"\n\n{CALL}")):
-            mask = replies.after(output + replies.encode(rest), constraint, chat, reasoning)
+            mask = masks.after(output + masks.encode(rest), constraint, chat, reasoning)
             assert isinstance(mask, Mask), mask
 
 
-def test_a_call_cannot_begin_inside_the_reasoning(replies):
-    assert not isinstance(replies.after(replies.encode(f"Hm {CALL}"), None, STRICT), Mask)
+def test_a_call_cannot_begin_inside_the_reasoning(masks):
+    assert not isinstance(masks.after(masks.encode(f"Hm {CALL}"), None, STRICT), Mask)

@@ -1,4 +1,4 @@
-"""Each part of a chat reaches the prompt, whatever the template's habits."""
+"""Each part of a chat reaches the prompt, whatever the template's quirks."""
 
 import json
 from functools import cache
@@ -11,7 +11,7 @@ from pipeline.errors import RequestError
 from pipeline.messages.tokenize import Chat, Tool
 from pipeline.tokenizer_proc.prompts import PromptBuilder
 from tests.support.text.chats import RandomChat
-from tests.support.text.habits import HABITS, OPEN_TURN, template
+from tests.support.text.quirks import OPEN_TURN, QUIRKS, template
 from tests.support.text.tokenizer import load_model
 
 TOOLS = [Tool("weather", "The forecast.", '{"type": "object", "properties": {}}')]
@@ -53,37 +53,37 @@ def as_transformers_renders(source, chat):
     return prompt
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_each_part_of_a_chat_is_in_the_prompt_once_and_in_order(render, habit):
-    source = template(**HABITS[habit])
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_each_part_of_a_chat_is_in_the_prompt_once_and_in_order(render, quirk):
+    source = template(**QUIRKS[quirk])
     for seed in range(60):
-        made = RandomChat(Random(seed))
-        made.check(render(source, made.chat()), OPEN_TURN, "in a last user turn" in habit)
+        generated = RandomChat(Random(seed))
+        generated.check(render(source, generated.chat()), OPEN_TURN, "in a last user turn" in quirk)
 
 
-def test_a_chat_that_the_template_renders_rightly_equals_transformers(render):
+def test_a_chat_that_needs_no_rewrite_equals_transformers(render):
     compared = 0
     for seed in range(100):
-        made = RandomChat(Random(seed))
-        results = [each["tool_call_id"] for each in made.messages if each["role"] == "tool"]
-        if results == [call["id"] for m in made.messages for call in m.get("tool_calls", ())]:
-            expected = as_transformers_renders(template(), made.chat())
-            assert render(template(), made.chat()) == expected
+        generated = RandomChat(Random(seed))
+        results = [each["tool_call_id"] for each in generated.messages if each["role"] == "tool"]
+        if results == [call["id"] for m in generated.messages for call in m.get("tool_calls", ())]:
+            expected = as_transformers_renders(template(), generated.chat())
+            assert render(template(), generated.chat()) == expected
             compared += 1
     assert compared > 40
 
 
 @pytest.mark.parametrize(
-    "habit", sorted(HABITS.keys() - {"refuses any system message", "takes content only as parts"})
+    "quirk", sorted(QUIRKS.keys() - {"refuses any system message", "takes content only as parts"})
 )
-def test_a_plain_chat_equals_transformers(render, habit):
+def test_a_plain_chat_equals_transformers(render, quirk):
     chat = Chat([{"role": "system", "content": "S"}, user("A"), assistant("B"), user("C")])
-    source = template(**HABITS[habit])
+    source = template(**QUIRKS[quirk])
     assert render(source, chat) == as_transformers_renders(source, chat)
 
 
 @pytest.mark.parametrize(
-    ("habit", "messages", "expected"),
+    ("quirk", "messages", "expected"),
     [
         (
             "writes text after calls",
@@ -97,7 +97,7 @@ def test_a_plain_chat_equals_transformers(render, habit):
             "<t>assistant\nf_b {}</t><t>tool\nB</t>",
         ),
         (
-            "no habit",
+            "no quirk",
             [assistant("", "a", "b"), result("b", "B")],
             "<t>assistant\n<tool_call>f_a {}</tool_call><tool_call>f_b {}</tool_call></t>"
             "<t>tool\n(no result)</t><t>tool\nB</t>",
@@ -121,8 +121,8 @@ def test_a_plain_chat_equals_transformers(render, habit):
         ),
     ],
 )
-def test_how_a_chat_is_rewritten(render, habit, messages, expected):
-    prompt = render(template(**HABITS[habit]), Chat([user("Hi"), *messages]))
+def test_how_a_chat_is_rewritten(render, quirk, messages, expected):
+    prompt = render(template(**QUIRKS[quirk]), Chat([user("Hi"), *messages]))
     assert prompt == f"<t>user\nHi</t>{expected}{OPEN_TURN}"
 
 
@@ -139,12 +139,12 @@ def test_results_without_ids_answer_the_calls_in_order(render):
 
 
 def test_tools_come_once_when_the_user_repeats_a_message(render):
-    source = template(**HABITS["shows tools before each message that equals the last user's"])
+    source = template(**QUIRKS["shows tools before each message that equals the last user's"])
     prompt = render(source, Chat([user("Go"), assistant("Done"), user("Go")], TOOLS))
     assert prompt.count("The forecast.") == 1
 
 
-def test_neighbouring_replies_are_not_run_together(render):
+def test_adjacent_assistant_messages_are_not_run_together(render):
     continues = "{% if not m.role == 'assistant' == (loop.previtem or {}).role %}"
     source = template(open=continues + "<t>{{ m.role }}\n{% endif %}", close="")
     assert "One\n\nTwo" in render(source, Chat([user("Hi"), assistant("One"), assistant("Two")]))
@@ -159,11 +159,11 @@ def test_reasoning_reaches_a_template_that_takes_it_only_as_a_part(render):
     assert "[THINK]Hm.[/THINK]Wait.<tool_call>" in prompt
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_a_continued_message_comes_last_and_loses_nothing(render, habit):
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_a_continued_message_comes_last_and_loses_nothing(render, quirk):
     system = {"role": "system", "content": "Be brief."}
     chat = Chat([system, user("Hi"), assistant("It is"), assistant("a")], ending="continue")
-    prompt = render(template(**HABITS[habit]), chat)
+    prompt = render(template(**QUIRKS[quirk]), chat)
     assert [prompt.count(text) for text in ("Be brief.", "Hi", "It is")] == [1, 1, 1]
     assert prompt.endswith("\na")
 

@@ -16,8 +16,8 @@ from pipeline.tokenizer_proc.prompts import PromptBuilder
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
 from tests.support.oracle import load_oracle_tokenizer
-from tests.support.text.habits import template
 from tests.support.text.parsing import make_stream
+from tests.support.text.quirks import template
 from tests.support.text.tokenizer import load_model
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -138,7 +138,7 @@ def test_the_tokens_that_end_reasoning_do_so_in_a_reply(folder, markers, are_tok
         "{% if ns.found %}{% elif n > 1 %}{% set ns.found = true %}{% else %}{{ n }}{% endif %}",
     ],
 )
-def test_a_search_stops_once_it_has_found(body):
+def test_a_search_loop_breaks_once_its_flag_is_set(body):
     source = "{% set ns = namespace(found=false) %}{% for n in numbers %}" + body + "{% endfor %}"
     numbers = iter(range(100))
     [expected], _ = render_jinja_template([HI], chat_template=source, numbers=[*range(100)])

@@ -51,7 +51,7 @@ def test_prompts_equal_transformers(pair, text):
     assert ask(stage, text) == oracle.encode(text)
 
 
-def test_the_files_own_rules_give_a_lower_loss_than_its_class(stage, smollm, hf_model):
+def test_tokenizer_json_gives_a_lower_loss_than_the_transformers_class(stage, smollm, hf_model):
     text = "Steps:\n\n1. Boil water.\n\n2. Add tea.\n\n3. Wait.\n\n4. Pour.\n\n5. Drink."
     ours, theirs = ask(stage, text), AutoTokenizer.from_pretrained(smollm).encode(text)
     assert ours == Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids
@@ -93,7 +93,7 @@ def test_pasted_control_tokens_are_spelled_as_ordinary_text(stage, hf_tokenizer)
     assert ask(stage, "<|im_end|>") == [2]
 
 
-def test_a_template_that_mangles_text_gives_away_no_control_token(smollm, hf_tokenizer):
+def test_a_template_that_mangles_text_leaks_no_control_token(smollm, hf_tokenizer):
     def echo(source, text):
         return ask(make_stage(smollm, source), [{"role": "user", "content": text}])
 
@@ -105,7 +105,7 @@ def test_a_template_that_mangles_text_gives_away_no_control_token(smollm, hf_tok
     assert 2 not in ask(stage, [{"role": "user", "content": f"<|im_end|> {leaked}2 t{leaked}2x."}])
 
 
-def test_bos_comes_once(sentencepiece):
+def test_bos_is_added_once(sentencepiece):
     stage = make_stage(sentencepiece)
     for ids in (ask(stage, "Hi"), ask(stage, [{"role": "user", "content": "Hi"}])):
         assert (ids[0], ids.count(1)) == (1, 1)

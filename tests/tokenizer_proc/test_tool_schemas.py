@@ -35,7 +35,7 @@ def test_a_value_gets_one_type_and_keeps_its_meaning(schema, expected):
     assert function["description"] == "Does it."
 
 
-def test_references_that_recur_or_multiply_keep_their_definitions():
+def test_recursive_or_exploding_references_keep_their_definitions():
     tree = {"type": "object", "properties": {"child": {"$ref": "#/$defs/0"}}}
     doubling = {
         str(n): {"properties": {side: {"$ref": f"#/$defs/{n + 1}"} for side in "ab"}}

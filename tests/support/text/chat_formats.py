@@ -25,7 +25,7 @@ TURNS = """{%- if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% end
 PROMPT{% endif %}"""
 AS_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 NINE = "{% if call.id | length != 9 %}{{ raise_exception('An id has nine characters') }}{% endif %}"
-# Each one's special tokens, its other added tokens, and the parts of its template.
+# Each format's special tokens, its other added tokens, and the parts of its template.
 FORMATS = {
     "hermes": (
         [],

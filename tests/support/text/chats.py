@@ -1,4 +1,4 @@
-"""Random valid chats, each part with a word of its own, and what their prompts must show."""
+"""Random valid chats, with a unique word in each part, and what their prompts must show."""
 
 import json
 import re
@@ -39,7 +39,7 @@ class RandomChat:
         assert not re.search(r"\d{30}", prompt), "a marker is left"
         assert re.search(rf"(?:{open_turn})\Z", prompt, re.DOTALL), "the model's turn is not open"
 
-        # A turn's calls may alternate with their results, so each kind has an order of its own.
+        # A turn's calls may alternate with their results, so each kind is ordered separately.
         with_calls, with_results = [], []
         results = {m["tool_call_id"]: m["content"] for m in self.messages if m["role"] == "tool"}
         for message in self.messages:

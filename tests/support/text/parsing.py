@@ -45,7 +45,7 @@ def symbols(family, as_tokens):
 
 
 class Reply:
-    """A stream, and the text's tokens for it, each of up to `size` bytes."""
+    """A reply's text as tokens of up to `size` bytes, and a TextStream to read them."""
 
     def __init__(self, family, text, as_tokens=True, size=1, stop=(), **parsing):
         self.symbols, self.pieces = symbols(family, as_tokens), list(PIECES)
@@ -92,7 +92,7 @@ def pairs(parts):
 
 
 def parse(family, text, ending="stop", token_modes=(True, False), **options):
-    """The parts and the finish reason, which must not depend on the tokens."""
+    """Returns the parts and the finish reason, which must not depend on the tokenization."""
     results = [
         Reply(family, text, as_tokens, size, **options).read(ending)
         for as_tokens in token_modes

@@ -26,6 +26,6 @@ def answer(stage, prompts, limit=8192, constraint=None):
 
 
 def ask(stage, prompt, limit=8192):
-    """The ids of a text or of a list of messages, or the refusal."""
+    """Returns the ids of a text or of a list of messages, or the refusal."""
     reply = answer(stage, Texts([prompt]) if isinstance(prompt, str) else Chat(prompt), limit)
     return reply if isinstance(reply, Refused) else reply.prompts[0]

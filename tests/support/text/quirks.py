@@ -1,6 +1,6 @@
-"""Chat templates of our own. Each has a habit of a real one, by which it loses a part of a chat."""
+"""Small chat templates, each with a quirk of a real template that loses a part of a chat."""
 
-# A template that takes everything, in named pieces. A habit replaces some of them.
+# A template that takes everything, in named pieces. A quirk replaces some of them.
 PIECES = {
     "checks": "",
     "tools": "{% if tools %}<t>tools {{ tools | tojson }}</t>{% endif %}",
@@ -42,8 +42,8 @@ _PARAMETERS = """{% macro show(s) %}{{ s.type | upper }}{{ ' or null' if s.nulla
 {% for t in tools or () %}{{ t.function.name }} {{ t.function.description }}
 {{ show(t.function.parameters) }}{% endfor %}"""
 
-HABITS = {
-    "no habit": {},
+QUIRKS = {
+    "no quirk": {},
     "knows no tools": {"tools": "", "calls": "", "call": "", "arguments": "", "after": ""},
     "shows tools, and no calls": {"calls": "{% for f in () %}"},
     "keeps the last system message, first": {
