@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.text.chat_format import MARKERS, SYNTAX, detect_chat_format
 from tests.support.text.parsing import Reply, call, parse
+from tests.support.text.properties import for_all
 
 F, G = call("f", '{"a": 1}'), call("g", "{}")
 JSON_F, JSON_G = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "arguments": {}}'
@@ -312,8 +312,7 @@ def gemma(value):
     return Q + value + Q if isinstance(value, str) else json.dumps(value)
 
 
-@settings(max_examples=80)
-@given(st.text(), st.lists(values, max_size=2), st.integers(1, 9))
+@for_all(st.text(), st.lists(values, max_size=2), st.integers(1, 9), examples=80)
 def test_any_arguments_come_back_from_every_notation(text, items, size):
     arguments = {"s": text, "l": items}
     for family, written in (
@@ -407,7 +406,7 @@ def damaged(draw):
     return family, text
 
 
-@given(damaged(), st.booleans(), st.sampled_from(["stop", "length"]), flags)
+@for_all(damaged(), st.booleans(), st.sampled_from(["stop", "length"]), flags)
 def test_any_reply_reads_the_same_in_any_tokens_and_is_valid_or_marked(
     reply, as_tokens, ending, options
 ):

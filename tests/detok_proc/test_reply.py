@@ -1,12 +1,12 @@
 """Reasoning, the calls that begin in it, and which tokens make up the answer."""
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.text.chat_format import SYNTAX
 from tests.detok_proc.test_calls import JSON_F, JSON_G, F, G, as_json, damaged, tagged
 from tests.support.text.parsing import Reply, call, pairs, parse, symbols
+from tests.support.text.properties import for_all
 
 CALL_F, CALL_G = tagged(JSON_F), tagged(JSON_G)
 DRAFT = tagged('{"name": "f", "arguments": {...}}')
@@ -131,7 +131,7 @@ def test_reasoning_that_the_frontend_closes_loses_and_repeats_nothing(as_tokens,
         assert pairs(sent)[-1] == ("text", "Yes")
 
 
-@given(st.lists(damaged(), min_size=2, max_size=3), st.booleans())
+@for_all(st.lists(damaged(), min_size=2, max_size=3), st.booleans())
 def test_any_calls_in_the_reasoning_read_the_same_in_any_tokens(replies, as_tokens):
     text = " Hm. ".join(text for _, text in replies)
     parts, _ = parse(replies[0][0], text, "stop", [as_tokens], reasoning="open")
@@ -154,7 +154,7 @@ def test_only_the_answers_tokens_are_listed_and_each_is_trimmed_to_it():
     assert answer_tokens(reply) == (entries, "Four.é ")
 
 
-@given(
+@for_all(
     damaged(),
     st.sampled_from(["", "🌶 a\n", "<think>é</think>\n\n", "\udcf0\udc9f\udcc3a\udcff"]),
     st.booleans(),

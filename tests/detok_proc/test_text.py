@@ -1,6 +1,5 @@
 import msgspec
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
@@ -12,6 +11,7 @@ from pipeline.storage.in_flight import InFlightRecord
 from pipeline.text.chat_format import ChatFormat
 from pipeline.text.vocabulary import Vocabulary, read_vocabulary
 from tests.support.text.parsing import make_stream
+from tests.support.text.properties import for_all
 
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], adds_prefix_space=False, names={})
 
@@ -42,18 +42,19 @@ def spm(sentencepiece):
     return read_vocabulary(sentencepiece, len(oracle) + 5), oracle
 
 
+@pytest.mark.slow
 def test_every_byte_level_token_decodes_as_in_transformers(byte_level, hf_tokenizer):
     singles = [[token] for token in range(49152)]
     expected = hf_tokenizer.backend_tokenizer.decode_batch(singles)
     assert [text_of(byte_level, single) for single in singles] == expected
 
 
-@given(tokens=st.lists(st.integers(0, 300) | st.integers(0, 49151), max_size=30))
+@for_all(tokens=st.lists(st.integers(0, 300) | st.integers(0, 49151), max_size=30))
 def test_any_byte_level_ids_decode_as_in_transformers(byte_level, hf_tokenizer, tokens):
     assert text_of(byte_level, tokens) == hf_tokenizer.decode(tokens, skip_special_tokens=True)
 
 
-@given(
+@for_all(
     prompt=st.sampled_from(["The capital of France is", "Hi ", "你"]),
     rest=st.lists(st.sampled_from([" Paris", " ", "\n", "ď你好🌶", "the"]) | st.text(max_size=2)),
 )
@@ -70,7 +71,7 @@ def test_an_id_past_the_tokenizer_has_no_text(spm):
     assert text_of(vocabulary, [len(oracle) + 4]) == ""
 
 
-@given(data=st.binary(max_size=20) | st.text().map(str.encode), cut=st.integers(0, 40))
+@for_all(data=st.binary(max_size=20) | st.text().map(str.encode), cut=st.integers(0, 40))
 def test_any_bytes_cut_anywhere_decode_as_a_whole_would(data, cut):
     assert text_of(BYTES, data[:cut]) == data[:cut].decode(errors="replace")
 
@@ -82,7 +83,7 @@ def test_a_character_is_sent_as_soon_as_it_is_whole():
 letters = st.text("abé", max_size=5)
 
 
-@given(parts=st.lists(letters, max_size=8), stops=st.lists(letters.filter(bool), max_size=4))
+@for_all(parts=st.lists(letters, max_size=8), stops=st.lists(letters.filter(bool), max_size=4))
 def test_stop_strings_match_a_plain_search_however_text_is_split(parts, stops):
     stops = stops or ["z"]
     scanner, seen, sent = StopStrings(StopList(stops)), "", ""

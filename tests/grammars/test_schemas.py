@@ -12,6 +12,7 @@ from pipeline.grammars.build import build_grammar
 from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.protocol import Check
 from pipeline.messages.tokenize import Chat, Constraint, Tool
+from tests.support.text.properties import quick_and_slow
 from tests.support.text.tokenizer import load_model
 
 NAMES = ["a", "b", "ab", 'q"', "é", ""]
@@ -139,9 +140,10 @@ def exact_number(text):
     return int(number) if number == int(number) else number
 
 
-def test_a_generated_schemas_grammar_allows_only_valid_values(grammars):
+@quick_and_slow("seeds", 300)
+def test_a_generated_schemas_grammar_allows_only_valid_values(grammars, seeds):
     ended = 0
-    for seed in range(150):
+    for seed in range(seeds):
         rng = random.Random(seed)
         schema = random_schema(rng) | {"$defs": {"x": random_schema(rng, 1)}}
         try:
@@ -149,7 +151,7 @@ def test_a_generated_schemas_grammar_allows_only_valid_values(grammars):
         except RequestError:
             continue
         ended += assert_valid(grammars, schema, grammar, rng, 6)
-    assert ended > 300
+    assert ended > 2 * seeds
 
 
 AGE = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
@@ -234,11 +236,12 @@ def test_a_required_call_gets_the_enforceable_part_of_its_schema(
         grammars.of_tool(schema, strict=True)
 
 
-def test_a_required_call_takes_any_generated_schema(grammars):
+@quick_and_slow("seeds", 40)
+def test_a_required_call_takes_any_generated_schema(grammars, seeds):
     texts = []
-    for seed in range(40):
+    for seed in range(seeds):
         rng = random.Random(seed)
         grammar = grammars.of_tool({"properties": {"a": random_schema(rng)}, "required": ["a"]})
         texts += grammars.walks(grammar, rng, 1)
-    assert len(texts) > 10
+    assert len(texts) > seeds // 4
     assert all('"arguments": {"a": ' in text for text in texts)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -37,6 +38,7 @@ PERSON = {
     "$defs": {"pet": {"enum": ["cat", "ď🌶", None]}},
 }
 FORMATTED = {"response_format": {"type": "json_schema", "json_schema": {"schema": PERSON}}}
+SLOW = pytest.mark.slow
 STRICT = [{"function": each | {"strict": True}} for each in (WEATHER, CLOCK)]
 
 
@@ -81,9 +83,16 @@ class Harness:
         return [part for part in merge_parts(parts) if part.kind != "reasoning"]
 
 
-@pytest.fixture(scope="module", params=FORMATS)
-def harness(request, markups):
-    harness = Harness(markups[request.param])
+@pytest.fixture(scope="module")
+def harness_for(markups):
+    return cache(lambda name: Harness(markups[name]))
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=() if name == "hermes" else SLOW) for name in FORMATS]
+)
+def harness(request, harness_for):
+    harness = harness_for(request.param)
     assert harness.model.chat_format.family == request.param
     return harness
 
@@ -91,7 +100,7 @@ def harness(request, markups):
 @pytest.mark.parametrize(
     ("body", "kinds", "most_calls"),
     [
-        ({"tools": TOOLS, "tool_choice": "required"}, {"call"}, 99),
+        pytest.param({"tools": TOOLS, "tool_choice": "required"}, {"call"}, 99, marks=SLOW),
         ({"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}, {"call"}, 1),
         (
             {"tools": TOOLS, "tool_choice": {"function": CLOCK}, "reasoning_effort": "high"},
@@ -126,8 +135,9 @@ def test_every_reply_that_a_grammar_allows_is_valid(harness, body, kinds, most_c
     assert kinds - unreachable <= seen - {"arguments"} <= kinds
 
 
-def test_a_strict_call_is_constrained_even_when_its_marker_is_only_text(markups):
-    harness = Harness(markups["generic"])
+@SLOW
+def test_a_strict_call_is_constrained_even_when_its_marker_is_only_text(harness_for):
+    harness = harness_for("generic")
     grammar, encode = (
         harness.submit(tools=STRICT).task.sampling.grammar,
         harness.compiler.load().tokenize_str,
@@ -137,8 +147,8 @@ def test_a_strict_call_is_constrained_even_when_its_marker_is_only_text(markups)
         assert harness.compiler.compile(grammar).consume_tokens([*encode(text), 2]) == valid
 
 
-@pytest.mark.parametrize("name", ["hermes", "gemma"])
-def test_a_prompt_with_tools_equals_transformers(markups, name):
+@pytest.mark.parametrize("name", ["hermes", pytest.param("gemma", marks=SLOW)])
+def test_a_prompt_with_tools_equals_transformers(markups, harness_for, name):
     def conversation(arguments):
         call = {"type": "function", "function": {"name": "get_weather", "arguments": arguments}}
         turn = {
@@ -154,7 +164,7 @@ def test_a_prompt_with_tools_equals_transformers(markups, name):
     )
     body = {"messages": conversation('{"city":"Oslo"}'), "tools": TOOLS[:1]}
     assert (
-        Harness(markups[name]).submit(**body, reasoning_effort="none").prompt.token_ids
+        harness_for(name).submit(**body, reasoning_effort="none").prompt.token_ids
         == expected["input_ids"]
     )
 
@@ -166,8 +176,8 @@ def test_the_generic_format_shows_the_tokens_that_its_parser_looks_for(markups):
     assert answer(stage, chat).prompts[0].count(opening) == 1
 
 
-def test_the_choice_of_tools_is_enforced(markups):
-    harness = Harness(markups["hermes"])
+def test_the_choice_of_tools_is_enforced(harness_for):
+    harness = harness_for("hermes")
     opening = harness.model.chat_format.tokens["<tool_call>"]
     assert harness.submit(tools=TOOLS, tool_choice="none").task.sampling.logit_bias[opening] < -1e6
     only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}

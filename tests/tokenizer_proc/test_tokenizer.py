@@ -2,7 +2,7 @@ import functools
 import re
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
@@ -14,6 +14,7 @@ from pipeline.messages.tokenize import Chat, Questions, Texts, Tokenize
 from pipeline.tokenizer_proc.template import ChatTemplate
 from tests.support.checkpoints import copy_without_weights, edit_json
 from tests.support.oracle import load_oracle_tokenizer, oracle_logprobs
+from tests.support.text.properties import for_all
 from tests.support.text.tokenizer import answer, ask, make_stage
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>"]
@@ -30,7 +31,13 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=pytest.mark.slow if changes else ())
+        for name, (_, changes) in VARIANTS.items()
+    ],
+)
 def pair(request, tmp_path_factory):
     name, changes = VARIANTS[request.param]
     source = request.getfixturevalue(name)
@@ -44,13 +51,14 @@ def stage(smollm):
     return make_stage(smollm)
 
 
-@given(text=anything)
+@for_all(text=anything)
 @example(text="a  1 and\n\n1. ½²")
 def test_prompts_equal_transformers(pair, text):
     stage, oracle = pair
     assert ask(stage, text) == oracle.encode(text)
 
 
+@pytest.mark.slow
 def test_tokenizer_json_gives_a_lower_loss_than_the_transformers_class(stage, smollm, hf_model):
     text = "Steps:\n\n1. Boil water.\n\n2. Add tea.\n\n3. Wait.\n\n4. Pour.\n\n5. Drink."
     ours, theirs = ask(stage, text), AutoTokenizer.from_pretrained(smollm).encode(text)
@@ -68,7 +76,7 @@ def test_a_tokenizer_file_may_begin_with_a_byte_order_mark(sentencepiece, tmp_pa
     assert ask(make_stage(tmp_path), "Hi there") == ask(make_stage(sentencepiece), "Hi there")
 
 
-@given(texts=st.lists(ordinary, min_size=1, max_size=3))
+@for_all(texts=st.lists(ordinary, min_size=1, max_size=3))
 def test_chats_equal_transformers(pair, texts):
     stage, oracle = pair
     chat = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
@@ -76,7 +84,7 @@ def test_chats_equal_transformers(pair, texts):
     assert ask(stage, chat) == expected
 
 
-@given(text=anything)
+@for_all(text=anything)
 def test_control_tokens_come_only_from_the_template(pair, text):
     stage, oracle = pair
     controls = {id for id, token in oracle.added_tokens_decoder.items() if token.special} - {0}
