@@ -117,10 +117,8 @@ def drafts(start: Start) -> None:
     async def run(server: LocalServer, prompt: str, temperature: float) -> Trace:
         body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 100}
         async with open_session() as session:
-            url, options = (
-                f"{server.url}/v1/chat/completions",
-                {"temperature": temperature, "seed": 0},
-            )
+            url = f"{server.url}/v1/chat/completions"
+            options = {"temperature": temperature, "seed": 0}
             return checked([await read_stream(session, url, body | options)])[0]
 
     async def counts(server: LocalServer) -> Any:

@@ -57,7 +57,7 @@ class RequestContext:
         if not (self.stream and self.stream.begun):
             return 0, 0, 0
         prompt, cached, output, _ = self.stream.usage()
-        return prompt, min(cached, prompt), output * self.has_output
+        return prompt, min(cached, prompt), output if self.has_output else 0
 
     def stages(self, until: float = 0.0) -> dict[str, tuple[float, float]]:
         """When each began and ended. One that is under way counts only if it is cut at `until`."""

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from pipeline.config import Config
 from pipeline.frontend.app import create_app
-from pipeline.frontend.http.client_limits import OpenFiles, limit_unsent
-from pipeline.frontend.http.connection import Connection
+from pipeline.frontend.http.connection import Connection, OpenFiles, limit_unsent
 from pipeline.frontend.http.writes import WriteBatcher
 from pipeline.frontend.routing.dispatch import dispatch_message
 from pipeline.frontend.routing.registry import ModelRegistry
@@ -44,14 +43,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
-    name, settings, frontend_args = args.name, args.settings, args.subject
-    assert isinstance(frontend_args, FrontendArgs)
-    counters = SharedCounters(
-        frontend_args.counters_file, frontend_args.frontend_index, settings.frontend_workers
-    )
-    registry = ModelRegistry(name, Config(settings, frontend_args.models), counters, mailbox.send)
+    name, settings, frontend = args.name, args.settings, args.subject
+    assert isinstance(frontend, FrontendArgs)
+    workers = settings.frontend_workers
+    counters = SharedCounters(frontend.counters_file, frontend.frontend_index, workers)
+    registry = ModelRegistry(name, Config(settings, frontend.models), counters, mailbox.send)
     supervisor = registry.supervisor
-    listener = socket.socket(fileno=frontend_args.listener)
+    listener = socket.socket(fileno=frontend.listener)
     bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
     app, middleware = create_app(registry, bound, counters)
     Connection.client_timeout = settings.client_timeout
@@ -82,17 +80,15 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     def report() -> None:
         nonlocal drained
         drained |= supervisor.status.draining and not any(each.busy for each in connections)
-        mailbox.send(
-            SUPERVISOR,
-            FrontendStatus(name, supervisor.status.revision, registry.busy_instances, drained),
-        )
+        revision = supervisor.status.revision
+        mailbox.send(SUPERVISOR, FrontendStatus(name, revision, registry.busy_instances, drained))
 
     def deliver() -> None:
         revision = supervisor.status.revision
         # Not while more arrive, or a frontend that is behind would never get to its sockets.
         for message in list(mailbox.receive()):
             if isinstance(message, SetProfiling):
-                set_profiling(mailbox, message, name, middleware.watch)
+                set_profiling(mailbox, message, name, middleware.on_set_profiling)
             else:
                 with recorder.handling(message):
                     dispatch_message(registry, message)

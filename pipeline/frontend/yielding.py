@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -18,23 +17,18 @@ PAUSE_SECONDS = 0.002  # for several turns of the loop, which a streamed event c
 SLICE = 256  # tokens, each with up to 20 alternatives
 
 
-class _YieldState:
-    def __init__(self) -> None:
-        self.lock = asyncio.Lock()
-        self.paused_at = 0.0  # in this thread's CPU time
-
-
-_states: WeakKeyDictionary[asyncio.AbstractEventLoop, _YieldState] = WeakKeyDictionary()
+_lock = asyncio.Lock()
+_paused_at = 0.0  # in this thread's CPU time
 
 
 async def yield_to_streams() -> None:
     """Call before a slow step. Callers take turns, so slow steps never run back to back."""
-    state = _states.setdefault(asyncio.get_running_loop(), _YieldState())
-    async with state.lock:
-        if time.thread_time() - state.paused_at > WORK_SECONDS:
+    global _paused_at
+    async with _lock:
+        if time.thread_time() - _paused_at > WORK_SECONDS:
             await asyncio.sleep(0)  # uvloop's timers count from the start of the current turn
             await asyncio.sleep(PAUSE_SECONDS)
-            state.paused_at = time.thread_time()
+            _paused_at = time.thread_time()
 
 
 async def yield_if_large() -> None:

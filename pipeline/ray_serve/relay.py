@@ -11,9 +11,9 @@ from yarl import URL
 from pipeline.config import Settings
 from pipeline.errors import RequestError
 from pipeline.frontend.api.openai.replies import error_body
+from pipeline.frontend.http.auth import check_host, checks_host
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES
 from pipeline.frontend.http.handlers import json_response
-from pipeline.frontend.http.origins import check_host, checks_host
 
 # They describe one connection, not the message.
 HOP_BY_HOP = frozenset(b"connection keep-alive transfer-encoding te upgrade expect".split())

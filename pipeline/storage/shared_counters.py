@@ -33,11 +33,8 @@ class CounterArray:
         return sum(self._cells[index * self._frontends : (index + 1) * self._frontends])
 
     def totals(self) -> list[float]:
-        frontends = (
-            self._cells[frontend_index :: self._frontends].tolist()
-            for frontend_index in range(self._frontends)
-        )
-        return list(map(sum, zip(*frontends, strict=True)))
+        shares = (self._cells[n :: self._frontends].tolist() for n in range(self._frontends))
+        return list(map(sum, zip(*shares, strict=True)))
 
 
 class SharedCounters:
@@ -50,11 +47,8 @@ class SharedCounters:
         self._offset = 0
 
     def counters(self, count: int) -> CounterArray:
-        return CounterArray(
-            self.table(count * self._frontends).cast("B").cast("d"),
-            self._frontend_index,
-            self._frontends,
-        )
+        cells = self.table(count * self._frontends).cast("B").cast("d")
+        return CounterArray(cells, self._frontend_index, self._frontends)
 
     def gauges(self, count: int) -> CounterArray:
         """For open requests: what this seat's last frontend had of those is gone."""

@@ -3,10 +3,11 @@
 import itertools
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from pipeline.storage.shared_counters import SharedCounters
+from pipeline.storage.shared_counters import CounterArray, SharedCounters
 
 PREFIX = "pipeline_"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -21,27 +22,8 @@ CAUSES = {
     "refused": "invalid unauthorized not_found too_large context_length queue_full rate_limit "
     "unavailable",
 }
-STATUSES = [
-    "200",
-    "400",
-    "401",
-    "403",
-    "404",
-    "405",
-    "408",
-    "409",
-    "413",
-    "415",
-    "422",
-    "429",
-    "431",
-    "499",
-    "500",
-    "503",
-    "504",
-    "507",
-    "other",
-]
+_CODES = (200, 400, 401, 403, 404, 405, 408, 409, 413, 415, 422, 429, 431, 499, 500, 503, 504, 507)
+STATUSES = [*map(str, _CODES), "other"]
 
 Labels = tuple[str, ...]
 
@@ -70,29 +52,24 @@ class Counter:
         return family
 
 
+@dataclass
 class Histogram:
-    """For each model there is a cell for each bound, one for what is past them, and the sum."""
+    """A Prometheus histogram for each model, in shared memory."""
 
-    def __init__(
-        self,
-        counters: SharedCounters,
-        name: str,
-        help_text: str,
-        bounds: Sequence[float],
-        models: list[str],
-    ) -> None:
-        self._name, self._help_text, self._bounds = PREFIX + name, help_text, bounds
-        self._array = {model: counters.counters(len(bounds) + 2) for model in models}
+    name: str
+    help_text: str
+    bounds: Sequence[float]
+    arrays: dict[str, CounterArray]  # by model: a cell for each bound, for +Inf, and for the sum
 
     def observe(self, model: str, value: float, times: int = 1) -> None:
-        array = self._array[model]
-        array.add(bisect_left(self._bounds, value), times)
-        array.add(len(self._bounds) + 1, value * times)
+        array = self.arrays[model]
+        array.add(bisect_left(self.bounds, value), times)
+        array.add(len(self.bounds) + 1, value * times)
 
     def family(self) -> Metric:
-        family = HistogramMetricFamily(self._name, self._help_text, labels=["model"])
-        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        for model, array in self._array.items():
+        family = HistogramMetricFamily(self.name, self.help_text, labels=["model"])
+        bounds = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
+        for model, array in self.arrays.items():
             *counts, total = array.totals()
             buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
             family.add_metric([model], buckets, total)
@@ -105,15 +82,16 @@ class RequestMetrics:
             return Counter(counters, name, help_text, ("model",), zip(models))
 
         def histogram(name: str, help_text: str, bounds: Sequence[float] = SECONDS) -> Histogram:
-            return Histogram(counters, name, help_text, bounds, models)
+            arrays = {model: counters.counters(len(bounds) + 2) for model in models}
+            return Histogram(PREFIX + name, help_text, bounds, arrays)
 
-        endings = [(outcome, cause) for outcome in CAUSES for cause in CAUSES[outcome].split()]
+        outcomes = [(outcome, cause) for outcome in CAUSES for cause in CAUSES[outcome].split()]
         self.requests = Counter(
             counters,
             "requests",
             "Generations that ended, and any request that failed or was refused.",
             ("model", "outcome", "cause"),
-            [(model, *ending) for model in ("", *models) for ending in endings],
+            [(model, *each) for model in ("", *models) for each in outcomes],
         )
         self.tokens = (
             counter("prompt_tokens", "Prompt tokens, as in usage."),

@@ -101,15 +101,8 @@ def _within(spans: list[Span], since: float, until: float) -> list[Span]:
 
 def _process_events(process: ProfiledProcess, position: int) -> list[Event]:
     name = f"{process.name} ({process.model})" if process.model else process.name
-    return [
-        {"ph": "M", "pid": process.pid, "name": "process_name", "args": {"name": name}},
-        {
-            "ph": "M",
-            "pid": process.pid,
-            "name": "process_sort_index",
-            "args": {"sort_index": position},
-        },
-    ]
+    args: Event = {"process_name": {"name": name}, "process_sort_index": {"sort_index": position}}
+    return [{"ph": "M", "pid": process.pid, "name": x, "args": args[x]} for x in args]
 
 
 def _span_events(

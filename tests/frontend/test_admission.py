@@ -66,7 +66,7 @@ def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(fron
 
 def test_a_quota_refills_evenly_up_to_a_minutes_worth_and_says_how_long_to_wait():
     now = 0
-    quota = Quota(120, "tokens", SharedCounters().counters(2), 0, lambda: now)
+    quota = Quota(120, "tokens", SharedCounters().counters(2), lambda: now)
     quota.spend(139)
     with pytest.raises(RequestError, match="120 tokens a minute") as caught:
         quota.check()
@@ -84,7 +84,7 @@ def test_a_quota_refills_evenly_up_to_a_minutes_worth_and_says_how_long_to_wait(
 def test_frontends_that_share_a_quota_act_as_one_bucket():
     rng, now, left, outcomes = random.Random(0), 0, 60, set()
     with counters_per_frontend(3) as all_counters:
-        quotas = [Quota(60, "tokens", each.counters(2), 0, lambda: now) for each in all_counters]
+        quotas = [Quota(60, "tokens", each.counters(2), lambda: now) for each in all_counters]
     for _ in range(3000):
         now += (pause := rng.choice([0, 0, 0, 1, 5, 20, 200]))
         left = min(60, left + pause)

@@ -39,7 +39,7 @@ class GenerateBody(ConstrainedOptions, kw_only=True):
         )
 
 
-class DetokenizeBody(Struct):
+class _DetokenizeBody(Struct):
     tokens: Annotated[list[int], Meta(max_length=2**20)]
     model: str | None = None
 
@@ -65,7 +65,7 @@ def generate_routes(registry: ModelRegistry) -> list[Route]:
         max_model_len = engine.capacity.max_model_len
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": max_model_len})
 
-    async def detokenize(body: DetokenizeBody, tenant: str, channel: Channel) -> Response:
+    async def detokenize(body: _DetokenizeBody, tenant: str, channel: Channel) -> Response:
         engine, _ = registry.find(body.model)
         check_ids(body.tokens, engine.model.architecture.vocab_size, "tokens")
         return json_response({"prompt": (await engine.tokenize(Ids(body.tokens), tenant)).text})
@@ -77,6 +77,6 @@ def generate_routes(registry: ModelRegistry) -> list[Route]:
     return [
         post("/generate", GenerateBody, generate),
         post("/tokenize", chat_or_completion, tokenize),
-        post("/detokenize", DetokenizeBody, detokenize),
+        post("/detokenize", _DetokenizeBody, detokenize),
         Route("/tokenizer_info", tokenizer_info),
     ]

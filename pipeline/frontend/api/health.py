@@ -15,10 +15,7 @@ from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.messages.tokenize import Texts
 
 ONE_TOKEN = Generation(
-    prompts=Texts(["a"]),
-    options=Options(temperature=0),
-    max_tokens=1,
-    prompt_field="prompt",
+    prompts=Texts(["a"]), options=Options(temperature=0), max_tokens=1, prompt_field="prompt"
 )
 
 
@@ -26,9 +23,8 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
     probe: asyncio.Task[str] | None = None
 
     async def ready(request: Request) -> Response:
-        return _health_response(
-            "no_model" if registry.state == "ok" and not registry.serving else registry.state
-        )
+        state = registry.state
+        return _health_response("no_model" if state == "ok" and not registry.serving else state)
 
     async def live(request: Request) -> Response:
         """The supervisor mends everything but itself."""

@@ -1,6 +1,7 @@
 """`GET /metrics`. All of it is at hand in the frontend, so a scrape waits for no other process."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -13,16 +14,18 @@ from pipeline.planning.limits import BLOCK_SIZE
 from pipeline.telemetry import status_metrics
 
 
+@dataclass
 class Metrics(Collector):
-    def __init__(self, registry: ModelRegistry, middleware: MetricsMiddleware) -> None:
-        self._registry = registry
-        self._middleware = middleware
+    """A Prometheus collector of all the server's metrics."""
+
+    registry: ModelRegistry
+    middleware: MetricsMiddleware
 
     def collect(self) -> Iterator[Metric]:
-        registry, status = self._registry, self._registry.supervisor.status
+        registry, status = self.registry, self.registry.supervisor.status
         occupancies = {name: engine.occupancy for name, engine in registry.serving.items()}
         yield from status_metrics.server_metrics(status, registry.state)
-        yield self._middleware.http_requests.family(zeros=False)
+        yield self.middleware.http_requests.family(zeros=False)
         yield from registry.request_metrics.families()
         yield from status_metrics.model_metrics(status, occupancies, BLOCK_SIZE)
         yield from status_metrics.engine_metrics(status)

@@ -45,7 +45,7 @@ class _YesAndNo(Struct):
     false: Content | None = None
 
 
-class Noul(_Question, tag="noul"):
+class _Noul(_Question, tag="noul"):
     criteria: _YesAndNo | None = None
 
     def options(self) -> dict[str, Content | None]:
@@ -63,10 +63,8 @@ class Choice(_Question, tag="choice"):
         return self.criteria
 
     def answer(self, probabilities: list[float]) -> Json:
-        by_label, even = (
-            dict(zip(self.criteria, probabilities, strict=True)),
-            1 / len(probabilities),
-        )
+        by_label = dict(zip(self.criteria, probabilities, strict=True))
+        even = 1 / len(probabilities)
         return {
             "type": "choice",
             "choice": max(by_label, key=by_label.__getitem__),
@@ -94,16 +92,16 @@ class Score(_Question, tag="score"):
         }
 
 
-class SystemOneBody(Struct):
+class _Body(Struct):
     state: Content | int | float | bool
-    questions: Annotated[dict[Label, Noul | Choice | Score], Meta(min_length=1, max_length=256)]
+    questions: Annotated[dict[Label, _Noul | Choice | Score], Meta(min_length=1, max_length=256)]
     model: str | None = None
     cache_salt: chat.Label | None = None
     prompt_cache_key: chat.Label | None = None
 
 
 def systemone_routes(registry: ModelRegistry) -> list[Route]:
-    async def answer_questions(body: SystemOneBody, tenant: str, channel: Channel) -> Response:
+    async def answer_questions(body: _Body, tenant: str, channel: Channel) -> Response:
         engine, name = registry.find(body.model)
         model = engine.model
         if not (model.has_logits and model.eos_token_ids):
@@ -131,7 +129,7 @@ def systemone_routes(registry: ModelRegistry) -> list[Route]:
         cut = {"truncated": True} if stream.tokenized.truncated else {}
         return json_response({**reply, "usage": usage, **cut})
 
-    return [post("/v1/systemone", SystemOneBody, answer_questions)]
+    return [post("/v1/systemone", _Body, answer_questions)]
 
 
 def _apply_fork(fork: Fork, event: Event, probabilities: list[float]) -> None:

@@ -3,15 +3,17 @@
 import hmac
 import secrets
 from collections.abc import Collection
+from ipaddress import ip_address
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.http.origins import check_host, check_origin, checks_host
 
 ADMIN, ANYONE = "admin", "anyone"
+# Nobody can register a name under these in the public DNS.
+PRIVATE_DOMAINS = (".localhost", ".local", ".internal")
 
 
 def tenant_names(settings: Settings) -> list[str]:
@@ -28,7 +30,6 @@ class Access:
         self._settings = settings
         self._checks_host = checks_host(settings.host, settings)
         self._open_paths = open_paths
-        self._needs_key = bool(settings.api_key)
         # Keys are looked up by a keyed hash, so the time that takes says nothing about any of them.
         self._secret = secrets.token_bytes(32)
         names = dict(zip(settings.api_key, tenant_names(settings), strict=False))
@@ -39,19 +40,19 @@ class Access:
         """Who is calling. Raises RequestError if they may not."""
         path: str = scope["path"]
         headers = Headers(scope=scope)
-        check_origin(headers, self._settings)
+        _check_origin(headers, self._settings)
         if self._checks_host:
             check_host(headers, self._settings)
         key = _key(scope)
         tenant = self._tenants.get(self._digest(key)) if key and self._tenants else None
         if path == "/admin" or path.startswith("/admin/"):
-            if ADMIN not in self._tenants.values():
+            if not self._settings.admin_key:
                 raise _forbidden("/admin is closed: the server has no --admin-key.")
             if tenant is None:
                 raise _unauthorized(key)
             if tenant != ADMIN:
                 raise _forbidden("/admin needs the admin key.")
-        elif tenant is None and self._needs_key and path not in self._open_paths:
+        elif tenant is None and self._settings.api_key and path not in self._open_paths:
             raise _unauthorized(key)
         elif path == "/metrics" and not may_see_totals(tenant or ANYONE, self._settings):
             raise _forbidden("With several keys, /metrics needs the admin key or --open-metrics.")
@@ -75,3 +76,45 @@ def _unauthorized(key: bytes) -> RequestError:
 
 def _forbidden(message: str) -> RequestError:
     return RequestError(message, status=403, code="forbidden")
+
+
+def _check_origin(headers: Headers, settings: Settings) -> None:
+    """Raises RequestError for a page on another origin, unless that is in --cors-origins.
+
+    CORS alone only hides the reply: a browser sends a `text/plain` POST with no preflight.
+    """
+    origin = headers.get("origin")
+    if origin is None or origin in settings.cors_origins or "*" in settings.cors_origins:
+        return
+    # Behind a proxy that rewrites `Host`, only the browser's own header can tell.
+    if headers.get("sec-fetch-site") == "same-origin":
+        return
+    if origin.partition("://")[2].lower() != headers.get("host", "?").lower():
+        message = f"Pages from {origin[:200]!r} may not use this server: see --cors-origins."
+        raise _forbidden(message)
+
+
+def checks_host(address: str, settings: Settings) -> bool:
+    """Whether the server's only protection is that this address of its own is on loopback."""
+    try:
+        loopback = ip_address(address).is_loopback
+    except ValueError:
+        return False
+    return loopback and not settings.api_key and "*" not in settings.allowed_hosts
+
+
+def check_host(headers: Headers, settings: Settings) -> None:
+    """Raises RequestError for a name that another site could resolve to 127.0.0.1.
+
+    After such DNS rebinding, a browser takes the server for that site's own origin.
+    """
+    host = headers.get("host", "").lower()
+    name = host.partition(":")[0].removesuffix(".")
+    # A name with no dot is local, or is the start of an IPv6 address.
+    if "." not in name or name.endswith(PRIVATE_DOMAINS) or name in settings.allowed_hosts:
+        return
+    try:
+        ip_address(name)
+    except ValueError:
+        message = f"The host {name[:200]!r} is not allowed: set --allowed-hosts, or an API key."
+        raise _forbidden(message) from None

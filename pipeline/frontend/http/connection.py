@@ -1,10 +1,15 @@
 """One HTTP connection, with the limits that uvicorn lacks: on headers, and on a client's pace."""
 
 import asyncio
+import logging
+import os
+import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from http import HTTPStatus
+from itertools import islice
+from operator import attrgetter
 from typing import ClassVar, cast
 
 import httptools
@@ -15,17 +20,21 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.api.openai.replies import error_body
 from pipeline.frontend.context import RequestContext
-from pipeline.frontend.http.client_limits import UNSENT_BUDGET_BYTES, OpenFiles
 from pipeline.frontend.http.writes import WriteBatcher
 from pipeline.frontend.requests.stream import WriteNow
 
+log = logging.getLogger(__name__)
+
 MAX_HEADER_BYTES = 64 << 10
+UNSENT_BUDGET_BYTES = 192 << 20  # for all the replies that one frontend's clients have not read
+SPARE_FILES = 32  # for new connections, and for sockets to restarted stages
+WARNING_SECONDS = 60.0
 
 
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
     writes: ClassVar[WriteBatcher]
-    open_files: ClassVar[OpenFiles]
+    open_files: ClassVar["OpenFiles"]
     record_refusal: ClassVar[Callable[[RequestError], None]]
 
     _sending_since: float | None = None  # when the client began a request that is not yet whole
@@ -68,9 +77,6 @@ class Connection(HttpToolsProtocol):
         if not self.transport.is_closing():
             self.open_files.touch(self)
         super().on_response_complete()
-
-    def close_idle(self) -> None:
-        self.transport.abort()
 
     def cut_off(self) -> None:
         """Frees what it has not sent. A client that is keeping up is told why."""
@@ -185,3 +191,49 @@ class Connection(HttpToolsProtocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
+
+
+def limit_unsent(connections: Iterable[Connection]) -> None:
+    """Cuts off those that hold the most, until the rest fit in the budget."""
+    holders = sorted((x for x in connections if x.unsent_bytes), key=attrgetter("unsent_bytes"))
+    total = sum(each.unsent_bytes for each in holders)
+    while total > UNSENT_BUDGET_BYTES:
+        total -= (largest := holders.pop()).unsent_bytes
+        largest.cut_off()
+
+
+class OpenFiles:
+    """Out of files, the event loop would reset every new connection and report nothing."""
+
+    def __init__(self) -> None:
+        self._connections: dict[Connection, None] = {}  # the least recently active first
+        self._next_warning = 0.0
+
+    def touch(self, connection: Connection) -> None:
+        self._connections.pop(connection, None)
+        self._connections[connection] = None
+
+    def remove(self, connection: Connection) -> None:
+        self._connections.pop(connection, None)
+
+    def make_room(self) -> None:
+        """Near the limit, closes the connections that have been idle for longest."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        try:
+            os.close(lowest_free := os.open("/", os.O_PATH))
+        except OSError:
+            lowest_free = limit
+        if (shortfall := lowest_free + SPARE_FILES - limit) <= 0:
+            return
+        # The newest may have a request that is not yet read.
+        older = islice(self._connections, max(0, len(self._connections) - SPARE_FILES))
+        for connection in list(islice((each for each in older if not each.busy), shortfall)):
+            self.remove(connection)
+            connection.transport.abort()
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + WARNING_SECONDS
+            log.warning(
+                "near the limit of %d open files (ulimit -n): idle connections are closed, "
+                "and new ones are reset if none is idle",
+                limit,
+            )

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import msgspec
@@ -35,30 +36,30 @@ Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
 
 def post(path: str, body_type: BodyType[Body], handler: Handler[Body]) -> Route:
     """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
-    return Route(path, JsonEndpoint(body_type, handler), methods=["POST"])
+    return Route(path, _JsonEndpoint(body_type, handler), methods=["POST"])
 
 
-class JsonEndpoint(Generic[Body]):
+@dataclass
+class _JsonEndpoint(Generic[Body]):
     """An endpoint that reads the body, and cancels its handler if the client goes away.
 
     uvicorn drops writes to a closed connection silently, so only `receive` can tell.
     """
 
-    def __init__(self, body_type: BodyType[Body], handler: Handler[Body]) -> None:
-        self._body_type = body_type
-        self._handler = handler
+    body_type: BodyType[Body]
+    handler: Handler[Body]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             async with budget.reading(Request(scope, receive)) as raw:
-                body = await parse(raw, self._body_type)
+                body = await parse(raw, self.body_type)
                 del raw  # a stream can last long
                 await yield_if_large()
                 await self._handle(body, scope, receive, send)
 
     async def _handle(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
         channel = Channel(send, *scope["direct_write"])
-        work = asyncio.ensure_future(self._handler(body, scope["user"], channel))
+        work = asyncio.ensure_future(self.handler(body, scope["user"], channel))
         gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)

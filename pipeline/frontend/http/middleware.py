@@ -28,19 +28,17 @@ POLLED = {"/health", "/v1/health", "/ping", "/live", "/health_generate", "/metri
 
 class MetricsMiddleware:
     def __init__(
-        self, routes: Sequence[Route], request_metrics: RequestMetrics, counters: SharedCounters
+        self, routes: Sequence[Route], metrics: RequestMetrics, counters: SharedCounters
     ) -> None:
         self.http_requests = http_counter(counters, [*(x.path_format for x in routes), NO_ROUTE])
         self._routes = routes
-        self._request_metrics = request_metrics
+        self._metrics = metrics
         self._open: set[RequestContext] = set()
 
     def wrap(self, app: ASGIApp) -> ASGIApp:
         async def observed(scope: Scope, receive: Receive, send: Send) -> None:
-            headers = _id_headers(scope)
-            context = RequestContext(
-                headers[0][1].decode(), scope["method"], self._route(scope["path"])
-            )
+            headers, route = _id_headers(scope), self._route(scope["path"])
+            context = RequestContext(headers[0][1].decode(), scope["method"], route)
             scope["context"] = context
             current.set(context)
             self._open.add(context)
@@ -48,11 +46,7 @@ class MetricsMiddleware:
             async def timed_send(message: Message) -> None:
                 if message["type"] == "http.response.start":
                     context.status = message["status"]
-                    message["headers"] = [
-                        *message["headers"],
-                        *headers,
-                        _server_timing(context),
-                    ]
+                    message["headers"] = [*message["headers"], *headers, _server_timing(context)]
                 elif not message.get("more_body"):  # a client that has its reply finds it counted
                     self._close(context, scope.get("user"))
                 began = time.monotonic()
@@ -78,9 +72,9 @@ class MetricsMiddleware:
             if context.stream and context.stream.begun:
                 self._count(context)
 
-    def watch(self, watch: SetProfiling) -> None:
+    def on_set_profiling(self, message: SetProfiling) -> None:
         """A request is traced when it ends, or else when the profile does."""
-        for context in () if watch.on else self._open:
+        for context in () if message.on else self._open:
             _trace(context, time.monotonic())
 
     def _route(self, path: str) -> str:
@@ -89,20 +83,14 @@ class MetricsMiddleware:
         return next((x.path_format for x in self._routes if x.path_regex.match(path)), NO_ROUTE)
 
     def _count(self, context: RequestContext, closed_at: float = 0.0) -> None:
-        request_metrics, model, stream = (
-            self._request_metrics,
-            context.model,
-            context.stream,
-        )
+        metrics, model, stream = self._metrics, context.model, context.stream
         assert stream
         tokens = context.tokens()
-        for counter, now, before in zip(
-            request_metrics.tokens, tokens, context.counted, strict=True
-        ):
+        for counter, now, before in zip(metrics.tokens, tokens, context.counted, strict=True):
             if now > before:
                 counter.add(model, amount=now - before)
         if tokens[0] and not context.counted[0]:
-            request_metrics.lengths.observe(model, tokens[0])
+            metrics.lengths.observe(model, tokens[0])
         context.counted = tokens
         if "first_token" in context.observed and not stream.ended_at:
             return
@@ -110,8 +98,8 @@ class MetricsMiddleware:
         for name, end in (("first_token", stream.first_token_at), ("generation", stream.ended_at)):
             if end:
                 seconds[name] = end - context.arrived
-        for name in seconds.keys() & request_metrics.phases.keys() - context.observed:
-            request_metrics.phases[name].observe(model, seconds[name])
+        for name in seconds.keys() & metrics.phases.keys() - context.observed:
+            metrics.phases[name].observe(model, seconds[name])
             context.observed.add(name)
 
     def _close(self, context: RequestContext, tenant: str | None) -> None:
@@ -121,10 +109,10 @@ class MetricsMiddleware:
         now, status = time.monotonic(), str(context.status)
         self.http_requests.add(context.route, status if status in STATUSES else "other")
         if outcome := context.outcome():
-            self._request_metrics.requests.add(context.model, *outcome)
+            self._metrics.requests.add(context.model, *outcome)
         if context.stream:
             self._count(context, now)
-            self._request_metrics.phases["blocked"].observe(context.model, context.blocked)
+            self._metrics.phases["blocked"].observe(context.model, context.blocked)
         if recorder.on:
             _trace(context, now)
         level = logging.DEBUG if context.route in POLLED and not context.error else logging.INFO
@@ -149,11 +137,7 @@ def _server_timing(context: RequestContext) -> tuple[bytes, bytes]:
 
 
 def _log_fields(context: RequestContext, tenant: str | None, now: float) -> dict[str, object]:
-    fields: dict[str, object] = {
-        "id": context.id,
-        "method": context.method,
-        "route": context.route,
-    }
+    fields: dict[str, object] = {"id": context.id, "method": context.method, "route": context.route}
     fields |= {"status": context.status, "key": tenant, "model": context.model}
     fields |= zip(("outcome", "cause"), context.outcome() or (), strict=False)
     seconds = context.seconds(now)
@@ -169,11 +153,8 @@ def _log_fields(context: RequestContext, tenant: str | None, now: float) -> dict
 def _trace(context: RequestContext, now: float) -> None:
     if context.stream:
         prompt, _, output = context.tokens()
-        track, details = (
-            f"{REQUEST} {id(context)} {context.arrived}",
-            {"id": context.id},
-        )
-        counts = {"prompt_tokens": prompt, "output_tokens": output}
-        recorder.add(context.route, track, context.arrived, now, details | counts)
+        track = f"{REQUEST} {id(context)} {context.arrived}"
+        details = {"id": context.id, "prompt_tokens": prompt, "output_tokens": output}
+        recorder.add(context.route, track, context.arrived, now, details)
         for name, (start, end) in context.stages(now).items():
             recorder.add(name, track, start, end)

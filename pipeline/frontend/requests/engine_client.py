@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -85,10 +86,8 @@ class EngineClient:
 
     @property
     def occupancy(self) -> Occupancy:
-        max_running = self.max_running
-        return Occupancy(
-            self.admission.open, max(0, self.admission.waiting(max_running)), max_running
-        )
+        admission, max_running = self.admission, self.max_running
+        return Occupancy(admission.open, max(0, admission.waiting(max_running)), max_running)
 
     @property
     def busy(self) -> bool:
@@ -109,12 +108,11 @@ class EngineClient:
             limits = generation.options.timeout, self.settings.request_timeout
             if timeout := min(filter(None, limits), default=None):
                 later = asyncio.get_running_loop().call_later
-                for seconds, immediately in ((timeout, False), (timeout + FLUSH_SECONDS, True)):
-                    cleanup.callback(
-                        later(seconds, self._expire, stream, sequences, immediately).cancel
-                    )
+                expire = partial(self._expire, stream, sequences)
+                cleanup.callback(later(timeout, expire, False).cancel)
+                cleanup.callback(later(timeout + FLUSH_SECONDS, expire, True).cancel)
 
-            tokenized = stream.tokenized = await self._prepare(generation, max_model_len, ticket)
+            tokenized = stream.tokenized = await self._tokenize_prompts(generation, ticket)
             context.tokenized = time.monotonic()
             await self._check_echo(generation, tokenized, ticket)
             await yield_if_large()
@@ -126,14 +124,7 @@ class EngineClient:
             budget = generation.reasoning_budget if tokenized.reasoning_end else None
             choices = ((submit, choice) for submit in submits for choice in submit.choices)
             sequences += (
-                SequenceState(
-                    submit,
-                    ticket,
-                    index,
-                    choice.seed,
-                    previous_id=tokenized.id,
-                    reasoning_left=budget,
-                )
+                SequenceState(submit, ticket, index, choice.seed, tokenized.id, budget)
                 for index, (submit, choice) in enumerate(choices)
             )
             self.tracker.add(sequences)
@@ -149,7 +140,7 @@ class EngineClient:
         self.admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
         max_tokens = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
         generates = current_context().has_output = isinstance(first.task, Generate)
-        ticket.reservation.open(
+        ticket.reservation.reserve(
             max_tokens, explicit=generation.max_tokens is not None or not generates
         )
         tokenized = stream.tokenized
@@ -204,11 +195,10 @@ class EngineClient:
     def close(self) -> None:
         """Its processes are gone. If it still has requests, that is because it has failed."""
         self.tracker.close()
+        error = RequestError("The model's processes failed.", status=500, cause="model_failed")
         for stream in self._streams:
             if stream.unfinished:
-                stream.fail(
-                    RequestError("The model's processes failed.", status=500, cause="model_failed")
-                )
+                stream.fail(error)
 
     @contextmanager
     def _admitted(self, tenant: str, stream: Stream) -> Iterator[Ticket]:
@@ -220,14 +210,13 @@ class EngineClient:
             self._streams.remove(stream)
             self.admission.release(ticket)
 
-    async def _prepare(
-        self, generation: Generation, max_model_len: int, ticket: Ticket
-    ) -> Tokenized:
+    async def _tokenize_prompts(self, generation: Generation, ticket: Ticket) -> Tokenized:
         prompts, constraint = generation.prompts, generation.constraint
         if isinstance(prompts, list) and not constraint:
             return Tokenized("", prompts)
+        tenant = ticket.tenant.name
         text = Texts([]) if isinstance(prompts, list) else prompts
-        job = Tokenize(self._new_id(), text, max_model_len, ticket.tenant.name, constraint)
+        job = Tokenize(self._new_id(), text, self.capacity.max_model_len, tenant, constraint)
         tokenized = await self.tokenizers.run(job, ticket.stream)
         if isinstance(prompts, list) and tokenized.grammar:
             tokenized.prompts = prompts

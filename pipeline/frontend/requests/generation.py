@@ -16,6 +16,7 @@ MAX_SCHEMA_CHARACTERS = 4 << 20
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+StopStrings = Annotated[list[StopString], Meta(max_length=256)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
@@ -33,7 +34,7 @@ class Options(Struct, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[dict[str, Bias], Meta(max_length=1024)] | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=256)] | None = None
+    stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None
     timeout: Seconds | None = None
@@ -88,10 +89,8 @@ class Generation(Struct, kw_only=True):
         if choices > MAX_CHOICES:
             raise RequestError(f"`{field}` and `n` ask for over {MAX_CHOICES} choices.", field)
         sizes = [("stop", sum(map(len, self.options.stops)), MAX_STOP_CHARACTERS)]
-        if self.constraint:
-            sizes.append(
-                (self.constraint.field, len(self.constraint.source), MAX_SCHEMA_CHARACTERS)
-            )
+        if constraint := self.constraint:
+            sizes.append((constraint.field, len(constraint.source), MAX_SCHEMA_CHARACTERS))
         if chat and chat.holds_calls:
             schemas = sum(len(tool.parameters) for tool in chat.tools)
             sizes.append(("tools", schemas, MAX_SCHEMA_CHARACTERS))

@@ -99,13 +99,12 @@ def _text_options(
 def _check_logprobs(submits: list[Submit]) -> None:
     """One choice is let in if its prompt fits, since few run to their limit."""
     several = len(submits) * len(submits[0].choices) > 1
-    entries = sum(
-        (len(each.prompt.token_ids) * sampling.prompt_logprobs + several * sampling.max_tokens)
-        * (1 + sampling.logprobs)
-        * len(each.choices)
-        for each in submits
-        if (sampling := each.task.sampling).logprobs is not None
-    )
+    entries = 0
+    for submit in submits:
+        if (sampling := submit.task.sampling).logprobs is not None:
+            tokens = len(submit.prompt.token_ids) if sampling.prompt_logprobs else 0
+            tokens += sampling.max_tokens if several else 0
+            entries += tokens * (1 + sampling.logprobs) * len(submit.choices)
     if entries > MAX_LOGPROBS:
         raise too_many_logprobs()
 
@@ -119,31 +118,29 @@ def sampling_params(
     if generation.logprobs is not None and not model.has_logits:
         raise RequestError("`logprobs` is not supported on the fake device.", "logprobs")
     max_tokens = _max_tokens(generation, len(prompt), defaults, max_model_len)
-    min_tokens = _or_default(
+    min_tokens = _first_set(
         options.min_tokens, None, min(defaults.min_tokens(len(prompt)), max_tokens)
     )
     check_ids(prompt, vocab_size, generation.prompt_field)
     stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
     bias = _logit_bias(options.logit_bias or {}, vocab_size)
-    temperature = _or_default(options.temperature, defaults.temperature, 1.0)
+    temperature = _first_set(options.temperature, defaults.temperature, 1.0)
     model_is_greedy = defaults.do_sample is False and options.temperature is None
-    if not _or_default(options.do_sample, None, not model_is_greedy):
+    if not _first_set(options.do_sample, None, not model_is_greedy):
         temperature = 0.0
-    top_k = _or_default(options.top_k, defaults.top_k, 0)
+    top_k = _first_set(options.top_k, defaults.top_k, 0)
     # A greedy request needs no luck, and so repeats itself on the fake device too.
     given_seed = None if options.seed == RANDOM_SEED else options.seed
-    seed = _or_default(given_seed, None, secrets.randbits(64) if temperature else 0)
+    seed = _first_set(given_seed, None, secrets.randbits(64) if temperature else 0)
     return SamplingParams(
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         temperature=temperature,
         top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=_or_default(options.top_p, defaults.top_p, 1.0),
-        min_p=_or_default(options.min_p, defaults.min_p, 0.0),
+        top_p=_first_set(options.top_p, defaults.top_p, 1.0),
+        min_p=_first_set(options.min_p, defaults.min_p, 0.0),
         seed=seed % 2**64,
-        repetition_penalty=_or_default(
-            options.repetition_penalty, defaults.repetition_penalty, 1.0
-        ),
+        repetition_penalty=_first_set(options.repetition_penalty, defaults.repetition_penalty, 1.0),
         presence_penalty=options.presence_penalty or 0.0,
         frequency_penalty=options.frequency_penalty or 0.0,
         logit_bias=bias,
@@ -154,11 +151,11 @@ def sampling_params(
     )
 
 
-def _or_default(requested: T | None, model_default: T | None, otherwise: T) -> T:
-    """An explicit 0 is a choice, so only None falls through."""
+def _first_set(requested: T | None, model_default: T | None, fallback: T) -> T:
+    """Returns the first that is not None, since an explicit 0 is a value."""
     if requested is not None:
         return requested
-    return otherwise if model_default is None else model_default
+    return fallback if model_default is None else model_default
 
 
 def _max_tokens(
@@ -177,7 +174,7 @@ def _max_tokens(
         detail = f"the prompt's {prompt} tokens leave room for {room}, but `{field}` is {requested}"
         raise context_overflow(max_model_len, detail, field)
     default = defaults.max_tokens(prompt, generation.default_max_tokens or room)
-    limit = _or_default(requested, None, min(room, default))
+    limit = _first_set(requested, None, min(room, default))
     if (generation.options.min_tokens or 0) > limit:
         raise RequestError(f"`min_tokens` is more than the limit of {limit} tokens.", "min_tokens")
     return limit
@@ -186,9 +183,8 @@ def _max_tokens(
 def check_ids(ids: list[int], vocab_size: int, field: str) -> list[int]:
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
-            raise RequestError(
-                f"`{field}` has the token id {extreme}; ids go from 0 to {vocab_size - 1}.", field
-            )
+            message = f"`{field}` has the token id {extreme}; ids go from 0 to {vocab_size - 1}."
+            raise RequestError(message, field)
     return ids
 
 

@@ -82,7 +82,8 @@ class TokenizerPool:
         if job.worker or not self.workers:
             return
         risky = job.message.size > LARGE or job.crashes.quarantined
-        job.worker = min(self.workers[risky:] or self.workers, key=self._backlog.__getitem__)
+        candidates = self.workers[1:] if risky else self.workers
+        job.worker = min(candidates or self.workers, key=self._backlog.__getitem__)
         self._backlog[job.worker] += 1 + job.message.size
         self._send(job.worker, job.message)
 

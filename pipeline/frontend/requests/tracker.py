@@ -187,7 +187,7 @@ class RequestTracker:
         self._submitted[sequence.id] = sequence
         recorder.rename(sequence.id, sequence.previous_id)
         sequence.previous_id = sequence.id
-        self._replicas.add_open(replica, 1)
+        self._replicas.open.add(replica, 1)
         return sequence
 
     def _submit(self, sequences: list[SequenceState]) -> None:
@@ -213,7 +213,7 @@ class RequestTracker:
     def _withdraw(self, sequence: SequenceState, engine_knows: bool = False) -> None:
         if sequence.id:
             del self._submitted[sequence.id]
-            self._replicas.add_open(sequence.replica, -1)
+            self._replicas.open.add(sequence.replica, -1)
             if not engine_knows:
                 self._send(self._engine_of(sequence), Abort(sequence.id))
         sequence.id = None

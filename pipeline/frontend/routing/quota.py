@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipeline.config import Settings
@@ -13,8 +14,10 @@ from pipeline.storage.shared_counters import CounterArray, SharedCounters
 
 PROBE = "probe"  # the tenant of the server's own requests, which no limit applies to
 FIRST_RESERVATION, LATER_RESERVATION = 256, 16  # tokens
+SPENT, OVERFLOWED = range(2)
 
 
+@dataclass
 class Quota:
     """Refills evenly, up to a minute's worth. A long prompt can take it into debt.
 
@@ -22,36 +25,27 @@ class Quota:
     overflowed, which only grows and so is the largest that any of them has seen.
     """
 
-    def __init__(
-        self,
-        per_minute: int | None,
-        unit: str,
-        array: CounterArray,
-        number: int,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self.per_minute = per_minute
-        self._unit = unit
-        self._array = array
-        self._spent, self._overflowed = 2 * number, 2 * number + 1
-        self._clock = clock
+    per_minute: int | None
+    unit: str
+    cells: CounterArray  # SPENT and OVERFLOWED
+    clock: Callable[[], float] = time.monotonic
 
     def spend(self, amount: int) -> None:
         if self.per_minute:
-            self._array.add(self._spent, amount)
+            self.cells.add(SPENT, amount)
 
     def left(self) -> float:
         if not self.per_minute:
             return math.inf
-        unspent = self._clock() * self.per_minute / 60 - self._array.total(self._spent)
-        overflowed = max(unspent, *self._array.shares(self._overflowed))
-        self._array.set(self._overflowed, overflowed)
+        unspent = self.clock() * self.per_minute / 60 - self.cells.total(SPENT)
+        overflowed = max(unspent, *self.cells.shares(OVERFLOWED))
+        self.cells.set(OVERFLOWED, overflowed)
         return self.per_minute - (overflowed - unspent)
 
     def check(self, needed: int = 1) -> None:
         """Raises a 429 unless that much is left."""
         if self.per_minute and (shortfall := needed - self.left()) > 0:
-            message = f"This key is over its limit of {self.per_minute} {self._unit} a minute."
+            message = f"This key is over its limit of {self.per_minute} {self.unit} a minute."
             raise too_many_requests(
                 message, "rate_limit_exceeded", 60 * shortfall / self.per_minute
             )
@@ -66,8 +60,8 @@ class Reservation:
         self._quota = quota
         self.tokens = 0 if quota.per_minute else sys.maxsize
 
-    def open(self, max_tokens: int, explicit: bool) -> None:
-        """Reserves for an output of at most `most` tokens, or raises a 429.
+    def reserve(self, max_tokens: int, explicit: bool) -> None:
+        """Reserves for an output of at most `max_tokens` tokens, or raises a 429.
 
         A limit that the client set is reserved whole, if a minute's allowance covers it. Any other
         reply pays as it goes, or one chat with no limit would lock out the rest of its key.
@@ -99,15 +93,13 @@ class Tenant(NamedTuple):
 
 
 def make_tenants(settings: Settings, counters: SharedCounters) -> dict[str, Tenant]:
-    names, tenants = [PROBE, *tenant_names(settings)], {}
-    requests, tokens = counters.counters(2 * len(names)), counters.counters(2 * len(names))
-    for number, name in enumerate(names):
-        limits = settings.requests_per_minute, settings.tokens_per_minute
-        per_minute = (None, None) if name == PROBE else limits
-        tenants[name] = Tenant(
-            name,
-            number,
-            Quota(per_minute[0], "requests", requests, number),
-            Quota(per_minute[1], "tokens", tokens, number),
-        )
-    return tenants
+    """Returns the tenants by name, each with its rate limits."""
+
+    def tenant(name: str, number: int) -> Tenant:
+        def quota(per_minute: int | None, unit: str) -> Quota:
+            return Quota(None if name == PROBE else per_minute, unit, counters.counters(2))
+
+        requests = quota(settings.requests_per_minute, "requests")
+        return Tenant(name, number, requests, quota(settings.tokens_per_minute, "tokens"))
+
+    return {name: tenant(name, n) for n, name in enumerate([PROBE, *tenant_names(settings)])}

@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import replace
 
-from pipeline.frontend.routing.router import Router
+from pipeline.frontend.routing.router import ISOLATION_SLOTS, Router
 from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity, ReplicaStatus
 
@@ -18,8 +18,9 @@ class Replicas:
     def __init__(self, router: Router, instance: int, capacity: Capacity) -> None:
         self.all: list[ReplicaStatus] = []
         self.isolation_replica: int | None = None  # reserved by this frontend for isolated retries
+        self.open = router.open  # each replica's open sequences, from all frontends
         self._router = router
-        self._reservations = router.reservations(instance)
+        self._reservations = router.reservations[instance % ISOLATION_SLOTS]
         self._capacity = capacity
         self._max_open, self._limited_until = 0, 0.0
 
@@ -69,10 +70,5 @@ class Replicas:
         """Returns the replica for a prompt, or None if the prompt must wait."""
         engines = self.available()
         if time.monotonic() < self._limited_until:
-            engines = {
-                n: x for n, x in engines.items() if self._router.open.total(n) < self._max_open
-            }
+            engines = {n: x for n, x in engines.items() if self.open.total(n) < self._max_open}
         return self._router.choose(prompt, engines, self._capacity) if engines else None
-
-    def add_open(self, number: int, change: int) -> None:
-        self._router.open.add(number, change)

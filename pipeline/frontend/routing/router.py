@@ -3,7 +3,7 @@
 from pipeline.frontend.routing.prefix_index import Prefixes, PrefixIndex, prefixes_of
 from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity
-from pipeline.storage.shared_counters import CounterArray, SharedCounters
+from pipeline.storage.shared_counters import SharedCounters
 
 # A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
 TOKENS_PER_EXTRA_SEQUENCE, MAX_EXTRA_SEQUENCES = 32, 8
@@ -16,7 +16,8 @@ ISOLATION_SLOTS = 16
 class Router:
     def __init__(self, replicas: int, counters: SharedCounters, index: PrefixIndex) -> None:
         self.open = counters.gauges(replicas)  # the choices that each has, from all frontends
-        self._reservations = [counters.gauges(replicas) for _ in range(ISOLATION_SLOTS)]
+        # For each instance's slot and each replica, the frontends that have reserved the replica.
+        self.reservations = [counters.gauges(replicas) for _ in range(ISOLATION_SLOTS)]
         self._prefilled = counters.counters(
             replicas
         )  # the prompt tokens that it was not known to hold
@@ -24,10 +25,6 @@ class Router:
         # Of the latest request, since its choices come in a row and share their prompt.
         self._prompt = Prompt([])
         self._prefixes: Prefixes = []
-
-    def reservations(self, instance: int) -> CounterArray:
-        """For each of the copy's replicas, the frontends that need it for a suspect, alone."""
-        return self._reservations[instance % ISOLATION_SLOTS]
 
     def choose(self, prompt: Prompt, engines: dict[int, str], capacity: Capacity) -> int:
         """The one with the longest prefix unless it is overloaded, or else the least loaded."""

@@ -83,17 +83,16 @@ class Conversation:
         """Blocks in a row with the same role are one turn, even across messages."""
         turns = self._turns
         if block.type == "tool_result":
-            text = "Error: " * bool(block.is_error) + self.text(block.content, f"{field}.content")
-            turns.append(
-                {"role": "tool", "content": [text], "tool_call_id": block.tool_use_id or ""}
-            )
+            text = self.text(block.content, f"{field}.content")
+            text = f"Error: {text}" if block.is_error else text
+            call_id = block.tool_use_id or ""
+            turns.append({"role": "tool", "content": [text], "tool_call_id": call_id})
             return
         if not turns or turns[-1]["role"] != role:
             turns.append({"role": role, "content": []})
         if block.type in ("tool_use", "thinking") and role != "assistant":
-            raise RequestError(
-                f"`{field}` is a {block.type} block outside an assistant's turn.", field
-            )
+            message = f"`{field}` is a {block.type} block outside an assistant's turn."
+            raise RequestError(message, field)
         if block.type == "tool_use":
             arguments = chat.arguments_text(block.input, field)
             call = chat.make_call(block.id, block.name or "", arguments, "messages")

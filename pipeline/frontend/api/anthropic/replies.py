@@ -51,12 +51,8 @@ class Reply:
                 self._blocks[-1]["input"] = msgspec.Raw(part.text.encode())
             elif self._has_delta(part):
                 self._blocks[-1][DELTAS[part.kind][1]] += part.text
-        return {
-            **self._head,
-            "content": self._blocks,
-            **self._ending(reply, stream),
-            "usage": _usage(stream.usage()),
-        }
+        message = self._head | {"content": self._blocks} | self._ending(reply, stream)
+        return message | {"usage": _usage(stream.usage())}
 
     async def events(self, stream: Stream) -> AsyncIterator[bytes]:
         opened = False
@@ -84,12 +80,8 @@ class Reply:
                 yield {"type": "content_block_start", "index": before, "content_block": block}
             if self._has_delta(part):
                 kind, field = DELTAS[part.kind]
-                delta = {"type": kind, field: part.text}
-                yield {
-                    "type": "content_block_delta",
-                    "index": len(self._blocks) - 1,
-                    "delta": delta,
-                }
+                index, delta = len(self._blocks) - 1, {"type": kind, field: part.text}
+                yield {"type": "content_block_delta", "index": index, "delta": delta}
         if change.finish:
             if self._blocks:
                 yield {"type": "content_block_stop", "index": len(self._blocks) - 1}

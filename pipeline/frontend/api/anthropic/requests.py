@@ -15,7 +15,7 @@ from pipeline.frontend.api.anthropic.content import (
 from pipeline.frontend.api.common import chat
 from pipeline.frontend.api.common.chat import Effort
 from pipeline.frontend.api.common.constraints import Format
-from pipeline.frontend.requests.generation import Generation, Options, StopString
+from pipeline.frontend.requests.generation import Generation, Options, StopStrings
 from pipeline.messages.tokenize import Chat
 
 # Claude Code starts its system prompt with this line. It differs each time, and would leave
@@ -58,7 +58,7 @@ class CountBody(Options, kw_only=True):
     output_format: Format | None = None  # the earlier name of output_config.format
     # These do not change a count, but some clients send a whole request to be counted.
     max_tokens: int | None = None
-    stop_sequences: Annotated[list[StopString], Meta(max_length=256)] | None = None
+    stop_sequences: StopStrings | None = None
 
     def chat(self) -> Chat:
         contents = [self.system, *(message.content for message in self.messages)]
@@ -70,7 +70,9 @@ class CountBody(Options, kw_only=True):
         for index, message in enumerate(self.messages):
             if not (message.clear_at == "next_user_message" and index < last_user):
                 conversation.add(message.role, message.content, f"messages[{index}].content")
-        turns = [{"role": "system", "content": system}] * bool(system) + conversation.turns()
+        turns = conversation.turns()
+        if system:
+            turns.insert(0, {"role": "system", "content": system})
         if not turns:
             raise RequestError("`messages` has no content.", "messages")
 

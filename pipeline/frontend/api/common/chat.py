@@ -115,13 +115,9 @@ def make_tool(
 
 
 def with_tools(
-    chat: Chat,
-    tools: list[Tool],
-    mode: str,
-    only: list[str] | None,
-    parallel: bool | None,
+    chat: Chat, tools: list[Tool], mode: str, only: list[str] | None, parallel: bool | None
 ) -> Chat:
-    """`mode` is auto, none, required or named. `only` narrows the choice to these names."""
+    """-"""
     names = {tool.name for tool in tools}
     if len(tools) > MAX_TOOL_COUNT:
         raise RequestError(f"`tools` has over the limit of {MAX_TOOL_COUNT} in all.", "tools")
@@ -139,9 +135,8 @@ def with_tools(
     chat.tools = [] if mode == "none" else tools
     chat.must_call, chat.parallel = mode in ("required", "named"), parallel is not False
     if chat.must_call and not tools:
-        raise RequestError(
-            "`tool_choice` asks for a call, and there are no `tools`.", "tool_choice"
-        )
+        message = "`tool_choice` asks for a call, and there are no `tools`."
+        raise RequestError(message, "tool_choice")
     return chat
 
 

@@ -1,6 +1,6 @@
 """The fields that ask for structured output, under the names that other servers give them too."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -61,12 +61,8 @@ class ConstrainedOptions(Options, kw_only=True):
         found = [
             self.response_format and self.response_format.constraint("response_format"),
             _given("json", ANY_OBJECT if nested.json_object else None, "structured_outputs"),
-            *(_given(kind, getattr(nested, kind), "structured_outputs") for kind in _FIELDS),
-            *(
-                _given(kind, getattr(self, name), name)
-                for kind in _FIELDS
-                for name in _FIELDS[kind]
-            ),
+            *(_given(kind, getattr(nested, kind), "structured_outputs") for kind in get_args(Kind)),
+            *(_given(kind, getattr(self, name), name) for name, kind in _FIELDS.items()),
         ]
         given = [each for each in found if each]
         if len(given) > 1:
@@ -76,11 +72,11 @@ class ConstrainedOptions(Options, kw_only=True):
 
 
 Kind = Literal["json", "regex", "choice", "grammar"]
-_FIELDS: dict[Kind, tuple[str, ...]] = {
-    "json": ("guided_json", "json_schema"),
-    "regex": ("guided_regex", "regex"),
-    "choice": ("guided_choice",),
-    "grammar": ("guided_grammar", "grammar", "ebnf"),
+_FIELDS: dict[str, Kind] = {
+    **dict.fromkeys(("guided_json", "json_schema"), "json"),
+    **dict.fromkeys(("guided_regex", "regex"), "regex"),
+    "guided_choice": "choice",
+    **dict.fromkeys(("guided_grammar", "grammar", "ebnf"), "grammar"),
 }
 
 

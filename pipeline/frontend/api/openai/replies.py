@@ -1,7 +1,7 @@
 """Replies, whole and streamed, and errors."""
 
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import ClassVar
 
 from msgspec.json import encode
@@ -24,10 +24,11 @@ def error_body(error: RequestError) -> Json:
     return {"error": details}
 
 
-class Reply:
+class _Reply:
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    format_logprobs: Callable[[Sequence[PieceLogprobs]], Awaitable[Json]]
 
     def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
         self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
@@ -36,10 +37,8 @@ class Reply:
         self._entries = 0  # of logprobs, since other streams last had a turn
 
     async def whole(self, choices: list[Event], usage: Usage) -> Json:
-        made = []
-        for choice in choices:
-            made.append(self.whole_choice(choice, await self._logprobs(choice, self._scored)))
-        return self._head | {"object": self.whole_object, "choices": made, "usage": _usage(usage)}
+        built = [self.whole_choice(x, await self._logprobs(x, self._scored)) for x in choices]
+        return self._head | {"object": self.whole_object, "choices": built, "usage": _usage(usage)}
 
     async def events(
         self, stream: Stream, options: StreamOptions | None, write_now: WriteNow
@@ -82,9 +81,6 @@ class Reply:
             await yield_to_streams()
         return await self.format_logprobs(choice.scores)
 
-    async def format_logprobs(self, scores: Sequence[PieceLogprobs]) -> Json:
-        raise NotImplementedError
-
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:
         raise NotImplementedError
 
@@ -92,12 +88,10 @@ class Reply:
         raise NotImplementedError
 
 
-class CompletionReply(Reply):
+class CompletionReply(_Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-
-    async def format_logprobs(self, scores: Sequence[PieceLogprobs]) -> Json:
-        return await logprobs.for_completion(scores)
+    format_logprobs = staticmethod(logprobs.for_completion)
 
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:
         return _choice(choice.choice, choice.finish, scores, text=choice.text)
@@ -106,17 +100,15 @@ class CompletionReply(Reply):
         yield self.whole_choice(change, scores)
 
 
-class ChatReply(Reply):
+class ChatReply(_Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    format_logprobs = staticmethod(logprobs.for_chat)
 
     def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
         super().__init__(model, fingerprint, scored)
         self._calls: dict[int, int] = {}  # so far, for each choice that has opened
-
-    async def format_logprobs(self, scores: Sequence[PieceLogprobs]) -> Json:
-        return await logprobs.for_chat(scores)
 
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:
         calls: list[Json] = []
@@ -139,10 +131,11 @@ class ChatReply(Reply):
         if index not in self._calls:
             self._calls[index] = 0
             yield _choice(index, None, delta={"role": "assistant", "content": ""})
-        has_text = any(part.kind == "text" for part in change.parts)
-        for part in change.parts + [Part("text", "")] * bool(scores and not has_text):
-            own, scores = (scores, None) if part.kind == "text" else (None, scores)
-            yield _choice(index, None, own, delta=self._delta(index, part))
+        lacks_text = scores and not any(part.kind == "text" for part in change.parts)
+        for part in [*change.parts, Part("text", "")] if lacks_text else change.parts:
+            # The logprobs go with the first chunk of text.
+            attached, scores = (scores, None) if part.kind == "text" else (None, scores)
+            yield _choice(index, None, attached, delta=self._delta(index, part))
         if change.finish:
             yield _choice(index, _reason(change, self._calls[index]), delta={})
 

@@ -59,13 +59,12 @@ class CompletionBody(Body, kw_only=True):
             raise RequestError("`prompt` mixes strings, token ids and lists of ids.", "prompt")
         ids = cast(list[list[int]], [prompts] if kinds == {int} else prompts)
         texts = Texts(cast(list[str], prompts), self.add_special_tokens is not False)
+        logprobs = self.logprobs  # by identity, since 0 asks for logprobs with no alternatives
         return self._generation(
             prompts=texts if kinds == {str} else ids,
             prompt_field="prompt",
             default_max_tokens=16,
-            logprobs=None
-            if self.logprobs is None or self.logprobs is False
-            else int(self.logprobs),
+            logprobs=None if logprobs is None or logprobs is False else int(logprobs),
             echo=bool(self.echo),
         )
 
@@ -213,20 +212,18 @@ class ChatBody(Body, kw_only=True):
 
 def _turn(message: _Message, field: str) -> Json:
     """A message as chat templates expect it: the content is a string, and no key is empty."""
-    calls = message.tool_calls or (
-        [_ToolCall(message.function_call)] if message.function_call else []
-    )
+    older = [_ToolCall(message.function_call)] if message.function_call else []
+    calls = [
+        chat.make_call(call.id, call.function.name, call.function.arguments, "messages")
+        for call in message.tool_calls or older
+    ]
     turn = {
         "role": message.role.replace("function", "tool"),
         "content": _text(message, f"{field}.content"),
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [
-            chat.make_call(call.id, call.function.name, call.function.arguments, "messages")
-            for call in calls
-        ]
-        or None,
+        "tool_calls": calls or None,
     }
     return {key: value for key, value in turn.items() if value is not None}
 

@@ -130,9 +130,8 @@ class Reasoning(OutputItem):
         ]
 
 
-class FunctionCall(OutputItem):
-    prefix = "fc"
-    type = "function_call"
+class _Call(OutputItem):
+    type: ClassVar[str]
 
     def __init__(self, response_id: str, index: int, callee: Callee) -> None:
         super().__init__(response_id, index, type=self.type, call_id=new_id("call_"))
@@ -141,6 +140,14 @@ class FunctionCall(OutputItem):
 
     def _address(self, callee: Callee) -> Json:
         return {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+
+    def _is_whole(self, text: str, cut_short: bool) -> bool:
+        return is_object(text)
+
+
+class _FunctionCall(_Call):
+    prefix = "fc"
+    type = "function_call"
 
     def _fill(self, text: str) -> None:
         self.item["arguments"] = text
@@ -151,11 +158,8 @@ class FunctionCall(OutputItem):
     def _closed(self, text: str) -> list[Json]:
         return [self._event("function_call_arguments.done", arguments=text)]
 
-    def _is_whole(self, text: str, cut_short: bool) -> bool:
-        return is_object(text)
 
-
-class CustomCall(FunctionCall):
+class _CustomCall(_Call):
     """Its input is inside the model's JSON, so it is sent once that is whole."""
 
     prefix = "ctc"
@@ -164,9 +168,6 @@ class CustomCall(FunctionCall):
 
     def _fill(self, text: str) -> None:
         self.item["input"] = custom_input(text) or ""
-
-    def _deltas(self, text: str) -> list[Json]:
-        return []
 
     def _closed(self, text: str) -> list[Json]:
         if custom_input(text) is None:
@@ -180,7 +181,7 @@ class CustomCall(FunctionCall):
         return custom_input(text) is not None
 
 
-class SearchCall(FunctionCall):
+class _SearchCall(_Call):
     prefix = "tsc"
     type = "tool_search_call"
 
@@ -192,11 +193,5 @@ class SearchCall(FunctionCall):
         one_line = text.replace("\n", " ").replace("\r", " ")
         self.item["arguments"] = msgspec.Raw(one_line.encode()) if is_object(text) else text
 
-    def _deltas(self, text: str) -> list[Json]:
-        return []
 
-    def _closed(self, text: str) -> list[Json]:
-        return []
-
-
-CALLS = {"function": FunctionCall, "custom": CustomCall, TOOL_SEARCH: SearchCall}
+CALLS = {"function": _FunctionCall, "custom": _CustomCall, TOOL_SEARCH: _SearchCall}

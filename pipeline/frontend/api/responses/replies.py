@@ -16,6 +16,8 @@ from pipeline.frontend.http.sse import named_event
 from pipeline.frontend.requests.stream import Event, Stream, Usage
 from pipeline.messages.outputs import Part
 
+ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
+
 
 class Reply:
     def __init__(
@@ -34,11 +36,7 @@ class Reply:
             "status": "in_progress",
             "output": self._output,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **{name: getattr(body, name) for name in ("instructions", "max_output_tokens")},
-            **{
-                name: getattr(body, name)
-                for name in ("previous_response_id", "temperature", "top_p")
-            },
+            **{name: getattr(body, name) for name in ECHOED},
             "metadata": body.metadata or {},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "text": body.text or {"format": {"type": "text"}},
@@ -90,8 +88,8 @@ class Reply:
         return b"".join(map(named_event, numbered))
 
     def _changes(self, change: Event) -> Iterator[Json]:
-        parts = change.parts or [Part("text", "")] * bool(change.finish and not self._item)
-        for part in parts:
+        is_empty_reply = change.finish and not (change.parts or self._item)
+        for part in [Part("text", "")] if is_empty_reply else change.parts:
             if not self._item or part.kind != self._kind:
                 yield from self._item.close(cut_short=False) if self._item else ()
                 self._item = self._new_item(part)

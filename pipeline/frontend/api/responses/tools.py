@@ -44,7 +44,7 @@ class ToolDefinition(Struct):
         fields: Json = msgspec.structs.asdict(self)
         if self.tools:
             fields["tools"] = [each.echo() for each in self.tools]
-        always = ("description", "parameters", "strict") * (self.type == "function")
+        always = ("description", "parameters", "strict") if self.type == "function" else ()
         return {key: value for key, value in fields.items() if value is not None or key in always}
 
 
