@@ -48,7 +48,7 @@ def completion(rng: random.Random, prompt_tokens: int, output_tokens: int) -> di
 
 def gaps(start: Start) -> None:
     async def run(server: LocalServer) -> list[Trace]:
-        """Four streams, beside one long prompt after another."""
+        """Runs four streams beside one long prompt after another."""
         rng, url = random.Random(0), f"{server.url}/v1/completions"
         async with open_session() as session:
             bodies = [completion(rng, 64, 150) for _ in range(4)]
@@ -67,7 +67,7 @@ def gaps(start: Start) -> None:
 
 def host(start: Start) -> None:
     async def run(server: LocalServer) -> list[float]:
-        """All that the engine does between one pass and the next, sockets included."""
+        """Measures all that the engine does between one pass and the next, sockets included."""
         rng, url, samples = random.Random(0), f"{server.url}/v1/completions", []
         async with open_session() as session:
             bodies = [completion(rng, 8, 200) for _ in range(64)]
@@ -99,7 +99,7 @@ def events(start: Start) -> None:
 
 
 def sampling(start: Start) -> None:
-    """In turn and in short runs, since the differences are smaller than the machine's drift."""
+    """Alternates short runs, since the differences are smaller than the machine's drift."""
     rates: dict[str, list[float]] = {"batch": [], "sampled": [], "schema": []}
     with start() as server:
         target = HttpTarget(server.url)
@@ -146,7 +146,7 @@ def drafts(start: Start) -> None:
 
 
 def profiles(start: Start) -> None:
-    """In pairs, and in either order. The fake device shows the cost where the host is the limit."""
+    """Runs pairs in both orders. The fake device shows the cost where the host is the limit."""
 
     def rate(server: LocalServer, workload: Workload, seed: int, profiled: bool) -> float:
         admin = Admin(server.url, key)

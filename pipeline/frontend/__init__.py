@@ -1,1 +1,1 @@
-"""The frontend process: HTTP, admission, and the streams that are open."""
+"""The frontend process: the HTTP server, admission, and the open streams."""

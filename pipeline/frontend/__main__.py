@@ -1,3 +1,5 @@
+"""The frontend process's entry point."""
+
 import uvloop
 
 from pipeline.frontend.server import serve_http

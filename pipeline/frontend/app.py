@@ -1,4 +1,4 @@
-"""The routes, and what every request passes on its way to one."""
+"""The ASGI app: every route, behind the metrics, CORS and access checks."""
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -65,7 +65,7 @@ def create_app(
     app.router.redirect_slashes = False
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        # Not by a redirect, which many clients do not follow for a POST.
+        # Strips a trailing slash without a redirect, which many clients do not follow for a POST.
         scope["path"] = scope["path"].rstrip("/") or "/"
         handler: ASGIApp = app
         try:
@@ -86,6 +86,7 @@ def create_app(
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    """Returns the error in the format of the route's API."""
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         error = RequestError(message, status=error.status_code, headers=error.headers)

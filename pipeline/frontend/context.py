@@ -1,4 +1,4 @@
-"""One HTTP request, as the log, the metrics and a profile see it."""
+"""The state of one HTTP request, for the log, the metrics and profiles."""
 
 import time
 from contextvars import ContextVar
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pipeline.errors import RequestError
 from pipeline.frontend.requests.stream import Stream
 
-CLIENT_LEFT = 499  # nginx's status for it
+CLIENT_LEFT = 499  # as in nginx
 
-Outcome = tuple[str, str]  # an outcome and a cause, of those in telemetry/meters.py
+Outcome = tuple[str, str]  # an outcome and a cause, from CAUSES in telemetry/request_metrics.py
 
 BY_CODE: dict[str | None, Outcome] = {
     "context_length_exceeded": ("refused", "context_length"),
@@ -33,34 +33,36 @@ BY_STATUS: dict[int, Outcome] = {
 
 @dataclass(slots=True, eq=False)
 class RequestContext:
+    """One HTTP request's timings and outcome. Times are monotonic."""
+
     id: str = ""
     method: str = ""
     route: str = ""
     arrived: float = field(default_factory=time.monotonic)
-    body_bytes: int = 0  # decompressed, and so far
+    body_bytes: int = 0  # read so far, after decompression
     status: int = CLIENT_LEFT
     error: RequestError | None = None
     too_slow: bool = False  # its client stopped reading, and was cut off
-    blocked: float = 0.0  # seconds
+    blocked: float = 0.0  # seconds spent waiting for the client to read
     # Of a generation:
     model: str = ""
     stream: Stream | None = None
-    has_output: bool = True  # as `usage` tells it. Typed questions have none
+    has_output: bool = True  # False for typed questions, whose `usage` has no output
     admitted: float = 0.0
     tokenized: float = 0.0
-    # What the metrics have of it so far:
+    # What has been added to the metrics so far:
     counted: tuple[int, ...] = (0, 0, 0)
     observed: set[str] = field(default_factory=set)
 
     def tokens(self) -> tuple[int, int, int]:
-        """In the prompt, cached, and in the output. Nothing counts until an engine has answered."""
+        """Returns the prompt, cached and output tokens, or zeros until an engine has answered."""
         if not (self.stream and self.stream.begun):
             return 0, 0, 0
         prompt, cached, output, _ = self.stream.usage()
         return prompt, min(cached, prompt), output if self.has_output else 0
 
     def stages(self, until: float = 0.0) -> dict[str, tuple[float, float]]:
-        """When each began and ended. One that is under way counts only if it is cut at `until`."""
+        """Returns each phase's start and end. An unfinished phase ends at `until`, if given."""
         if not (stream := self.stream):
             return {}
         until = stream.ended_at or until
@@ -71,7 +73,7 @@ class RequestContext:
             "prefill": (stream.scheduled_at, stream.first_token_at),
             "decode": (stream.first_token_at, until),
         }
-        if self.tokenized and not stream.tokenized.id:  # it came as ids
+        if self.tokenized and not stream.tokenized.id:  # the prompt came as ids
             del stages["tokenize"]
         return {name: bounds for name, bounds in stages.items() if 0 < bounds[0] <= bounds[1]}
 
@@ -79,7 +81,7 @@ class RequestContext:
         return {name: end - start for name, (start, end) in self.stages(until).items()}
 
     def outcome(self) -> Outcome | None:
-        """None for a request that generates nothing, and went well."""
+        """Returns how the request ended, or None if it succeeded and generated nothing."""
         stream = self.stream
         if error := self.error or (stream and stream.unfinished and stream.error):
             if error.cause:
@@ -102,5 +104,5 @@ current: ContextVar[RequestContext] = ContextVar("context")
 
 
 def current_context() -> RequestContext:
-    """Outside an HTTP request, one that nobody reads."""
+    """Returns the current request's context, or a throwaway one outside a request."""
     return current.get(None) or RequestContext()

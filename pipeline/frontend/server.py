@@ -1,4 +1,4 @@
-"""A frontend's life: uvicorn on the supervisor's socket, and the mailbox on the same loop."""
+"""The frontend's event loop: uvicorn on the supervisor's socket, and the mailbox."""
 
 import asyncio
 import contextlib
@@ -38,11 +38,12 @@ log = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The supervisor says when to stop."""
+        """Installs no handlers, since the supervisor decides when to stop."""
         yield
 
 
 async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
+    """Serves HTTP and handles messages until the supervisor says to stop."""
     name, settings, frontend = args.name, args.settings, args.subject
     assert isinstance(frontend, FrontendArgs)
     workers = settings.frontend_workers
@@ -85,7 +86,7 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
 
     def deliver() -> None:
         revision = supervisor.status.revision
-        # Not while more arrive, or a frontend that is behind would never get to its sockets.
+        # Only the messages that are here now, or a busy frontend would never serve its sockets.
         for message in list(mailbox.receive()):
             if isinstance(message, SetProfiling):
                 set_profiling(mailbox, message, name, middleware.on_set_profiling)
@@ -98,14 +99,14 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
             report()
 
     def deliver_or_exit() -> None:
-        """The event loop would only log an error, and the messages after it would be lost."""
+        """Exits on an error. The event loop would only log it, and lose the later messages."""
         try:
             deliver()
         except Exception:
-            log.exception("could not handle a message, and so exits to be restarted")
+            log.exception("could not handle a message; exiting to be restarted")
             os._exit(1)
 
-    while not supervisor.status_time:  # after a restart, the server is not "loading"
+    while not supervisor.status_time:  # or a restarted frontend would say "loading"
         mailbox.wait(HEARTBEAT_SECONDS)
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)

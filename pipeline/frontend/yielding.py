@@ -12,7 +12,7 @@ from pipeline.frontend.context import current_context
 T = TypeVar("T")
 
 LARGE_BYTES = 64 << 10  # a smaller body takes a few milliseconds in all
-WORK_SECONDS = 0.01  # between pauses, beside the step that passes this
+WORK_SECONDS = 0.01  # between pauses, not counting the step that overruns it
 PAUSE_SECONDS = 0.002  # for several turns of the loop, which a streamed event can need
 SLICE = 256  # tokens, each with up to 20 alternatives
 
@@ -38,7 +38,7 @@ async def yield_if_large() -> None:
 
 
 async def encode_list(items: Sequence[T], convert: Callable[[T], object]) -> msgspec.Raw:
-    """A JSON array of the converted items, built a slice at a time."""
+    """Returns a JSON array of the converted items, yielding between slices."""
     slices = []
     for start in range(0, len(items), SLICE):
         if start:

@@ -1,4 +1,4 @@
-"""The deployment: what it asks of Ray, and a server's life inside one of Ray's replicas."""
+"""The Ray Serve deployment, which runs one whole server in each Ray replica."""
 
 import asyncio
 import os
@@ -18,13 +18,13 @@ from pipeline.supervisor.server import Server
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """The arguments are a config file's keys, or `config` with the path of one."""
+    """Returns the application. The arguments are a config file's keys, or its path in `config`."""
     config = read_arguments(arguments, os.environ)
     return serve.deployment(serve.ingress()(Pipeline), **deployment_options(config)).bind(config)
 
 
 class Pipeline:
-    """The stages are this actor's children, and end themselves however it ends."""
+    """The Ray actor. The stages are its children, and exit however it ends."""
 
     _server: Server | None = None
 
@@ -45,13 +45,13 @@ class Pipeline:
         return self._relay
 
     async def check_health(self) -> None:
-        """The supervisor mends its stages faster than Ray could, so only its own end counts."""
+        """Checks only the supervisor, which restarts its stages faster than Ray could."""
         if self._ended.done():
             raise self._ended.exception() or RuntimeError("the server has stopped")
         await self._relay.check_live()
 
     async def __del__(self) -> None:
-        """Ray has stopped sending requests, and has waited for the open ones."""
+        """Stops the server. Ray has stopped sending requests, and has waited for the open ones."""
         if self._server:
             self._server.stop()
             await asyncio.wait([asyncio.wrap_future(self._ended)])

@@ -1,4 +1,4 @@
-"""An ASGI app that passes each request on to the replica's own server, over loopback."""
+"""Passes Ray Serve's requests on to the replica's server."""
 
 from collections.abc import Iterable
 
@@ -20,6 +20,8 @@ HOP_BY_HOP = frozenset(b"connection keep-alive transfer-encoding te upgrade expe
 
 
 class Relay:
+    """An ASGI reverse proxy to the server's loopback port."""
+
     def __init__(self, url: str, settings: Settings) -> None:
         self._settings = settings
         self._url = URL(url)
@@ -49,7 +51,7 @@ class Relay:
             await send({"type": "websocket.close"})
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Ray cancels this when the client leaves. The connection closes, and the server aborts."""
+        """Relays a request. Ray cancels this if the client leaves, and the server then aborts."""
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         query = scope["query_string"].decode("latin-1")
         url = URL(f"{self._url.with_path(path)}?{query}", encoded=True)
@@ -87,7 +89,7 @@ def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, byt
 
 
 async def _read_body(request: Request) -> bytes:
-    """No more of one that is too large than it takes for the server to refuse it."""
+    """Returns the body. One that is too large is read only until the server would refuse it."""
     body = bytearray()
     async for part in request.stream():
         body += part

@@ -1,4 +1,4 @@
-"""A stage notes the requests that it has in hand, in memory that the supervisor can read.
+"""Tells the supervisor which requests a stage was working on when it died.
 
 A message would not do: a process that crashes loses what it has not yet flushed.
 """
@@ -14,8 +14,9 @@ HEADER = 4  # the length of what follows
 
 
 class InFlightRecord:
+    """A stage's in-flight requests, in shared memory, or private memory with no descriptor."""
+
     def __init__(self, descriptor: int = -1) -> None:
-        """With no descriptor, they are private to this process."""
         self._memory = mmap.mmap(descriptor, SIZE)
         self._encode = msgspec.msgpack.Encoder().encode
 

@@ -1,6 +1,6 @@
-"""Numbers that all frontends keep together, in shared memory that the supervisor holds.
+"""Counters that all frontends share, in memory that the supervisor holds.
 
-Each frontend writes only its own share of a number, and reads the others'. So there is no lock for
+Each frontend writes only its own share of a counter, and reads the others'. So there is no lock for
 a dead process to hold, no message on a request's path, and a restart loses nothing.
 """
 
@@ -11,7 +11,7 @@ SIZE = 1 << 28  # only the pages that are touched take memory
 
 
 class CounterArray:
-    """A row of numbers."""
+    """An array of counters. `add` and `set` change this frontend's share of one."""
 
     def __init__(self, cells: "memoryview[float]", frontend_index: int, frontends: int) -> None:
         self._cells = cells
@@ -38,10 +38,10 @@ class CounterArray:
 
 
 class SharedCounters:
-    """Hands out memory in turn, so every frontend must ask for the same things in one order."""
+    """Allocates shared memory in order, so all frontends must make the same calls."""
 
     def __init__(self, descriptor: int = -1, frontend_index: int = 0, frontends: int = 1) -> None:
-        """With no descriptor, it is private to this process."""
+        """With no descriptor, the memory is private to this process."""
         self._memory = memoryview(mmap.mmap(descriptor, SIZE))
         self._frontend_index, self._frontends = frontend_index, frontends
         self._offset = 0
@@ -51,13 +51,13 @@ class SharedCounters:
         return CounterArray(cells, self._frontend_index, self._frontends)
 
     def gauges(self, count: int) -> CounterArray:
-        """For open requests: what this seat's last frontend had of those is gone."""
+        """Allocates gauges, and zeroes this frontend's share, since its requests died with it."""
         array = self.counters(count)
         for index in range(count):
             array.set(index, 0)
         return array
 
     def table(self, count: int) -> "memoryview[int]":
-        """64-bit integers that anyone may write."""
+        """Allocates 64-bit integers that any frontend may write."""
         start, self._offset = self._offset, self._offset + 8 * count
         return self._memory[start : self._offset].cast("q")

@@ -1,1 +1,1 @@
-"""Seeing inside the server: metrics, spans and profiles."""
+"""Metrics, spans and profiles."""

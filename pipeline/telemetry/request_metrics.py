@@ -1,4 +1,4 @@
-"""What the frontends count. It is in the ledger, so it is shared, and outlives any of them."""
+"""The metrics that frontends count. They are in shared memory, and so survive a restart."""
 
 import itertools
 from bisect import bisect_left
@@ -29,6 +29,8 @@ Labels = tuple[str, ...]
 
 
 class Counter:
+    """A Prometheus counter in shared memory, with a fixed set of series."""
+
     def __init__(
         self,
         counters: SharedCounters,
@@ -77,6 +79,8 @@ class Histogram:
 
 
 class RequestMetrics:
+    """The counters and histograms of generation requests."""
+
     def __init__(self, counters: SharedCounters, models: list[str]) -> None:
         def counter(name: str, help_text: str) -> Counter:
             return Counter(counters, name, help_text, ("model",), zip(models))

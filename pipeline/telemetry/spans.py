@@ -1,4 +1,4 @@
-"""What one process does while a profile runs. Times are monotonic, which all processes share."""
+"""Records one process's spans during a profile. All processes share the monotonic clock."""
 
 import threading
 import time
@@ -16,13 +16,15 @@ from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
 # Tracks. Each request has one too, whose name begins with REQUEST.
 LOOP, DEVICE, REQUEST = "loop", "device", "request"
-TORCH = "torch's profiler"  # a span, of its starting and its exporting
-SILENT = "no answer"  # a span, in which a process did not read its messages
+TORCH = "torch's profiler"  # the span in which that profiler starts or exports
+SILENT = "no answer"  # the span in which a process did not read its messages
 
 Details = Mapping[str, object] | None  # never a user's text
 
 
 class Span(Record, gc=False):
+    """A named interval on a track."""
+
     name: str
     track: str
     start: float
@@ -31,7 +33,7 @@ class Span(Record, gc=False):
 
 
 class MessageEvent(Record, gc=False):
-    """A message about a request left this process, or reached it."""
+    """The sending or the handling of a message about a request."""
 
     time: float
     request: str
@@ -41,6 +43,8 @@ class MessageEvent(Record, gc=False):
 
 
 class SpanBatch(msgspec.Struct):
+    """What one process recorded between two heartbeats."""
+
     since: float
     until: float = 0.0
     cpu_seconds: float = 0.0
@@ -71,7 +75,7 @@ class _Timed:
 
 
 class Recorder:
-    """Its spans leave with each heartbeat, so a crash loses few, and the end is no pause."""
+    """Collects spans. Each heartbeat sends a batch, so a crash loses few and the end is quick."""
 
     def __init__(self) -> None:
         self.on = False
@@ -131,7 +135,7 @@ class Recorder:
     def _record_tokens(
         self, now: float, tokens: Sequence[Output | Delta], kind: str, sent: bool
     ) -> None:
-        """Each request's first and last, and one for the step. More arrows would hide all else."""
+        """Records each request's first and last token, and one a step. More would hide spans."""
         for each in tokens:
             if each.finish or each.scheduled_at or each is tokens[0]:
                 self._batch.message_events.append(

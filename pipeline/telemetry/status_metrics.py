@@ -23,11 +23,11 @@ ENGINE_COUNTERS = {
     "computed_tokens": "Tokens that went through the model.",
     "preemptions": "Requests that gave up their KV cache, and went back to the queue.",
     "token_rows": "Rows in passes of a static shape.",
-    "padding_rows": "Those of them that were padding.",
-    "draft_tokens": "Tokens that were guessed.",
-    "accepted_draft_tokens": "Those of them that were right.",
+    "padding_rows": "Padding rows in passes of a static shape.",
+    "draft_tokens": "Draft tokens proposed by speculative decoding.",
+    "accepted_draft_tokens": "Draft tokens that were accepted.",
     "device_busy_us": "Time that the device spent on passes.",
-    "device_idle_us": "Time that it spent between them.",
+    "device_idle_us": "Time that the device spent between passes.",
 }
 
 
@@ -39,7 +39,7 @@ class Occupancy(NamedTuple):
     max_running: int
 
     def waiting(self, engines: Counter[str]) -> int:
-        """Only the engines know of those that could have a seat, and wait for blocks."""
+        """Returns the waiting choices. Only the engines know which ones wait for KV blocks."""
         blocked = engines["waiting"] if engines["running"] < self.max_running else 0
         return min(self.open, max(self.queued, blocked))
 
@@ -63,7 +63,7 @@ def process_metrics(status: Status) -> Iterator[Metric]:
         for worker_id, totals in status.totals:
             family.add_metric(_labels(worker_id), totals.get(name, 0))
         yield family
-    memory: Counter[Labels] = Counter()  # during a reload, two processes have one post
+    memory: Counter[Labels] = Counter()  # during a reload, two processes have one WorkerId
     for each in filter(None, (*status.processes, status.supervisor)):
         memory[_labels(WorkerId(each.role, each.model, each.index))] += each.memory_bytes
     yield _gauge(f"{PREFIX}process_memory_bytes", "Resident memory.", labels, memory)
@@ -90,7 +90,7 @@ def engine_metrics(status: Status) -> Iterator[Metric]:
 def model_metrics(
     status: Status, occupancies: Mapping[str, Occupancy], block_size: int
 ) -> Iterator[Metric]:
-    """Also under vLLM's names, which Kubernetes gateways route on."""
+    """Yields each model's gauges, also under vLLM's names, which Kubernetes gateways route on."""
     engines = _engine_stats(status, ("model",))
     stats: dict[Labels, Counter[str]] = {(name,): engines[name,] for name in occupancies}
     waiting = {(name,): each.waiting(engines[name,]) for name, each in occupancies.items()}

@@ -29,16 +29,17 @@ class _Trace(Struct, rename="camel"):
 
 
 class Utilization(NamedTuple):
-    """In shares of the time for which the process was recorded."""
+    """How busy a process was, in shares of the time for which it was recorded."""
 
     process: ProcessUsage
     cpu: float
     busy: float
     device: float
-    spans: dict[str, float]  # each without those inside it, largest first
+    spans: dict[str, float]  # self time, without nested spans, largest first
 
 
 def summarize(raw: bytes) -> str:
+    """Returns a trace's summary as text."""
     trace = msgspec.json.decode(raw, type=_Trace)
     metadata, usages = trace.other_data, _utilizations(trace)
     lines = [f"{'process':<16}{'pid':>8}{'CPU':>6}{'busy':>6}  top spans"]

@@ -1,4 +1,4 @@
-"""From every process's spans to one trace, in Chrome's JSON format."""
+"""Merges every process's spans into one trace, in Chrome's JSON format."""
 
 import itertools
 import time
@@ -23,6 +23,8 @@ Event = dict[str, Any]
 
 @dataclass(eq=False)
 class ProfiledProcess:
+    """A process in a running profile, with the encoded batches that it has sent."""
+
     name: str
     role: str
     pid: int
@@ -34,7 +36,7 @@ class ProfiledProcess:
 
 
 class ProcessUsage(Struct):
-    """What one process took. Its CPU time is known only for when it answered."""
+    """One process's times in a trace. Its CPU time covers only the time in which it answered."""
 
     name: str
     role: str
@@ -47,6 +49,8 @@ class ProcessUsage(Struct):
 
 
 class TraceMetadata(Struct):
+    """A trace's `otherData`."""
+
     version: int
     seconds: float
     processes: list[ProcessUsage]
@@ -93,7 +97,7 @@ def _idle_gaps(spans: list[Span], since: float, until: float) -> list[Span]:
 
 
 def _within(spans: list[Span], since: float, until: float) -> list[Span]:
-    """Outer ones first."""
+    """Returns the spans clipped to the interval and sorted, outer spans first."""
     for span in spans:
         span.start, span.end = max(span.start, since), min(span.end, until)
     return sorted((x for x in spans if x.start < x.end), key=lambda x: (x.start, -x.end))
@@ -128,7 +132,7 @@ def _span_events(
 def _arrows(
     message_events: list[tuple[int, MessageEvent]], renamed: dict[str, str], origin: float
 ) -> Iterator[Event]:
-    """From a message's sending to its handling, and from there to what that process sent next."""
+    """Yields arrows from a message's sending to its handling, and on to the next message sent."""
     in_transit: dict[tuple[str, str, int | None], tuple[int, MessageEvent]] = {}
     handled: dict[tuple[str, int], tuple[int, MessageEvent]] = {}
     for number, (pid, message_event) in enumerate(
@@ -159,5 +163,5 @@ def _arrows(
 
 
 def _micros(moment: float, origin: float) -> int:
-    """Whole, or a viewer's rounding makes neighbours overlap, and it drops one of them."""
+    """Returns whole microseconds. A viewer's rounding makes spans overlap, and it drops one."""
     return round((moment - origin) * 1e6)

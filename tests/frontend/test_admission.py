@@ -21,20 +21,20 @@ A, B, C = "key-0", "key-1", "key-2"
 
 
 def admissions(count):
-    """Each is one frontend's, for a queue of 5 before 2 seats."""
+    """Returns an Admission for each frontend, with a queue of 5, and the pending evictions."""
 
     def evict_at(frontend_index, tenant):
-        asked.append(partial(made[frontend_index].evict_if_full, tenant, 2))
+        evictions.append(partial(made[frontend_index].evict_if_full, tenant, 2))
 
-    asked = []
+    evictions = []
     with counters_per_frontend(count) as all_counters:
         made = [Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in all_counters]
-    return made, asked
+    return made, evictions
 
 
 @pytest.mark.parametrize("frontends", [1, 3])
-def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(frontends):
-    rng, (frontend_admissions, asked) = random.Random(0), admissions(frontends)
+def test_the_queue_stays_within_its_bound_and_refuses_only_the_busiest_tenant(frontends):
+    rng, (frontend_admissions, evictions) = random.Random(0), admissions(frontends)
     waiting, running, refusals, owners = {}, [], set(), {}
     for _ in range(5000):
         name, admission = rng.choice([A, A, A, A, B, C]), rng.choice(frontend_admissions)
@@ -45,8 +45,8 @@ def test_the_queue_never_passes_its_bound_and_refuses_only_who_has_the_most(fron
             waiting[ticket], owners[ticket] = name, admission
         except RequestError:
             refused = name
-        while asked:
-            asked.pop()()
+        while evictions:
+            evictions.pop()()
         for ticket in [each for each in waiting if each not in owners[each].tickets]:
             refused = waiting.pop(ticket)
         assert bool(refused) == was_full

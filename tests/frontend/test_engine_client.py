@@ -75,7 +75,7 @@ async def test_a_client_that_leaves_while_tokenizing_submits_nothing(registry, s
 
 
 @in_a_loop
-async def test_a_busy_tokenizer_is_passed_over_and_shutdown_fails_who_waits(registry, sent):
+async def test_a_busy_tokenizer_is_skipped_and_shutdown_fails_open_requests(registry, sent):
     tasks = [await started(registry, prompt="text") for _ in range(2)]
     assert [to for to, _ in sent] == ["first", "second"]
     dispatch_message(registry, Shutdown("Bye.", failed=False))
@@ -127,7 +127,7 @@ async def test_a_crash_that_names_no_request_is_still_traced_to_one(registry, se
         dispatch_message(registry, ProcessReplaced("engine", "engine", "engine", {}))
         dispatch_message(registry, SERVING)
     dispatch_message(
-        registry, Deltas([Delta(sent[-1][1].choices[0].id, 7, text("the control"), 0, "length")])
+        registry, Deltas([Delta(sent[-1][1].choices[0].id, 7, text("the canary"), 0, "length")])
     )
     with pytest.raises(RequestError, match="Do not retry"):
         await bad
@@ -148,7 +148,7 @@ async def test_a_timeout_does_not_wait_for_a_stage_that_is_stuck(registry, sent,
 
 
 @in_a_loop
-async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(registry, sent):
+async def test_an_isolated_retry_in_an_old_instance_does_not_block_the_new_one(registry, sent):
     quarantined = await started(registry, prompt=[6])
     for _ in range(2):
         dispatch_message(registry, SERVING)
@@ -168,7 +168,7 @@ async def test_a_trial_in_a_draining_copy_holds_up_nothing_in_the_new_one(regist
 
 
 @in_a_loop
-async def test_a_detokenizer_that_dies_idle_blames_nobody(registry, sent):
+async def test_no_request_is_blamed_when_an_idle_detokenizer_dies(registry, sent):
     task = await started(registry, prompt=[5])
     for _ in range(20):
         dispatch_message(registry, ProcessReplaced("detokenizer", "old", "new", {}))

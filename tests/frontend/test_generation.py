@@ -26,7 +26,7 @@ def sampling(sentencepiece):
     return admitted
 
 
-def test_the_model_speaks_where_the_request_is_silent_or_null(sampling):
+def test_the_models_defaults_fill_absent_or_null_options(sampling):
     assert sampling(DEFAULTS).items() >= DEFAULTS.items()
     assert sampling(DEFAULTS, **dict.fromkeys(DEFAULTS)).items() >= DEFAULTS.items()
     assert sampling()["temperature"] == 1

@@ -43,7 +43,7 @@ def test_a_whole_number_may_be_written_as_a_float(body_type):
 
 
 @pytest.mark.parametrize("bad", [{"temperature": "0.5"}, {"ignore_eos": 1}, {"seed": "null"}])
-def test_such_a_float_excuses_no_other_type(bad):
+def test_a_whole_float_does_not_relax_the_other_fields_types(bad):
     assert [refused_field(ChatBody, top_k=6.0, **bad)] == list(bad)
 
 

@@ -45,7 +45,7 @@ def test_the_longest_prefix_wins_and_otherwise_the_least_loaded():
     assert choose(router, prompt, engines=ENGINES | {2: "engine-2.1"}) == 1
 
 
-def test_an_overloaded_holder_is_passed_over():
+def test_an_overloaded_replica_is_skipped_despite_its_prefix():
     for depth, max_running, chosen in ((9, 32, 2), (10, 32, 0), (3, 4, 2), (4, 4, 0)):
         router, prompt = new_router(), list(range(1000))
         choose(router, prompt, engines={2: ENGINES[2]})
@@ -53,7 +53,7 @@ def test_an_overloaded_holder_is_passed_over():
         assert choose(router, prompt, capacity=Capacity(8192, max_running, 100_000)) == chosen
 
 
-def test_a_system_prompt_does_not_draw_every_chat_to_one_replica_and_chats_stay_put():
+def test_chats_with_one_system_prompt_spread_out_and_keep_their_replicas():
     router, rng, small = new_router(), random.Random(0), Capacity(8192, 32, 20_000)
     chats = [[1] * 200 + rng.choices(range(999), k=300) for _ in range(90)]
     replicas = [choose(router, chat, capacity=small) for chat in chats]

@@ -53,7 +53,7 @@ class Pipeline:
         self.stages = dict(self.frontends)
         for replica, role in itertools.product(self.replicas, ROLES):
             self.start(replica, role)
-        self.announce()
+        self.publish_status()
         for name, frontend in self.frontends.items():
             dispatch_message(frontend, self.channels[SUPERVISOR, name].pop())
 
@@ -74,7 +74,7 @@ class Pipeline:
         else:
             self.stages[name] = Detokenizer(name, partner, BYTES, ChatFormat(), record)
 
-    def announce(self):
+    def publish_status(self):
         states = []
         for engine, detokenizer in (replica.values() for replica in self.replicas):
             paired = (self.partners[engine], self.partners[detokenizer]) == (detokenizer, engine)
@@ -95,7 +95,7 @@ class Pipeline:
         for survivor in self.stages:
             self.send(SUPERVISOR, survivor, death)
         self.start(replica, role)
-        self.announce()
+        self.publish_status()
 
     def moves(self):
         full = [
@@ -111,7 +111,7 @@ class Pipeline:
         if actor == SUPERVISOR:
             message = self.channels[channel].popleft()
             self.partners[message.process] = message.partner
-            return self.announce()
+            return self.publish_status()
         if actor in self.frontends:
             return dispatch_message(self.frontends[actor], self.channels[channel].popleft())
         try:
@@ -144,8 +144,8 @@ class Pipeline:
                 self.move(self.rng.choice(moves))
             elif not waiting and all(task.done() for task in tasks):
                 return [task.result() for task in tasks]
-            elif len(self.frontends) > 1:  # one learns of another's trial with the next status
-                self.announce()
+            elif len(self.frontends) > 1:  # each learns of another's reservation from a status
+                self.publish_status()
         raise AssertionError("the pipeline is stuck")
 
 
@@ -155,12 +155,13 @@ def model(sentencepiece):
     return msgspec.structs.replace(found, eos_token_ids=frozenset())
 
 
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("crashing_prompt", [None, *CRASHING_PROMPTS])
 @pytest.mark.parametrize(("replicas", "frontends"), [(1, 1), (3, 1), (1, 2), (2, 3)])
-def test_deaths_change_nothing_and_only_their_cause_fails(
-    model, crashing_prompt, replicas, frontends
+def test_crashes_change_no_output_and_only_their_cause_fails(
+    model, crashing_prompt, replicas, frontends, quick
 ):
-    for seed in range(60 if replicas == frontends else 30):
+    for seed in range(5) if quick else range(5, 60 if replicas == frontends else 30):
         rng = random.Random(seed)
         bodies = [
             {
@@ -188,18 +189,18 @@ def test_deaths_change_nothing_and_only_their_cause_fails(
         assert not any(each.get(gauge) for each in stats for gauge in gauges), seed
 
 
-def undisturbed(model, max_tokens):
+def run_without_crashes(model, max_tokens):
     bodies = [{"prompt": [n], "max_tokens": max_tokens, "seed": n} for n in range(8)]
     return bodies, asyncio.run(Pipeline(model, random.Random(0)).run(bodies, kills=0))
 
 
-def test_crashes_that_take_a_batch_make_it_smaller(model, monkeypatch):
+def test_crashes_that_a_large_batch_causes_reduce_the_batch_size(model, monkeypatch):
     def forward(self, chunks, forward=FakeBackend.forward):
         if len(chunks) > 2:
             raise RuntimeError("out of memory")
         forward(self, chunks)
 
-    bodies, expected = undisturbed(model, 60)
+    bodies, expected = run_without_crashes(model, 60)
     monkeypatch.setattr(FakeBackend, "forward", forward)
     for seed in range(10):
         pipeline = Pipeline(model, random.Random(seed))
@@ -207,7 +208,7 @@ def test_crashes_that_take_a_batch_make_it_smaller(model, monkeypatch):
         assert 0 < next(pipeline.serials) <= 12
 
 
-def test_a_request_that_crashes_engines_is_tried_on_one_replica(model):
+def test_a_request_that_crashes_engines_is_isolated_on_one_replica(model):
     for seed in range(20):
         pipeline = Pipeline(model, random.Random(seed), replicas=4)
         outcomes = asyncio.run(pipeline.run([{"prompt": list(b"early")}], kills=0))
@@ -221,7 +222,7 @@ def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
             raise RuntimeError("a bad chip")
         forward(self, chunks)
 
-    bodies, expected = undisturbed(model, 20)
+    bodies, expected = run_without_crashes(model, 20)
     monkeypatch.setattr(FakeBackend, "forward", forward)
     for seed in range(20):
         pipeline = Pipeline(model, random.Random(seed), replicas=3)
@@ -234,12 +235,12 @@ def test_a_replica_that_always_crashes_fails_no_request(model, monkeypatch):
         ([(5, 5, True)] * 9, 3),
         ([(5, 5, True, True)] * 20, 11),  # killed from outside
         ([(5, 5, False)] * 9, None),  # never alone
-        ([(n, n, True) for n in range(9)], None),  # it gets on between deaths
+        ([(n, n, True) for n in range(9)], None),  # it makes progress between crashes
         ([(-90 + 10 * n, 0, True) for n in range(9)], None),  # so does a long prompt
         ([(5, n, True) for n in range(5)], 3),  # what arrives before the crash varies
     ],
 )
-def test_who_is_convicted(deaths, blamed_at):
+def test_the_crash_at_which_a_request_is_blamed(deaths, blamed_at):
     crashes = CrashHistory()
     outcomes = []
     for position, delivered, alone, *from_outside in deaths:

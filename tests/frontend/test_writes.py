@@ -71,7 +71,7 @@ def test_one_client_is_flushed_without_the_others(run_steps):
     asyncio.run(scenario())
 
 
-def test_what_a_request_sends_itself_comes_after_what_was_waiting():
+def test_events_sent_through_asgi_come_after_the_buffered_ones():
     writes, client = module.WriteBatcher(), Client()
 
     async def send(message):

@@ -17,7 +17,7 @@ from pipeline.storage.shared_counters import SharedCounters
 
 @contextmanager
 def counters_per_frontend(count):
-    """What is taken from them stays usable afterwards."""
+    """Yields each frontend's SharedCounters, whose arrays stay usable afterwards."""
     file = machine.shared_memory(shared_counters.SIZE)
     try:
         yield [SharedCounters(file, frontend_index, count) for frontend_index in range(count)]

@@ -29,7 +29,7 @@ def admin_routes(registry: ModelRegistry) -> list[Route]:
 
     def route(action: Any) -> Route:
         async def command(request: Request) -> Response:
-            """If the client leaves, the supervisor still finishes."""
+            """Waits for the command. If the client leaves, the supervisor still carries it out."""
             name = registry.declared_name(request.path_params["name"])
             registry.supervisor.refuse_if_draining()
             await registry.supervisor.call(ModelCommand("", action, name))

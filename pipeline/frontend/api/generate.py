@@ -1,4 +1,4 @@
-"""The simple routes: /generate, and the tokenizer's own."""
+"""/generate, /tokenize, /detokenize and /tokenizer_info."""
 
 from typing import Annotated
 
@@ -21,6 +21,8 @@ Positive = Annotated[int, Meta(ge=1)]
 
 
 class GenerateBody(ConstrainedOptions, kw_only=True):
+    """A /generate request: one user message, decoded greedily by default."""
+
     prompt: str
     model: str | None = None
     max_new_tokens: Positive | None = None

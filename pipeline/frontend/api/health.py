@@ -1,4 +1,4 @@
-"""The routes that probes call. They need no key."""
+"""The health checks. They need no key."""
 
 import asyncio
 import time
@@ -27,7 +27,7 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
         return _health_response("no_model" if state == "ok" and not registry.serving else state)
 
     async def live(request: Request) -> Response:
-        """The supervisor mends everything but itself."""
+        """Checks only the supervisor, since the supervisor restarts every other process."""
         supervised = time.monotonic() - registry.supervisor.status_time < freeze_timeout
         return _health_response("ok" if supervised else "unsupervised")
 
@@ -41,7 +41,7 @@ def health_routes(registry: ModelRegistry, freeze_timeout: float) -> list[Route]
         return "failing" if lost or any(results) or not results else "ok"
 
     async def generates(request: Request) -> Response:
-        """Callers share one probe, so that an open route cannot load the engine."""
+        """Generates one token. Callers share a probe, so an open route cannot flood the engine."""
         nonlocal probe
         if registry.state != "ok":
             return _health_response(registry.state)

@@ -1,4 +1,4 @@
-"""`GET /metrics`. All of it is at hand in the frontend, so a scrape waits for no other process."""
+"""`GET /metrics`. The frontend has all the data, so a scrape waits for no other process."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -16,7 +16,7 @@ from pipeline.messages.status import ProcessStatus, Status
 
 
 def describe_server(registry: ModelRegistry, settings: Settings, routes: list[Route]) -> Json:
-    """Of several models, the first that is loaded. /v1/models has them all."""
+    """Returns the body of `GET /`, with the first loaded model. /v1/models lists them all."""
     first = next(iter(registry.serving.values()), None)
     details = _describe_engine(first) if first else {"model": None, "limits": {}}
     details["limits"] |= {

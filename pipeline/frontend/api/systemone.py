@@ -1,4 +1,4 @@
-"""TypeSafe's dialect: typed questions about one state, answered from the model's logits."""
+"""TypeSafe's API: typed questions about one state, answered from the model's logits."""
 
 import math
 from typing import Annotated, Any
@@ -25,7 +25,7 @@ class _Question(Struct, tag_field="type", kw_only=True):
     instructions: Content | None = None
 
     def options(self) -> dict[str, Content | None]:
-        """What the model would write, each with its meaning."""
+        """Returns the labels that the model could write, each with its meaning."""
         raise NotImplementedError
 
     def answer(self, probabilities: list[float]) -> Json:
@@ -57,6 +57,8 @@ class _Noul(_Question, tag="noul"):
 
 
 class Choice(_Question, tag="choice"):
+    """A question whose answer is one of several labels."""
+
     criteria: Annotated[dict[Label, Content | None], Meta(min_length=2, max_length=255)]
 
     def options(self) -> dict[str, Content | None]:
@@ -74,6 +76,8 @@ class Choice(_Question, tag="choice"):
 
 
 class Score(_Question, tag="score"):
+    """A question whose answer is a level on a scale."""
+
     criteria: Annotated[list[Content], Meta(min_length=1, max_length=255)]
 
     def options(self) -> dict[str, Content | None]:
@@ -133,7 +137,7 @@ def systemone_routes(registry: ModelRegistry) -> list[Route]:
 
 
 def _apply_fork(fork: Fork, event: Event, probabilities: list[float]) -> None:
-    """Multiplies each option's chance by that of its branch, among the branches."""
+    """Multiplies each option's probability by its branch's share among the fork's branches."""
     logprobs = [logprob for _, logprob in event.scores[0].top]
     weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
     for options, weight in zip(fork.branches.values(), weights, strict=True):

@@ -1,4 +1,4 @@
-"""Who may call what. A path is closed unless it is named as open, so none is left unguarded."""
+"""Access control: API keys, and the `Origin` and `Host` checks against other sites' pages."""
 
 import hmac
 import secrets
@@ -26,6 +26,8 @@ def may_see_totals(tenant: str, settings: Settings) -> bool:
 
 
 class Access:
+    """Checks each request. A path is closed unless listed as open, so none is left unguarded."""
+
     def __init__(self, settings: Settings, open_paths: Collection[str]) -> None:
         self._settings = settings
         self._checks_host = checks_host(settings.host, settings)
@@ -37,7 +39,7 @@ class Access:
         self._tenants = {self._digest(key.encode()): name for key, name in names.items()}
 
     def tenant(self, scope: Scope) -> str:
-        """Who is calling. Raises RequestError if they may not."""
+        """Returns the caller's tenant. Raises RequestError if the caller may not use the path."""
         path: str = scope["path"]
         headers = Headers(scope=scope)
         _check_origin(headers, self._settings)
@@ -95,7 +97,7 @@ def _check_origin(headers: Headers, settings: Settings) -> None:
 
 
 def checks_host(address: str, settings: Settings) -> bool:
-    """Whether the server's only protection is that this address of its own is on loopback."""
+    """Whether `Host` needs checking: the server's only protection is its loopback address."""
     try:
         loopback = ip_address(address).is_loopback
     except ValueError:

@@ -30,7 +30,7 @@ class BodyBudget:
 
     @asynccontextmanager
     async def reading(self, request: Request) -> AsyncIterator[bytearray]:
-        """Gives the body's JSON, whose shape is within the limits. Raises RequestError."""
+        """Yields the body's JSON, checked against the limits. Raises RequestError."""
         context, tenant = current_context(), request.user
         try:
             yield await self._read(request)
@@ -79,7 +79,7 @@ budget = BodyBudget()
 
 
 def _decompressed(body: bytearray, encoding: str, limit: int) -> bytes:
-    """At most one byte more than the limit."""
+    """Returns the decompressed body, cut at one byte over the limit."""
     if encoding not in ("gzip", "zstd"):  # TypeSafe's client uses zstd wherever it can
         message = f"The Content-Encoding {encoding[:40]!r} is not supported; gzip and zstd are."
         raise RequestError(message, status=415)

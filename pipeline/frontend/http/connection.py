@@ -1,4 +1,4 @@
-"""One HTTP connection, with the limits that uvicorn lacks: on headers, and on a client's pace."""
+"""HTTP connections, with limits that uvicorn lacks: on headers, slow clients and open files."""
 
 import asyncio
 import logging
@@ -32,6 +32,8 @@ WARNING_SECONDS = 60.0
 
 
 class Connection(HttpToolsProtocol):
+    """One client's connection. It also lets a stream write to the socket, bypassing ASGI."""
+
     client_timeout: ClassVar[float]
     writes: ClassVar[WriteBatcher]
     open_files: ClassVar["OpenFiles"]
@@ -79,7 +81,7 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def cut_off(self) -> None:
-        """Frees what it has not sent. A client that is keeping up is told why."""
+        """Frees the unsent reply. A client that is keeping up gets an error, and others a reset."""
         context = self._request_context
         if context and context.stream and not self.transport.get_write_buffer_size():
             message = f"Unsent replies are over the limit of {UNSENT_BUDGET_BYTES >> 20} MiB."
@@ -95,7 +97,7 @@ class Connection(HttpToolsProtocol):
         while data and not self._pipelined and not self.transport.is_closing():
             room = MAX_HEADER_BYTES - self._header_bytes
             piece, data = data[:room], data[room:]
-            self._header_bytes += len(piece)  # until the parser finds otherwise
+            self._header_bytes += len(piece)  # reset when the parser leaves the headers
             data = self._parse(piece) + data
             if self._header_bytes == MAX_HEADER_BYTES:
                 self._refuse(
@@ -103,7 +105,7 @@ class Connection(HttpToolsProtocol):
                 )
 
     def _parse(self, data: bytes) -> bytes:
-        """Returns what must be parsed anew, after an upgrade that is declined."""
+        """Parses the data. Returns what must be parsed again, after an upgrade that is declined."""
         self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
@@ -151,7 +153,7 @@ class Connection(HttpToolsProtocol):
                 self.shutdown()
 
     def _writer(self) -> WriteNow:
-        """For the pieces of a streamed reply. A closure, since it is called for every token."""
+        """Returns the function that buffers a stream's text: a closure, as every token calls it."""
         flow, transport, pieces = self.flow, self.transport, self.writes.pieces
 
         def write_now(piece: bytes) -> bool:
@@ -194,7 +196,7 @@ class Connection(HttpToolsProtocol):
 
 
 def limit_unsent(connections: Iterable[Connection]) -> None:
-    """Cuts off those that hold the most, until the rest fit in the budget."""
+    """Cuts off the clients with the most unsent bytes, until the rest fit in the budget."""
     holders = sorted((x for x in connections if x.unsent_bytes), key=attrgetter("unsent_bytes"))
     total = sum(each.unsent_bytes for each in holders)
     while total > UNSENT_BUDGET_BYTES:
@@ -203,7 +205,7 @@ def limit_unsent(connections: Iterable[Connection]) -> None:
 
 
 class OpenFiles:
-    """Out of files, the event loop would reset every new connection and report nothing."""
+    """Keeps some files free. With none, the event loop silently resets every new connection."""
 
     def __init__(self) -> None:
         self._connections: dict[Connection, None] = {}  # the least recently active first

@@ -1,4 +1,4 @@
-"""The HTTP plumbing that every dialect shares: bodies in, JSON and event streams out."""
+"""JSON routes: a parsed body in, and a JSON reply out."""
 
 import asyncio
 import secrets
@@ -35,7 +35,7 @@ Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
 
 
 def post(path: str, body_type: BodyType[Body], handler: Handler[Body]) -> Route:
-    """The handler gets the body, the tenant, and a way to stream in place of returning a reply."""
+    """Returns a POST route. The handler returns a reply, or None after streaming one."""
     return Route(path, _JsonEndpoint(body_type, handler), methods=["POST"])
 
 

@@ -1,4 +1,4 @@
-"""Limits on the shape of JSON, checked before anything is built from it.
+"""Limits on the depth and size of JSON, checked before it is decoded.
 
 Each value costs far more to build than its bytes suggest, and streams wait meanwhile.
 """
@@ -18,7 +18,7 @@ _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 def check_json_limits(raw: bytes | bytearray, subject: str, param: str | None = None) -> None:
-    """Raises RequestError if the JSON is over a limit. It need not be valid."""
+    """Raises RequestError if the JSON, which need not be valid, is over a limit."""
     if len(raw) <= 2 * MAX_MEMBERS and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
         return
 

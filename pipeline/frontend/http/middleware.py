@@ -1,4 +1,4 @@
-"""Around every HTTP request: its id, its timings, its line in the log, and its metrics."""
+"""Gives every HTTP request an id, timings, a line in the log, and metrics."""
 
 import logging
 import re
@@ -27,6 +27,8 @@ POLLED = {"/health", "/v1/health", "/ping", "/live", "/health_generate", "/metri
 
 
 class MetricsMiddleware:
+    """Tracks the open requests, and logs, counts and traces each when it ends."""
+
     def __init__(
         self, routes: Sequence[Route], metrics: RequestMetrics, counters: SharedCounters
     ) -> None:
@@ -47,7 +49,7 @@ class MetricsMiddleware:
                 if message["type"] == "http.response.start":
                     context.status = message["status"]
                     message["headers"] = [*message["headers"], *headers, _server_timing(context)]
-                elif not message.get("more_body"):  # a client that has its reply finds it counted
+                elif not message.get("more_body"):  # count it before the client has the reply
                     self._close(context, scope.get("user"))
                 began = time.monotonic()
                 await send(message)
@@ -61,24 +63,24 @@ class MetricsMiddleware:
         return observed
 
     def record_refusal(self, error: RequestError) -> None:
-        """Of bytes that never became a request."""
+        """Logs and counts the refusal of bytes that never became a request."""
         context = RequestContext(new_id("req_"), "-", NO_ROUTE, status=error.status, error=error)
         self._open.add(context)
         self._close(context, None)
 
     def count_open_requests(self) -> None:
-        """Counts what open requests have had so far, so that long streams show as they go."""
+        """Counts open requests' tokens so far, so that long streams show before they end."""
         for context in self._open:
             if context.stream and context.stream.begun:
                 self._count(context)
 
     def on_set_profiling(self, message: SetProfiling) -> None:
-        """A request is traced when it ends, or else when the profile does."""
+        """Traces the requests that are still open when a profile ends."""
         for context in () if message.on else self._open:
             _trace(context, time.monotonic())
 
     def _route(self, path: str) -> str:
-        """Never the path itself, which is a client's text."""
+        """Returns the route's pattern, and never the path itself, which is a client's text."""
         path = path.rstrip("/") or "/"
         return next((x.path_format for x in self._routes if x.path_regex.match(path)), NO_ROUTE)
 
@@ -122,7 +124,7 @@ class MetricsMiddleware:
 
 
 def _id_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
-    """Each is echoed if it can be. Otherwise it is the other's, or a new one."""
+    """Returns the id headers: each as the client sent it, or else the other, or a new id."""
     given = {n: v for n, v in scope["headers"] if n in ID_HEADERS and USABLE_ID.fullmatch(v)}
     otherwise = next(iter(given.values()), None) or new_id("req_").encode()
     headers = [(name, given.get(name, otherwise)) for name in ID_HEADERS]

@@ -1,4 +1,4 @@
-"""JSON to a request body."""
+"""Decodes a request's JSON into its body type."""
 
 import codecs
 import re
@@ -21,7 +21,7 @@ _FLOAT_FOR_INTEGER = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
 
 
 async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
-    """The body, which must have passed `check_json_limits`. Raises RequestError."""
+    """Returns the decoded body, which must have passed `check_json_limits`. Raises RequestError."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
     try:
@@ -66,7 +66,7 @@ def _check_only_floats_were_converted(body: object, fields: Fields) -> None:
 
 
 def _invalid(message: str) -> RequestError:
-    """msgspec says, for example, "Expected `int` >= 1 - at `$.max_tokens`"."""
+    """Rewords msgspec's message, such as "Expected `int` >= 1 - at `$.max_tokens`", for clients."""
     problem, found, path = message.rpartition(" - at `$")
     if not found:
         problem, path = message, ""

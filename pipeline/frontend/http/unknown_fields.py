@@ -96,7 +96,7 @@ def check_unknown_fields(
 
 
 def _is_one_of(raw: msgspec.Raw, values: tuple[Any, ...]) -> bool:
-    """Or is null. A huge value is never built."""
+    """Whether the value is null or one of `values`. A huge value is never decoded."""
     try:
         return len(raw) < 200 and msgspec.json.decode(raw) in (None, *values)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -104,14 +104,14 @@ def _is_one_of(raw: msgspec.Raw, values: tuple[Any, ...]) -> bool:
 
 
 def _intended_field(name: str, known: tuple[str, ...]) -> str | None:
-    """The field that is one edit from this name, whatever its case and separators."""
+    """Returns the field that is one edit from this name, ignoring case and separators."""
     index, letters = _spellings(known), _letters(name)
     return next((index[each] for each in (letters, *_deletions(letters)) if each in index), None)
 
 
 @cache
 def _spellings(known: tuple[str, ...]) -> dict[str, str]:
-    """Two words are one edit apart if they are equal after at most one deletion from each."""
+    """Indexes fields by their letters, whole and with one deleted, to find names one edit away."""
     exact = {_letters(name): name for name in (*NOT_IMPLEMENTED, *known)}
     # What is left of a short name is too often another word.
     near = {part: name for word, name in exact.items() for part in _deletions(word, shortest=6)}

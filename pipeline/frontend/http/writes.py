@@ -1,4 +1,4 @@
-"""Pieces of streamed replies, gathered into one write for each client."""
+"""Batches the socket writes of streamed replies."""
 
 import asyncio
 import time
@@ -12,13 +12,15 @@ MAX_DELAY_SECONDS = 0.01
 
 
 class WriteBatcher:
+    """Buffers each client's events, and writes them as one HTTP chunk."""
+
     def __init__(self) -> None:
         self.pieces: defaultdict[asyncio.Transport, list[bytes]] = defaultdict(list)
         self._flushed_at = self._pause = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def flush_soon(self) -> None:
-        """Called after each step. What comes too early goes with a later step, if there is one."""
+        """Call after each step. Writes now, or with a later step if the last write is recent."""
         if not self.pieces:
             return
         waited = time.monotonic() - self._flushed_at
@@ -29,7 +31,7 @@ class WriteBatcher:
             self._timer = loop.call_later(2 * self._pause - waited, self._flush_all)
 
     def flush(self, transport: asyncio.Transport) -> None:
-        """Must come before anything else is written to that client."""
+        """Writes one client's events. Call before writing anything else to that client."""
         if pieces := self.pieces.pop(transport, None):
             _write_chunk(transport, pieces)
 

@@ -1,4 +1,4 @@
-"""One copy of a model, from a frontend: sends requests in, and hands what comes back to streams."""
+"""The frontend's client for one model instance."""
 
 import asyncio
 import hashlib
@@ -37,7 +37,7 @@ from pipeline.telemetry.status_metrics import Occupancy
 # After a timeout, how long the engine and the detokenizer get to send a reply's last text.
 FLUSH_SECONDS = 1.0
 MIN_TOKENIZE_LIMIT = 65536
-SHORT_ECHO = 65536  # tokens, whose text cannot come near the limit on a reply
+SHORT_ECHO = 65536  # the text of this many tokens cannot come near the limit on a reply
 FAILURES = {
     "not_finite": "The model gave no usable probabilities for this request's next token.",
     "grammar": "This request's schema or grammar became too complex to follow.",
@@ -80,7 +80,7 @@ class EngineClient:
 
     @property
     def max_running(self) -> int:
-        """How many choices can run at once. None can while it is recovering."""
+        """How many sequences can run at once. It is 0 while the instance is recovering."""
         replicas = len(self._replicas.available()) if self.tokenizers.workers else 0
         return replicas * self.capacity.max_num_seqs
 
@@ -91,12 +91,12 @@ class EngineClient:
 
     @property
     def busy(self) -> bool:
-        """Whether a request needs the copy's processes. One that is only being read does not."""
+        """Whether a request still needs the instance's processes, and not only its reader."""
         return any(stream.unfinished for stream in self._streams)
 
     @asynccontextmanager
     async def generate(self, generation: Generation, tenant: str) -> AsyncIterator[Stream]:
-        """Any refusal comes on entry. Whatever is unfinished on exit is aborted."""
+        """Runs a request. Refusals are raised on entry, and unfinished choices abort on exit."""
         max_model_len, context = self.capacity.max_model_len, current_context()
         generation.check()
         stream = Stream(generation.prompt_count, generation.options.n or 1)
@@ -129,13 +129,13 @@ class EngineClient:
             )
             self.tracker.add(sequences)
             if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
-                # It can still expire, or lose its place in the queue to another key. Clients retry
-                # a 504 or a 429 only if that is the reply's status.
+                # The request can still expire, or lose its place in the queue to another key.
+                # Clients retry a 504 or a 429 only if that is the reply's status.
                 await stream.started()
             yield stream
 
     def _charge(self, generation: Generation, submits: list[Submit], ticket: Ticket) -> None:
-        """Counts the choices, and pays for the prompts and the output. May raise a 429."""
+        """Counts the choices, and charges the tenant for prompts and output. May raise a 429."""
         stream, first = ticket.stream, submits[0]
         self.admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
         max_tokens = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
@@ -152,7 +152,7 @@ class EngineClient:
     async def _check_echo(
         self, generation: Generation, tokenized: Tokenized, ticket: Ticket
     ) -> None:
-        """Refuses prompts that are too long to repeat in each choice, before any work on them."""
+        """Refuses prompts that are too long to echo in each choice, before an engine has them."""
         choices = generation.options.n or 1
         if not generation.echo or choices * sum(map(len, tokenized.prompts)) < SHORT_ECHO:
             return
@@ -168,7 +168,7 @@ class EngineClient:
             raise reply_too_large("echo")
 
     async def tokenize(self, prompts: Texts | Chat | Ids, tenant: str) -> Tokenized:
-        """For the routes that generate nothing. They take somewhat more than the context holds."""
+        """Tokenizes or detokenizes with no generation. The limit is above the context length."""
         limit = max(MIN_TOKENIZE_LIMIT, 2 * self.capacity.max_model_len)
         try:
             with self._admitted(tenant, Stream(1, 1)) as ticket:
@@ -184,7 +184,7 @@ class EngineClient:
         self.tracker.update(status.replicas)
 
     def on_process_death(self, death: ProcessReplaced) -> None:
-        """The dead process may be another copy's."""
+        """Retries the dead process's work. Does nothing for another instance's process."""
         if death.role == "tokenizer":
             self.tokenizers.on_process_death(death)
         elif death.role in ("engine", "detokenizer"):
@@ -193,7 +193,7 @@ class EngineClient:
                 self._send(SUPERVISOR, InstanceFailed(self._frontend, self._instance))
 
     def close(self) -> None:
-        """Its processes are gone. If it still has requests, that is because it has failed."""
+        """Fails the open requests. An instance that is removed has some only if it has failed."""
         self.tracker.close()
         error = RequestError("The model's processes failed.", status=500, cause="model_failed")
         for stream in self._streams:

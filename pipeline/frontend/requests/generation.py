@@ -1,4 +1,4 @@
-"""The one internal request that every API dialect becomes."""
+"""The internal request that every API's request is translated to."""
 
 from typing import Annotated, Self
 
@@ -21,7 +21,7 @@ Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class Options(Struct, kw_only=True):
-    """How to generate. None leaves the choice to the model's defaults."""
+    """The sampling options that all APIs share. None leaves an option to the model's defaults."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -47,34 +47,36 @@ class Options(Struct, kw_only=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     def salt(self, tenant: str) -> str:
-        """What requests must have in common to share cached prefixes."""
+        """Returns the cache salt, which requests must have in common to share cached prefixes."""
         keys = self.cache_salt, self.prompt_cache_key
         return as_json([tenant, *keys]) if any(keys) else tenant
 
     def single(self) -> Self:
-        """For the dialects whose reply has no choices."""
+        """Returns the options, or raises if `n` is over 1. For APIs that have no choices."""
         if (self.n or 1) > 1:
             raise RequestError("`n` can only be 1 on this route.", "n")
         return self
 
 
 class Generation(Struct, kw_only=True):
+    """A request for output: prompts, options, and any constraint."""
+
     prompts: Chat | Texts | Questions | list[list[int]]
     options: Options
     max_tokens: int | None = None
-    default_max_tokens: int | None = None  # the dialect's; with none, the context is the limit
+    default_max_tokens: int | None = None  # the API's; with none, the context is the limit
     clamps: bool = False  # whether a `max_tokens` past the context's end is lowered, or refused
     logprobs: int | None = None  # the number of alternatives to give with each token
     echo: bool = False
     constraint: Constraint | None = None
     reasoning_budget: int | None = None  # in tokens
-    # What the dialect calls these, for errors:
+    # The API's names for these fields, for errors:
     prompt_field: str
     max_tokens_field: str = "max_tokens"
 
     @property
     def prompt_count(self) -> int:
-        """Before tokenizing. Questions become as many as they need."""
+        """The number of prompts before tokenizing. Questions can then become several."""
         prompts = self.prompts.texts if isinstance(self.prompts, Texts) else self.prompts
         return len(prompts) if isinstance(prompts, list) else 1
 
@@ -83,7 +85,7 @@ class Generation(Struct, kw_only=True):
         return self.prompts if isinstance(self.prompts, Chat) else None
 
     def check(self) -> None:
-        """Each choice has its own copy of the options, so their product is what a stage bears."""
+        """Raises RequestError for conflicting options, or options too large for all the choices."""
         field, chat = self.prompt_field, self.chat
         choices = self.prompt_count * (self.options.n or 1)
         if choices > MAX_CHOICES:

@@ -1,4 +1,4 @@
-"""The one internal event stream that every API dialect's replies are made from."""
+"""The internal event stream that every API's reply is made from."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ WriteNow = Callable[[bytes], bool]  # false if the client is behind
 
 
 def single_line(json: bytes) -> bytes:
-    """The JSON with escapes for the characters at which `str.splitlines`, and so httpx, splits."""
+    """Returns the JSON with escapes wherever `str.splitlines`, and so httpx, would split it."""
     if json.isascii():
         return json
     for character in "\x85\u2028\u2029":
@@ -35,6 +35,8 @@ def single_line(json: bytes) -> bytes:
 
 
 class Event(NamedTuple):
+    """One choice's new output."""
+
     choice: int
     parts: list[Part]
     finish: FinishReason | None
@@ -52,10 +54,12 @@ class Event(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """A request's token counts."""
+
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    reasoning_tokens: int  # of those
+    reasoning_tokens: int  # among the output tokens
 
 
 @dataclass(slots=True)
@@ -64,36 +68,36 @@ class _Choice:
     scores: list[PieceLogprobs] = field(default_factory=list)
     # The scores of tokens that are not known to be in the answer's text, by their offsets.
     undecided: dict[int, PieceLogprobs] = field(default_factory=dict)
-    merged: int = 0  # how many of the parts have been
+    merged: int = 0  # how many of the parts are already merged
     text_bytes: int = 0  # of the parts
     logprobs: int = 0  # the entries in the scores
     finish: FinishReason | None = None
     stop_string: str | None = None
-    cached_tokens: int | None = None  # at first: a resumed request finds its own work in the cache
+    cached_tokens: int | None = None  # of the first attempt: a retry finds its own KV cached
 
 
 class Stream:
-    """A request's choices. Text that arrives while the reader is busy is merged, not queued."""
+    """The output of a request's choices. Text is merged, not queued, while the reader is busy."""
 
     def __init__(self, prompts: int, choices_per_prompt: int) -> None:
         self.choices = self.unfinished = prompts * choices_per_prompt
         self.prompt_tokens = self.output_tokens = self.reasoning_tokens = 0
-        self.context_room: int | None = None  # for output, if that is less than was asked for
+        self.context_room: int | None = None  # tokens left for output, if under `max_tokens`
         self.sent = False  # whether its client has had anything since the last keep-alive check
         self.tokenized = Tokenized("")
         self.begun = False  # whether the engine has answered
         self.error: RequestError | None = None
         self.timed_out = self.reached_a_limit = False
         self.scheduled_at = self.first_token_at = self.ended_at = 0.0  # 0 until then
-        # For a choice, how to write its text at once, and what surrounds that as JSON. Waking the
-        # reader costs several times as much.
+        # By choice, a function that writes its text at once, and the bytes before and after the
+        # text in an event. Waking the reader costs several times as much.
         self.direct_writers: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
         self._text_bytes = self._logprobs = 0  # unread
         self._keep_alive_due = False
         self._idle = False  # whether the reader has sent all that it has read
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
-        self._unread: dict[int, None] = {}  # the choices that have news, in order
+        self._unread: dict[int, None] = {}  # the choices with new output, in order
         self._changed = asyncio.Event()
 
     @property
@@ -106,6 +110,7 @@ class Stream:
         self.unfinished += count
 
     def put(self, index: int, delta: Delta) -> None:
+        """Takes a choice's delta. This runs for every token, so it avoids calls."""
         if self.error:
             return
         self.output_tokens += delta.token is not None
@@ -146,7 +151,7 @@ class Stream:
         self._changed.set()
 
     def _count_unread(self, choice: _Choice, delta: Delta) -> bool:
-        """False, having failed the request, if the delta takes it over a limit."""
+        """Counts the delta as unread. Over a limit, fails the request and returns False."""
         for part in delta.parts:
             size = len(encode(part.text)) - 2
             choice.text_bytes += size
@@ -173,13 +178,13 @@ class Stream:
         self._changed.set()
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many choices it has."""
+        """Returns the token counts. A prompt counts once, however many choices it has."""
         firsts = self._choices[:: self._choices_per_prompt]
         cached = sum(choice.cached_tokens or 0 for choice in firsts)
         return Usage(self.prompt_tokens, cached, self.output_tokens, self.reasoning_tokens)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Raises RequestError if the request fails first."""
+        """Waits for the condition. Raises RequestError if the request fails first."""
         while not condition():
             self.check()
             self._changed.clear()
@@ -187,7 +192,7 @@ class Stream:
 
     @contextmanager
     def keep_alive_timer(self) -> Iterator[None]:
-        """Meanwhile, the reader is asked for a keep-alive event whenever it has been silent."""
+        """While open, asks the reader for a keep-alive event whenever it has been silent."""
         later = asyncio.get_running_loop().call_later
         timer: asyncio.TimerHandle
 
@@ -210,7 +215,7 @@ class Stream:
         await self.until(lambda: self.begun or self._keep_alive_due)
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
-        """The choices that have news. An empty list asks for a keep-alive event.
+        """Yields an Event for each choice with new output, or [] if a keep-alive is due.
 
         Raises RequestError if the request fails, after yielding the text that came before.
         """
@@ -228,7 +233,7 @@ class Stream:
                 yield []
 
     async def collect(self) -> list[Event]:
-        """One event for each choice, with all its text."""
+        """Waits for the end, and returns one Event for each choice, with all its text."""
         await self.until(lambda: not self.unfinished)
         return [self._read(index) for index in range(self.choices)]
 

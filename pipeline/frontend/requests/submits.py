@@ -1,4 +1,4 @@
-"""From a tokenized request to what the engine gets: checked, and with the defaults filled in."""
+"""Builds a tokenized request's Submit messages, checked and with the defaults filled in."""
 
 import secrets
 from typing import TypeVar
@@ -27,7 +27,7 @@ from pipeline.planning.model_info import ModelInfo
 
 T = TypeVar("T")
 
-BAN = -1e9  # as a bias
+BAN = -1e9  # the logit bias that bans a token
 RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
@@ -62,7 +62,7 @@ def _constrain(
     sampling: SamplingParams, chat: Chat | None, tokenized: Tokenized, model: ModelInfo
 ) -> None:
     """Adds the request's grammar, and bans tool calls where the request allows none."""
-    if tokenized.grammar:  # which decides the end itself, whatever the model's minimum
+    if tokenized.grammar:  # a grammar decides the end, whatever the model's minimum
         sampling.grammar, sampling.min_tokens = tokenized.grammar, 0
     opening = model.chat_format.tokens.get(model.chat_format.calls.opening)
     if opening and chat and chat.restricted and not chat.tools:
@@ -97,7 +97,7 @@ def _text_options(
 
 
 def _check_logprobs(submits: list[Submit]) -> None:
-    """One choice is let in if its prompt fits, since few run to their limit."""
+    """Refuses too many logprobs. A single choice's output is exempt: few reach their limit."""
     several = len(submits) * len(submits[0].choices) > 1
     entries = 0
     for submit in submits:
@@ -129,7 +129,7 @@ def sampling_params(
     if not _first_set(options.do_sample, None, not model_is_greedy):
         temperature = 0.0
     top_k = _first_set(options.top_k, defaults.top_k, 0)
-    # A greedy request needs no luck, and so repeats itself on the fake device too.
+    # A greedy request gets a fixed seed, so that it is repeatable on the fake device too.
     given_seed = None if options.seed == RANDOM_SEED else options.seed
     seed = _first_set(given_seed, None, secrets.randbits(64) if temperature else 0)
     return SamplingParams(
@@ -181,6 +181,7 @@ def _max_tokens(
 
 
 def check_ids(ids: list[int], vocab_size: int, field: str) -> list[int]:
+    """Returns the ids. Raises RequestError if one is outside the vocabulary."""
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             message = f"`{field}` has the token id {extreme}; ids go from 0 to {vocab_size - 1}."

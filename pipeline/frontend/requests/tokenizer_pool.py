@@ -1,4 +1,4 @@
-"""The frontend's side of the tokenizers. What a dead one left unanswered goes to another."""
+"""The frontend's client for a model instance's tokenizer processes."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,8 +14,7 @@ from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.requests import Abort
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
-# Bytes. The first of several workers is kept for smaller jobs.
-LARGE = 100_000
+LARGE_JOB_BYTES = 100_000  # the first of several workers is kept for smaller jobs
 
 
 @dataclass(slots=True)
@@ -28,6 +27,8 @@ class _Job:
 
 
 class TokenizerPool:
+    """Sends each job to the least busy tokenizer, and to another if that one dies."""
+
     def __init__(self, send: Callable[[str, Message], None]) -> None:
         self.workers: list[str] = []  # those that are ready
         self._send = send
@@ -38,7 +39,7 @@ class TokenizerPool:
         return len(self._jobs)
 
     async def run(self, message: Tokenize, stream: Stream) -> Tokenized:
-        """Raises RequestError if the job is refused, or the stream fails first."""
+        """Returns a job's result. Raises RequestError if it is refused, or the stream fails."""
         await yield_if_large()
         message.size = len(msgspec.msgpack.encode(message))
         await yield_if_large()
@@ -81,7 +82,7 @@ class TokenizerPool:
     def _assign(self, job: _Job) -> None:
         if job.worker or not self.workers:
             return
-        risky = job.message.size > LARGE or job.crashes.quarantined
+        risky = job.message.size > LARGE_JOB_BYTES or job.crashes.quarantined
         candidates = self.workers[1:] if risky else self.workers
         job.worker = min(candidates or self.workers, key=self._backlog.__getitem__)
         self._backlog[job.worker] += 1 + job.message.size

@@ -1,4 +1,4 @@
-"""Who is let in to a model: the bound on its waiting requests, at whichever frontend they wait."""
+"""Admission control: a bound on a model's waiting requests, over all frontends."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +14,7 @@ UNSTARTED, STARTED = range(2)
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """A request that was let in, and its open choices: those with no token yet, and the others."""
+    """An admitted request, with counts of its open choices before and after their first token."""
 
     tenant: Tenant
     stream: Stream
@@ -24,6 +24,8 @@ class Ticket:
 
 
 class Admission:
+    """One model's queue. `evict_at(frontend, tenant)` has that frontend call `evict_if_full`."""
+
     def __init__(
         self,
         max_queue: int,
@@ -31,19 +33,18 @@ class Admission:
         counters: SharedCounters,
         evict_at: Callable[[int, int], None],
     ) -> None:
-        """`evict_at` asks the frontend in a seat to call `trim` for a tenant's number."""
         self.tickets: set[Ticket] = set()
         self._max_queue = max_queue
         self._tenants = tenants
         self._evict_at = evict_at
         self._choices = counters.gauges(2)
         self._unstarted = counters.gauges(len(tenants))  # choices, for each tenant
-        self._evictable = counters.gauges(len(tenants))  # the sizes of what follows
+        self._evictable = counters.gauges(len(tenants))  # the lengths of `_queued`
         # Each tenant's requests with no token yet, oldest first.
         self._queued: defaultdict[int, dict[Ticket, None]] = defaultdict(dict)
 
     def waiting(self, max_running: int) -> int:
-        """`seats` is how many choices the engines can run. Negative if some are free."""
+        """Returns the choices beyond what the engines can run, or minus the free room."""
         return int(
             self._choices.total(UNSTARTED) - max(0, max_running - self._choices.total(STARTED))
         )
@@ -53,7 +54,7 @@ class Admission:
         return int(self._choices.total(UNSTARTED) + self._choices.total(STARTED))
 
     def admit(self, name: str, stream: Stream, max_running: int) -> Ticket:
-        """If the queue is full, the tenant with the most in it loses its newest request."""
+        """Admits a request. In a full queue, the tenant with the most loses its newest request."""
         tenant = self._tenants[name]
         tenant.requests.check()
         tenant.tokens.check()
@@ -79,7 +80,7 @@ class Admission:
             self._evict(tenant)
 
     def add_choices(self, ticket: Ticket, count: int) -> None:
-        """For questions, whose number is known only once they are tokenized."""
+        """Adds choices for typed questions, whose number is known only after tokenizing."""
         if count > 0:
             ticket.stream.add_choices(count)
             self._count(ticket, count, 0)

@@ -1,4 +1,4 @@
-"""Which engine has been sent which prefixes. It is a hint, shared by all frontends."""
+"""Which engine has been sent which prefixes: a hint for routing, shared by all frontends."""
 
 from collections.abc import Sequence
 from zlib import crc32
@@ -11,7 +11,7 @@ Prefixes = list[tuple[int, int]]  # each one's length and hash, shortest first
 
 
 def prefixes_of(prompt: Sequence[int], salt: str) -> Prefixes:
-    """At every block at first, and then ever more thinly, so that a long prompt has few."""
+    """Returns a prefix at every block at first, then further apart, so a long prompt has few."""
     prefixes, start, end, digest = [], 0, BLOCK_SIZE, crc32(salt.encode())
     while end < len(prompt):  # an engine always computes the last token
         # Python hashes integers alike in every process, as it does not strings.
@@ -24,7 +24,7 @@ def prefixes_of(prompt: Sequence[int], salt: str) -> Prefixes:
 class PrefixIndex:
     """A hash table of a fixed size, in which a new prefix overwrites whatever had its slot.
 
-    Keys include the engine's name, so what a dead engine held is never found again.
+    Keys include the engine's name, so a dead engine's prefixes are never found again.
     """
 
     def __init__(self, slots: "memoryview[int]") -> None:

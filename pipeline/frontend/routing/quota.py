@@ -1,4 +1,4 @@
-"""Each key's allowances for a minute, over all models and frontends."""
+"""Rate limits for each API key, over all models and frontends."""
 
 import math
 import sys
@@ -19,10 +19,10 @@ SPENT, OVERFLOWED = range(2)
 
 @dataclass
 class Quota:
-    """Refills evenly, up to a minute's worth. A long prompt can take it into debt.
+    """A token bucket that holds a minute's allowance. A long prompt can take it into debt.
 
     It is two numbers that frontends can merge: what was spent, a sum, and the refill that
-    overflowed, which only grows and so is the largest that any of them has seen.
+    overflowed, which only grows and so is the largest that any frontend has seen.
     """
 
     per_minute: int | None
@@ -43,7 +43,7 @@ class Quota:
         return self.per_minute - (overflowed - unspent)
 
     def check(self, needed: int = 1) -> None:
-        """Raises a 429 unless that much is left."""
+        """Raises a 429 unless `needed` is left."""
         if self.per_minute and (shortfall := needed - self.left()) > 0:
             message = f"This key is over its limit of {self.per_minute} {self.unit} a minute."
             raise too_many_requests(
@@ -52,7 +52,7 @@ class Quota:
 
 
 class Reservation:
-    """The output tokens that a request has paid for and not yet had."""
+    """The output tokens that a request has been charged for and has not yet received."""
 
     __slots__ = ("_quota", "tokens")
 
@@ -74,7 +74,7 @@ class Reservation:
             self.tokens += max_tokens
 
     def extend(self) -> bool:
-        """Reserves a few more tokens. False if the allowance has none."""
+        """Reserves a few more tokens. Returns False if the quota has none."""
         more = int(min(LATER_RESERVATION, max(0, self._quota.left())))
         self._quota.spend(more)
         self.tokens += more
@@ -86,6 +86,8 @@ class Reservation:
 
 
 class Tenant(NamedTuple):
+    """One API key's identity and rate limits."""
+
     name: str
     number: int
     requests: Quota

@@ -8,7 +8,7 @@ from pipeline.frontend.routing.router import ISOLATION_SLOTS, Router
 from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity, ReplicaStatus
 
-# How long batches stay halved after crashes that no one request causes.
+# How long batches stay halved after crashes that no single request causes.
 BATCH_LIMIT_SECONDS = 300.0
 
 

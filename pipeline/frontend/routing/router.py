@@ -1,33 +1,33 @@
-"""Which of a model's replicas a request goes to."""
+"""Prefix-aware routing over a model's data-parallel replicas."""
 
 from pipeline.frontend.routing.prefix_index import Prefixes, PrefixIndex, prefixes_of
 from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity
 from pipeline.storage.shared_counters import SharedCounters
 
-# A cached prefix is worth one more neighbour in the batch for every so many tokens, up to a bound.
+# A cached prefix is worth one more sequence in the batch for every so many tokens, up to a bound.
 TOKENS_PER_EXTRA_SEQUENCE, MAX_EXTRA_SEQUENCES = 32, 8
-# It is copied to another replica once its own has taken this many times its length more.
+# A prefix moves on once its replica has prefilled this many times its length more than another.
 IMBALANCE_FACTOR = 8
-# Copies whose numbers are this far apart would wait for each other's trials.
+# Crash-isolation slots. Model instances share one if their ids are equal modulo this.
 ISOLATION_SLOTS = 16
 
 
 class Router:
+    """Picks replicas from counters that all frontends share."""
+
     def __init__(self, replicas: int, counters: SharedCounters, index: PrefixIndex) -> None:
-        self.open = counters.gauges(replicas)  # the choices that each has, from all frontends
+        self.open = counters.gauges(replicas)  # each replica's sequences, from all frontends
         # For each instance's slot and each replica, the frontends that have reserved the replica.
         self.reservations = [counters.gauges(replicas) for _ in range(ISOLATION_SLOTS)]
-        self._prefilled = counters.counters(
-            replicas
-        )  # the prompt tokens that it was not known to hold
+        self._prefilled = counters.counters(replicas)  # prompt tokens that missed the index
         self._index = index
-        # Of the latest request, since its choices come in a row and share their prompt.
+        # Cached for the latest prompt, since a prompt's choices come in a row.
         self._prompt = Prompt([])
         self._prefixes: Prefixes = []
 
     def choose(self, prompt: Prompt, engines: dict[int, str], capacity: Capacity) -> int:
-        """The one with the longest prefix unless it is overloaded, or else the least loaded."""
+        """Returns the replica with the longest prefix, unless overloaded, or else the idlest."""
         if len(self.open) == 1:
             return 0
         if prompt is not self._prompt:
@@ -48,7 +48,7 @@ class Router:
             return (
                 depths[n] - depths[idlest] > slack
                 or depths[n] >= capacity.max_num_seqs > depths[idlest]
-                # Or a shared system prompt would draw every chat into one replica's cache.
+                # Or a shared system prompt would pull every chat into one replica's cache.
                 or prefilled[n] - prefilled[idlest]
                 > max(IMBALANCE_FACTOR * gain, capacity.cached_tokens / 8)
             )
@@ -56,7 +56,7 @@ class Router:
         better = [n for n in engines if hits[n] > hits[idlest] and not overloaded(n)]
         chosen = max(better, key=lambda n: (hits[n], -depths[n], -prefilled[n]), default=idlest)
         self._index.add(engines[chosen], prefixes)
-        # One that has been away is behind by no more than its cache can hold.
+        # A replica that has been down lags by no more than its cache can hold.
         lag = max(0, max(prefilled.values()) - prefilled[chosen] - capacity.cached_tokens)
         self._prefilled.add(chosen, len(prompt.token_ids) - hits[chosen] + lag)
         return chosen

@@ -1,4 +1,4 @@
-"""Anthropic's content blocks and tools, as the turns and tools of a chat."""
+"""Translates Anthropic's content blocks and tools to a chat's turns and tools."""
 
 from msgspec import Raw, Struct
 
@@ -9,6 +9,8 @@ from pipeline.messages.tokenize import Tool
 
 
 class ToolDefinition(Struct):
+    """An entry of `tools`."""
+
     name: str | None = None
     type: str | None = None
     description: str | None = None
@@ -28,6 +30,8 @@ class _ToolChange(Struct):
 
 
 class Block(Struct):
+    """A content block of any type."""
+
     type: str
     text: str | None = None
     thinking: str | None = None
@@ -80,7 +84,7 @@ class Conversation:
         return "\n".join(self._block_text(block, f"{field}[{index}]") for index, block in blocks)
 
     def _add_block(self, role: str, block: Block, field: str) -> None:
-        """Blocks in a row with the same role are one turn, even across messages."""
+        """Adds a block. Consecutive blocks of one role make one turn, even across messages."""
         turns = self._turns
         if block.type == "tool_result":
             text = self.text(block.content, f"{field}.content")
@@ -130,7 +134,7 @@ class Conversation:
 
 
 def count_blocks(content: Content | None) -> int:
-    """With those inside them. A string counts as one."""
+    """Returns the number of blocks, nested ones included. A string counts as one."""
     if not isinstance(content, list):
         return 1
     sources = (each.source.content for each in content if isinstance(each.source, _Source))

@@ -1,4 +1,4 @@
-"""Messages, whole and streamed, and errors."""
+"""The replies and errors of the Messages API."""
 
 from collections.abc import AsyncIterator, Iterator
 from itertools import pairwise
@@ -38,6 +38,8 @@ def error_body(error: RequestError) -> Json:
 
 
 class Reply:
+    """Builds one message, whole or as events."""
+
     def __init__(self, model: str, shows_thinking: bool) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._shows_thinking = shows_thinking
@@ -66,7 +68,7 @@ class Reply:
             yield named_event(error_body(error))
 
     def _start(self, usage: Usage) -> Json:
-        """It waits for the first token or ping: the token tells how much was cached."""
+        """Returns `message_start`, which waits for the first token to tell how much was cached."""
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = usage._replace(output_tokens=0)
         return {"type": "message_start", "message": {**self._head, **empty, "usage": _usage(usage)}}
@@ -120,7 +122,7 @@ class Reply:
 
 
 def _without_broken_calls(parts: list[Part]) -> Iterator[Part]:
-    """A `tool_use` block must have an object, so a call that has none is given as text."""
+    """Turns calls with no whole JSON object into text, since `tool_use` must have an object."""
     for part, after in pairwise([*parts, Part("text", "")]):
         arguments = after.text if after.kind == "arguments" else ""
         if part.kind == "call" and is_object(arguments):
@@ -132,7 +134,7 @@ def _without_broken_calls(parts: list[Part]) -> Iterator[Part]:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the input does not include what was cached."""
+    """Returns `usage`. In this API, `input_tokens` leaves out the cached tokens."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""The body of a Messages request."""
+"""The request bodies of the Messages API."""
 
 import re
 from typing import Annotated, Literal
@@ -48,6 +48,8 @@ class _OutputConfig(Struct):
 
 
 class CountBody(Options, kw_only=True):
+    """A request to /v1/messages/count_tokens."""
+
     messages: Annotated[list[_Message], chat.Items]
     model: str | None = None
     system: Content | None = None
@@ -91,6 +93,8 @@ class CountBody(Options, kw_only=True):
 
 
 class MessagesBody(CountBody, kw_only=True):
+    """A request to /v1/messages."""
+
     max_tokens: Annotated[int, Meta(ge=1)]
     stream: bool | None = None
 

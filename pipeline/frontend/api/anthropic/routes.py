@@ -1,3 +1,5 @@
+"""The routes of the Messages API."""
+
 from starlette.responses import Response
 from starlette.routing import Route
 

@@ -1,4 +1,4 @@
-"""What every dialect's conversation becomes: turns as chat templates expect them, and tools."""
+"""Builds what every API's conversation becomes: turns for a chat template, and tools."""
 
 import base64
 import re
@@ -47,7 +47,7 @@ def unsupported_part(kind: str, field: str) -> RequestError:
 
 
 def file_text(name: str | None, data: str | None, field: str) -> str:
-    """The text of a file that is sent in base64, bare or as a data URL, below its name."""
+    """Returns a file's name and text. The data is base64, bare or as a data URL."""
     header, _, encoded = (data or "").rpartition(";base64,")
     media_type = header.removeprefix("data:")
     if not data or media_type.startswith(("image/", "audio/", "video/")):
@@ -63,7 +63,7 @@ def file_text(name: str | None, data: str | None, field: str) -> str:
 
 
 def arguments_text(raw: msgspec.Raw, field: str) -> str | None:
-    """A call's arguments as the client wrote them, whether as an object or inside a string."""
+    """Returns a call's arguments as the client wrote them, as an object or inside a string."""
     try:
         text = bytes(raw).decode()
         return msgspec.json.decode(text, type=str | None) if text[0] in '"n' else text
@@ -76,7 +76,7 @@ def lines(*texts: str | None) -> str:
 
 
 def with_verbosity(turns: list[Json], verbosity: Verbosity | None) -> list[Json]:
-    """Open models have no such setting, so it is an instruction in the system message."""
+    """Adds the verbosity to the system message, since open models have no such setting."""
     if not (instruction := VERBOSITY.get(verbosity)):
         return turns
     if turns[0]["role"] not in ("system", "developer"):
@@ -117,7 +117,7 @@ def make_tool(
 def with_tools(
     chat: Chat, tools: list[Tool], mode: str, only: list[str] | None, parallel: bool | None
 ) -> Chat:
-    """-"""
+    """Sets the chat's tools. `mode` is auto, none, required or named; `only` narrows the choice."""
     names = {tool.name for tool in tools}
     if len(tools) > MAX_TOOL_COUNT:
         raise RequestError(f"`tools` has over the limit of {MAX_TOOL_COUNT} in all.", "tools")
@@ -141,5 +141,5 @@ def with_tools(
 
 
 def thinking_variables(effort: Effort | None) -> Json:
-    """The names that templates read. A model that cannot reason has no use for them."""
+    """Returns the template variables for an effort. A model that cannot reason ignores them."""
     return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}

@@ -21,7 +21,7 @@ class _NamedSchema(Struct):
 
 
 class Format(Struct):
-    """Chat has the schema inside `json_schema`; the other APIs and llama.cpp have it here."""
+    """An output format. Chat nests the schema in `json_schema`; other APIs and llama.cpp do not."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
@@ -45,6 +45,8 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 
 class ConstrainedOptions(Options, kw_only=True):
+    """Sampling options, with at most one constraint on the output."""
+
     response_format: Format | None = None
     structured_outputs: _StructuredOutputs | None = None
     guided_json: Json | str | None = None

@@ -1,1 +1,1 @@
-"""OpenAI's dialect: its requests to a Generation, and a Stream to its replies."""
+"""OpenAI's Chat Completions and Completions APIs."""

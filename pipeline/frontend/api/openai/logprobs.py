@@ -1,4 +1,4 @@
-"""Logprobs in the two shapes that OpenAI uses."""
+"""Logprobs in OpenAI's two formats."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ async def for_completion(scores: Sequence[PieceLogprobs]) -> dict[str, Any]:
 
 
 def _alternatives(score: PieceLogprobs) -> dict[str, float] | None:
-    """They include the token itself. Of two that are spelled alike, the likelier stays."""
+    """Returns the top logprobs and the token's. Of two spelled alike, the likelier stays."""
     if score.logprob is None:
         return None
     alternatives: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""Replies, whole and streamed, and errors."""
+"""The replies and errors of chat and text completions."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -34,7 +34,7 @@ class _Reply:
         self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
         self._head |= {"model": model, "system_fingerprint": fingerprint}
         self._scored = scored
-        self._entries = 0  # of logprobs, since other streams last had a turn
+        self._entries = 0  # logprobs formatted since the last yield to other streams
 
     async def whole(self, choices: list[Event], usage: Usage) -> Json:
         built = [self.whole_choice(x, await self._logprobs(x, self._scored)) for x in choices]
@@ -43,7 +43,7 @@ class _Reply:
     async def events(
         self, stream: Stream, options: StreamOptions | None, write_now: WriteNow
     ) -> AsyncIterator[bytes]:
-        """A failure ends the stream with an error and no [DONE], so it cannot pass for a reply."""
+        """Yields the chunks. A failure ends with an error and no [DONE], so clients notice it."""
         options = options or StreamOptions()
         chunk = self._head | {"object": self.chunk_object}
         if options.include_usage:
@@ -89,6 +89,8 @@ class _Reply:
 
 
 class CompletionReply(_Reply):
+    """Builds one text completion, whole or as chunks."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     format_logprobs = staticmethod(logprobs.for_completion)
@@ -101,6 +103,8 @@ class CompletionReply(_Reply):
 
 
 class ChatReply(_Reply):
+    """Builds one chat completion, whole or as chunks."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -108,7 +112,7 @@ class ChatReply(_Reply):
 
     def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
         super().__init__(model, fingerprint, scored)
-        self._calls: dict[int, int] = {}  # so far, for each choice that has opened
+        self._calls: dict[int, int] = {}  # the number so far, for each choice that has begun
 
     def whole_choice(self, choice: Event, scores: Json | None) -> Json:
         calls: list[Json] = []
@@ -154,7 +158,7 @@ def _call(name: str) -> Json:
 
 
 def _reasoning(text: str) -> Json:
-    """vLLM has the first name, and SGLang and llama.cpp the second."""
+    """Returns the text under vLLM's name, and under the name that SGLang and llama.cpp use."""
     return {"reasoning": text, "reasoning_content": text}
 
 

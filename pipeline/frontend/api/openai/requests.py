@@ -18,11 +18,15 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
 
 class StreamOptions(Struct):
+    """Which chunks of a stream carry `usage`."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class Body(ConstrainedOptions, kw_only=True):
+    """The fields that chat and text completions share."""
+
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -47,6 +51,8 @@ class Body(ConstrainedOptions, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
+    """A request to /v1/completions."""
+
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     logprobs: Alternatives | bool | None = None
     echo: bool | None = None
@@ -145,6 +151,8 @@ class _Thinking(Struct):
 
 
 class ChatBody(Body, kw_only=True):
+    """A request to /v1/chat/completions."""
+
     messages: Annotated[list[_Message], chat.Items]
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -211,7 +219,7 @@ class ChatBody(Body, kw_only=True):
 
 
 def _turn(message: _Message, field: str) -> Json:
-    """A message as chat templates expect it: the content is a string, and no key is empty."""
+    """Returns a message as chat templates expect it: with string content, and no null field."""
     older = [_ToolCall(message.function_call)] if message.function_call else []
     calls = [
         chat.make_call(call.id, call.function.name, call.function.arguments, "messages")
@@ -245,5 +253,5 @@ def _text(message: _Message, field: str) -> str:
 
 
 def chat_or_completion(fields: Fields) -> type[ChatBody | CompletionBody]:
-    """For the routes that take both."""
+    """Returns the body type, for the routes that take both."""
     return CompletionBody if fields.get("messages", chat.NULL) == chat.NULL else ChatBody

@@ -45,7 +45,7 @@ def openai_routes(registry: ModelRegistry) -> list[Route]:
         }
 
     async def models(request: Request) -> Response:
-        """Those that are loaded, since clients offer whatever is listed."""
+        """Lists only the loaded models, since clients offer whatever is listed."""
         registry.supervisor.refuse_if_starting()
         cards = [
             card(each, name) for each in registry.serving.values() for name in each.model.names

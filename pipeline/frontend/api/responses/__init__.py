@@ -1,1 +1,1 @@
-"""OpenAI's Responses dialect: /v1/responses."""
+"""OpenAI's Responses API: /v1/responses."""

@@ -1,4 +1,4 @@
-"""The items of a Responses conversation, as the turns of a chat."""
+"""Translates the items of a Responses conversation to a chat's turns."""
 
 from typing import Literal
 
@@ -26,6 +26,8 @@ class _Part(Struct):
 
 
 class Item(Struct):
+    """An input or output item of any type."""
+
     type: str | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -52,7 +54,7 @@ class Item(Struct):
 
 
 def turns_of(items: list[Item], tools: ToolSet) -> list[Json]:
-    """The assistant's reasoning, text and calls are items of their own, and make one turn."""
+    """Returns the turns. The assistant's reasoning, text and call items merge into one turn."""
     turns: list[Json] = []
 
     def assistant(*unless_it_has: str) -> Json:

@@ -16,10 +16,10 @@ def response_event(name: str, /, **fields: object) -> Json:
 
 
 class OutputItem:
-    """Takes text, from `open` to `close`. Encode each event before asking for the next."""
+    """An item that is being streamed. Events share its dict: encode each before taking the next."""
 
     prefix: ClassVar[str]  # of its id
-    has_status = True  # in OpenAI's type. Any item says if it is not complete
+    has_status = True  # whether OpenAI's type has `status`. An incomplete item always has it
 
     def __init__(self, response_id: str, index: int, **fields: object) -> None:
         self.item: Json = {"id": item_id(self.prefix, response_id, index), **fields}
@@ -67,6 +67,8 @@ class OutputItem:
 
 
 class Message(OutputItem):
+    """The assistant's text."""
+
     prefix = "msg"
 
     def __init__(self, response_id: str, index: int) -> None:
@@ -91,7 +93,7 @@ class Message(OutputItem):
 
 
 class Reasoning(OutputItem):
-    """A summary is the reasoning itself. Some clients read nothing else."""
+    """The model's reasoning. It can also be the summary, since some clients read only that."""
 
     prefix = "rs"
 
@@ -160,7 +162,7 @@ class _FunctionCall(_Call):
 
 
 class _CustomCall(_Call):
-    """Its input is inside the model's JSON, so it is sent once that is whole."""
+    """A custom tool's call. Its input is inside the model's JSON, so it is sent once complete."""
 
     prefix = "ctc"
     type = "custom_tool_call"

@@ -1,4 +1,4 @@
-"""A response, and the events that build it. A whole one is those events, unsent."""
+"""The replies of the Responses API."""
 
 import itertools
 import time
@@ -20,6 +20,8 @@ ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperat
 
 
 class Reply:
+    """Builds one response by its events. A reply that is not streamed discards them."""
+
     def __init__(
         self,
         body: ResponsesBody,
@@ -83,7 +85,7 @@ class Reply:
         return self._encode([response_event(name, response=self.response)])
 
     def _encode(self, events: Iterable[Json]) -> bytes:
-        """Each before the next is made, since they share the items."""
+        """Encodes each event before the next is made, since events share the items."""
         numbered = (each | {"sequence_number": next(self._numbers)} for each in events)
         return b"".join(map(named_event, numbered))
 

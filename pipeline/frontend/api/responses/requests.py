@@ -15,7 +15,7 @@ from pipeline.messages.tokenize import Chat
 
 
 class History(Struct):
-    """What a later request inherits from a stored response. `instructions` and `tools` are not."""
+    """What a later request inherits from a stored response: not `instructions` or `tools`."""
 
     turns: list[Json] = []
     added_tools: list[ToolDefinition] = []  # by items, such as the result of a tool search
@@ -47,6 +47,8 @@ class _Reasoning(Struct):
 
 
 class ResponsesBody(Options, kw_only=True):
+    """A request to /v1/responses."""
+
     input: str | Annotated[list[Item], Meta(max_length=chat.MAX_ITEMS)] | None = None
     model: str | None = None
     instructions: str | None = None
@@ -88,7 +90,7 @@ class ResponsesBody(Options, kw_only=True):
     def generation(self, turns: list[Json], tools: ToolSet) -> Generation:
         if "message.output_text.logprobs" in (self.include or ()):
             raise RequestError("Logprobs in `include` are not supported on this route.", "include")
-        # Templates know one system message, and agents send instructions and a developer's too.
+        # Agents send instructions and a developer message. They are joined for every template.
         count = next((n for n, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
         systems = [*filter(None, [self.instructions]), *(turn["content"] for turn in turns[:count])]
         system = [{"role": "system", "content": "\n\n".join(systems)}] if systems else []

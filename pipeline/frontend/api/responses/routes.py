@@ -30,7 +30,7 @@ def responses_routes(registry: ModelRegistry) -> list[Route]:
         await yield_if_large()
 
         async def save(response: Json) -> None:
-            """Before the client has it, since its next request may go to another frontend."""
+            """Stores the response before sending it: the next request may reach any frontend."""
             if body.store is False:
                 return
             output = msgspec.json.decode(msgspec.json.encode(response["output"]), type=list[Item])

@@ -1,4 +1,4 @@
-"""A frontend's side of the response store, which the supervisor holds for all frontends."""
+"""The frontend's client for the response store, which the supervisor holds."""
 
 import asyncio
 import re
@@ -19,7 +19,7 @@ _ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{24})(?P<index>[0-9a-f]{1,8}
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It names the item's place in its response, so the store needs no index of items."""
+    """Returns an id that gives the item's response and position, so the store needs no index."""
     return f"{prefix}_{response_id.removeprefix('resp_')}{index:x}"
 
 
@@ -33,11 +33,11 @@ class ResponseStore:
     def __init__(self, supervisor: SupervisorClient, tenant: str) -> None:
         self._supervisor = supervisor
         self._tenant = tenant
-        # One at a time, since an answer's size is not known until it has taken the memory.
+        # One fetch at a time, since a reply's size is not known until it has taken the memory.
         self._fetching = asyncio.Lock()
 
     async def save(self, response: Json, history: History) -> bool:
-        """False if it is too large, or the store does not answer."""
+        """Stores a response. Returns False if it is too large, or the store does not answer."""
         await yield_if_large()
         stored = StoredResponse(msgspec.json.encode(response), msgspec.json.encode(history))
         if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
@@ -49,7 +49,7 @@ class ResponseStore:
             return False
 
     async def response(self, id: str, delete: bool = False) -> bytes:
-        """The response in JSON. Raises a 404 if there is none."""
+        """Returns the response as JSON. Raises a 404 if there is none."""
         if stored := await self._fetch(id, delete=delete):
             return stored.response
         raise _not_found("response", id, None, "previous_response_not_found")
@@ -62,7 +62,7 @@ class ResponseStore:
         raise _not_found("response", id, "previous_response_id", "previous_response_not_found")
 
     async def resolve(self, items: list[Item]) -> list[Item]:
-        """The items, with each reference replaced by the stored item."""
+        """Returns the items, with each reference replaced by the stored item."""
         outputs: dict[str, list[msgspec.Raw]] = {}
         resolved, size = list(items), 0
         for index, item in enumerate(items):
@@ -84,7 +84,7 @@ class ResponseStore:
         return resolved
 
     async def _item(self, id: str, outputs: dict[str, list[msgspec.Raw]]) -> msgspec.Raw | None:
-        """`outputs` has those of the responses that were fetched so far."""
+        """Returns a stored item. `outputs` caches the output of each response that was fetched."""
         if not (match := _ITEM_ID.fullmatch(id)):
             return None
         response, index = f"resp_{match['response']}", int(match["index"], 16)

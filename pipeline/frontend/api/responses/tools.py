@@ -1,4 +1,4 @@
-"""The tools of a Responses request. The model sees each that the client runs as a function."""
+"""The tools of a Responses request. The model sees every client-side tool as a function."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ class _Format(Struct, omit_defaults=True):
 
 
 class ToolDefinition(Struct):
+    """An entry of `tools`, of any type."""
+
     type: str
     name: str | None = None
     description: str | None = None
@@ -35,12 +37,12 @@ class ToolDefinition(Struct):
 
     @property
     def hosted(self) -> bool:
-        """The model sees deferred tools too, and so needs no hosted search for them."""
+        """Whether OpenAI would run the tool. The model sees deferred tools, so needs no search."""
         search = self.type == TOOL_SEARCH and self.execution != "client"
         return search or self.type.startswith(HOSTED)
 
     def echo(self) -> Json:
-        """As a response lists it: a function has all its keys, and others those that were given."""
+        """Returns the tool as a response lists it: the given keys, and all keys for a function."""
         fields: Json = msgspec.structs.asdict(self)
         if self.tools:
             fields["tools"] = [each.echo() for each in self.tools]
@@ -49,7 +51,7 @@ class ToolDefinition(Struct):
 
 
 class Callee(NamedTuple):
-    """What the client calls a tool."""
+    """A tool's type and name, as the client knows them."""
 
     type: str
     name: str
@@ -57,10 +59,10 @@ class Callee(NamedTuple):
 
 
 class ToolSet:
-    """Gives each tool one name for the model: its own, or `namespace.name` if two have that."""
+    """Gives each tool one name for the model: its own, or `namespace.name` if names collide."""
 
     def __init__(self, declared: list[ToolDefinition], added: list[ToolDefinition]) -> None:
-        """One that the conversation `added` replaces an earlier one of its name."""
+        """A tool that the conversation `added` replaces an earlier tool of the same name."""
         later = dict(_flattened(added))
         flat = [each for each in _flattened(declared) if each[0] not in later] + list(later.items())
         self._uses = Counter(callee.name for callee, _ in flat)
@@ -74,14 +76,14 @@ class ToolSet:
         return f"{namespace}.{name}" if namespace and self._uses[name] > 1 else name
 
     def chosen(self, choice: ToolDefinition) -> list[str]:
-        """The model's names for what an entry of `tool_choice` names."""
+        """Returns the model's names for the tools in an entry of `tool_choice`."""
         if choice.type == "namespace":
             return self._by_namespace[choice.name]
         return [self.name(choice.name or choice.type, choice.namespace)]
 
 
 def custom_arguments(text: str) -> str:
-    """A custom tool's input as a function's arguments."""
+    """Returns a custom tool's input as a function's arguments."""
     return chat.as_json({"input": text})
 
 

@@ -26,7 +26,7 @@ function describeWork({ role, load }) {
 const describeUsage = ({ cpu, memory_bytes: memory }) =>
   joinFacts(cpu !== undefined && `CPU ${formatShare(cpu)}`, memory && formatBytes(memory));
 
-/** Why a process cannot work, if it cannot. A rank has no gauges, so its engine's tell. */
+/** Why a process cannot work, if it cannot. A rank has no gauges, so it goes by its engine's. */
 function findOutage(process, all) {
   if (process.pid === null) return "down";
   const isEngineOfRank = ({ role, model, replica }) =>

@@ -1,4 +1,4 @@
-"""`GET /ui`. The page holds no data, so it needs no key; what it asks for does."""
+"""`GET /ui`. The page holds no data, so it needs no key. The routes that it calls do."""
 
 import base64
 import hashlib
