@@ -15,7 +15,7 @@ from pipeline.frontend.api.anthropic.replies import error_body as anthropic_erro
 from pipeline.frontend.api.anthropic.routes import anthropic_routes
 from pipeline.frontend.api.generate import generate_routes
 from pipeline.frontend.api.health import health_routes
-from pipeline.frontend.api.metrics import Metrics
+from pipeline.frontend.api.metrics import metrics_response
 from pipeline.frontend.api.openai.replies import error_body
 from pipeline.frontend.api.openai.routes import openai_routes
 from pipeline.frontend.api.responses.routes import responses_routes
@@ -40,7 +40,7 @@ def create_app(
         return json_response(describe_server(registry, settings, routes))
 
     async def metrics(request: Request) -> Response:
-        return Metrics(registry, middleware).response()
+        return metrics_response(registry, middleware.http_requests)
 
     open_routes = [*health_routes(registry, settings.freeze_timeout), *ui_routes()]
     open_paths = {route.path for route in open_routes}

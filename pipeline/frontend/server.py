@@ -6,7 +6,6 @@ import gc
 import logging
 import os
 import socket
-from collections.abc import Iterator
 from typing import Any, cast
 
 import uvicorn
@@ -36,10 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Installs no handlers, since the supervisor decides when to stop."""
-        yield
+    # No signal handlers, since the supervisor decides when to stop.
+    capture_signals = contextlib.nullcontext  # type: ignore[assignment]
 
 
 async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:

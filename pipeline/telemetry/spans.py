@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -50,7 +51,7 @@ class SpanBatch(msgspec.Struct):
     cpu_seconds: float = 0.0
     runnable_seconds: float = 0.0  # of its loop's thread
     spans: list[Span] = []
-    message_events: list[MessageEvent] = []
+    messages: list[MessageEvent] = []
     notes: list[str] = []
     renamed: dict[str, str] = {}  # a request's new id, and the one before it
 
@@ -58,20 +59,17 @@ class SpanBatch(msgspec.Struct):
 _NOTHING = nullcontext()
 
 
-class _Timed:
-    __slots__ = ("_details", "_name", "start")
-
-    def __init__(self, name: str, details: Details = None) -> None:
-        self._name, self._details, self.start = name, details, time.monotonic()
-
-    def __enter__(self) -> None:
-        pass
+@dataclass(slots=True)
+class _Timed(AbstractContextManager[None]):
+    name: str
+    details: Details = None
+    start: float = field(default_factory=time.monotonic)
 
     def __exit__(self, *_: object) -> None:
         # Another thread's spans overlap the loop's, so they need a track of their own.
         thread = threading.current_thread()
         track = LOOP if thread is recorder.loop_thread else thread.name
-        recorder.add(self._name, track, self.start, time.monotonic(), self._details)
+        recorder.add(self.name, track, self.start, time.monotonic(), self.details)
 
 
 class Recorder:
@@ -125,7 +123,7 @@ class Recorder:
         now = timed.start
         match message:
             case Tokenize(id) | Tokenized(id) | Refused(id) | Submit([Choice(id), *_]) | Abort(id):
-                self._batch.message_events.append(MessageEvent(now, id, kind, sent))
+                self._batch.messages.append(MessageEvent(now, id, kind, sent))
             case StepOutput(_, _, tokens):
                 self._record_tokens(now, tokens, kind, sent)
             case Deltas(deltas):
@@ -138,9 +136,7 @@ class Recorder:
         """Records each request's first and last token, and one a step. More would hide spans."""
         for each in tokens:
             if each.finish or each.scheduled_at or each is tokens[0]:
-                self._batch.message_events.append(
-                    MessageEvent(now, each.id, kind, sent, each.token)
-                )
+                self._batch.messages.append(MessageEvent(now, each.id, kind, sent, each.token))
 
     def _next_batch(self) -> SpanBatch:
         now, cpu, runnable = time.monotonic(), time.process_time(), machine.runnable_seconds()

@@ -73,9 +73,8 @@ def engine_metrics(status: Status) -> Iterator[Metric]:
     labels = ("model", "replica")
     for name, help_text in ENGINE_COUNTERS.items():
         scale = 1e6 if name.endswith("_us") else 1
-        family = CounterMetricFamily(
-            PREFIX + name.replace("_us", "_seconds"), help_text, labels=labels
-        )
+        exported = PREFIX + name.replace("_us", "_seconds")
+        family = CounterMetricFamily(exported, help_text, labels=labels)
         for worker_id, totals in status.totals:
             if worker_id.role == "engine":
                 family.add_metric(_labels(worker_id)[1:], totals.get(name, 0) / scale)

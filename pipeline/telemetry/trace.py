@@ -63,7 +63,7 @@ def build_trace(
     events: list[Event] = []
     metadata = TraceMetadata(FORMAT_VERSION, end - start, [], notes)
     renamed: dict[str, str] = {}
-    message_events, tids = [], itertools.count(FIRST_TRACK)
+    messages, tids = [], itertools.count(FIRST_TRACK)
     for process in sorted(processes, key=lambda each: ROLES.index(each.role)):
         batches = [msgspec.msgpack.decode(each, type=SpanBatch) for each in process.batches]
         first = process.asked_at
@@ -79,15 +79,12 @@ def build_trace(
         identity = process.name, process.role, process.pid, process.model
         metadata.processes.append(ProcessUsage(*identity, last - first, until - since, *cpu))
         for batch in batches:
-            message_events += [
-                (process.pid, message_event) for message_event in batch.message_events
-            ]
+            messages += [(process.pid, event) for event in batch.messages]
             renamed |= batch.renamed
             metadata.notes += [f"{process.name}: {note}" for note in batch.notes]
-    events += _arrows(message_events, renamed, start)
-    return msgspec.json.encode(
-        {"traceEvents": events, "displayTimeUnit": "ms", "otherData": metadata}
-    )
+    events += _arrows(messages, renamed, start)
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": metadata}
+    return msgspec.json.encode(trace)
 
 
 def _idle_gaps(spans: list[Span], since: float, until: float) -> list[Span]:
@@ -130,29 +127,24 @@ def _span_events(
 
 
 def _arrows(
-    message_events: list[tuple[int, MessageEvent]], renamed: dict[str, str], origin: float
+    messages: list[tuple[int, MessageEvent]], renamed: dict[str, str], origin: float
 ) -> Iterator[Event]:
     """Yields arrows from a message's sending to its handling, and on to the next message sent."""
     in_transit: dict[tuple[str, str, int | None], tuple[int, MessageEvent]] = {}
     handled: dict[tuple[str, int], tuple[int, MessageEvent]] = {}
-    for number, (pid, message_event) in enumerate(
-        sorted(message_events, key=lambda each: each[1].time)
-    ):
-        request, message = (
-            message_event.request,
-            (message_event.request, message_event.message, message_event.token),
-        )
-        if message_event.sent:
+    for number, (pid, event) in enumerate(sorted(messages, key=lambda each: each[1].time)):
+        request, message = event.request, (event.request, event.message, event.token)
+        if event.sent:
             earlier = handled.pop((request, pid), None)
             earlier = earlier or handled.pop((renamed.get(request, ""), pid), None)
-            in_transit[message] = pid, message_event
+            in_transit[message] = pid, event
         else:
             earlier = in_transit.pop(message, None)
-            handled[request, pid] = pid, message_event
+            handled[request, pid] = pid, event
         if earlier:
             # Chromium binds an arrow only to a span with its time and its category.
-            common = {"cat": LOOP, "name": message_event.message, "id": number, "bp": "e"}
-            for phase, (where, end) in (("s", earlier), ("f", (pid, message_event))):
+            common = {"cat": LOOP, "name": event.message, "id": number, "bp": "e"}
+            for phase, (where, end) in (("s", earlier), ("f", (pid, event))):
                 position = {
                     "ph": phase,
                     "pid": where,

@@ -20,24 +20,26 @@ SETTINGS = Settings(model_dir="m", api_key=("a", "b", "c"))
 A, B, C = "key-0", "key-1", "key-2"
 
 
-def admissions(count):
+def make_admissions(count):
     """Returns an Admission for each frontend, with a queue of 5, and the pending evictions."""
 
     def evict_at(frontend_index, tenant):
-        evictions.append(partial(made[frontend_index].evict_if_full, tenant, 2))
+        evictions.append(partial(admissions[frontend_index].evict_if_full, tenant, 2))
 
     evictions = []
     with counters_per_frontend(count) as all_counters:
-        made = [Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in all_counters]
-    return made, evictions
+        admissions = [
+            Admission(5, make_tenants(SETTINGS, each), each, evict_at) for each in all_counters
+        ]
+    return admissions, evictions
 
 
 @pytest.mark.parametrize("frontends", [1, 3])
 def test_the_queue_stays_within_its_bound_and_refuses_only_the_busiest_tenant(frontends):
-    rng, (frontend_admissions, evictions) = random.Random(0), admissions(frontends)
+    rng, (admissions, evictions) = random.Random(0), make_admissions(frontends)
     waiting, running, refusals, owners = {}, [], set(), {}
     for _ in range(5000):
-        name, admission = rng.choice([A, A, A, A, B, C]), rng.choice(frontend_admissions)
+        name, admission = rng.choice([A, A, A, A, B, C]), rng.choice(admissions)
         before = Counter(waiting.values())
         was_full, refused = admission.waiting(2) == 5, None
         try:
@@ -113,7 +115,7 @@ def test_brackets_in_strings_do_not_count_as_depth(texts, excess):
 
 
 def test_one_request_with_many_choices_does_not_shut_another_key_out():
-    [admission], _ = admissions(1)
+    [admission], _ = make_admissions(1)
     admission.start_choice(admission.admit(A, Stream(1, 256), 2))
     assert admission.admit(B, Stream(1, 1), 2) in admission.tickets
     with pytest.raises(RequestError, match="queue is full"):

@@ -42,9 +42,9 @@ def sent():
 @pytest.fixture
 def registry(sentencepiece, sent):
     model = read_model(sentencepiece, "m", Settings(model_dir="m"))
-    made = make_registry("f", model, lambda to, message: sent.append((to, message)))
-    dispatch_message(made, SERVING)
-    return made
+    registry = make_registry("f", model, lambda to, message: sent.append((to, message)))
+    dispatch_message(registry, SERVING)
+    return registry
 
 
 def generate(registry, **body):

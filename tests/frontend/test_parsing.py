@@ -74,8 +74,8 @@ def test_a_calls_arguments_are_taken_back_as_they_were_written():
 
 def test_a_schemas_floats_stay_floats():
     tool = {"function": {"name": "f", "parameters": {"default": 1.0}}}
-    [made] = parsed(ChatBody, max_tokens=6.0, tools=[tool]).chat().tools
-    assert made.parameters == '{"default":1.0}'
+    [declared] = parsed(ChatBody, max_tokens=6.0, tools=[tool]).chat().tools
+    assert declared.parameters == '{"default":1.0}'
 
 
 @pytest.mark.parametrize("body_type", GOOD)

@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.constraints import ConstrainedOptions
-from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody, chat_or_completion
+from pipeline.frontend.api.openai.requests import Body, ChatBody, chat_or_completion
 from pipeline.frontend.http.handlers import json_response, post
 from pipeline.frontend.http.sse import Channel
 from pipeline.frontend.requests.generation import Generation
@@ -55,7 +55,7 @@ def generate_routes(registry: ModelRegistry) -> list[Route]:
         counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
         return json_response(texts | counts)
 
-    async def tokenize(body: ChatBody | CompletionBody, tenant: str, channel: Channel) -> Response:
+    async def tokenize(body: Body, tenant: str, channel: Channel) -> Response:
         engine, _ = registry.find(body.model)
         if isinstance(body, ChatBody):
             prompt: Chat | Texts = body.chat()

@@ -1,6 +1,5 @@
 """Reads request bodies, within a limit on each and a budget for all."""
 
-import codecs
 import zlib
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -58,7 +57,7 @@ class BodyBudget:
             body = bytearray(plain)
         await yield_if_large()
         check_json_limits(body, "The body")
-        return body.removeprefix(codecs.BOM_UTF8)
+        return body
 
     def take(self, size: int, tenant: str) -> None:
         """Counts more bytes for the current request, such as stored ones that it refers to."""

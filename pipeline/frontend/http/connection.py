@@ -100,9 +100,8 @@ class Connection(HttpToolsProtocol):
             self._header_bytes += len(piece)  # reset when the parser leaves the headers
             data = self._parse(piece) + data
             if self._header_bytes == MAX_HEADER_BYTES:
-                self._refuse(
-                    431, f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB."
-                )
+                message = f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB."
+                self._refuse(431, message)
 
     def _parse(self, data: bytes) -> bytes:
         """Parses the data. Returns what must be parsed again, after an upgrade that is declined."""

@@ -24,6 +24,7 @@ async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
     """Returns the decoded body, which must have passed `check_json_limits`. Raises RequestError."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
+    raw = raw.removeprefix(codecs.BOM_UTF8)
     try:
         await yield_if_large()
         fields = msgspec.json.decode(raw, type=Fields)

@@ -140,9 +140,8 @@ class EngineClient:
         self.admission.add_choices(ticket, len(submits) * len(first.choices) - stream.choices)
         max_tokens = sum(each.task.sampling.max_tokens * len(each.choices) for each in submits)
         generates = current_context().has_output = isinstance(first.task, Generate)
-        ticket.reservation.reserve(
-            max_tokens, explicit=generation.max_tokens is not None or not generates
-        )
+        explicit = generation.max_tokens is not None or not generates
+        ticket.reservation.reserve(max_tokens, explicit)
         tokenized = stream.tokenized
         stream.prompt_tokens = tokenized.prompt_tokens or sum(map(len, tokenized.prompts))
         ticket.tenant.tokens.spend(stream.prompt_tokens)

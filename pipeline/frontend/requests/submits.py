@@ -118,9 +118,7 @@ def sampling_params(
     if generation.logprobs is not None and not model.has_logits:
         raise RequestError("`logprobs` is not supported on the fake device.", "logprobs")
     max_tokens = _max_tokens(generation, len(prompt), defaults, max_model_len)
-    min_tokens = _first_set(
-        options.min_tokens, None, min(defaults.min_tokens(len(prompt)), max_tokens)
-    )
+    default_min_tokens = min(defaults.min_tokens(len(prompt)), max_tokens)
     check_ids(prompt, vocab_size, generation.prompt_field)
     stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
     bias = _logit_bias(options.logit_bias or {}, vocab_size)
@@ -134,7 +132,7 @@ def sampling_params(
     seed = _first_set(given_seed, None, secrets.randbits(64) if temperature else 0)
     return SamplingParams(
         max_tokens=max_tokens,
-        min_tokens=min_tokens,
+        min_tokens=_first_set(options.min_tokens, default_min_tokens, 0),
         temperature=temperature,
         top_k=top_k if 0 < top_k < vocab_size else 0,
         top_p=_first_set(options.top_p, defaults.top_p, 1.0),

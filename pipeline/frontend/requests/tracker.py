@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -21,28 +22,23 @@ from pipeline.telemetry.spans import recorder
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class RequestTracker:
     """Keeps each open sequence's prompt and output, to resubmit it after a crash.
 
     A sequence is either submitted to an engine, or pending here until a replica can take it.
     """
 
-    def __init__(
-        self,
-        replicas: Replicas,
-        send: Callable[[str, Message], None],
-        new_id: Callable[[], str],
-        deliver: Callable[[SequenceState, Delta], None],
-        observe_gap: Callable[[float, int], None],
-    ) -> None:
-        self._replicas = replicas
-        self._deliver = deliver
-        self._observe_gap = observe_gap
-        self._send = send
-        self._new_id = new_id
+    _replicas: Replicas
+    _send: Callable[[str, Message], None]
+    _new_id: Callable[[], str]
+    _deliver: Callable[[SequenceState, Delta], None]
+    _observe_gap: Callable[[float, int], None]
+
+    def __post_init__(self) -> None:
         self._submitted: dict[str, SequenceState] = {}
         self._pending: dict[SequenceState, None] = {}
-        self.isolator = CrashIsolator(replicas)
+        self.isolator = CrashIsolator(self._replicas)
 
     def __len__(self) -> int:
         return len(self._submitted) + len(self._pending)
@@ -89,7 +85,7 @@ class RequestTracker:
             except Exception:
                 log.exception("could not deliver a token of %s", delta.id)
                 sequence.ticket.stream.fail(unexpected_failure())
-        for moment, count in Counter(previous_times).items():  # mostly one gap for all
+        for moment, count in Counter(previous_times).items():  # a step's gaps are mostly equal
             if moment:
                 self._observe_gap(now - moment, count)
 

@@ -45,9 +45,8 @@ class Admission:
 
     def waiting(self, max_running: int) -> int:
         """Returns the choices beyond what the engines can run, or minus the free room."""
-        return int(
-            self._choices.total(UNSTARTED) - max(0, max_running - self._choices.total(STARTED))
-        )
+        free = max(0, max_running - self._choices.total(STARTED))
+        return int(self._choices.total(UNSTARTED) - free)
 
     @property
     def open(self) -> int:
@@ -110,9 +109,7 @@ class Admission:
 
     def _with_most_waiting(self, requester: Tenant) -> int:
         total = self._unstarted.total
-        if 2 * total(requester.number) >= self._choices.total(
-            UNSTARTED
-        ):  # a flood is refused quickly
+        if 2 * total(requester.number) >= self._choices.total(UNSTARTED):  # quick for a flood
             return requester.number
         others = (each.number for each in self._tenants.values() if each.name != PROBE)
         return max([requester.number, *others], key=total)

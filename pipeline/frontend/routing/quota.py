@@ -46,9 +46,8 @@ class Quota:
         """Raises a 429 unless `needed` is left."""
         if self.per_minute and (shortfall := needed - self.left()) > 0:
             message = f"This key is over its limit of {self.per_minute} {self.unit} a minute."
-            raise too_many_requests(
-                message, "rate_limit_exceeded", 60 * shortfall / self.per_minute
-            )
+            wait_seconds = 60 * shortfall / self.per_minute
+            raise too_many_requests(message, "rate_limit_exceeded", wait_seconds)
 
 
 class Reservation:

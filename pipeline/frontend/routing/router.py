@@ -40,17 +40,13 @@ class Router:
 
         def overloaded(n: int) -> bool:
             gain = hits[n] - hits[idlest]
-            slack = (
-                1
-                + min(gain // TOKENS_PER_EXTRA_SEQUENCE, MAX_EXTRA_SEQUENCES)
-                + depths[idlest] // 4
-            )
+            extra = min(gain // TOKENS_PER_EXTRA_SEQUENCE, MAX_EXTRA_SEQUENCES)
+            max_imbalance = max(IMBALANCE_FACTOR * gain, capacity.cached_tokens / 8)
             return (
-                depths[n] - depths[idlest] > slack
+                depths[n] - depths[idlest] > 1 + extra + depths[idlest] // 4
                 or depths[n] >= capacity.max_num_seqs > depths[idlest]
                 # Or a shared system prompt would pull every chat into one replica's cache.
-                or prefilled[n] - prefilled[idlest]
-                > max(IMBALANCE_FACTOR * gain, capacity.cached_tokens / 8)
+                or prefilled[n] - prefilled[idlest] > max_imbalance
             )
 
         better = [n for n in engines if hits[n] > hits[idlest] and not overloaded(n)]

@@ -82,9 +82,8 @@ class CountBody(Options, kw_only=True):
         prefill = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
         variables = chat.thinking_variables((self.output_config or _OutputConfig()).effort)
         variables["enable_thinking"] = bool(self.thinking and self.thinking.type != "disabled")
-        prompt = Chat(
-            turns, ending="continue" if prefill else "reply", variables=chat.as_json(variables)
-        )
+        prompt = Chat(turns, variables=chat.as_json(variables))
+        prompt.ending = "continue" if prefill else "reply"
         tools = conversation.tools()
         choice = self.tool_choice or _ToolChoice("auto")
         mode = {"any": "required", "tool": "named"}.get(choice.type, choice.type)

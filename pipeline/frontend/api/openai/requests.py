@@ -24,17 +24,12 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Body(ConstrainedOptions, kw_only=True):
-    """The fields that chat and text completions share."""
-
+class _Body(ConstrainedOptions, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
-
-    def generation(self) -> Generation:
-        raise NotImplementedError
 
     def _generation(self, **fields: Any) -> Generation:
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -50,7 +45,7 @@ class Body(ConstrainedOptions, kw_only=True):
         return generation
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(_Body, kw_only=True):
     """A request to /v1/completions."""
 
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
@@ -150,7 +145,7 @@ class _Thinking(Struct):
     budget_tokens: chat.TokenBudget | None = None
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(_Body, kw_only=True):
     """A request to /v1/chat/completions."""
 
     messages: Annotated[list[_Message], chat.Items]
@@ -252,6 +247,9 @@ def _text(message: _Message, field: str) -> str:
     return chat.lines("\n".join(texts), message.refusal)
 
 
-def chat_or_completion(fields: Fields) -> type[ChatBody | CompletionBody]:
+Body = ChatBody | CompletionBody
+
+
+def chat_or_completion(fields: Fields) -> type[Body]:
     """Returns the body type, for the routes that take both."""
     return CompletionBody if fields.get("messages", chat.NULL) == chat.NULL else ChatBody

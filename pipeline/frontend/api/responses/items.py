@@ -7,12 +7,7 @@ from msgspec import Raw, Struct
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
 from pipeline.frontend.api.common.chat import Json
-from pipeline.frontend.api.responses.tools import (
-    TOOL_SEARCH,
-    ToolDefinition,
-    ToolSet,
-    custom_arguments,
-)
+from pipeline.frontend.api.responses.tools import TOOL_SEARCH, ToolDefinition, ToolSet
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
@@ -93,7 +88,7 @@ def _call(item: Item, tools: ToolSet) -> Json:
     name = TOOL_SEARCH if item.kind == "tool_search_call" else item.name or ""
     arguments = chat.arguments_text(item.arguments, "input")
     if item.kind == "custom_tool_call":
-        arguments = custom_arguments(item.input or "")
+        arguments = chat.as_json({"input": item.input or ""})
     return chat.make_call(item.call_id, tools.name(name, item.namespace), arguments, "input")
 
 

@@ -66,48 +66,15 @@ class OutputItem:
         return not cut_short
 
 
-class Message(OutputItem):
-    """The assistant's text."""
-
-    prefix = "msg"
-
-    def __init__(self, response_id: str, index: int) -> None:
-        super().__init__(response_id, index, type="message", role="assistant", content=[])
+class _TextItem(OutputItem):
+    # For each list that holds the text: its part's type, and the names of its part and text events.
+    lists: dict[str, tuple[str, str, str]]
+    part_fields: ClassVar[Json] = {}  # constants in each part
+    text_fields: ClassVar[Json] = {}  # constants in each text event
 
     def _fill(self, text: str) -> None:
-        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-        self.item["content"] = [part]
-
-    def _opened(self) -> list[Json]:
-        self._fill("")
-        return [self._event("content_part.added", content_index=0, part=self.item["content"][0])]
-
-    def _deltas(self, text: str) -> list[Json]:
-        return [self._event("output_text.delta", content_index=0, delta=text, logprobs=[])]
-
-    def _closed(self, text: str) -> list[Json]:
-        return [
-            self._event("output_text.done", content_index=0, text=text, logprobs=[]),
-            self._event("content_part.done", content_index=0, part=self.item["content"][0]),
-        ]
-
-
-class Reasoning(OutputItem):
-    """The model's reasoning. It can also be the summary, since some clients read only that."""
-
-    prefix = "rs"
-
-    def __init__(self, response_id: str, index: int, summarized: bool) -> None:
-        super().__init__(response_id, index, type="reasoning", summary=[], content=[])
-        # For each list that has the text: its parts' type, and its events' names.
-        self._lists = {"content": ("reasoning_text", "content_part", "reasoning_text")}
-        if summarized:
-            names = "summary_text", "reasoning_summary_part", "reasoning_summary_text"
-            self._lists["summary"] = names
-
-    def _fill(self, text: str) -> None:
-        for key, (kind, _, _) in self._lists.items():
-            self.item[key] = [{"type": kind, "text": text}]
+        for key, (kind, _, _) in self.lists.items():
+            self.item[key] = [{"type": kind, "text": text, **self.part_fields}]
 
     def _opened(self) -> list[Json]:
         self._fill("")
@@ -121,15 +88,40 @@ class Reasoning(OutputItem):
 
     def _part_events(self, stage: str) -> list[Json]:
         return [
-            self._event(f"{name}.{stage}", part=self.item[key][0], **{f"{key}_index": 0})
-            for key, (_, name, _) in self._lists.items()
+            self._event(f"{name}.{stage}", **{f"{key}_index": 0}, part=self.item[key][0])
+            for key, (_, name, _) in self.lists.items()
         ]
 
     def _text_events(self, stage: str, **fields: object) -> list[Json]:
         return [
-            self._event(f"{name}.{stage}", **{f"{key}_index": 0}, **fields)
-            for key, (_, _, name) in self._lists.items()
+            self._event(f"{name}.{stage}", **{f"{key}_index": 0}, **fields, **self.text_fields)
+            for key, (_, _, name) in self.lists.items()
         ]
+
+
+class Message(_TextItem):
+    """The assistant's text."""
+
+    prefix = "msg"
+    part_fields: ClassVar[Json] = {"annotations": [], "logprobs": []}
+    text_fields: ClassVar[Json] = {"logprobs": []}
+
+    def __init__(self, response_id: str, index: int) -> None:
+        super().__init__(response_id, index, type="message", role="assistant", content=[])
+        self.lists = {"content": ("output_text", "content_part", "output_text")}
+
+
+class Reasoning(_TextItem):
+    """The model's reasoning. It can also be the summary, since some clients read only that."""
+
+    prefix = "rs"
+
+    def __init__(self, response_id: str, index: int, summarized: bool) -> None:
+        super().__init__(response_id, index, type="reasoning", summary=[], content=[])
+        self.lists = {"content": ("reasoning_text", "content_part", "reasoning_text")}
+        if summarized:
+            names = "summary_text", "reasoning_summary_part", "reasoning_summary_text"
+            self.lists["summary"] = names
 
 
 class _Call(OutputItem):

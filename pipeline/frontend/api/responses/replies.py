@@ -46,7 +46,8 @@ class Reply:
             "tools": [tool.echo() for tool in body.tools or () if not tool.hosted],
         }
         self._tools = tools
-        self._summarized = body.wants_summary
+        reasoning = body.reasoning
+        self._summarized = bool(reasoning and (reasoning.summary or reasoning.generate_summary))
         self._on_end = on_end
         self._numbers = itertools.count()
         self._item: OutputItem | None = None  # the open one

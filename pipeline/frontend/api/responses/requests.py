@@ -71,10 +71,6 @@ class ResponsesBody(Options, kw_only=True):
             return [Item(role="user", content=self.input)]
         return self.input or []
 
-    @property
-    def wants_summary(self) -> bool:
-        return bool(self.reasoning and (self.reasoning.summary or self.reasoning.generate_summary))
-
     def extend(self, history: History, items: list[Item]) -> ToolSet:
         """Adds this request's items to the history, and returns all the tools."""
         chat.check_items(len(history.turns) + sum(item.size for item in items), "input")
@@ -115,6 +111,5 @@ class ResponsesBody(Options, kw_only=True):
             named = [tools.name(choice.name or "", choice.namespace)]
             return chat.with_tools(prompt, tools.functions, "named", named, parallel)
         names = {name for x in choice.tools or () if not x.hosted for name in tools.chosen(x)}
-        return chat.with_tools(
-            prompt, tools.functions, choice.mode or "auto", list(names), parallel
-        )
+        mode = choice.mode or "auto"
+        return chat.with_tools(prompt, tools.functions, mode, list(names), parallel)

@@ -12,7 +12,7 @@ from pipeline.frontend.api.responses.requests import History
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES, budget
 from pipeline.frontend.routing.supervisor_client import SupervisorClient
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
-from pipeline.messages.control import GetResponse, PutResponse, StoredResponse
+from pipeline.messages.control import GetResponse, PutResponse, StoredResponse, SupervisorReply
 
 STORE_SECONDS = 10.0
 _ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{24})(?P<index>[0-9a-f]{1,8})")
@@ -42,10 +42,9 @@ class ResponseStore:
         stored = StoredResponse(msgspec.json.encode(response), msgspec.json.encode(history))
         if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
             return False
-        request = PutResponse("", self._tenant, response["id"], stored)
         try:
-            return (await asyncio.wait_for(self._supervisor.call(request), STORE_SECONDS)).kept
-        except (TimeoutError, RequestError):
+            return (await self._call(PutResponse("", self._tenant, response["id"], stored))).kept
+        except RequestError:
             return False
 
     async def response(self, id: str, delete: bool = False) -> bytes:
@@ -97,11 +96,12 @@ class ResponseStore:
 
     async def _fetch(self, id: str, **options: bool) -> StoredResponse | None:
         request = GetResponse("", self._tenant, id[:80], **options)  # longer than any that exists
+        async with self._fetching:
+            return (await self._call(request)).stored
+
+    async def _call(self, request: GetResponse | PutResponse) -> SupervisorReply:
         try:
-            async with self._fetching:
-                return (
-                    await asyncio.wait_for(self._supervisor.call(request), STORE_SECONDS)
-                ).stored
+            return await asyncio.wait_for(self._supervisor.call(request), STORE_SECONDS)
         except TimeoutError:
             raise RequestError("The response store does not answer.", status=503) from None
 

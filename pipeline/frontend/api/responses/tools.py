@@ -82,13 +82,8 @@ class ToolSet:
         return [self.name(choice.name or choice.type, choice.namespace)]
 
 
-def custom_arguments(text: str) -> str:
-    """Returns a custom tool's input as a function's arguments."""
-    return chat.as_json({"input": text})
-
-
 def custom_input(arguments: str) -> str | None:
-    """The reverse of `custom_arguments`, or None if the model gave anything but one string."""
+    """Returns a custom tool's input from its arguments, or None if they are not one string."""
     try:
         [text] = msgspec.json.decode(arguments, type=dict[str, str]).values()
     except ValueError:
@@ -115,9 +110,8 @@ def _function(name: str, tool: ToolDefinition) -> Tool:
         return chat.make_tool(kind, name, tool.description, tool.parameters, tool.strict)
     description = "The tool's whole input, as plain text."
     if tool.format and tool.format.definition:
-        description += (
-            f" It must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
-        )
+        syntax, grammar = tool.format.syntax, tool.format.definition
+        description += f" It must match this {syntax} grammar:\n{grammar}"
     properties = {"input": {"type": "string", "description": description}}
     schema = {"type": "object", "properties": properties, "required": ["input"]}
     return chat.make_tool("function", name, tool.description, schema, False)
