@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from pipeline.messages.base import Message, Reasoning, Record
 
@@ -39,8 +40,18 @@ class SamplingParams(Record, kw_only=True):
 
     @property
     def adjusts_logits(self) -> bool:
-        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalties or self.logit_bias or self.grammar or self.rules)
+        """Whether any option is set that can change the logits. A new option counts as one."""
+        return replace(self, **_LOGITS_UNCHANGED) != _DEFAULTS
+
+
+_DEFAULTS = SamplingParams(max_tokens=0)
+_LOGITS_UNCHANGED = {
+    name: getattr(_DEFAULTS, name)
+    for name in (
+        *("temperature", "top_k", "top_p", "min_p", "seed"),
+        *("max_tokens", "stop_token_ids", "logprobs", "prompt_logprobs"),
+    )
+}
 
 
 class Echo(Record):

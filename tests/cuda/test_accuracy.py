@@ -5,11 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
-from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
 from tests.support.engine import accuracy
-from tests.support.engine.cuda import DEVICE, DTYPES, cuda_ops
+from tests.support.engine.cuda import DEVICE, DTYPES, cuda_ops, sampled
 from tests.support.engine.harness import make_limits
 
 
@@ -37,13 +35,7 @@ def kernels(dtype):
 
 @pytest.fixture
 def sample():
-    def on_the_device(logits, request):
-        drawn = torch.zeros(1, dtype=torch.int32, device=DEVICE)
-        draws = GpuSamples(logits[None].to(DEVICE), [SampleInput(request, 0)], drawn)
-        stream.Mark().wait()
-        return draws.read()[0].scores[0]
-
-    return on_the_device
+    return lambda logits, request: sampled(logits[None], [request])[0].scores[0]
 
 
 class TestKernels(

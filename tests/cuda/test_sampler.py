@@ -5,32 +5,22 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
-from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
 from pipeline.engine_proc.sampling.grammar import GrammarError
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token
 from pipeline.engine_proc.scheduling.request import Request, Result
 from pipeline.messages.requests import SamplingParams
-from tests.support.engine.cuda import DEVICE, ON_GPU
+from tests.support.engine.cuda import ON_GPU, sampled
+from tests.support.engine.harness import next_input
 
 
-def request(tokens=(0,), prompt_length=1, **sampling):
+def request(tokens=(0,), prompt_length=1, named_ids=(), **sampling):
+    sampling = {"logprobs": 0 if named_ids else None} | sampling
     made = Request("a", list(tokens[:prompt_length]), SamplingParams(max_tokens=99, **sampling))
     made.tokens.extend(tokens[prompt_length:])
+    made.ids_to_score = named_ids
     return made
-
-
-def sampled(logits, requests):
-    tokens = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
-    sample_inputs = [SampleInput(each, row) for row, each in enumerate(requests)]
-    samples = GpuSamples(
-        torch.tensor(logits, dtype=torch.float32, device=DEVICE), sample_inputs, tokens
-    )
-    stream.Mark().wait()
-    return [result for _, result in sorted(samples.read().items())]
 
 
 def varied_logits(rng, count, size):
@@ -54,7 +44,9 @@ def test_any_filters_give_the_hosts_token(size):
         for _ in range(count)
     ]
     logits = varied_logits(rng, count, size)
-    expected = [next_token(row.copy(), each) for row, each in zip(logits, requests, strict=True)]
+    expected = [
+        next_token(row.copy(), next_input(each)) for row, each in zip(logits, requests, strict=True)
+    ]
     assert [result.token for result in sampled(logits, requests)] == expected
 
 
@@ -81,10 +73,10 @@ def test_penalties_masks_and_scores_equal_the_hosts():
             mask = rng.bytes(28)
             requests[-1].matcher = SimpleNamespace(allowed=lambda _, mask=mask: mask)
     for row, each, result in zip(logits, requests, sampled(logits, requests), strict=True):
-        assert result.token == next_token(row.copy(), each)
+        assert result.token == next_token(row.copy(), next_input(each))
         host, sampling = Logits(lambda row=row: row[None]), each.sampling
-        if sampling.named_ids:
-            expected = host.score_named(0, result.token, sampling.named_ids)
+        if each.ids_to_score:
+            expected = host.score_named(0, result.token, each.ids_to_score)
         elif sampling.logprobs is not None:
             expected = host.score(0, result.token, sampling.logprobs)
         else:

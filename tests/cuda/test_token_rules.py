@@ -1,12 +1,10 @@
 import numpy as np
-import torch
 
-from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
 from pipeline.engine_proc.sampling.sampler import next_token
 from pipeline.engine_proc.scheduling.request import Request
 from pipeline.messages.requests import SamplingParams, TokenRules
-from tests.support.engine.cuda import DEVICE
+from tests.support.engine.cuda import sampled
+from tests.support.engine.harness import next_input
 
 RULES = TokenRules(
     sequence_bias=(((0,), 1.0), ((1, 0), -2.0), ((2,), 0.5)),
@@ -26,11 +24,9 @@ def test_a_models_rules_give_the_hosts_token():
         )
         requests.append(Request("a", rng.integers(8, size=9).tolist(), sampling))
         requests[-1].tokens.extend(rng.integers(8, size=row % 3).tolist())
-    expected = [next_token(row.copy(), each) for row, each in zip(logits, requests, strict=True)]
+    expected = [
+        next_token(row.copy(), next_input(each)) for row, each in zip(logits, requests, strict=True)
+    ]
     assert [token == 3 for token in expected] == [not each.sampling.rules for each in requests]
 
-    sample_inputs = [SampleInput(each, row) for row, each in enumerate(requests)]
-    drawn = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
-    draws = GpuSamples(torch.tensor(logits, device=DEVICE), sample_inputs, drawn)
-    stream.Mark().wait()
-    assert [result.token for _, result in sorted(draws.read().items())] == expected
+    assert [result.token for result in sampled(logits, requests)] == expected

@@ -5,7 +5,6 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,13 +13,10 @@ from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock,
 from pipeline.engine_proc.backends.inputs import check_inputs, make_inputs
 from pipeline.engine_proc.backends.static.passes import Pass, Passes
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
-from pipeline.engine_proc.sampling.grammar import GrammarError
+from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import (
-    next_token,
-    next_token_among,
-    temperature_of,
-    uniform_of,
+    HostSampler,
 )
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.errors import StartupError
@@ -58,14 +54,14 @@ class HostBackend(Backend):
         self._passes = Passes(limits.buckets, rectangular)
         self._thread = ThreadPoolExecutor(1) if limits.max_steps_in_flight > 1 else None
         self._pending: deque[Callable[[], Any]] = deque()  # each step's pass, and then its draws
-        self._scores: dict[Request, list[TokenLogprobs | None]] = {}
+        self._prompt_logprobs: dict[Request, list[TokenLogprobs | None]] = {}
         self._latest: dict[Request, int | None] = {}
         self._clock = DeviceClock()
         self._torch_profile = TorchProfile()
-        self._whole_rows = 0
+        self._driver, self._sampler = SamplingDriver(vocab_size), HostSampler()
 
     def stats(self) -> dict[str, int]:
-        fetches = {"draws_from_whole_rows": self._whole_rows} if self.limits.buckets else {}
+        fetches = {"draws_from_whole_rows": self._sampler.whole_rows} if self.limits.buckets else {}
         return self._passes.stats() | self._clock.stats() | fetches
 
     def set_profiling(self, message: SetProfiling) -> None:
@@ -87,15 +83,18 @@ class HostBackend(Backend):
         return results
 
     def sample_tokens(self, chunks: list[Chunk]) -> list[Result]:
-        quick, sample = self._sample_in_kernels(chunks), self._result_or_failure
-        results = [
-            quick.get(c.request)
-            or (c.check_drafts(partial(sample, c)) if c.drafts else sample(c, 0))
-            for c in chunks
-        ]
+        """Returns each chunk's result, from the logits of the latest step."""
+        inputs = self._driver.prepare(chunks)
+        sampled = self._sampler.sample(inputs, [self.rows[x.request][x.draft] for x in inputs])
+        results = self._driver.accept(
+            chunks, inputs, sampled, self._sample_now, self._prompt_logprobs
+        )
         if self._thread:
             self._latest = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
         return results
+
+    def _sample_now(self, sample: SampleInput) -> Result:
+        return self._sampler.sample([sample], [self.rows[sample.request][sample.draft]])[0]
 
     def warm_up(self) -> None:
         """Runs every shape, so that none is compiled, or fails, at a request's expense."""
@@ -117,7 +116,7 @@ class HostBackend(Backend):
         return lambda: result
 
     def _run_passes(self, passes: list[Pass], their_inputs: list[PassInputs]) -> None:
-        self.rows, self._scores = defaultdict(list), defaultdict(list)
+        self.rows, self._prompt_logprobs = defaultdict(list), defaultdict(list)
         for each, inputs in zip(passes, their_inputs, strict=True):
             if self._thread:
                 self._fill_in_flight(each, inputs)
@@ -126,7 +125,7 @@ class HostBackend(Backend):
             for chunk in each.chunks:
                 request, first = chunk.request, row
                 if chunk.scored:
-                    self._score_prompt(chunk, logits, row)
+                    self._add_prompt_logprobs(chunk, logits, row)
                     row += len(chunk.scored)
                 if chunk.samples:
                     self.rows[request].append((logits, row))
@@ -137,11 +136,11 @@ class HostBackend(Backend):
                 if each.bucket:
                     row = first + 1
 
-    def _score_prompt(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
+    def _add_prompt_logprobs(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
         request = chunk.request
         for row, position in enumerate(chunk.scored, first_row):
             token, alternatives = request.tokens[position + 1], request.sampling.logprobs
-            self._scores[request].append(logits.score(row, token, alternatives or 0))
+            self._prompt_logprobs[request].append(logits.score(row, token, alternatives or 0))
 
     def _fill_in_flight(self, each: Pass, inputs: PassInputs) -> None:
         token_ids, row = inputs.token_ids, 0
@@ -154,57 +153,3 @@ class HostBackend(Backend):
         if self.limits.buckets:
             check_inputs(inputs, self.limits, self._vocab_size)
         return self._device(inputs)
-
-    def _sample_in_kernels(self, chunks: list[Chunk]) -> dict[Request, Result]:
-        """For the plain cases, all at once, so that the CPU's threads share them."""
-        results, sample_inputs, sample = {}, {}, None
-        for chunk in chunks:
-            if (request := chunk.request).wants_only_a_token and chunk.samples and not chunk.drafts:
-                [(logits, row)] = self.rows[request]
-                if logits.best and not request.sampling.temperature:
-                    if (token := logits.best[row]) >= 0:
-                        results[request] = Result(token)
-                elif logits.sample and temperature_of(request.sampling):
-                    sample = logits.sample
-                    sample_inputs[request] = (
-                        logits.whole(row),
-                        request.sampling,
-                        uniform_of(request),
-                    )
-        if sample:
-            sampled = zip(sample_inputs, sample(list(sample_inputs.values())), strict=True)
-            results |= {request: Result(token) for request, token in sampled if token >= 0}
-        return results
-
-    def _result_or_failure(self, chunk: Chunk, index: int) -> Result:
-        try:
-            return self._result(chunk, index)
-        except GrammarError as error:
-            return Result(failure=error.failure)
-        except Exception:  # if the device is at fault, the next pass will show it
-            log.exception("could not draw a token for request %s", chunk.request.id)
-            return Result(failure="error")
-
-    def _result(self, chunk: Chunk, index: int) -> Result:
-        request, token = chunk.request, None
-        scores = self._scores.pop(request, [])
-        if chunk.samples:
-            logits, row = self.rows[request][index]
-            token = self._sample(logits, row, request)
-            if token is None:
-                return Result(failure="not_finite")
-            if named := request.ids_to_score:
-                scores.append(logits.score_named(row, token, named))
-            elif request.sampling.logprobs is not None:
-                scores.append(logits.score(row, token, request.sampling.logprobs))
-        finite = [score for score in scores if score]
-        return Result(token, finite, "not_finite" if len(finite) < len(scores) else None)
-
-    def _sample(self, logits: Logits, row: int, request: Request) -> int | None:
-        candidates = logits.candidates(row, temperature_of(request.sampling) or 1.0)
-        if candidates and (token := next_token_among(candidates, request)) is not None:
-            return token
-        self._whole_rows += 1
-        whole = logits.whole(row)
-        copy = whole if request.sampling.logprobs is None else whole.copy()
-        return next_token(copy, request, logits.sample)

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pipeline.engine_proc.models.ops import Batch
-from pipeline.engine_proc.sampling.sampler import temperature_of
+from pipeline.engine_proc.sampling.driver import temperature_of
 from pipeline.engine_proc.scheduling.request import Chunk
 from pipeline.messages.passes import PassInputs, TableUpdate
 from pipeline.planning.buckets import Bucket

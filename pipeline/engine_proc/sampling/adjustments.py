@@ -12,9 +12,6 @@ from pipeline.engine_proc.sampling.token_counts import TokenCounts
 from pipeline.engine_proc.sampling.token_rules import as_arrays, tables_for
 from pipeline.engine_proc.scheduling.request import Request
 
-# What to add to eight logits, for each byte of a grammar's mask.
-_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
-
 
 class AdjustmentKind(IntEnum):
     """In transformers' order. Each adds its values, except that REPETITION's are factors."""
@@ -23,17 +20,17 @@ class AdjustmentKind(IntEnum):
 
 
 class LogitsAdjustment(NamedTuple):
-    stage: AdjustmentKind
+    kind: AdjustmentKind
     ids: NDArray[np.intp]
     values: Floats
 
 
 def adjustments_of(request: Request) -> list[LogitsAdjustment]:
-    """At most one for each stage, in their order. None is empty."""
-    return [edit for edit in _edits(request) if len(edit.ids)]
+    """Returns the adjustments for the request's next token: at most one of each kind, in order."""
+    return [each for each in _adjustments(request) if len(each.ids)]
 
 
-def _edits(request: Request) -> Iterator[LogitsAdjustment]:
+def _adjustments(request: Request) -> Iterator[LogitsAdjustment]:
     sampling, tokens = request.sampling, request.tokens
     rules = tables_for(sampling.rules) if sampling.rules else None
     if rules:
@@ -54,25 +51,8 @@ def _edits(request: Request) -> Iterator[LogitsAdjustment]:
         yield LogitsAdjustment(AdjustmentKind.FREQUENCY, ids, -penalties.astype(np.float32))
     if rules:
         yield LogitsAdjustment(AdjustmentKind.BANS, *rules.bans(tokens, first=not has_output))
-    if too_short(request) and sampling.stop_token_ids:
+    if len(tokens) - request.prompt_length < sampling.min_tokens and sampling.stop_token_ids:
         stops = np.fromiter(sampling.stop_token_ids, np.intp)
         yield LogitsAdjustment(
             AdjustmentKind.MIN_TOKENS, stops, np.full(len(stops), -np.inf, np.float32)
         )
-
-
-def adjust(logits: Floats, request: Request) -> None:
-    """Applies the edits and then the grammar, on the host."""
-    for stage, ids, values in adjustments_of(request):
-        old = logits[ids]
-        if stage == AdjustmentKind.REPETITION:
-            logits[ids] = np.where(old < 0, old * values, old / values)
-        else:
-            logits[ids] = old + values
-    if request.matcher:
-        bits = np.frombuffer(request.matcher.allowed(request.tokens), np.uint8)
-        logits += _BANS.take(bits, axis=0).ravel()[: len(logits)]
-
-
-def too_short(request: Request) -> bool:
-    return len(request.tokens) - request.prompt_length < request.sampling.min_tokens

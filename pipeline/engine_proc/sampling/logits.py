@@ -12,9 +12,9 @@ from pipeline.messages.requests import SamplingParams
 
 Floats = NDArray[np.float32]
 
-SampleInput = tuple[Floats, SamplingParams, float]  # with a uniform number
+KernelInput = tuple[Floats, SamplingParams, float]  # with a uniform number
 # From each to a token, or to -1.
-Sampler = Callable[[Sequence[SampleInput]], list[int]]
+Sampler = Callable[[Sequence[KernelInput]], list[int]]
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's floor; JSON has no infinity
 

@@ -1,35 +1,89 @@
-"""From one row of logits to one token, on the host. The order of the steps is transformers'."""
+"""Sampling on the host, for the CPU, XLA and Neuron. The order of the steps is transformers'."""
 
+import logging
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.engine_proc.sampling.adjustments import adjust, too_short
-from pipeline.engine_proc.sampling.logits import Candidates, Floats, Sampler
-from pipeline.engine_proc.sampling.rng import uniform
-from pipeline.engine_proc.scheduling.request import Request
-from pipeline.messages.requests import SamplingParams
+from pipeline.engine_proc.sampling.adjustments import AdjustmentKind
+from pipeline.engine_proc.sampling.driver import NOT_FINITE, SampleInput
+from pipeline.engine_proc.sampling.logits import Candidates, Floats, Logits, Sampler
+from pipeline.engine_proc.scheduling.request import Result
 
-GREEDY_BELOW = 1e-5
-# Most draws need only the likely tokens, so those are sorted first. Relative to the likeliest.
+log = logging.getLogger(__name__)
+
+# Most samples need only the likely tokens, so those are sorted first. Relative to the likeliest.
 LIKELY = 1e-4
+# What to add to eight logits, for each byte of a grammar's mask.
+_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
-def temperature_of(sampling: SamplingParams) -> float | None:
-    """None if the best token always wins."""
-    greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0
-    return None if greedy else sampling.temperature
+class HostSampler:
+    """Samples rows of logits, and fetches a whole row from the device only where it must."""
+
+    def __init__(self) -> None:
+        self.whole_rows = 0  # how many times the device's top candidates were not enough
+
+    def sample(self, inputs: list[SampleInput], rows: Sequence[tuple[Logits, int]]) -> list[Result]:
+        """Returns a result for each input. `rows` says where each one's logits are."""
+        tokens, batched, kernel = [-1] * len(inputs), {}, None
+        for index, (sample, (logits, row)) in enumerate(zip(inputs, rows, strict=True)):
+            if sample.adjustments or sample.mask or sample.request.sampling.logprobs is not None:
+                continue
+            if logits.best and not sample.temperature:
+                tokens[index] = logits.best[row]
+            elif logits.sample and sample.temperature:
+                kernel = logits.sample
+                batched[index] = logits.whole(row), sample.request.sampling, sample.uniform
+        if kernel:  # in one call, so that the CPU's threads share the rows
+            for index, token in zip(batched, kernel(list(batched.values())), strict=True):
+                tokens[index] = token
+        return [
+            Result(token) if token >= 0 else self._sample_row(inputs[index], *rows[index])
+            for index, token in enumerate(tokens)
+        ]
+
+    def _sample_row(self, sample: SampleInput, logits: Logits, row: int) -> Result:
+        request, alternatives = sample.request, sample.request.sampling.logprobs
+        if sample.failure:
+            return Result()
+        try:
+            candidates = logits.candidates(row, sample.temperature or 1.0)
+            if (token := next_token_among(candidates, sample) if candidates else None) is None:
+                self.whole_rows += 1
+                whole = logits.whole(row) if alternatives is None else logits.whole(row).copy()
+                if (token := next_token(whole, sample, logits.sample)) is None:
+                    return NOT_FINITE
+            if alternatives is None:
+                return Result(token)
+            if request.ids_to_score:
+                logprobs = logits.score_named(row, token, request.ids_to_score)
+            else:
+                logprobs = logits.score(row, token, alternatives)
+        except Exception:  # if the device is at fault, the next pass will show it
+            log.exception("could not sample a token for request %s", request.id)
+            return Result(failure="error")
+        return Result(token, [logprobs]) if logprobs else NOT_FINITE
 
 
-def uniform_of(request: Request, drafts: int = 0) -> float:
-    return uniform(request.sampling.seed, len(request.tokens) + drafts)
+def adjust(logits: Floats, sample: SampleInput) -> None:
+    """Applies the adjustments and then the grammar's mask, in place."""
+    for kind, ids, values in sample.adjustments:
+        old = logits[ids]
+        if kind == AdjustmentKind.REPETITION:
+            logits[ids] = np.where(old < 0, old * values, old / values)
+        else:
+            logits[ids] = old + values
+    if sample.mask:
+        logits += _BANS.take(np.frombuffer(sample.mask, np.uint8), axis=0).ravel()[: len(logits)]
 
 
-def next_token(logits: Floats, request: Request, sample: Sampler | None = None) -> int | None:
-    """Overwrites `logits`. Returns None if they give no distribution, as with a NaN."""
-    adjust(logits, request)
-    if (temperature := temperature_of(request.sampling)) and sample:
-        [sampled] = sample([(logits, request.sampling, uniform_of(request))])
+def next_token(logits: Floats, sample: SampleInput, kernel: Sampler | None = None) -> int | None:
+    """Returns the sampled token, or None if `logits`, which it overwrites, are not finite."""
+    adjust(logits, sample)
+    if (temperature := sample.temperature) and kernel:
+        [sampled] = kernel([(logits, sample.request.sampling, sample.uniform)])
         return sampled if sampled >= 0 else None
     best = int(logits.argmax())
     if not math.isfinite(logits[best]):
@@ -38,29 +92,29 @@ def next_token(logits: Floats, request: Request, sample: Sampler | None = None) 
         return best
     weights = np.exp((logits - logits[best]) / temperature)
     mass = float(weights.sum(dtype=np.float64))
-    token = _sample(weights, LIKELY, mass, request)
-    return _sample(weights, 0, mass, request) if token is None else token
+    token = _sample(weights, LIKELY, mass, sample)
+    return _sample(weights, 0, mass, sample) if token is None else token
 
 
-def next_token_among(candidates: Candidates, request: Request) -> int | None:
+def next_token_among(candidates: Candidates, sample: SampleInput) -> int | None:
     """The token that `next_token` would give, or None if that takes the whole row."""
-    sampling, logits = request.sampling, candidates.logits
-    if sampling.adjusts_logits or too_short(request):
+    logits = candidates.logits
+    if sample.adjustments or sample.mask:
         return None
-    if not (temperature := temperature_of(sampling)):
+    if not (temperature := sample.temperature):
         return int(candidates.ids[logits.argmax()])
     weights = np.exp((np.append(logits, candidates.floor) - logits.max()) / temperature)
-    index = _sample(weights[:-1], float(weights[-1]), candidates.tempered_mass, request)
+    index = _sample(weights[:-1], float(weights[-1]), candidates.tempered_mass, sample)
     return None if index is None else int(candidates.ids[index])
 
 
-def _sample(weights: Floats, floor: float, mass: float, request: Request) -> int | None:
+def _sample(weights: Floats, floor: float, mass: float, sample: SampleInput) -> int | None:
     """Walks one uniform number over the kept tokens, by falling weight and then by id.
 
     The best weight is 1, and `mass` is the sum over the vocabulary. Only weights above `floor` are
     sorted. Returns an index into `weights`, or None if the answer depends on the others.
     """
-    sampling = request.sampling
+    sampling = sample.request.sampling
     ranked = np.sort(weights[weights > floor])[::-1][: sampling.top_k or None]
     whole = floor == 0 or len(ranked) == sampling.top_k
     if not len(ranked) or (sampling.top_k and not whole):
@@ -76,7 +130,7 @@ def _sample(weights: Floats, floor: float, mass: float, request: Request) -> int
         mass = running[kept - 1]
     elif sampling.top_p < 1 or sampling.min_p:
         return None
-    rank = int(running.searchsorted(uniform_of(request) * mass, side="right"))
+    rank = int(running.searchsorted(sample.uniform * mass, side="right"))
     if rank == len(ranked):
         return None
     equals = np.flatnonzero(weights == ranked[rank])

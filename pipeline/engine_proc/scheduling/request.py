@@ -1,7 +1,7 @@
 """A request as the engine sees it, and the part of one that goes into a step."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self, TypeAlias
 
 from msgspec import Struct, structs
@@ -25,9 +25,7 @@ class Request:
     def __init__(self, id: str, prompt: Sequence[int], sampling: SamplingParams) -> None:
         self.id = id
         self.sampling = sampling
-        self.wants_only_a_token = sampling.logprobs is None and not (
-            sampling.adjusts_logits or sampling.min_tokens
-        )
+        self.adjusts_logits = sampling.adjusts_logits
         self.ids_to_score: Sequence[int] = ()  # the alternatives, in place of the likeliest
         self.tenant = ""
         self.cache_salt = ""
@@ -136,19 +134,6 @@ class Chunk(Struct, gc=False):
         tokens = self.tokens[start - self.start : end - self.start]
         samples = self.samples and end >= self.end - self.drafts
         return Chunk(self.request, start, start + len(tokens), tokens, samples, scored)
-
-    def check_drafts(self, sample: Callable[[int], "Result"]) -> "Result":
-        """Draws as plain steps would, from one position after another, while the guesses hold."""
-        first = latest = sample(0)
-        tokens, later = self.request.tokens, []
-        committed, ends = len(tokens), self.request.sampling.stop_token_ids
-        for index, draft in enumerate(self.tokens[-self.drafts :], 1):
-            if latest.token != draft or latest.failure or draft in ends:
-                break
-            tokens.append(draft)  # for the seed's position, the penalties and the grammar
-            later.append(latest := sample(index))
-        del tokens[committed:]
-        return structs.replace(first, then=later)
 
 
 class Result(Struct, frozen=True, gc=False):

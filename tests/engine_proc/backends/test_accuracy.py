@@ -14,6 +14,7 @@ from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
 from tests.support.engine import accuracy
 from tests.support.engine.accuracy import Kernels
+from tests.support.engine.harness import next_input
 
 # The last has AVX-512's layouts and tiles in plain code, so that they are tested on any CPU.
 VARIANTS = [*build.supported_variants(), build.Variant("portable-wide", 16, "-O1")]
@@ -96,7 +97,7 @@ class TestAttention(accuracy.AttentionAccuracy):
 
 
 def on_the_host(logits, request, sampler=None):
-    token = next_token(logits.numpy().copy(), request, sampler)
+    token = next_token(logits.numpy().copy(), next_input(request), sampler)
     return Logits(logits[None].numpy).score(0, token, 0)
 
 
@@ -106,11 +107,11 @@ def in_a_kernel(variant, logits, request):
 
 def from_a_graphs_summary(logits, request):
     temperature, shape = request.sampling.temperature, SimpleNamespace(vocab_size=len(logits))
-    network = SimpleNamespace(embedding=SimpleNamespace(first_id=0), shape=shape)
+    network = SimpleNamespace(embedding=SimpleNamespace(first_id=0), arch=shape)
     graph = SimpleNamespace(network=network, ops=TorchOps())
     summary = StepGraph._summary(graph, logits[None], torch.tensor([temperature]))
     both = Logits(logits[None].numpy, summary.numpy())
-    token = next_token_among(both.candidates(0, temperature), request)
+    token = next_token_among(both.candidates(0, temperature), next_input(request))
     return on_the_host(logits, request) if token is None else both.score(0, token, 0)
 
 

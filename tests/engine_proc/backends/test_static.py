@@ -16,7 +16,7 @@ from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
 from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.messages.requests import SamplingParams
 from pipeline.planning.buckets import Bucket
-from tests.support.engine.harness import cpu_driver, make_limits, static_limits
+from tests.support.engine.harness import cpu_driver, make_limits, next_input, static_limits
 from tests.support.families import prompt_of
 
 LIMITS = make_limits(blocks=20, **static_limits())
@@ -106,9 +106,9 @@ def test_candidates_give_the_token_and_scores_of_the_whole_row_or_say_that_they_
         )
         temperature, request = sampling.temperature or 1, Request("a", [0], sampling)
         device = summarized(logits, temperature, ranks=int(rng.choice([1, 4])))
-        expected = next_token(logits.copy(), request)
+        expected = next_token(logits.copy(), next_input(request))
         candidates = device.candidates(0, temperature)  # none if all 16 tie
-        token = candidates and next_token_among(candidates, request)
+        token = candidates and next_token_among(candidates, next_input(request))
         assert token in (expected, None)
         decided += token is not None
 
@@ -122,9 +122,10 @@ def test_candidates_give_the_token_and_scores_of_the_whole_row_or_say_that_they_
 
 @pytest.mark.parametrize(
     ("sampling", "whole_rows"),
-    [({}, 0), ({"temperature": 0.9, "top_k": 50}, 0), ({"presence_penalty": 1.0}, 20)],
+    [({}, 0), ({"temperature": 0.9, "top_k": 50}, 0), ({"presence_penalty": 1.0}, 19)],
 )
-def test_only_a_request_that_needs_them_takes_whole_rows(gemma, sampling, whole_rows):
+def test_only_a_token_that_needs_it_takes_a_whole_row(gemma, sampling, whole_rows):
+    """No presence penalty applies to the first of the 20 tokens."""
     static, native = cpu_driver(gemma[0], None, **static_limits()), cpu_driver(gemma[0])
     assert static.run("a", prompt_of(9), 20, **sampling) == native.run(
         "a", prompt_of(9), 20, **sampling

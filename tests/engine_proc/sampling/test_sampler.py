@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from pipeline.engine_proc.backends.cpu.program import Program
-from pipeline.engine_proc.sampling.adjustments import adjust
 from pipeline.engine_proc.sampling.rng import uniform
-from pipeline.engine_proc.sampling.sampler import next_token
+from pipeline.engine_proc.sampling.sampler import adjust, next_token
 from pipeline.engine_proc.scheduling.request import Request
 from pipeline.messages.requests import SamplingParams
+from tests.support.engine.harness import next_input
 
 
 def request(prompt=(0,), output=(), **sampling):
@@ -52,7 +52,9 @@ def test_a_draw_walks_the_distribution_of_transformers(sampler, seed, spread, **
     probabilities, order = scores[0].softmax(0).sort(descending=True, stable=True)
     for position in range(1, 12):
         rank = torch.searchsorted(probabilities.cumsum(0), uniform(seed, position), right=True)
-        drawn = next_token(logits.copy(), request([0] * position, seed=seed, **options), sampler)
+        drawn = next_token(
+            logits.copy(), next_input(request([0] * position, seed=seed, **options)), sampler
+        )
         assert drawn == order[rank]
 
 
@@ -63,7 +65,7 @@ def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(sampler, vary)
     for n in range(1500):
         seed, length = (n, 1) if vary == "seed" else (0, n + 1)
         token = next_token(
-            np.log(weights), request([0] * length, temperature=1, seed=seed), sampler
+            np.log(weights), next_input(request([0] * length, temperature=1, seed=seed)), sampler
         )
         counts[min(token, 3)] += 1
     assert counts / 1500 == pytest.approx([1 / 3, 1 / 6, 1 / 6, 1 / 3], abs=0.04)
@@ -81,7 +83,8 @@ def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(sampler, vary)
 )
 def test_each_filter_at_its_narrowest_keeps_the_best_token(sampler, options):
     drawn = {
-        next_token(floats(1, 1.1, 1), request(seed=seed, **options), sampler) for seed in range(30)
+        next_token(floats(1, 1.1, 1), next_input(request(seed=seed, **options)), sampler)
+        for seed in range(30)
     }
     assert drawn == {1}
 
@@ -90,7 +93,7 @@ def test_the_repetition_penalty_equals_transformers():
     logits = floats(2, -2, 3, -3, 1)
     penalty = hf.RepetitionPenaltyLogitsProcessor(1.3)
     expected = penalty(torch.tensor([[0, 1, 1, 3]]), torch.tensor(logits[None]))
-    adjust(logits, request([0, 1], [1, 3], repetition_penalty=1.3))
+    adjust(logits, next_input(request([0, 1], [1, 3], repetition_penalty=1.3)))
     assert logits == pytest.approx(expected[0].numpy())
 
 
@@ -100,13 +103,15 @@ def test_the_repetition_penalty_equals_transformers():
 def test_the_other_penalties_count_only_output(output, expected):
     logits = floats(0, 0, 0, 0)
     options = {"presence_penalty": 0.5, "frequency_penalty": 1, "logit_bias": {3: 4}}
-    adjust(logits, request([0, 0], output, **options))
+    adjust(logits, next_input(request([0, 0], output, **options)))
     assert logits.tolist() == expected
 
 
 def test_min_tokens_holds_back_stop_tokens_whatever_their_bias():
     options = {"min_tokens": 2, "stop_token_ids": frozenset([1]), "logit_bias": {1: 100}}
-    drawn = [next_token(floats(0, 0, 1), request([0], [2] * n, **options)) for n in range(3)]
+    drawn = [
+        next_token(floats(0, 0, 1), next_input(request([0], [2] * n, **options))) for n in range(3)
+    ]
     assert drawn == [2, 2, 1]
 
 
@@ -114,4 +119,7 @@ def test_min_tokens_holds_back_stop_tokens_whatever_their_bias():
 @pytest.mark.parametrize("logits", [(1, np.nan, 2), (1, np.inf), (-np.inf, -np.inf)])
 @pytest.mark.parametrize("repeats", [1, 300])
 def test_logits_with_no_distribution_give_no_token(sampler, logits, temperature, repeats):
-    assert next_token(floats(*logits * repeats), request(temperature=temperature), sampler) is None
+    assert (
+        next_token(floats(*logits * repeats), next_input(request(temperature=temperature)), sampler)
+        is None
+    )

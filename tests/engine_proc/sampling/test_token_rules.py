@@ -12,11 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.checkpoint.generation import read_generation_config
-from pipeline.engine_proc.sampling.adjustments import adjust
-from pipeline.engine_proc.sampling.sampler import next_token
+from pipeline.engine_proc.sampling.sampler import adjust, next_token
 from pipeline.engine_proc.scheduling.request import Request
 from pipeline.messages.requests import SamplingParams, TokenRules
-from tests.support.engine.harness import BEST, cpu_driver, static_limits
+from tests.support.engine.harness import BEST, cpu_driver, next_input, static_limits
 from tests.support.families import write_family
 from tests.support.oracle import load_oracle, oracle_greedy
 
@@ -69,7 +68,7 @@ def test_any_rules_give_the_logits_of_transformers(llama, tmp_path_factory, conf
     theirs._eos_token_tensor = torch.tensor([END])
     processors = llama[1]._get_logits_processor(theirs, len(prompt), device="cpu")
     [expected] = processors(torch.tensor([prompt + output]), torch.tensor(logits[None]))
-    adjust(logits, request)
+    adjust(logits, next_input(request))
     assert np.where(logits < -5e4, -np.inf, logits) == pytest.approx(expected.numpy(), abs=1e-5)
 
 
@@ -109,4 +108,4 @@ def test_a_grammar_gets_a_banned_token_only_if_it_allows_no_other(allowed, expec
     rules = TokenRules(banned=((1,), (2,)))
     request = Request("a", [0], SamplingParams(max_tokens=9, rules=rules, temperature=temperature))
     request.matcher = SimpleNamespace(allowed=lambda _: bytes([allowed]))
-    assert next_token(np.array([-50, 0, 50, 60], np.float32), request) == expected
+    assert next_token(np.array([-50, 0, 50, 60], np.float32), next_input(request)) == expected

@@ -5,10 +5,14 @@ import torch
 
 from pipeline.checkpoint.families import read_architecture
 from pipeline.engine_proc.backends.collectives import Collectives
+from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
+from pipeline.engine_proc.backends.cuda.sampler import GpuSamples
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.sampling.driver import SamplingDriver
+from pipeline.engine_proc.scheduling.request import Chunk
 from tests.support.engine.harness import Driver, limits_for
 
 ON_GPU = torch.cuda.is_available()
@@ -34,3 +38,15 @@ def cuda_driver(folder, ops=None, **limits):
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_steps_in_flight": 2} | limits
     limits = limits_for(arch, **limits)
     return Driver(CudaBackend(limits, CudaDevice(ops or cuda_ops(), Weights(folder), arch, limits)))
+
+
+def sampled(logits, requests):
+    """Each request's result from its row of logits, through the driver and the GPU's sampler."""
+    logits = torch.as_tensor(logits, dtype=torch.float32, device=DEVICE).clone()
+    chunks = [Chunk(each, len(each.tokens) - 1, len(each.tokens), [0], True) for each in requests]
+    driver = SamplingDriver(logits.shape[1])
+    inputs = driver.prepare(chunks)
+    tokens = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
+    samples = GpuSamples(logits, dict(enumerate(inputs)), tokens)
+    stream.Mark().wait()
+    return driver.accept(chunks, inputs, samples.read(), None, {})

@@ -12,6 +12,7 @@ from pipeline.engine_proc.backends.cpu.start import CpuPlan, load_device
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.models.weights import Weights
+from pipeline.engine_proc.sampling.driver import SamplingDriver
 from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.messages.requests import Choice, Generate, Prompt, SamplingParams, Submit
 from pipeline.planning.buckets import Bucket
@@ -46,8 +47,13 @@ def limits_for(arch, blocks=256, ranks=1, **changes):
 
 def static_limits(prefill=(8, 32), batch=(1, 4), contexts=(32, 256), **changes):
     shapes = [*((1, rows) for rows in prefill), *((count, 1) for count in batch)]
-    buckets = sorted(Bucket(*arch, context) for arch in shapes for context in contexts)
+    buckets = sorted(Bucket(*shape, context) for shape in shapes for context in contexts)
     return {"buckets": tuple(buckets), "max_model_len": max(contexts)} | changes
+
+
+def next_input(request):
+    """The SampleInput for the request's next token."""
+    return SamplingDriver().sample_input(request, len(request.tokens))
 
 
 class RecordingBackend(HostBackend):
@@ -57,12 +63,12 @@ class RecordingBackend(HostBackend):
         super().__init__(*arguments)
         self.recorded = defaultdict(list)
 
-    def draw_tokens(self, chunks):
+    def sample_tokens(self, chunks):
         rows = {
             request: [torch.tensor(logits.whole(row)) for logits, row in its_rows]
             for request, its_rows in self.rows.items()
         }
-        results = super().draw_tokens(chunks)
+        results = super().sample_tokens(chunks)
         for chunk, result in zip(chunks, results, strict=True):
             self.recorded[chunk.request.id] += rows.get(chunk.request, [])[: 1 + len(result.then)]
         return results

@@ -15,7 +15,7 @@ from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.engine_proc.backends.inputs import DeviceTables
-from pipeline.engine_proc.sampling.logits import SampleInput
+from pipeline.engine_proc.sampling.logits import KernelInput
 from pipeline.messages.passes import PassInputs
 
 
@@ -82,7 +82,7 @@ class Program:
     def _size(self) -> int:
         return int(self._library.program_size(self._handle))
 
-    def sample(self, sample_inputs: Sequence[SampleInput]) -> list[int]:
+    def sample(self, sample_inputs: Sequence[KernelInput]) -> list[int]:
         samples, tokens = (
             (library.SampleInput * len(sample_inputs))(),
             (c_int64 * len(sample_inputs))(),

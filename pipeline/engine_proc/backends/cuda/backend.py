@@ -2,24 +2,24 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 import numpy as np
-from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.base import Backend, DeviceClock
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.logprobs import GpuLogprobs
-from pipeline.engine_proc.backends.cuda.sampler import GpuSamples, SampleInput
+from pipeline.engine_proc.backends.cuda.sampler import GpuSamples
 from pipeline.engine_proc.backends.inputs import make_inputs
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
+from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.messages.control import SetProfiling
-from pipeline.messages.outputs import TokenLogprobs
 from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
 
@@ -30,7 +30,8 @@ class _Step:
     marks: list[stream.Mark]  # before and after the pass, and before and after the draws
     rows: dict[Request, int] = field(default_factory=dict)  # each one's first in `logits`
     logits: Tensor = field(default_factory=Tensor)
-    prompt_scores: list[GpuLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[GpuLogprobs] = field(default_factory=list)
+    inputs: list[SampleInput] = field(default_factory=list)
     samples: GpuSamples | None = None
 
 
@@ -41,6 +42,7 @@ class CudaBackend(Backend):
         """`share` gives a pass to the other ranks."""
         self.limits = limits
         self._device, self._share = device, share
+        self._driver = SamplingDriver(device.vocab_size, batch_drafts=True)
         self._steps: deque[_Step] = deque()
         self._clock, self._torch_profile = DeviceClock(), TorchProfile()
         self._rows = self._padding = 0
@@ -66,26 +68,20 @@ class CudaBackend(Backend):
             if these := scored[start - samples : first - samples]:
                 tokens = stream.upload(np.array([each.tokens[at + 1] for each, at in these]))
                 alternatives = [each.sampling.logprobs or 0 for each, _ in these]
-                step.prompt_scores.append(GpuLogprobs(logits[-len(these) :], tokens, alternatives))
+                step.prompt_logprobs.append(
+                    GpuLogprobs(logits[-len(these) :], tokens, alternatives)
+                )
         step.marks.append(stream.Mark())
         self._steps.append(step)
         size = self._device.size_for(len(inputs.token_ids))
         self._rows, self._padding = self._rows + size, self._padding + size - len(inputs.token_ids)
 
     def sample(self, chunks: list[Chunk]) -> None:
-        step, sample_inputs = self._steps[-1], []
+        step = self._steps[-1]
         step.marks.append(stream.Mark())
-        for chunk in chunks:
-            if chunk.samples:
-                sample_inputs.append(
-                    SampleInput(request := chunk.request, row := step.rows[request])
-                )
-                if chunk.drafts and request.wants_only_a_token:
-                    sample_inputs += [
-                        SampleInput(request, row + n, n) for n in range(1, chunk.drafts + 1)
-                    ]
-        if sample_inputs:
-            step.samples = GpuSamples(step.logits, sample_inputs, self._device.sampled)
+        step.inputs = self._driver.prepare(chunks)
+        if step.inputs:
+            step.samples = self._enqueue_sampling(step, step.inputs)
         step.marks.append(stream.Mark())
 
     def wait(self) -> list[Result]:
@@ -96,16 +92,13 @@ class CudaBackend(Backend):
         start = max(before.set_at, self._clock.busy_until)
         busy = before.seconds_to(after) + sampling.seconds_to(sampled)
         self._clock.record(start, min(start + busy, time.monotonic()))
-        known = step.samples.read() if step.samples else {}
-        scores = (score for part in step.prompt_scores for score in part.read())
-        results = []
-        for chunk in step.chunks:
-            if chunk.drafts:
-                result = chunk.check_drafts(partial(self._draft_result, step, known, chunk.request))
-            else:
-                result = known[step.rows[chunk.request]] if chunk.samples else Result()
-            results.append(_with_scores(result, chunk, scores) if chunk.scored else result)
-        return results
+        tokens = step.samples.read() if step.samples else []
+        logprobs = (each for part in step.prompt_logprobs for each in part.read())
+        prompts = {
+            c.request: list(islice(logprobs, len(c.scored))) for c in step.chunks if c.scored
+        }
+        sample_now = partial(self._sample_now, step)
+        return self._driver.accept(step.chunks, step.inputs, tokens, sample_now, prompts)
 
     def _inputs(self, chunks: list[Chunk]) -> tuple[PassInputs, dict[Request, int], int]:
         """The rows to draw from come first. Returns each request's first, and their number."""
@@ -124,20 +117,11 @@ class CudaBackend(Backend):
             inputs.output_rows = to_sample + to_score
         return inputs, rows, len(to_sample)
 
-    def _draft_result(
-        self, step: _Step, known: dict[int, Result], request: Request, index: int
-    ) -> Result:
-        """Penalties and masks depend on the guesses before, so such rows are drawn one by one."""
-        if (row := step.rows[request] + index) in known:
-            return known[row]
-        samples = GpuSamples(step.logits, [SampleInput(request, row)], self._device.sampled)
+    def _enqueue_sampling(self, step: _Step, inputs: list[SampleInput]) -> GpuSamples:
+        by_row = {step.rows[each.request] + each.draft: each for each in inputs}
+        return GpuSamples(step.logits, by_row, self._device.sampled)
+
+    def _sample_now(self, step: _Step, sample: SampleInput) -> Result:
+        samples = self._enqueue_sampling(step, [sample])
         stream.Mark().wait()
-        return samples.read()[row]
-
-
-def _with_scores(result: Result, chunk: Chunk, scores: Iterator[TokenLogprobs | None]) -> Result:
-    own = [next(scores) for _ in chunk.scored]
-    finite = [score for score in own if score]
-    if len(finite) < len(own):
-        return Result(failure="not_finite")
-    return replace(result, scores=[*finite, *result.scores])
+        return samples.read()[0]

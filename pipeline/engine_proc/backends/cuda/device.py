@@ -31,6 +31,7 @@ def graph_sizes(most: int) -> list[int]:
 
 class CudaDevice:
     def __init__(self, ops: CudaOps, weights: Weights, arch: Architecture, limits: Limits) -> None:
+        self.vocab_size = arch.vocab_size
         self.sizes = graph_sizes(limits.max_num_batched_tokens)
         # The tokens that were last drawn. A token id of -1 - n stands for the nth.
         most_samples = max(limits.max_num_seqs, limits.draft_rows, FEWEST_HEAD_ROWS)
@@ -70,5 +71,5 @@ class CudaDevice:
         logits = self._network.logits(hidden.index_select(0, rows))
         if self._ranks.size > 1:
             whole = torch.cat(self._ranks.gather(logits).unbind(), dim=1)
-            logits = whole[:, : self._network.arch.vocab_size].contiguous()
+            logits = whole[:, : self.vocab_size].contiguous()
         return logits.float()

@@ -1,111 +1,74 @@
-"""Draws on the device, with their penalties and masks, so the next step need not wait for them."""
+"""Sampling on the GPU, penalties and masks included, so the next step need not wait for it."""
 
-import logging
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.kernels.sample import sample
 from pipeline.engine_proc.backends.cuda.logprobs import GpuLogprobs
-from pipeline.engine_proc.sampling import adjustments
-from pipeline.engine_proc.sampling.adjustments import AdjustmentKind, LogitsAdjustment
-from pipeline.engine_proc.sampling.grammar import GrammarError
-from pipeline.engine_proc.sampling.sampler import temperature_of, uniform_of
-from pipeline.engine_proc.scheduling.request import Request, Result
-
-log = logging.getLogger(__name__)
-
-
-class SampleInput(NamedTuple):
-    request: Request
-    row: int
-    drafts: int = 0  # those before this position, which are not yet among the request's tokens
+from pipeline.engine_proc.sampling.adjustments import AdjustmentKind
+from pipeline.engine_proc.sampling.driver import NOT_FINITE, SampleInput
+from pipeline.engine_proc.scheduling.request import Result
 
 
 class GpuSamples:
-    """Making one enqueues the work. Each row's token also stays on the device, in `drawn`."""
+    """Sampling that has been enqueued. Each row's token also stays on the GPU, in `tokens`."""
 
-    def __init__(self, logits: Tensor, sample_inputs: list[SampleInput], sampled: Tensor) -> None:
-        self._rows = [sample_input.row for sample_input in sample_inputs]
-        self._failures: dict[int, Result] = {}
-        self._scored: list[int] = []
-        self._edits: dict[AdjustmentKind, list[LogitsAdjustment]] = defaultdict(list)
-        self._masks: dict[int, bytes] = {}
-        samplings = []
-        for request, row, _ in sample_inputs:
-            if not request.wants_only_a_token and self._prepare(request, row, logits.shape[1]):
-                self._scored.append(row)
-                samplings.append(request)
-        if samplings:
-            scored = stream.upload(np.array(self._scored))
-            unadjusted = logits[scored]
-        self._adjust(logits)
-        sample(
-            logits, stream.upload(np.array(list(map(_numbers, sample_inputs)), np.float64)), sampled
-        )
-        self._tokens = stream.download(sampled[: len(logits)])
-        if samplings:
-            alternatives = [each.sampling.logprobs or 0 for each in samplings]
-            named = [list(each.ids_to_score) for each in samplings]
-            self._scores = GpuLogprobs(unadjusted, sampled[scored], alternatives, named)
-
-    def read(self) -> dict[int, Result]:
-        """By row."""
-        tokens, not_finite = self._tokens.tolist(), Result(failure="not_finite")
-        results = {
-            row: Result(tokens[row]) if tokens[row] >= 0 else not_finite for row in self._rows
+    def __init__(self, logits: Tensor, by_row: dict[int, SampleInput], tokens: Tensor) -> None:
+        self._rows = list(by_row)
+        self._with_logprobs = {
+            row: each.request
+            for row, each in by_row.items()
+            if each.request.sampling.logprobs is not None and not each.failure
         }
-        if self._scored:
-            for row, score in zip(self._scored, self._scores.read(), strict=True):
-                results[row] = replace(results[row], scores=[score]) if score else not_finite
-        return results | self._failures
+        if requests := self._with_logprobs.values():
+            rows = stream.upload(np.array(list(self._with_logprobs)))
+            unadjusted = logits[rows]
+        _adjust(logits, by_row)
+        options = np.array([_kernel_options(*each) for each in by_row.items()], np.float64)
+        sample(logits, stream.upload(options), tokens)
+        self._tokens = stream.download(tokens[: len(logits)])
+        if requests:
+            alternatives = [each.sampling.logprobs or 0 for each in requests]
+            named = [list(each.ids_to_score) for each in requests]
+            self._logprobs = GpuLogprobs(unadjusted, tokens[rows], alternatives, named)
 
-    def _prepare(self, request: Request, row: int, vocab_size: int) -> bool:
-        """Returns whether to score the row. A bad index on the device would end every request."""
-        sampling = request.sampling
-        try:
-            edits = list(adjustments.adjustments_of(request))
-            if max([*request.ids_to_score, *(e.ids.max() for e in edits)], default=0) >= vocab_size:
-                raise IndexError("a token id is past the vocabulary")
-            if request.matcher:
-                self._masks[row] = request.matcher.allowed(request.tokens)
-        except GrammarError as error:
-            self._failures[row] = Result(failure=error.failure)
-        except Exception:
-            log.exception("could not draw a token for request %s", request.id)
-            self._failures[row] = Result(failure="error")
+    def read(self) -> list[Result]:
+        """Returns a result for each input. The stream must have reached a later mark."""
+        tokens = self._tokens.tolist()
+        results = {n: Result(tokens[n]) if tokens[n] >= 0 else NOT_FINITE for n in self._rows}
+        if self._with_logprobs:
+            for row, logprobs in zip(self._with_logprobs, self._logprobs.read(), strict=True):
+                token = tokens[row]
+                results[row] = Result(token, [logprobs]) if logprobs and token >= 0 else NOT_FINITE
+        return list(results.values())
+
+
+def _adjust(logits: Tensor, by_row: dict[int, SampleInput]) -> None:
+    """Applies every row's adjustments, with one scatter for each kind, and then the masks."""
+    by_kind = defaultdict(list)
+    for row, each in by_row.items():
+        for kind, row_ids, row_values in each.adjustments:
+            by_kind[kind].append((row_ids + row * logits.shape[1], row_values))
+    for kind in sorted(by_kind):
+        ids, values = (stream.upload(np.concatenate(x)) for x in zip(*by_kind[kind], strict=True))
+        old = logits.take(ids)
+        if kind == AdjustmentKind.REPETITION:
+            logits.put_(ids, torch.where(old < 0, old * values, old / values))
         else:
-            for edit in edits:
-                self._edits[edit.stage].append(edit._replace(ids=edit.ids + row * vocab_size))
-            return sampling.logprobs is not None
-        return False
-
-    def _adjust(self, logits: Tensor) -> None:
-        for stage, edits in sorted(self._edits.items()):
-            ids = stream.upload(np.concatenate([edit.ids for edit in edits]))
-            values = stream.upload(np.concatenate([edit.values for edit in edits]))
-            old = logits.take(ids)
-            if stage == AdjustmentKind.REPETITION:
-                logits.put_(ids, torch.where(old < 0, old * values, old / values))
-            else:
-                logits.put_(ids, old + values)
-        if self._masks:
-            rows = stream.upload(np.array(list(self._masks)))
-            masks = stream.upload(
-                np.stack([np.frombuffer(m, np.uint8) for m in self._masks.values()])
-            )
-            bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
-            logits.index_add_(0, rows, bits.flatten(1)[:, : logits.shape[1]].float().log_())
+            logits.put_(ids, old + values)
+    if masked := {n: np.frombuffer(x.mask, np.uint8) for n, x in by_row.items() if x.mask}:
+        rows = stream.upload(np.array(list(masked)))
+        masks = stream.upload(np.stack(list(masked.values())))
+        bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
+        logits.index_add_(0, rows, bits.flatten(1)[:, : logits.shape[1]].float().log_())
 
 
-def _numbers(sample_input: SampleInput) -> tuple[float, ...]:
-    request, row, drafts = sample_input
-    if not (temperature := temperature_of(sampling := request.sampling)):
+def _kernel_options(row: int, each: SampleInput) -> tuple[float, ...]:
+    if not each.temperature:
         return row, 0, 0, 0, 0, 0
-    uniform = uniform_of(request, drafts)
-    return row, temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform
+    params = each.request.sampling
+    return row, each.temperature, params.top_k, params.top_p, params.min_p, each.uniform

@@ -18,9 +18,9 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import Backend, DeviceClock
 from pipeline.engine_proc.backends.fake.script import Script, read_script
 from pipeline.engine_proc.backends.static.passes import Passes
-from pipeline.engine_proc.sampling.grammar import GrammarError
+from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.sampling.rng import MASK, scramble
-from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Result
+from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.messages.control import SetProfiling
 from pipeline.planning.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
 from pipeline.planning.model_info import ModelInfo
@@ -51,6 +51,7 @@ class FakeBackend(Backend):
         self._latest: dict[str, int] = {}  # the tokens that the previous step drew
         self._results: deque[list[Result]] = deque()
         self._ends: deque[float] = deque()
+        self._driver = SamplingDriver()
         self._clock = DeviceClock()
         self._passes = Passes(limits.buckets)
 
@@ -72,7 +73,9 @@ class FakeBackend(Backend):
             self._write(chunk)
 
     def sample(self, chunks: list[Chunk]) -> None:
-        results = [self._results_of(chunk) if chunk.samples else Result() for chunk in chunks]
+        inputs = self._driver.prepare(chunks)
+        sampled = list(map(self._sample, inputs))
+        results = self._driver.accept(chunks, inputs, sampled, self._sample, {})
         pairs = zip(chunks, results, strict=True)
         self._latest = {chunk.request.id: result.token or 0 for chunk, result in pairs}
         self._results.append(results)
@@ -91,26 +94,16 @@ class FakeBackend(Backend):
                 earlier = hashes[block] if position % size else scramble(0, position)
                 hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
 
-    def _results_of(self, chunk: Chunk) -> Result:
-        def sample(index: int) -> Result:
-            single = chunk.cut(chunk.start + index, chunk.start + index + 1)
-            if index:
-                self._write(single)
-            return self._result(single)
-
-        return chunk.check_drafts(sample) if chunk.drafts else self._result(chunk)
-
-    def _result(self, chunk: Chunk) -> Result:
-        request = chunk.request
-        if self._script and (fault := _scripted_fault(self._script, chunk)):
+    def _sample(self, sample: SampleInput) -> Result:
+        request, position = sample.request, sample.position
+        if sample.draft:  # the draft before this position has just been accepted
+            self._write(Chunk(request, position - 1, position, [request.tokens[-1]], True))
+        if self._script and (fault := _scripted_fault(self._script, request, position)):
             return fault
-        token = self._pick(chunk)
-        if not request.matcher:
+        token = self._pick(request, position)
+        if not sample.mask:
             return Result(token)
-        try:
-            allowed = int.from_bytes(request.matcher.allowed(request.tokens), "little")
-        except GrammarError as error:
-            return Result(failure=error.failure)
+        allowed = int.from_bytes(sample.mask, "little")
         # The pick, or else an end, or else the next token that the grammar allows.
         ends = [end for end in request.sampling.stop_token_ids if allowed >> end & 1]
         if ends and not allowed >> token & 1:
@@ -118,9 +111,9 @@ class FakeBackend(Backend):
         later = allowed >> token << token or allowed
         return Result((later & -later).bit_length() - 1)
 
-    def _pick(self, chunk: Chunk) -> int:
-        request, size = chunk.request, self.limits.block_size
-        sampling, index = request.sampling, chunk.end - request.prompt_length
+    def _pick(self, request: Request, position: int) -> int:
+        size = self.limits.block_size
+        sampling, index = request.sampling, position - request.prompt_length
         banned = sampling.stop_token_ids if index < sampling.min_tokens else ()
         reply = self._script.reply(request).tokens if self._script else ()
         if index < len(reply) and reply[index] not in banned:
@@ -128,8 +121,8 @@ class FakeBackend(Backend):
 
         context = 0
         for n, table in enumerate(request.block_tables):
-            first = self.limits.groups[n].first_block(chunk.end - 1, size)
-            blocks = table[first : (chunk.end - 1) // size + 1]
+            first = self.limits.groups[n].first_block(position - 1, size)
+            blocks = table[first : (position - 1) // size + 1]
             if len(blocks) < LONG_TABLE:
                 context += sum(map(self._hashes[n].__getitem__, blocks))
             else:  # the sum wraps around, as it does in `scramble`
@@ -141,9 +134,9 @@ class FakeBackend(Backend):
         return choices[pick % len(choices)]
 
 
-def _scripted_fault(script: Script, chunk: Chunk) -> Result | None:
-    tokens, then = script.reply(chunk.request)
-    if chunk.end - chunk.request.prompt_length != len(tokens) or then == "stop":
+def _scripted_fault(script: Script, request: Request, position: int) -> Result | None:
+    tokens, then = script.reply(request)
+    if position - request.prompt_length != len(tokens) or then == "stop":
         return None
     if then == "hang":
         threading.Event().wait()
