@@ -97,7 +97,9 @@ def least_seconds(workload: Workload, arch: Architecture, weight_bytes: int, rat
     def arithmetic(start: int, end: int) -> float:
         return (end - start) * (body / linear + attention * (start + end) / 2 / floats)
 
-    token_bytes = kv_value_bytes * arch.kv_values_per_token(None)
+    token_bytes = kv_value_bytes * sum(
+        x.kv_values_per_token(1) for x in arch.layers if not x.window and x.kv_source is None
+    )
     shared, width = workload.shared_tokens, workload.concurrency
     prompt = shared + workload.prompt_tokens
     seconds = arithmetic(0, shared) + workload.requests * arithmetic(shared, prompt)

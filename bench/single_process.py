@@ -32,7 +32,7 @@ from pipeline.messages.status import (
     ReplicaStatus,
     Status,
 )
-from pipeline.planning.memory import InUse, fit
+from pipeline.planning.memory import plan_memory
 from pipeline.storage import in_flight
 from pipeline.supervisor.listener import listen, url_of
 from pipeline.supervisor.models.placement import DeviceAllocator
@@ -50,9 +50,9 @@ STAGES: dict[Role, tuple[Callable[[ProcessArgs, Mailbox[Any]], None], Any]] = {
 def main(folder: str) -> None:
     config = resolve_models(parse_command(sys.argv[1:], {}).config)
     settings, model = find_model(config.models[0].settings)
-    cores = DeviceAllocator(config)
-    settings, _ = fit(config, settings, model.architecture, InUse(), gpus=cores.gpus)
-    os.environ.update(cores.assign(settings, [], [])[0].environment)
+    allocator = DeviceAllocator(config)
+    plan = plan_memory(config, settings, model.architecture, allocator.devices(settings))
+    os.environ.update(allocator.allocate(settings, [], [])[0].environment)
     listener = listen(settings.host, settings.port)
     frontend_args = FrontendArgs(config.models, 0, listener.fileno(), -1)
     peers: dict[Role, list[str]] = {role: [role] for role in STAGES}
@@ -61,7 +61,9 @@ def main(folder: str) -> None:
             frontend_args if role == "frontend" else model,
             machine.shared_memory(in_flight.SIZE),
         )
-        task = ProcessArgs(role, role, peers | {"rank": []}, folder, settings, subject, file)
+        task = ProcessArgs(
+            role, role, peers | {"rank": []}, folder, settings, subject, file, -1, plan
+        )
         threading.Thread(
             target=run, args=[task, Mailbox(folder, role, accepts)], daemon=True
         ).start()

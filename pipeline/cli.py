@@ -15,6 +15,7 @@ from pipeline.commands.flags import PROGRAM, parse_command
 from pipeline.commands.profile import profile
 from pipeline.config import Config
 from pipeline.errors import StageDiedError, StartupError
+from pipeline.platforms.registry import may_use_neuron
 from pipeline.supervisor.banner import banner
 from pipeline.supervisor.server import Server
 
@@ -48,7 +49,7 @@ def _run(arguments: Sequence[str]) -> int:
             return self_test(config.server)
         # Of several models, those for other devices have nothing to compile or plan.
         every = [each.settings for each in config.models]
-        models = [each for each in every if each.device in ("auto", "neuron")] or every
+        models = list(filter(may_use_neuron, every)) or every
         if command.name == "doctor":
             return doctor(models)
         folders = [locate_model(each.model_dir) for each in models]

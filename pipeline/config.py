@@ -1,8 +1,15 @@
 """The server's settings. Each is a flag, a PIPELINE_<FLAG> variable and a config file's key."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from msgspec import Meta, Struct
+
+from pipeline.checkpoint.quantization import WEIGHT_FORMATS, WeightFormat
+
+if TYPE_CHECKING:
+    Quantization = str
+else:
+    Quantization = Literal[tuple(WEIGHT_FORMATS)]
 
 Name = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
@@ -45,9 +52,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             "checkpoint's. On the CPU the last two are float32 unless this is bfloat16"
         ),
     ] = "auto"
-    quantization: Annotated[Literal["none", "int8"], about("quantize the weights as they load")] = (
-        "none"
-    )
+    quantization: Annotated[Quantization, about("quantize the weights as they load")] = "none"
     speculative: Annotated[
         Literal["none", "ngram"],
         about("speculative decoding by n-gram lookup in the prompt and output"),
@@ -117,12 +122,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return self.tensor_parallel_size or 1
 
     @property
-    def int8(self) -> bool:
-        return self.quantization == "int8"
-
-    @property
-    def bucketed(self) -> bool:
-        return self.static_shapes or self.device in ("neuron", "xla")
+    def weight_format(self) -> WeightFormat:
+        return WEIGHT_FORMATS[self.quantization]
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):

@@ -54,11 +54,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
     layer_embedding_size: int = 0
     logit_cap: float | None = None
 
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        """The distinct windows of the layers. None stands for full attention."""
-        return tuple(dict.fromkeys(layer.window for layer in self.layers))
-
     def splits_into(self, ranks: int) -> bool:
         """Heads and experts stay whole, and a KV head can be replicated. The rest is padded."""
         return (
@@ -67,20 +62,16 @@ class Architecture(Struct, frozen=True, kw_only=True):
             and (self.experts is None or self.experts.count % ranks == 0)
         )
 
-    def kv_values_per_token(self, window: int | None, ranks: int = 1) -> int:
-        """On each rank, in the layers with this window."""
-        return sum(
-            layer.kv_values_per_token(ranks)
-            for layer in self.layers
-            if layer.window == window and layer.kv_source is None
-        )
+    def kv_values_per_token(self, ranks: int = 1) -> int:
+        """Returns the numbers that one token adds to one rank's KV cache, over all layers."""
+        return sum(x.kv_values_per_token(ranks) for x in self.layers if x.kv_source is None)
 
     def parameters(self, ranks: int = 1) -> int:
         """On each rank, in the matrices, which is nearly all of them."""
         hidden, extra = self.hidden_size, self.layer_embedding_size
         table_width = hidden * (1 if self.tied_head else 2) + extra * len(self.layers)
         total = -(-self.vocab_size // ranks) * table_width
-        total += hidden * sum(self.kv_values_per_token(window, ranks) for window in self.windows)
+        total += hidden * self.kv_values_per_token(ranks)
         for layer in self.layers:
             rows = 2 * self.heads // ranks * layer.head_size + 3 * -(-layer.mlp_size // ranks)
             if self.experts and layer.has_experts:

@@ -5,14 +5,17 @@ from pathlib import Path
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
-from pipeline.planning.neuron import make_plan
-from pipeline.supervisor.models.resolve import for_neuron, place, require_sdk
+from pipeline.engine_proc.backends.neuron.job import NeuronPlan
+from pipeline.planning.memory import plan_alone
+from pipeline.planning.parallel import resolve_for_model
+from pipeline.platforms.registry import NEURON, resolve_for_neuron
 
 
 def compile_model(settings: Settings, folder: Path) -> None:
-    settings = for_neuron(settings)
-    require_sdk()
+    settings = resolve_for_neuron(settings)
+    NEURON.require_runtime()
     arch = read_architecture(folder, settings.rope_scaling)
-    settings = place(settings, arch, here=False)
-    model_file = ensure_artifact(settings, str(folder.absolute()), make_plan(settings, arch))
+    settings = resolve_for_model(settings, arch, here=False)
+    plan = NeuronPlan.of(settings, arch, plan_alone(settings, arch))
+    model_file = ensure_artifact(settings, str(folder.absolute()), plan)
     print(f"Compiled for --tensor-parallel-size {settings.ranks}: {model_file.parent}")

@@ -12,11 +12,12 @@ from pipeline.commands.flags import PROGRAM
 from pipeline.config import Settings, flag_for
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.planning import limits
-from pipeline.planning.neuron import RESERVED_BYTES, NeuronPlan, make_plan
+from pipeline.planning import sizer
+from pipeline.planning.memory import MemoryPlan, plan_alone
+from pipeline.planning.parallel import parallel_sizes, resolve_for_model
 from pipeline.platforms import neuron
-from pipeline.platforms.neuron import CORE_BYTES, INSTANCES, SDK_VERSIONS
-from pipeline.supervisor.models.resolve import for_neuron, place, workable_sizes
+from pipeline.platforms.neuron import CORE_BYTES, INSTANCES, RESERVED_BYTES, SDK_VERSIONS
+from pipeline.platforms.registry import resolve_for_neuron
 
 SYSTEM_BYTES = 2 * GIB  # of host memory, for the system and the server itself
 # The flags that a plan depends on, beside those that the advice always names.
@@ -40,7 +41,7 @@ def doctor(models: list[Settings]) -> int:
         if not ready:
             print(f"\nThis host cannot serve on Neuron. It needs the SDK. {neuron.INSTALL}")
         return int(not ready)
-    fits = [_report_fit(for_neuron(settings)) for settings in models]
+    fits = [_report_fit(resolve_for_neuron(settings)) for settings in models]
     return int(not all(fits))
 
 
@@ -62,8 +63,8 @@ def _report_fit(settings: Settings) -> bool:
         raise StartupError(f"name the machine with --instance-type: {', '.join(INSTANCES)}")
     folder = locate_model(settings.model_dir, "config")
     arch = read_architecture(folder, settings.rope_scaling)
-    chosen = place(settings, arch, here=False).ranks
-    limits.log.setLevel(logging.ERROR)  # the table shows a shortened context
+    chosen = resolve_for_model(settings, arch, here=False).ranks
+    sizer.log.setLevel(logging.ERROR)  # the table shows a shortened context
 
     print(
         f"\n{settings.model_dir}: {arch.parameters() / 1e9:.1f} billion parameters, on "
@@ -72,9 +73,9 @@ def _report_fit(settings: Settings) -> bool:
         "cores  weights GiB  KV cache GiB  context  full contexts cached"
     )
     plans = {}
-    for size in workable_sizes(settings, arch, here=False):
+    for size in parallel_sizes(settings, arch, here=False):
         try:
-            plan = plans[size] = make_plan(replace(settings, tensor_parallel_size=size), arch)
+            plan = plans[size] = plan_alone(replace(settings, tensor_parallel_size=size), arch)
         except StartupError as error:
             print(f"{size:>5}  no: {error}")
         else:
@@ -88,17 +89,18 @@ def _report_fit(settings: Settings) -> bool:
     if chosen not in plans:
         print(f"\nIt does not fit on {chosen} cores.")
         return False
-    _advise(settings, plans[chosen])
+    _advise(replace(settings, tensor_parallel_size=chosen), plans[chosen])
     return True
 
 
-def _advise(settings: Settings, plan: NeuronPlan) -> None:
+def _advise(settings: Settings, plan: MemoryPlan) -> None:
     if instance := INSTANCES.get(settings.instance_type or ""):
-        plan.check_host((instance.host_gib * GIB - SYSTEM_BYTES) // settings.data_parallel_size)
+        available = (instance.host_gib * GIB - SYSTEM_BYTES) // settings.data_parallel_size
+        neuron.check_host_memory(plan.weight_bytes * settings.ranks, plan.cache_bytes, available)
     flags = {
         "model_dir": settings.model_dir,
-        "device": "neuron",
-        "tensor_parallel_size": plan.ranks,
+        "device": settings.device,
+        "tensor_parallel_size": settings.ranks,
         "data_parallel_size": settings.data_parallel_size > 1 and settings.data_parallel_size,
         "max_model_len": plan.limits.max_model_len,
         "max_num_seqs": plan.limits.max_num_seqs,
@@ -110,5 +112,7 @@ def _advise(settings: Settings, plan: NeuronPlan) -> None:
             words += [flag_for(name), *map(str, values)]
     print(f"\nIn {plan.dtype}, with {len(plan.limits.buckets)} buckets to compile:\n")
     print(f"  {shlex.join(words)}")
-    if not neuron.is_reported(settings.instance_type, plan.ranks):
-        print(f"\nNo one has reported {plan.ranks} cores to work on inf2: try --self-test first.")
+    if not neuron.is_reported(settings.instance_type, settings.ranks):
+        print(
+            f"\nNo one has reported {settings.ranks} cores to work on inf2: try --self-test first."
+        )

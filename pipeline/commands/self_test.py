@@ -23,8 +23,7 @@ from pipeline.config import Config, Settings
 from pipeline.engine_proc.backends.self_test import CAUSE_FILE
 from pipeline.errors import StageDiedError, StartupError
 from pipeline.ipc.stage import die_with_parent
-from pipeline.platforms import neuron
-from pipeline.supervisor.models.resolve import choose_device
+from pipeline.platforms.registry import CPU, platform_of, resolve_device
 from pipeline.supervisor.server import Server
 
 # Longer than the window and than the prefill bucket, with a shared start for the prefix cache.
@@ -43,9 +42,8 @@ Differences = dict[str, list[float]]  # by case, how far each logprob is from th
 
 def self_test(settings: Settings) -> int:
     """Prints the report, and returns the exit status."""
-    settings = choose_device(settings)
-    several = settings.device == "neuron" and len(neuron.visible_cores()) > 1
-    ranks = settings.tensor_parallel_size or (2 if several else 1)
+    settings = resolve_device(settings)
+    ranks = settings.tensor_parallel_size or platform_of(settings).self_test_ranks()
     report_host()
     print(f"{'tested':<21}--device {settings.device} --tensor-parallel-size {ranks}", end=" ")
     print(f"--dtype {settings.dtype}", flush=True)
@@ -61,7 +59,7 @@ def self_test(settings: Settings) -> int:
 
 
 def main() -> int:
-    """For first_use.py, which sends the settings and reads the cause of a failure."""
+    """For backends/self_test.py, which sends the settings and reads the cause of a failure."""
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
     die_with_parent(leftovers=settings.model_dir)
     if settings.log_level == "info":  # its servers' lines would pass for the real one's
@@ -80,7 +78,7 @@ def _test(settings: Settings) -> tuple[Differences, str | None]:
         differences = _compare(*_tested_and_reference(settings))
     except (StartupError, StageDiedError, OSError) as error:
         return {}, str(error)
-    in_fp32 = settings.dtype in ("auto", "float32") and not settings.int8
+    in_fp32 = settings.dtype in ("auto", "float32") and not settings.weight_format.bits
     for case, each in differences.items():
         # In 16 bits a near-tie can pick another expert, so single tokens may differ by much.
         if not (max(each) < 1e-3 if in_fp32 else statistics.median(each) < 0.1):
@@ -107,7 +105,8 @@ def _tested_and_reference(settings: Settings) -> tuple[Settings, Settings]:
     tested = replace(
         common, device=settings.device, tensor_parallel_size=settings.ranks, skip_self_test=True
     )
-    if settings.device == "cuda":
+    platform = platform_of(settings)
+    if platform.static_shapes is False:
         tested = replace(tested, max_num_batched_tokens=CONTEXT)
     else:
         tested = replace(
@@ -117,9 +116,9 @@ def _tested_and_reference(settings: Settings) -> tuple[Settings, Settings]:
             batch_buckets=(1, 4),
             context_buckets=(CONTEXT,),
         )
-    if settings.device == "neuron":
+    if "artifact_dir" in platform.own_settings:
         tested = replace(tested, artifact_dir=settings.artifact_dir)
-    return tested, replace(common, device="cpu")
+    return tested, replace(common, device=CPU.name)
 
 
 def _compare(tested: Settings, reference: Settings) -> Differences:

@@ -1,8 +1,9 @@
 import gc
+from importlib import import_module
 from typing import Any
 
-from pipeline.engine_proc.backends import build_cache, create_backend
-from pipeline.engine_proc.backends.base import WorkerGroup
+from pipeline.engine_proc.backends import build_cache
+from pipeline.engine_proc.backends.base import Backend, WorkerGroup
 from pipeline.engine_proc.engine import Engine
 from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.ipc.stage import SUPERVISOR, ProcessArgs, run_child, serve
@@ -10,13 +11,15 @@ from pipeline.ipc.transport import Mailbox
 from pipeline.messages.control import Ready
 from pipeline.messages.inboxes import ToEngine
 from pipeline.messages.status import Capacity
+from pipeline.platforms.registry import platform_of
 
 
 def main(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     [detokenizer] = args.peers["detokenizer"]
     build_cache.fall_back_to(args.socket_folder)
     workers = WorkerGroup(args.rendezvous, args.peers["rank"], mailbox.send)
-    backend = create_backend(args.settings, args.model, workers)
+    module = import_module(platform_of(args.settings).backend)
+    backend: Backend = module.create_backend(args.settings, args.model, args.memory_plan, workers)
     matchers = GrammarMatchers(args.model)
     if args.model.has_logits:  # so that the first constraint need not wait for it
         matchers.preload()

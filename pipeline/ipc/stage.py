@@ -20,6 +20,7 @@ from pipeline.errors import StartupError
 from pipeline.ipc.transport import Incoming, Mailbox
 from pipeline.messages.base import Message, Role
 from pipeline.messages.control import Heartbeat, ProcessFailed, Ready, SetProfiling
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
 from pipeline.storage.in_flight import InFlightRecord
 from pipeline.telemetry.spans import recorder
@@ -53,6 +54,7 @@ class ProcessArgs(msgspec.Struct, frozen=True):
     subject: ModelInfo | FrontendArgs
     in_flight_file: int
     ranks_file: int = -1  # a descriptor that an engine and its ranks share
+    memory_plan: MemoryPlan | None = None  # for an engine and its ranks
 
     @property
     def model(self) -> ModelInfo:

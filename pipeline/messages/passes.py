@@ -19,13 +19,12 @@ class TableUpdate(Record, gc=False):
 
 
 class PassInputs(Message):
-    """A pass to run. Most fields are those of `Batch` in engine_proc/models/ops.py, flattened.
+    """A pass to run. Most fields are those of `Batch` in engine_proc/models/batch.py, flattened.
 
     Each rank keeps the block tables from one pass to the next, so it must run every pass, in order.
     """
 
-    token_ids: list[int]
-    positions: list[int]
+    per_token: dict[str, list[int]]
     output_rows: list[int]
     temperatures: list[float]
     slots: list[int]
@@ -33,3 +32,11 @@ class PassInputs(Message):
     table_rows: list[int] = []
     table_updates: list[TableUpdate] = []
     table_width: int = 0  # the blocks of the longest context, or of the bucket's
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.per_token["token_ids"]
+
+    @property
+    def positions(self) -> list[int]:
+        return self.per_token["positions"]

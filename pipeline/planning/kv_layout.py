@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from pipeline.checkpoint.architecture import Architecture
+from pipeline.planning.cache_spec import cache_spec
 
 
 class Place(NamedTuple):
@@ -26,7 +27,7 @@ class KVLayout:
         alike = defaultdict(list)
         for index, layer in enumerate(arch.layers):
             if layer.kv_source is None:
-                alike[layer.window, layer.kv_heads, layer.head_size].append(index)
+                alike[cache_spec(layer), layer.kv_heads, layer.head_size].append(index)
         self.tensors = math.gcd(*map(len, alike.values()))
         storing = [index for indices in alike.values() for index in indices]
         places = {index: Place(*divmod(n, self.tensors)) for n, index in enumerate(storing)}
@@ -40,5 +41,5 @@ class KVLayout:
         common = math.lcm(*widths)
         self.page_width = self.tensors * common  # a page has this times a block's size in numbers
         # For each group:
-        self.windows = [layer.window for layer in firsts]
+        self.specs = list(map(cache_spec, firsts))
         self.blocks_per_page = [common // width for width in widths]

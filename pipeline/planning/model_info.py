@@ -24,6 +24,7 @@ from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.messages.base import Role
 from pipeline.messages.requests import TokenRules
+from pipeline.platforms.registry import platform_of
 from pipeline.text.chat_format import GEMMA_RESULT, ChatFormat, detect_chat_format
 from pipeline.text.tokenizer_config import (
     read_chat_template,
@@ -123,7 +124,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> ModelInfo
         digests=digests,
         weight_files=tuple(weights),
         template_files=template_files,
-        has_logits=settings.device != "fake",
+        has_logits=platform_of(settings).has_logits,
         tool_template=tool_template,
     )
 

@@ -1,1 +1,1 @@
-"""What each kind of device offers, known without loading torch."""
+"""What each kind of device offers. Only this package and the back ends know a device by name."""

@@ -1,11 +1,16 @@
-"""The NVIDIA GPUs that this process may use, found without loading CUDA."""
+"""NVIDIA GPUs, found without loading CUDA."""
 
 import os
 import subprocess
+import sys
 from typing import NamedTuple
 
-from pipeline.errors import StartupError
+from pipeline.config import Config, Settings
+from pipeline.errors import NoRoomError, StartupError
+from pipeline.machine import GIB
+from pipeline.platforms.base import Devices, Placement, Platform
 
+USABLE_SHARE = 0.85  # of a GPU's memory. The rest is for CUDA, the graphs and a pass's scratch
 QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
 
 
@@ -15,7 +20,7 @@ class Gpu(NamedTuple):
 
 
 def visible_gpus() -> list[Gpu]:
-    """Raises if there is none."""
+    """Returns the GPUs that this process may use. Raises StartupError if there are none."""
     try:
         listed = subprocess.run(
             QUERY, capture_output=True, text=True, check=True, timeout=60
@@ -34,3 +39,61 @@ def visible_gpus() -> list[Gpu]:
     if not visible:
         raise StartupError(f"--device cuda: of {len(gpus)} GPUs, CUDA_VISIBLE_DEVICES names none")
     return list(dict.fromkeys(visible))
+
+
+def why_unusable() -> str | None:
+    """Returns why torch and Triton cannot use the visible GPUs, if they cannot."""
+    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-P", "-m", Cuda.backend]
+    check = subprocess.run(command, env=os.environ | path, stderr=subprocess.PIPE, errors="replace")
+    cause = check.stderr.strip().rpartition("\n")[2]
+    return (
+        (cause or f"the check ended with status {check.returncode}") if check.returncode else None
+    )
+
+
+class Gpus(Devices):
+    """Gives each rank a GPU to idself."""
+
+    def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
+        self._gpus = visible_gpus()  # once, since nvidia-smi can take a minute
+
+    def allocate(
+        self, settings: Settings, taken: list[Placement], leaving: list[Placement]
+    ) -> list[Placement]:
+        replicas, ranks, gpus = settings.data_parallel_size, settings.ranks, self._gpus
+        used = {number for each in taken + leaving for number in each.devices}
+        free = [number for number in range(len(gpus)) if number not in used]
+        if len(free) < replicas * ranks:
+            raise NoRoomError(
+                f"{replicas} x {ranks} GPUs are needed, and of the {len(gpus)} visible, "
+                f"{len(free)} are free",
+                "insufficient_cores",
+            )
+        return [
+            Placement(Cuda.name, ids, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n].uuid for n in ids)})
+            for ids in (free[first : first + ranks] for first in range(0, replicas * ranks, ranks))
+        ]
+
+    def cache_room(self, settings: Settings, weight_bytes: int) -> float:
+        usable = int(USABLE_SHARE * min(gpu.memory for gpu in self._gpus))
+        if weight_bytes + (cache_gb := settings.kv_cache_gb or 0) * GIB >= usable:
+            raise NoRoomError(
+                f"{weight_bytes / GIB:.2f} GiB of weights and {cache_gb:.2f} GiB of --kv-cache-gb "
+                f"for each rank do not fit in the {usable / GIB:.2f} GiB that a GPU has for them",
+                "insufficient_memory",
+            )
+        return usable - weight_bytes
+
+
+class Cuda(Platform):
+    name, backend, devices = "cuda", "pipeline.engine_proc.backends.cuda", Gpus
+    static_shapes = False
+    overlaps_steps = accumulates_in_fp32 = ranks_are_processes = True
+    driver_version_file = "/sys/module/nvidia/version"
+    max_num_seqs, draft_rows = 256, 64
+    ray_resource = "GPU"
+
+    def resolve(self, settings: Settings) -> Settings:
+        visible_gpus()
+        return settings

@@ -1,13 +1,22 @@
-"""What this host has of Neuron, found without loading the SDK or asking any service."""
+"""AWS Inferentia2 and Trainium1, found without loading the SDK or asking any service."""
 
+import logging
 import os
 import re
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.errors import StartupError
+from msgspec.structs import replace
+
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.config import Config, Settings
+from pipeline.errors import NoRoomError, StartupError
 from pipeline.machine import GIB
+from pipeline.platforms.base import Devices, Placement, Platform
+
+log = logging.getLogger(__name__)
 
 # SDK 2.31, the last for Inferentia2 and Trainium1. pyproject.toml's neuron extra pins the same.
 SDK_VERSIONS = {
@@ -27,6 +36,8 @@ NO_CORES = "no NeuronCore is visible; check the driver (aws-neuronx-dkms) and /d
 
 CORES_PER_CHIP = 2
 CORE_BYTES = 16 * GIB
+# An estimate for the compiled code, the graphs' scratch space and the DMA rings.
+RESERVED_BYTES = 4 * GIB
 
 
 class Instance(NamedTuple):
@@ -96,3 +107,101 @@ def group_sizes(instance_type: str | None, cores: int) -> list[int]:
 def is_reported(instance_type: str | None, size: int) -> bool:
     """On inf2 the runtime should take any even size, but only these are known to have run."""
     return (instance_type or "").startswith("trn1") or size in (1, 2, 8, 24)
+
+
+def check_host_memory(weight_bytes: int, cache_bytes: int, available: int) -> None:
+    """Raises unless the host holds every core's weights, and one cache, which the SDK zeroes."""
+    if (needed := weight_bytes + cache_bytes) > available:
+        raise StartupError(
+            f"loading takes {needed / GIB:.1f} GiB of host memory, for the weights "
+            f"and one core's KV cache, and {available / GIB:.1f} GiB is available"
+        )
+
+
+class NeuronCores(Devices):
+    """Gives each replica consecutive NeuronCores to itself."""
+
+    def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
+        self._alone = sum(each.settings.data_parallel_size for each in config.models) == 1
+
+    def allocate(
+        self, settings: Settings, taken: list[Placement], leaving: list[Placement]
+    ) -> list[Placement]:
+        if not (visible := visible_cores()):
+            raise StartupError(f"--device neuron: {NO_CORES}")
+        free = set(visible).difference(*(each.devices for each in taken + leaving))
+        replicas, ranks, placements = settings.data_parallel_size, settings.ranks, []
+        shortage = (
+            f"{replicas} x {ranks} consecutive NeuronCores are needed, and of the {len(visible)} "
+            f"visible, {len(free)} are free: {sorted(free)}"
+        )
+        for _ in range(replicas):
+            starts = [first for first in free if free.issuperset(range(first, first + ranks))]
+            if not starts:
+                raise NoRoomError(shortage, "insufficient_cores")
+            # Aligned if it can be, so that it takes whole chips that are neighbours.
+            first = min(starts, key=lambda first: (first % ranks > 0, first % 2, first))
+            free.difference_update(cores := range(first, first + ranks))
+            listed = f"{first}-{cores[-1]}" if ranks > 1 else f"{first}"
+            variable = {"NEURON_RT_VISIBLE_CORES": listed}
+            if self._alone and not os.environ.get("NEURON_RT_VISIBLE_CORES"):
+                # The runtime then finds free cores, so another server can share the host.
+                variable = {"NEURON_RT_NUM_CORES": str(ranks)}
+            placements.append(Placement(Neuron.name, cores, variable))
+        return placements
+
+    def cache_room(self, settings: Settings, weight_bytes: int) -> float:
+        usable, cache_gb = CORE_BYTES - RESERVED_BYTES, settings.kv_cache_gb or 0
+        if weight_bytes + cache_gb * GIB >= usable:
+            cache = f" and --kv-cache-gb {cache_gb:g}" if cache_gb else ""
+            raise StartupError(
+                f"with --tensor-parallel-size {settings.ranks}, {weight_bytes / GIB:.1f} GiB of "
+                f"weights{cache} do not fit in the {usable / GIB:.0f} GiB that a core has free"
+            )
+        return usable - weight_bytes
+
+
+class Neuron(Platform):
+    name, backend, devices = "neuron", "pipeline.engine_proc.backends.neuron.start", NeuronCores
+    own_settings = ("instance_type", "artifact_dir")
+    static_shapes = overlaps_steps = True
+    sizes_cache_alone = True  # so that `compile` plans what a server will
+    driver_version_file = "/sys/module/neuron/version"
+    ray_resource, devices_per_chip = "neuron_cores", CORES_PER_CHIP
+
+    def resolve(self, settings: Settings) -> Settings:
+        instance_type = settings.instance_type or this_instance_type()
+        if instance_type and instance_type not in INSTANCES:
+            supported = ", ".join(INSTANCES)
+            raise StartupError(f"{instance_type} is not supported; these are: {supported}")
+        return replace(settings, instance_type=instance_type)
+
+    def require_runtime(self) -> None:
+        installed = installed_versions()
+        if missing := [name for name, version in installed.items() if version is None]:
+            raise StartupError(f"the Neuron SDK lacks {', '.join(missing)}. {INSTALL}")
+        for name, version in installed.items():
+            if not is_expected(name, version):
+                expected = SDK_VERSIONS[name]
+                log.warning("%s is %s, and this server is written for %s", name, version, expected)
+
+    def parallel_sizes(self, settings: Settings, arch: Architecture, here: bool) -> Sequence[int]:
+        named = INSTANCES[settings.instance_type].cores if settings.instance_type else 0
+        visible, replicas = len(visible_cores()), settings.data_parallel_size
+        # With neither to go by, allow what the largest instance would.
+        cores = ((visible or named) if here else (named or visible)) or 32
+        if replicas > 1 and cores // replicas < settings.ranks:
+            raise NoRoomError(
+                f"{replicas} replicas of {settings.ranks} NeuronCores need "
+                f"{replicas * settings.ranks}, and there are {cores}",
+                "insufficient_cores",
+            )
+        return group_sizes(settings.instance_type, cores // replicas)
+
+    def default_ranks(self, settings: Settings, sizes: Sequence[int]) -> int:
+        if not (settings.instance_type or visible_cores()):
+            return 1
+        return max(size for size in sizes if is_reported(settings.instance_type, size))
+
+    def self_test_ranks(self) -> int:
+        return 2 if len(visible_cores()) > 1 else 1

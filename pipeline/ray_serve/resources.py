@@ -10,10 +10,11 @@ from pipeline.commands.flags import from_environment
 from pipeline.commands.variables import config_path
 from pipeline.config import Config, Settings
 from pipeline.errors import StartupError
-from pipeline.planning.limits import default_sequences
-from pipeline.platforms.neuron import CORES_PER_CHIP
+from pipeline.planning.sizer import max_num_seqs
+from pipeline.platforms.base import Platform
+from pipeline.platforms.registry import CPU, PLATFORMS, is_auto, platform_of
 
-RESOURCES = {"neuron": "neuron_cores", "cuda": "GPU"}
+ACCELERATORS = [each for each in PLATFORMS.values() if each.ray_resource and each is not CPU]
 # Ray's proxy has the port, and Ray drains a node.
 RAYS_OWN = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address", "client_timeout")
 
@@ -40,27 +41,29 @@ def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str])
 def deployment_options(config: Config) -> dict[str, Any]:
     """Defaults. A Serve config's `deployments` section overrides them."""
 
-    def needed(device: str, default_ranks: int) -> int:
+    def needed(platform: Platform) -> int:
         """For the models that are loaded at start, and for any one of the others by itself."""
         cores = {
-            index: (each.tensor_parallel_size or default_ranks) * each.data_parallel_size
+            index: (each.tensor_parallel_size or platform.devices_per_chip)
+            * each.data_parallel_size
             for index, each in enumerate(models)
-            if each.device.replace("auto", "cpu") == device
+            if platform_of(each) is platform
         }
         at_start = sum(count for n, count in cores.items() if config.models[n].load_at_start)
         return max([at_start, *cores.values()])
 
     models = [each.settings for each in config.models]
-    actor: dict[str, Any] = {"num_cpus": max(1, needed("cpu", 1))}
-    if gpus := needed("cuda", 1):
-        actor["num_gpus"] = gpus
-    if neuron_cores := needed("neuron", CORES_PER_CHIP):
-        actor["resources"] = {"neuron_cores": neuron_cores}
+    actor: dict[str, Any] = {"num_cpus": max(1, needed(CPU))}
+    resources = {each.ray_resource: count for each in ACCELERATORS if (count := needed(each))}
+    if "GPU" in resources:
+        actor["num_gpus"] = resources.pop("GPU")
+    if resources:
+        actor["resources"] = resources
     return {
         "name": "Pipeline",
         "ray_actor_options": actor,
         # Ray's default of 5 would leave batches empty. Beyond this, requests wait at its proxy.
-        "max_ongoing_requests": 2 * sum(map(_seats, models)),
+        "max_ongoing_requests": 2 * sum(max_num_seqs(x) * x.data_parallel_size for x in models),
         "graceful_shutdown_timeout_s": config.server.grace_seconds,
         "health_check_period_s": 2,
     }
@@ -68,13 +71,14 @@ def deployment_options(config: Config) -> dict[str, Any]:
 
 def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
     """Ray lists a replica's chips in the runtime's variable. With none, it must leave them all."""
-    offered, models = [device for device, name in RESOURCES.items() if granted.get(name)], []
+    offered, models = [each for each in ACCELERATORS if granted.get(each.ray_resource)], []
     for each in config.models:
-        device = each.settings.device
-        if device in RESOURCES and device not in offered:
-            raise StartupError(f"device is {device}, and the replica has no {RESOURCES[device]}")
-        if device == "auto":
-            each = replace(each, settings=replace(each.settings, device=[*offered, "cpu"][0]))
+        platform = platform_of(each.settings)
+        if platform in ACCELERATORS and platform not in offered:
+            lacking = platform.ray_resource
+            raise StartupError(f"device is {platform.name}, and the replica has no {lacking}")
+        if is_auto(each.settings):
+            each = replace(each, settings=replace(each.settings, device=[*offered, CPU][0].name))
         models.append(each)
     # The relay checks `Host`, since only it knows at which address the client came.
     return Config(replace(config.server, port=0, allowed_hosts=("*",)), tuple(models))
@@ -82,10 +86,6 @@ def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
 
 def _definite(settings: Settings) -> Settings:
     """Models that share a replica must each take just what was asked for them."""
-    device = "cpu" if settings.device == "auto" else settings.device
-    ranks = settings.tensor_parallel_size or (CORES_PER_CHIP if device == "neuron" else 1)
-    return replace(settings, device=device, tensor_parallel_size=ranks)
-
-
-def _seats(settings: Settings) -> int:
-    return (settings.max_num_seqs or default_sequences(settings)) * settings.data_parallel_size
+    platform = platform_of(settings)
+    ranks = settings.tensor_parallel_size or platform.devices_per_chip
+    return replace(settings, device=platform.name, tensor_parallel_size=ranks)

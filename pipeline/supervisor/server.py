@@ -62,7 +62,7 @@ class Server:
         """`cpu_limit` is the cores that a scheduler has granted it without enforcing that."""
         settings = resolve_access(config.server)
         self.config = resolve_models(Config(settings, config.models))
-        self._cores = DeviceAllocator(self.config, cpu_limit)
+        self._allocator = DeviceAllocator(self.config, cpu_limit)
         self._store = ResponseCache(int(settings.response_store_mb * 2**20))
         if settings.spot_address and not settings.spot_drain:
             raise StartupError("--spot-address needs --spot-drain")
@@ -87,7 +87,7 @@ class Server:
         self._counters_file = machine.shared_memory(shared_counters.SIZE)
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder.path, SUPERVISOR, ToSupervisor)
         self._process_manager = ProcessManager(self._mailbox, self._folder.path)
-        self._model_manager = ModelManager(self.config, self._process_manager, self._cores)
+        self._model_manager = ModelManager(self.config, self._process_manager, self._allocator)
         self._publisher = StatusPublisher(
             self._mailbox.send, self._process_manager, self._model_manager
         )

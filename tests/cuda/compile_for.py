@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pipeline.checkpoint.architecture import Experts
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from pipeline.engine_proc.backends.cuda.kernels.sample import sample
@@ -29,21 +30,25 @@ def only_compile(kernel, grid):
 
 def launch_all(dtype):
     ops, inputs = (
-        CudaOps(CPU, 128, dtype, Collectives(), False),
+        CudaOps(CPU, 128, dtype, Collectives(), UNQUANTIZED),
         GraphInputs(make_limits(max_num_batched_tokens=1024), CPU),
     )
-    int8 = CudaOps(CPU, 128, dtype, Collectives(), True)
+    int8 = CudaOps(CPU, 128, dtype, Collectives(), INT8)
     gate_up, down = torch.ones(2, 1408, 1024), torch.ones(2, 1024, 704)
     shape = Experts(count=2, active=2, size=704, normalize=True)
     bank = ExpertBank(
-        shape, range(2), ops.matrix(gate_up, gate="gelu"), ops.matrix(down), down[:, 0, 0]
+        shape,
+        range(2),
+        ops.linear_weight(gate_up, gate="gelu"),
+        ops.linear_weight(down),
+        down[:, 0, 0],
     )
     for rows in (1, 24, 64, 512, 1024):
         x, batch = torch.empty(rows, 1024, dtype=dtype), inputs.batch(rows)
         ops.norm(x, x, down[0, :, 0].contiguous(), 1e-6)
-        ops.linear(x, ops.matrix(gate_up[0], gate="silu"))
-        int8.linear(x, int8.matrix(gate_up[0], gate="silu"))
-        int8.linear(x, int8.matrix(gate_up[0]))
+        ops.linear(x, ops.linear_weight(gate_up[0], gate="silu"))
+        int8.linear(x, int8.linear_weight(gate_up[0], gate="silu"))
+        int8.linear(x, int8.linear_weight(gate_up[0]))
         ops.experts(x, x[:, :2].contiguous(), bank)
         for size in (64, 128, 256, 512):
             layout, qkv = CacheLayout(1, size, 0, 1024), x.new_empty(rows, 10 * size)

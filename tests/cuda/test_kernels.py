@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from pipeline.engine_proc.backends.inputs import make_batch, make_inputs
 from pipeline.engine_proc.backends.torch_ops import TorchOps
@@ -65,7 +66,10 @@ def test_the_light_operations(dtype, operation):
 def test_int8_matrices(dtype, gate, depth, width):
     rows = width * (2 if gate else 1)
     weight, bias = torch.randn(rows, depth) / depth**0.5, noise(dtype, rows) if depth % 2 else None
-    matrix, ops = TorchOps(int8=True).matrix(weight, bias, gate), cuda_ops(dtype, int8=True)
+    matrix, ops = (
+        TorchOps(format=INT8).linear_weight(weight, bias, gate),
+        cuda_ops(dtype, int8=True),
+    )
     for count in (1, 17, 131, 515):
         x = noise(dtype, count, depth)
         expected = TORCH.linear(x, matrix.cpu())
@@ -84,8 +88,8 @@ def test_int8_matrices(dtype, gate, depth, width):
 def test_experts(dtype, count, active, mine, normalize, int8):
     shape = Experts(count=count, active=active, size=19, normalize=normalize)
     gate_up, down = noise(dtype, len(mine), 38, 45) / 8, noise(dtype, len(mine), 45, 19) / 4
-    store, ops = TorchOps(dtype, int8=int8), cuda_ops(dtype)
-    matrices = store.matrix(gate_up, gate="gelu"), store.matrix(down)
+    store, ops = TorchOps(dtype, format=INT8 if int8 else UNQUANTIZED), cuda_ops(dtype)
+    matrices = store.linear_weight(gate_up, gate="gelu"), store.linear_weight(down)
     bank = ExpertBank(shape, mine, *matrices, torch.rand(len(mine)))
     for rows in (1, 12, 70):
         x, scores = noise(dtype, rows, 45), torch.rand(rows, count).argsort().float() / 4

@@ -84,6 +84,7 @@ def test_logits_are_the_same_bits_under_any_schedule(smollm, prompts, alone, opt
     assert bool(driver.engine.stats()["accepted_draft_tokens"]) == ("draft_rows" in options)
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
     exact = [score.logprob for name in prompts for score in scored(alone, name, prompts[name])]
     quantized = cpu_driver(smollm, format="int8")
@@ -95,6 +96,7 @@ def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
         assert torch.equal(crowded.logits(name), quantized.logits(name)), name
 
 
+@pytest.mark.slow
 def test_bfloat16_is_nearer_than_transformers_own_and_keeps_its_bits(smollm, prompts, hf_model):
     types = {"format": "paired bfloat16", "cache_dtype": "bfloat16"}
     driver, crowded = cpu_driver(smollm, **types), cpu_driver(smollm, threads=3, blocks=22, **types)
@@ -119,6 +121,7 @@ def test_a_cache_hit_at_a_block_edge_changes_nothing(prompts, alone, length):
     assert torch.equal(alone.logits(first), alone.logits(again))
 
 
+@pytest.mark.slow
 def test_a_long_context_equals_transformers(alone, hf_tokenizer, hf_model):
     prompt = hf_tokenizer.encode("".join(f"Night {n}: {STORY}" for n in range(60)))
     assert len(prompt) > 1400
@@ -129,6 +132,7 @@ def test_a_long_context_equals_transformers(alone, hf_tokenizer, hf_model):
 @pytest.mark.parametrize(
     "variant", [*supported_variants()[1:], None], ids=lambda each: each.name if each else "torch"
 )
+@pytest.mark.slow
 def test_the_other_kernels_and_the_fallback_equal_transformers(smollm, prompts, hf_model, variant):
     driver = together(cpu_driver(smollm, variant, blocks=22, max_num_batched_tokens=70), prompts)
     for name, prompt in prompts.items():

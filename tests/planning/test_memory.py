@@ -7,8 +7,8 @@ from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import NoRoomError
 from pipeline.machine import GIB
-from pipeline.planning.limits import plan_limits
-from pipeline.planning.memory import InUse, fit, least_use
+from pipeline.planning.memory import InUse, least_use, memory_use, plan_memory
+from pipeline.platforms.base import Devices
 from pipeline.supervisor.models.placement import DeviceAllocator
 
 WEIGHTS, CONTEXT = 0.2505, 0.3516  # GiB, for SmolLM2-135M and one request of 8,192 tokens
@@ -21,13 +21,11 @@ def sized(smollm):
     def run(used=(), models=1, available=20, **flags):
         settings = Settings(model_dir="m", **{"device": "cpu"} | flags)
         config = Config(settings, (ModelEntry(settings),) * models)
-        gpus = DeviceAllocator(config).gpus
+        devices = DeviceAllocator(config).devices(settings)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "available_memory", lambda: available * GIB)
-            settings, needed = fit(
-                config, settings, arch, InUse(*(n * GIB for n in used)), gpus=gpus
-            )
-        return settings, needed / GIB, arch
+            plan = plan_memory(config, settings, arch, devices, InUse(*(n * GIB for n in used)))
+        return plan, memory_use(settings, plan.weight_bytes + plan.cache_bytes).total / GIB, arch
 
     return run
 
@@ -45,7 +43,7 @@ def sized(smollm):
     ],
 )
 def test_the_default_cache(sized, case, cache):
-    assert sized(**case)[0].kv_cache_gb == pytest.approx(cache, rel=0.01)
+    assert sized(**case)[0].cache_bytes / GIB == pytest.approx(cache, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +66,16 @@ def test_only_models_on_the_host_reserve_its_memory(sized, monkeypatch):
     alone, _, arch = sized()
     monkeypatch.setattr(machine, "available_memory", lambda: 20 * GIB)
     config = Config.of_one_model(first := Settings(device="cpu"))
-    for device, cache in (("fake", alone.kv_cache_gb), ("cpu", 5 - 2 * WEIGHTS)):
-        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), arch)
-        settings, _ = fit(config, first, arch, InUse(), reserved)
-        assert settings.kv_cache_gb == pytest.approx(cache, rel=0.01)
+    for device, cache in (("fake", alone.cache_bytes / GIB), ("cpu", 5 - 2 * WEIGHTS)):
+        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), arch, Devices(config))
+        plan = plan_memory(config, first, arch, Devices(config), InUse(), reserved)
+        assert plan.cache_bytes / GIB == pytest.approx(cache, rel=0.01)
 
 
 def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
-    assert sized(device="cuda", available=0)[0].kv_cache_gb == pytest.approx(3.4 - WEIGHTS, 0.01)
+    assert sized(device="cuda", available=0)[0].cache_bytes / GIB == pytest.approx(
+        3.4 - WEIGHTS, 0.01
+    )
     with pytest.raises(NoRoomError, match=r"the 3\.40 GiB that a GPU has"):
         sized(device="cuda", kv_cache_gb=3.3)
 
@@ -84,9 +84,9 @@ def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
 def test_what_is_let_in_keeps_the_limit_and_can_start(sized, limit, full, replicas, length):
     flags = {"memory_limit_gb": limit, "data_parallel_size": replicas, "max_model_len": length}
     try:
-        settings, needed, arch = sized((full * limit, 0, 0), **flags)
+        plan, needed, _ = sized((full * limit, 0, 0), **flags)
     except NoRoomError:
         assert min(20, limit - full * limit) < replicas * (WEIGHTS + CONTEXT)
     else:
         assert full * limit + needed <= limit * 1.000001
-        assert plan_limits(settings, arch, kv_value_bytes=4).max_model_len >= (length or 2048)
+        assert plan.limits.max_model_len >= (length or 2048)

@@ -6,7 +6,7 @@ import pytest
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.platforms import neuron
-from pipeline.supervisor.models.resolve import choose_device
+from pipeline.platforms.registry import resolve_device
 from tests.support.server import ROOT
 
 
@@ -48,7 +48,7 @@ def test_the_instance_type_comes_from_the_firmware(root, product, found):
 @pytest.mark.parametrize(("chips", "device"), [(0, "cpu"), (1, "neuron")])
 def test_auto_takes_a_chip_if_there_is_one(monkeypatch, chips, device):
     monkeypatch.setattr(neuron, "chips", lambda: chips)
-    assert choose_device(Settings(model_dir="m")).device == device
+    assert resolve_device(Settings(model_dir="m")).device == device
 
 
 def test_the_extra_pins_the_versions_that_doctor_expects():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from pipeline.config import Config, ModelEntry, Settings
+from pipeline.platforms import cuda
 from pipeline.supervisor.models import resolve
 
 
@@ -26,13 +27,13 @@ def devices(*models):
     ],
 )
 def test_it_takes_the_gpus_if_there_are_enough(four_gpus, monkeypatch, models, chosen):
-    monkeypatch.setattr(resolve, "_cuda_obstacle", lambda: None)
+    monkeypatch.setattr(cuda, "why_unusable", lambda: None)
     assert devices(*models) == chosen
 
 
 def test_with_no_gpu_visible_it_starts_no_check(four_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.delattr(resolve, "_cuda_obstacle")
+    monkeypatch.delattr(cuda, "why_unusable")
     assert devices({}) == ["cpu"]
 
 

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from pipeline import machine
 from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import NoRoomError
-from pipeline.supervisor.models.placement import DeviceAllocator, divide
+from pipeline.platforms.cpu import divide
+from pipeline.supervisor.models.placement import DeviceAllocator
 
 
 def nodes_of(*sizes):
@@ -28,10 +29,13 @@ def place(monkeypatch):
             monkeypatch.setenv(name, variables.get(name, ""))
         monkeypatch.setattr(machine, "numa_nodes", lambda: nodes_of(*nodes))
         monkeypatch.setattr(machine, "usable_cores", lambda: min(quota, sum(nodes)))
-        cores, placements = DeviceAllocator(Config(models[0], tuple(map(ModelEntry, models)))), []
+        allocator, placements = (
+            DeviceAllocator(Config(models[0], tuple(map(ModelEntry, models)))),
+            [],
+        )
         for settings in models:
-            placements += cores.assign(settings, placements, [])
-        return cores, placements
+            placements += allocator.allocate(settings, placements, [])
+        return allocator, placements
 
     return run
 
@@ -82,19 +86,19 @@ def test_too_few_cores_are_shared_with_a_warning(place, caplog):
 
 
 def test_a_reload_takes_over_its_cpu_cores_and_a_newcomer_shares(place, caplog):
-    cores, placements = place(model("cpu"), model("cpu"))
-    assert cores.assign(model("cpu"), placements[:1], placements[1:]) == placements[1:]
+    allocator, placements = place(model("cpu"), model("cpu"))
+    assert allocator.allocate(model("cpu"), placements[:1], placements[1:]) == placements[1:]
     assert not caplog.text
-    cores.assign(model("cpu"), placements, [])
+    allocator.allocate(model("cpu"), placements, [])
     assert "3 replicas share 16" in caplog.text
 
 
 def test_neuron_cores_are_exclusive_and_aligned(place):
     name = "NEURON_RT_VISIBLE_CORES"
-    cores, placements = place(model("neuron", 3, 8), NEURON_RT_NUM_CORES="24")
+    allocator, placements = place(model("neuron", 3, 8), NEURON_RT_NUM_CORES="24")
     assert variable(placements, name) == ["0-7", "8-15", "16-23"]
     with pytest.raises(NoRoomError, match=r"3 x 8 .* of the 24 visible, 0 are free"):
-        cores.assign(model("neuron", 3, 8), [], placements)
+        allocator.allocate(model("neuron", 3, 8), [], placements)
     models = model("neuron"), model("neuron", 1, 8), model("neuron", 1, 2)
     assert variable(place(*models, **{name: "4-15"})[1], name) == ["4", "8-15", "6-7"]
     with pytest.raises(NoRoomError, match=r"2 are free: \[1, 3\]"):
@@ -116,7 +120,7 @@ def test_one_neuron_replica_lets_the_runtime_find_free_cores(place):
 
 
 def test_placing_a_model_runs_no_nvidia_smi(place, four_gpus, monkeypatch):
-    cores, placements = place(model("cuda"))
+    allocator, placements = place(model("cuda"))
     monkeypatch.setenv("PATH", "")
-    [placement] = cores.assign(model("cuda"), placements, [])
+    [placement] = allocator.allocate(model("cuda"), placements, [])
     assert placement.environment == {"CUDA_VISIBLE_DEVICES": "GPU-a1"}

@@ -15,9 +15,10 @@ from pipeline.ipc.transport import Mailbox
 from pipeline.messages.control import Heartbeat, Ready
 from pipeline.messages.inboxes import ToSupervisor
 from pipeline.messages.status import Capacity
+from pipeline.planning.memory import plan_alone
 from pipeline.planning.model_info import read_model
+from pipeline.platforms.base import Placement
 from pipeline.supervisor.models.instance import ModelInstance
-from pipeline.supervisor.models.placement import Placement
 from pipeline.supervisor.processes import child, restart_group
 from pipeline.supervisor.processes import manager as manager_module
 from pipeline.supervisor.processes.manager import ProcessManager
@@ -54,7 +55,12 @@ def ready(name, arithmetic):
 def start(process_manager, model, *arithmetics):
     """Returns a model with a replica for each arithmetic, whose processes have said Ready."""
     instance = ModelInstance(
-        1, SETTINGS, model, 0, [Placement()] * len(arithmetics), process_manager
+        1,
+        SETTINGS,
+        model,
+        plan_alone(SETTINGS, model.architecture),
+        [Placement()] * len(arithmetics),
+        process_manager,
     )
     process_manager.add(instance.groups)
     process_manager.poll(0)

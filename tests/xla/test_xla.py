@@ -8,6 +8,7 @@ import torch
 import torch_xla
 
 from pipeline.checkpoint.families import read_architecture
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
 from pipeline.engine_proc.backends.inputs import make_batch
 from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
@@ -66,7 +67,7 @@ def test_served_it_scores_as_transformers_with_no_recompilation_or_fallback(laun
 def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dtype, int8):
     arch = read_architecture(write_family(tmp_path, name))
     limits = limits_for(arch, 20, **static_limits(contexts=(64,)))
-    ops = FunctionalOps(dtype, int8=int8)
+    ops = FunctionalOps(dtype, format=INT8 if int8 else UNQUANTIZED)
     graph = StepGraph(ops, Weights(tmp_path), arch, limits).to(torch_xla.device())
     for bucket in limits.buckets:
         hlo, faults = lower(graph, *graph_inputs(make_batch([], limits, bucket)))

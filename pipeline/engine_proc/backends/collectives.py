@@ -29,8 +29,7 @@ class Gloo(Collectives):
 
     def __init__(self, rendezvous: str, rank: int, size: int) -> None:
         self.size = size
-        loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-        os.environ[f"{self.library.upper()}_SOCKET_IFNAME"] = loopback
+        os.environ[f"{self.library.upper()}_SOCKET_IFNAME"] = "lo"
         distributed.init_process_group(
             self.library,
             init_method=f"file://{rendezvous}",

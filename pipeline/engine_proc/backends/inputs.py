@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.models.batch import TOKEN_FIELDS, Batch, TokenField
 from pipeline.engine_proc.sampling.driver import temperature_of
 from pipeline.engine_proc.scheduling.request import Chunk
 from pipeline.messages.passes import PassInputs, TableUpdate
@@ -23,34 +23,27 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
     """
     size = limits.block_size
     width = -(-(bucket.context if bucket else max(chunk.end for chunk in chunks)) // size)
-    token_ids: list[int] = []
-    positions: list[int] = []
-    output_rows: list[int] = []
-    temperatures: list[float] = []
-    row_starts = [0]
-    for chunk in chunks:
-        token_ids += chunk.tokens
-        positions += range(chunk.start, chunk.end)
-        if bucket or (chunk.samples and len(chunk.tokens) == 1):
-            output_rows.append(len(token_ids) - 1)
-        else:
-            output_rows += [len(token_ids) + position - chunk.end for position in chunk.outputs]
-        if bucket:  # only a graph's summary needs the temperatures
-            temperatures.append(temperature_of(chunk.request.sampling) or 1.0)
-            padding = bucket.rows - len(chunk.tokens)
-            token_ids += [0] * padding
-            positions += [chunk.end - 1] * padding
-        row_starts.append(len(token_ids))
-    while bucket and len(output_rows) < bucket.sequences:
-        output_rows.append(len(token_ids))
-        token_ids += [0] * bucket.rows
-        positions += [0] * bucket.rows
-        row_starts.append(len(token_ids))
-    temperatures += [1.0] * (len(output_rows) - len(temperatures))
+    if bucket:
+        row_starts = list(range(0, (bucket.sequences + 1) * bucket.rows, bucket.rows))
+        output_rows = row_starts[:-1]
+        # Only a static graph's summary of the logits needs the temperatures.
+        temperatures = [1.0] * bucket.sequences
+        for index, chunk in enumerate(chunks):
+            output_rows[index] += len(chunk.tokens) - 1
+            temperatures[index] = temperature_of(chunk.request.sampling) or 1.0
+    else:
+        row_starts, output_rows = [0], []
+        for chunk in chunks:
+            row_starts.append(end := row_starts[-1] + len(chunk.tokens))
+            if chunk.samples and len(chunk.tokens) == 1:
+                output_rows.append(end - 1)
+            else:
+                output_rows += [end + position - chunk.end for position in chunk.outputs]
+        temperatures = [1.0] * len(output_rows)
 
     slots: list[int] = []
     for index, spare in enumerate(limits.spare_blocks):
-        its_slots = [spare * size] * len(token_ids)
+        its_slots = [spare * size] * row_starts[-1]
         for chunk, first_row in zip(chunks, row_starts, strict=False):
             table, start = chunk.request.block_tables[index], chunk.start
             if chunk.end - start == 1:
@@ -61,8 +54,19 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
         slots += its_slots
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_rows += [limits.max_num_seqs] * (len(row_starts) - 1 - len(chunks))
-    by_row = (token_ids, positions, output_rows, temperatures, slots)
+    per_token = {name: _values(field, chunks, bucket) for name, field in TOKEN_FIELDS.items()}
+    by_row = (per_token, output_rows, temperatures, slots)
     return PassInputs(*by_row, row_starts, table_rows, _take_updates(chunks, limits), width)
+
+
+def _values(field: TokenField, chunks: list[Chunk], bucket: Bucket | None) -> list[int]:
+    """Returns the field's value for each row of the pass, padding included."""
+    values: list[int] = []
+    for chunk in chunks:
+        values += field.values(chunk)
+        if bucket:
+            values += [values[-1] if field.pads_with_last else 0] * (-len(values) % bucket.rows)
+    return values + [0] * (bucket.sequences * bucket.rows - len(values)) if bucket else values
 
 
 def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
@@ -110,15 +114,14 @@ class DeviceTables:
             np.minimum(columns, self.blocks.shape[2] - 1),
         ]
 
-        def tensor(values: list[int] | list[float], *shape: int, kind: str = "i") -> torch.Tensor:
-            return torch.from_numpy(np.array(values, kind).reshape(*shape, -1))
+        def tensor(values: list[int] | list[float], kind: str = "i") -> torch.Tensor:
+            return torch.from_numpy(np.array(values, kind))
 
         return Batch(
-            tensor(inputs.token_ids),
-            tensor(inputs.positions),
+            {name: tensor(values) for name, values in inputs.per_token.items()},
             tensor(inputs.output_rows),
             tensor(inputs.temperatures, kind="f"),
-            tensor(inputs.slots, len(groups)),
+            tensor(inputs.slots).view(len(groups), -1),
             torch.from_numpy(tables),
             torch.from_numpy(firsts * size),
         )
@@ -133,8 +136,10 @@ def check_inputs(inputs: PassInputs, limits: Limits, vocab_size: int) -> None:
     blocks = np.array(limits.spare_blocks)[:, None] + 1
     updates = ((np.frombuffer(x.blocks, "i"), blocks[x.group]) for x in inputs.table_updates)
     checks: list[tuple[str, ArrayLike, ArrayLike]] = [
-        ("token_ids", inputs.token_ids, [vocab_size]),
-        ("positions", inputs.positions, [limits.max_model_len]),
+        *(
+            (name, inputs.per_token[name], [x.end(limits, vocab_size)])
+            for name, x in TOKEN_FIELDS.items()
+        ),
         ("output_rows", inputs.output_rows, [tokens]),
         ("slots", inputs.slots, blocks * limits.block_size),
         *(("block_tables", *each) for each in updates),

@@ -15,13 +15,13 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache
 from pipeline.errors import StartupError
 from pipeline.ipc.stage import spawn
+from pipeline.platforms.registry import platform_of
 
 log = logging.getLogger(__name__)
 
 SELF_TEST_MODULE = "pipeline.commands.self_test"
 FOLDER = "self-tests"  # in the cache folder
 CAUSE_FILE = "cause.txt"  # in the test's scratch folder, if it fails
-DRIVER_VERSIONS = {"cuda": "/sys/module/nvidia/version", "neuron": "/sys/module/neuron/version"}
 
 
 def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
@@ -29,7 +29,7 @@ def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
 
     Call it before this process takes the device, since the test needs the same GPUs or cores.
     """
-    tested = f"neuron-pipeline={VERSION}, driver={_driver_version(settings.device)}, {arithmetic}"
+    tested = f"neuron-pipeline={VERSION}, driver={_driver_version(settings)}, {arithmetic}"
     name = hashlib.sha256(tested.encode()).hexdigest()[:16]
     if settings.skip_self_test or build_cache.find(f"{FOLDER}/{name}"):
         return
@@ -48,9 +48,9 @@ def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
         log.info("the self-test passed, which is recorded in %s", record)
 
 
-def _driver_version(device: str) -> str:
+def _driver_version(settings: Settings) -> str:
     """Some sandboxes, and WSL, do not show it."""
-    path = Path(DRIVER_VERSIONS[device])
+    path = Path(platform_of(settings).driver_version_file)
     return path.read_text().strip() if os.path.exists(path) else "unknown"
 
 

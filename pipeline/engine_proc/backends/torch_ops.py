@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.checkpoint.architecture import Activation
+from pipeline.checkpoint.quantization import UNQUANTIZED, WeightFormat
 from pipeline.engine_proc.backends.collectives import Collectives
-from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.linear import LinearWeight, quantize
+from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank, Ops
 from pipeline.planning.limits import BLOCK_SIZE
 
 
@@ -26,12 +29,6 @@ def count_up(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 weights, and an fp32 scale for each of their rows."""
-    scales = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
-    return (weight / scales[..., None]).round_().to(torch.int8), scales
-
-
 class TorchOps(Ops):
     """Matrices, activations and the cache have one type. Norms, RoPE and softmax run in fp32."""
 
@@ -39,26 +36,26 @@ class TorchOps(Ops):
         self,
         dtype: torch.dtype = torch.float32,
         ranks: Collectives | None = None,
-        int8: bool = False,
+        format: WeightFormat = UNQUANTIZED,
     ) -> None:
-        """With `int8` the matrices are stored so, and are cast where they are used."""
+        """Quantized weights stay so in memory, and are cast where they are used."""
         self.dtype = dtype
         self.ranks = ranks or Collectives()
-        self._int8 = int8
+        self._format = format
 
-    def matrix(
+    def linear_weight(
         self,
         weight: Tensor,
         bias: Tensor | None = None,
         gate: Activation | None = None,
         exact: bool = False,
-    ) -> Matrix:
+    ) -> LinearWeight:
         bias, rows = None if bias is None else bias.to(self.dtype), weight.shape[-2]
-        if self._int8 and not exact:
-            weight, scales = quantize(weight.contiguous())
-            return Matrix(weight, bias, rows, gate, scales)
+        if self._format.bits and not exact:
+            weight, scales = quantize(weight.contiguous(), self._format)
+            return LinearWeight(weight, bias, rows, gate, self._format, scales)
         weight = weight.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-        return Matrix(weight, bias, rows, gate)
+        return LinearWeight(weight, bias, rows, gate)
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
         """A token takes whole rows in any layer, so no graph reshapes them, which could copy."""
@@ -73,16 +70,16 @@ class TorchOps(Ops):
         values, indices = torch.topk(x, k, dim=1)
         return values, indices.to(torch.int32)
 
-    def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
+    def embed(self, table: LinearWeight, first_id: Tensor, batch: Batch) -> Tensor:
         rows, here = _within(batch.token_ids - first_id, table.width)
-        found = table.weight.index_select(0, rows)
+        found = table.data.index_select(0, rows)
         if table.scales is not None:
             found = (found.float() * table.scales.index_select(0, rows)[:, None]).to(self.dtype)
         return masked(here[:, None], found)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.scales is None:
-            return self._gated(functional.linear(x, matrix.weight, matrix.bias), matrix)
+            return self._gated(functional.linear(x, matrix.data, matrix.bias), matrix)
         product = self._product(x, matrix)
         return self._gated(product if matrix.bias is None else product + matrix.bias, matrix)
 
@@ -168,7 +165,7 @@ class TorchOps(Ops):
         # Every expert runs on every token, so none is ever dropped for want of capacity.
         picks = chosen[:, :, None] == count_up(count, chosen)
         shares = masked(picks, shares[:, :, None].expand(picks.shape)).sum(1) * bank.scales
-        inner = functional.linear(x, bank.gate_up.weight.flatten(0, 1).to(self.dtype))
+        inner = functional.linear(x, bank.gate_up.data.flatten(0, 1).to(self.dtype))
         inner = _scaled(inner.view(len(x), count, -1), bank.gate_up.scales)
         outputs = self._product(self._gated(inner, bank.gate_up).transpose(0, 1), bank.down)
         return (outputs * shares.T[:, :, None]).sum(0).to(self.dtype)
@@ -195,18 +192,18 @@ class TorchOps(Ops):
             return parts
         return self.ranks.all_reduce(torch.stack(parts).float()).to(self.dtype).unbind()
 
-    def _product(self, x: Tensor, matrix: Matrix, chosen: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, matrix: LinearWeight, chosen: Tensor | None = None) -> Tensor:
         """With one matrix, or with each of a stack, or with the `chosen` of a stack."""
 
         def picked(stack: Tensor) -> Tensor:
             return stack if chosen is None else stack.index_select(0, chosen)
 
-        product = x @ picked(matrix.weight).to(self.dtype).mT
+        product = x @ picked(matrix.data).to(self.dtype).mT
         return _scaled(
             product, None if matrix.scales is None else picked(matrix.scales)[..., None, :]
         )
 
-    def _gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _gated(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.gate is None:
             return x
         gate, up = x.chunk(2, dim=-1)

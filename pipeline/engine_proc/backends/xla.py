@@ -8,6 +8,7 @@ import torch
 
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
+from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs, join_ranks
@@ -16,20 +17,20 @@ from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.errors import StartupError
 from pipeline.messages.passes import PassInputs
-from pipeline.planning.limits import compute_dtype, plan_limits
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
 class XlaBackend(HostBackend):
-    def __init__(self, settings: Settings, model: ModelInfo, xla: Any) -> None:
+    def __init__(self, settings: Settings, model: ModelInfo, plan: MemoryPlan, xla: Any) -> None:
         arch, self._xla = model.architecture, xla
-        dtype = getattr(torch, compute_dtype(settings, arch))
-        limits = plan_limits(settings, arch, kv_value_bytes=dtype.itemsize)
+        dtype = getattr(torch, plan.dtype)
+        limits = plan.limits
         super().__init__(limits, arch.vocab_size, self._run_graph)
         graph = StepGraph(
-            FunctionalOps(dtype, int8=settings.int8),
+            FunctionalOps(dtype, format=settings.weight_format),
             Weights(model.folder, settings.dtype),
             arch,
             limits,
@@ -57,7 +58,9 @@ class XlaBackend(HostBackend):
         return Logits(lambda: join_ranks([logits.cpu()], self._vocab_size), summary.cpu().numpy())
 
 
-def create_xla_backend(settings: Settings, model: ModelInfo) -> XlaBackend:
+def create_backend(
+    settings: Settings, model: ModelInfo, plan: MemoryPlan, workers: WorkerGroup
+) -> XlaBackend:
     os.environ.setdefault("PJRT_DEVICE", "CPU")
     try:
         import torch_xla
@@ -66,12 +69,12 @@ def create_xla_backend(settings: Settings, model: ModelInfo) -> XlaBackend:
         raise StartupError(
             f"--device xla needs torch 2.9 and torch-xla 2.9: pip install '.[xla]' ({error})"
         ) from None
-    backend = XlaBackend(settings, model, torch_xla)
+    backend = XlaBackend(settings, model, plan, torch_xla)
     backend.arithmetic = describe_arithmetic(
         settings,
         GRAPH_SOURCES,
         runtime=os.environ["PJRT_DEVICE"],
-        dtype=compute_dtype(settings, model.architecture),
+        dtype=plan.dtype,
         torch_xla=torch_xla.__version__,
         flags=os.environ.get("XLA_FLAGS", ""),
     )

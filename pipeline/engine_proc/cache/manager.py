@@ -3,6 +3,7 @@
 A group that has n blocks to a page numbers those of page p from p * n.
 """
 
+import sys
 from array import array
 from collections.abc import Collection, Sequence
 
@@ -21,7 +22,8 @@ class KVCacheManager:
     def __init__(self, limits: Limits, hashes: BlockHasher) -> None:
         self._block_size = limits.block_size
         self._groups = limits.groups
-        self._windows = {group.window for group in limits.groups if group.window}
+        # The kinds of cache that let go of early blocks, of which a model has few.
+        self._sliding = {x.spec for x in limits.groups if x.spec.first_position(sys.maxsize)}
         self._hashes = hashes
         self.pool = BlockPool(limits.pages, len(limits.groups))
 
@@ -100,7 +102,10 @@ class KVCacheManager:
                 key = self._hashes.at(request, index)
                 for group, table in zip(self._groups, tables, strict=True):
                     self.pool.publish(table[index] // group.blocks_per_page, table[index], key)
-        if self._windows and any((end + 1 - each) % size < end - start for each in self._windows):
+        if self._sliding and any(
+            spec.first_position(start) // size != spec.first_position(end) // size
+            for spec in self._sliding
+        ):
             for group, table in zip(self._groups, tables, strict=True):
                 for index in range(group.first_block(start, size), group.first_block(end, size)):
                     self.pool.release(table[index] // group.blocks_per_page)

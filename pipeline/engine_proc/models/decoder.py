@@ -2,45 +2,78 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.tensors import HEAD
+from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.layers import Attention, Embedding, LayerBuilder, Norm
-from pipeline.engine_proc.models.ops import Batch, CacheLayout, Ops, parameter
+from pipeline.engine_proc.models.linear import parameter
+from pipeline.engine_proc.models.ops import CacheLayout, Ops
 from pipeline.engine_proc.models.rope import rope_angles
 from pipeline.engine_proc.models.weights import Weights
 
 
+class Hidden(NamedTuple):
+    """What one layer passes to the next."""
+
+    x: Tensor
+    residual: Tensor | None = None  # still to be added to x, which the next norm does
+    embedded: Tensor | None = None  # the first layer's input, for families whose layers read it
+
+
+class LMHead(nn.Module):
+    """Turns hidden states into this rank's part of the logits."""
+
+    def __init__(self, builder: LayerBuilder, embedding: Embedding) -> None:
+        super().__init__()
+        self.ops, weights, arch = builder
+        self.cap = arch.logit_cap
+        self._embedding = [embedding]  # in a list, so that its table is not registered again
+        self.weight = None
+        if not arch.tied_head:
+            shape, rows = [arch.vocab_size, arch.hidden_size], weights.part(arch.vocab_size)
+            self.weight = self.ops.linear_weight(weights.matrix(HEAD, shape, rows))
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.ops.linear(
+            x, self._embedding[0].table if self.weight is None else self.weight
+        )
+        return self.ops.soft_cap(logits, self.cap) if self.cap else logits
+
+
 class Decoder(nn.Module):
-    """No parameter is registered twice: Neuron finds each one by its name."""
+    """A decoder-only model in three parts: `embed`, `run_layers` and `head`.
+
+    A family supplies the class of its layers. No parameter is registered twice, since Neuron finds
+    each by its name.
+    """
+
+    # Made with a LayerBuilder and an index. A layer maps (hidden, angles, cache, batch) to the
+    # new hidden and cache.
+    layer_class: type[nn.Module]
 
     def __init__(self, ops: Ops, weights: Weights, arch: Architecture, length: int) -> None:
         super().__init__()
         self.ops, self.arch = ops, arch
-        builder, prefix = LayerBuilder(ops, weights, arch), arch.prefix
-        self.layers = nn.ModuleList(self.make_layer(builder, n) for n in range(len(arch.layers)))
-        self.norm = Norm(builder, f"{prefix}.norm")
+        builder = LayerBuilder(ops, weights, arch)
+        self.layers = nn.ModuleList(self.layer_class(builder, n) for n in range(len(arch.layers)))
+        self.norm = Norm(builder, f"{arch.prefix}.norm")
 
-        table, self.head = f"{prefix}.embed_tokens.weight", None
+        table = f"{arch.prefix}.embed_tokens.weight"
         if arch.tied_head:  # the one matrix is stored under either name, or under both
             table = HEAD if HEAD in weights and table not in weights else table
             weights.skip(HEAD)
         self.embedding = Embedding(builder, table, arch.hidden_size)
-        if not arch.tied_head:
-            sizes, mine = [arch.vocab_size, arch.hidden_size], weights.part(arch.vocab_size)
-            self.head = ops.matrix(weights.matrix(HEAD, sizes, mine))
+        self.head = LMHead(builder, self.embedding)
 
         ropes = [(layer.rope, layer.head_size) for layer in arch.layers]
         distinct = list(dict.fromkeys(ropes))
         self.angles = nn.ParameterList(parameter(rope_angles(*each, length)) for each in distinct)
         self._attentions = [each for each in self.modules() if isinstance(each, Attention)]
-        # For each layer, which table of angles and which cache it uses.
-        self.wiring = [
-            (distinct.index(rope), attention.cache_index)
-            for rope, attention in zip(ropes, self._attentions, strict=True)
-        ]
+        self._rope_indices = list(map(distinct.index, ropes))
 
     @property
     def cache_layouts(self) -> list[list[CacheLayout]]:
@@ -54,16 +87,18 @@ class Decoder(nn.Module):
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Returns this rank's logits for the output rows, and the caches with the tokens added."""
         updated = list(caches)
-        x = self.ops.output_rows(self.hidden_states(batch, updated), batch)
-        return self.logits(x), updated
+        x = self.run_layers(self.embed(batch), batch, updated)
+        return self.head(self.ops.output_rows(x, batch)), updated
 
-    def logits(self, x: Tensor) -> Tensor:
-        logits = self.ops.linear(x, self.embedding.table if self.head is None else self.head)
-        return self.ops.soft_cap(logits, cap) if (cap := self.arch.logit_cap) else logits
+    def embed(self, batch: Batch) -> Hidden:
+        return Hidden(self.embedding(batch))
 
-    def make_layer(self, builder: LayerBuilder, index: int) -> nn.Module:
-        raise NotImplementedError
-
-    def hidden_states(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        """From the embedding to the last norm. Replaces the entries of `caches`."""
-        raise NotImplementedError
+    def run_layers(self, hidden: Hidden, batch: Batch, caches: list[Tensor]) -> Tensor:
+        """Returns the hidden states after the last norm. Replaces the entries of `caches`."""
+        for index, layer in enumerate(self.layers):
+            angles, cache = (
+                self.angles[self._rope_indices[index]],
+                self._attentions[index].cache_index,
+            )
+            hidden, caches[cache] = layer(hidden, angles, caches[cache], batch)
+        return self.norm.of_sum(hidden.x, hidden.residual)[0]

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.engine_proc.models.decoder import Decoder
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.decoder import Decoder, Hidden
 from pipeline.engine_proc.models.layers import (
     Attention,
     Embedding,
@@ -13,7 +14,8 @@ from pipeline.engine_proc.models.layers import (
     MixtureOfExperts,
     Norm,
 )
-from pipeline.engine_proc.models.ops import Batch, Ops, parameter
+from pipeline.engine_proc.models.linear import parameter
+from pipeline.engine_proc.models.ops import Ops
 from pipeline.engine_proc.models.weights import Weights
 
 
@@ -54,7 +56,7 @@ class LayerEmbedding(nn.Module):
         self.embedding = Embedding(builder, f"{prefix}.embed_tokens_per_layer.weight", packed, mine)
         self.embedding_scale, self.mix_scale = _factor(size**0.5), _factor(2**-0.5)
         projection = f"{prefix}.per_layer_model_projection.weight"
-        self.projection = self.ops.matrix(weights.matrix(projection, [packed, hidden], mine))
+        self.projection = self.ops.linear_weight(weights.matrix(projection, [packed, hidden], mine))
         self.weight = parameter(weights.vector(f"{prefix}.per_layer_projection_norm.weight", size))
         # The projection is divided by the root of `hidden`, which a norm sees only in its epsilon.
         self.epsilon = arch.norm_epsilon * hidden
@@ -72,7 +74,7 @@ class LayerEmbedding(nn.Module):
         return ops.add(x, self.norm(ops.linear(gated, self.out)))
 
 
-class Layer(nn.Module):
+class Gemma4Layer(nn.Module):
     def __init__(self, builder: LayerBuilder, index: int) -> None:
         super().__init__()
         self.ops, weights, arch = builder
@@ -88,29 +90,26 @@ class Layer(nn.Module):
         self.scalar = parameter(weights.vector(f"{name}.layer_scalar", 1))
 
     def forward(
-        self, x: Tensor, embedded: Tensor, angles: Tensor, cache: Tensor, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        ops = self.ops
+        self, hidden: Hidden, angles: Tensor, cache: Tensor, batch: Batch
+    ) -> tuple[Hidden, Tensor]:
+        ops, x = self.ops, hidden.x
         attended, cache = self.attention(self.before_attention(x), angles, cache, batch)
         normed, x = self.before_mlp.of_sum(self.after_attention(*ops.all_reduce(attended)), x)
         dense = self.mlp(normed)
         fed = ops.all_reduce(dense)[0] if self.experts is None else self.experts(x, dense)
         x = ops.add(x, self.after_mlp(fed))
         if self.embedding is not None:
-            x = self.embedding(x, embedded, batch)
-        return ops.scale(x, self.scalar), cache
+            x = self.embedding(x, hidden.embedded, batch)
+        return hidden._replace(x=ops.scale(x, self.scalar)), cache
 
 
 class Gemma4(Decoder):
+    layer_class = Gemma4Layer
+
     def __init__(self, ops: Ops, weights: Weights, arch: Architecture, length: int) -> None:
         super().__init__(ops, weights, arch, length)
         self.embedding_scale = _factor(arch.hidden_size**0.5)
 
-    def make_layer(self, builder: LayerBuilder, index: int) -> nn.Module:
-        return Layer(builder, index)
-
-    def hidden_states(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        x = embedded = self.ops.scale(self.embedding(batch), self.embedding_scale)
-        for layer, (rope, cache) in zip(self.layers, self.wiring, strict=True):
-            x, caches[cache] = layer(x, embedded, self.angles[rope], caches[cache], batch)
-        return self.norm.forward(x)
+    def embed(self, batch: Batch) -> Hidden:
+        x = self.ops.scale(self.embedding(batch), self.embedding_scale)
+        return Hidden(x, embedded=x)

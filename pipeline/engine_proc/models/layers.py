@@ -9,15 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Activation, Architecture
-from pipeline.engine_proc.models.ops import (
-    Batch,
-    CacheLayout,
-    ExpertBank,
-    Matrix,
-    Ops,
-    offset,
-    parameter,
-)
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.linear import LinearWeight, parameter
+from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank, Ops, offset
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.planning.kv_layout import KVLayout
 
@@ -29,26 +23,28 @@ class LayerBuilder(NamedTuple):
     weights: Weights
     arch: Architecture
 
-    def whole(self, name: str, rows: int, columns: int) -> Matrix:
+    def whole(self, name: str, rows: int, columns: int) -> LinearWeight:
         """A small matrix that every rank holds. In a router, a small error changes the expert."""
-        return self.ops.matrix(self.weights.matrix(f"{name}.weight", [rows, columns]), exact=True)
+        return self.ops.linear_weight(
+            self.weights.matrix(f"{name}.weight", [rows, columns]), exact=True
+        )
 
     def column_parallel(
         self, projections: list[tuple[str, int, range]], bias: bool, gate: Activation | None = None
-    ) -> Matrix:
+    ) -> LinearWeight:
         """Joins slices of projections from the hidden state, each a name, a width and a part."""
         hidden, weights = self.arch.hidden_size, self.weights
         rows = [
             weights.matrix(f"{name}.weight", [n, hidden], part) for name, n, part in projections
         ]
         biases = [weights.vector(f"{name}.bias", n, part) for name, n, part in projections if bias]
-        return self.ops.matrix(torch.cat(rows), torch.cat(biases) if bias else None, gate)
+        return self.ops.linear_weight(torch.cat(rows), torch.cat(biases) if bias else None, gate)
 
-    def row_parallel(self, name: str, width: int, part: range, bias: bool) -> Matrix:
+    def row_parallel(self, name: str, width: int, part: range, bias: bool) -> LinearWeight:
         """The projection of such a slice back to the hidden state."""
         hidden = self.arch.hidden_size
         weight = self.weights.matrix(f"{name}.weight", [hidden, width], columns=part)
-        return self.ops.matrix(
+        return self.ops.linear_weight(
             weight, self.weights.addend(f"{name}.bias", hidden) if bias else None
         )
 
@@ -62,7 +58,9 @@ class Embedding(nn.Module):
         super().__init__()
         self.ops, size = builder.ops, builder.arch.vocab_size
         mine = builder.weights.part(size)
-        self.table = self.ops.matrix(builder.weights.matrix(name, [size, width], mine, columns))
+        self.table = self.ops.linear_weight(
+            builder.weights.matrix(name, [size, width], mine, columns)
+        )
         self.first_id = offset(mine)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -168,8 +166,8 @@ class MixtureOfExperts(nn.Module):
         self.bank = ExpertBank(
             arch.experts,
             mine,
-            self.ops.matrix(gate_up, gate=arch.activation),
-            self.ops.matrix(down),
+            self.ops.linear_weight(gate_up, gate=arch.activation),
+            self.ops.linear_weight(down),
             weights.vector(scales, count, mine) if scales else torch.ones(len(mine)),
         )
 

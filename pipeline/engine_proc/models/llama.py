@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from pipeline.engine_proc.models.decoder import Decoder
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.decoder import Decoder, Hidden
 from pipeline.engine_proc.models.layers import (
     Attention,
     GatedMLP,
@@ -10,10 +11,9 @@ from pipeline.engine_proc.models.layers import (
     MixtureOfExperts,
     Norm,
 )
-from pipeline.engine_proc.models.ops import Batch
 
 
-class Layer(nn.Module):
+class LlamaLayer(nn.Module):
     def __init__(self, builder: LayerBuilder, index: int) -> None:
         super().__init__()
         name, layer = f"{builder.arch.prefix}.layers.{index}", builder.arch.layers[index]
@@ -28,22 +28,15 @@ class Layer(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, angles: Tensor, cache: Tensor, batch: Batch
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        x, total = self.attention_norm.of_sum(x, residual)
+        self, hidden: Hidden, angles: Tensor, cache: Tensor, batch: Batch
+    ) -> tuple[Hidden, Tensor]:
+        x, residual = self.attention_norm.of_sum(hidden.x, hidden.residual)
         x, cache = self.attention(x, angles, cache, batch)
         [x] = self.ops.all_reduce(x)
-        x, total = self.mlp_norm.of_sum(x, total)
+        x, residual = self.mlp_norm.of_sum(x, residual)
         [x] = self.ops.all_reduce(self.mlp(x))
-        return x, total, cache
+        return Hidden(x, residual), cache
 
 
 class Llama(Decoder):
-    def make_layer(self, builder: LayerBuilder, index: int) -> nn.Module:
-        return Layer(builder, index)
-
-    def hidden_states(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        x, residual = self.embedding(batch), None
-        for layer, (rope, cache) in zip(self.layers, self.wiring, strict=True):
-            x, residual, caches[cache] = layer(x, residual, self.angles[rope], caches[cache], batch)
-        return self.norm.of_sum(x, residual)[0]
+    layer_class = LlamaLayer

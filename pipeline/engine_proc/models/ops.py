@@ -5,28 +5,15 @@ tensor's value or a rank. So a back end can run it eagerly, or record it once an
 What differs between ranks is in the parameters. Activations have a row for each token of the step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Activation, Experts
-
-
-class Batch(NamedTuple):
-    """One pass's inputs. All but the temperatures are int32."""
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    output_rows: Tensor  # [outputs]: the rows that need logits
-    temperatures: Tensor  # [outputs]
-    slots: Tensor  # [cache groups, tokens]: where each token's keys and values go
-    block_tables: Tensor  # [cache groups, sequences, blocks]
-    table_starts: Tensor  # [cache groups, sequences]: the position at which each table begins
-    # For kernels that take any mix of sequences. Their tables all begin at position 0.
-    row_starts: Tensor | None = None  # [sequences + 1]
-    table_rows: Tensor | None = None  # [sequences]: which of the block tables is each one's
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.linear import LinearWeight, parameter
 
 
 class CacheLayout(NamedTuple):
@@ -43,40 +30,21 @@ class CacheLayout(NamedTuple):
         return 2 * self.heads * self.head_size
 
 
-def parameter(value: Tensor) -> nn.Parameter:
-    """A tracer freezes any tensor that is not a parameter into the graph."""
-    return nn.Parameter(value, requires_grad=False)
-
-
 def offset(part: range) -> nn.Parameter:
     """Where this rank's part begins. As a Python number, rank 0's would be traced for all."""
     return parameter(torch.tensor([part.start], dtype=torch.int32))
-
-
-class Matrix(nn.Module):
-    """A linear layer's parameters, in whatever layout the back end chose."""
-
-    def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        rows: int,
-        gate: Activation | None,
-        scales: Tensor | None = None,
-    ) -> None:
-        super().__init__()
-        self.weight = parameter(weight)
-        self.bias = None if bias is None else parameter(bias)
-        self.scales = None if scales is None else parameter(scales)  # of an int8 weight's rows
-        self.gate = gate
-        self.width = rows // 2 if gate else rows  # of its result
 
 
 class ExpertBank(nn.Module):
     """The experts that one rank holds."""
 
     def __init__(
-        self, config: Experts, mine: range, gate_up: Matrix, down: Matrix, scales: Tensor
+        self,
+        config: Experts,
+        mine: range,
+        gate_up: LinearWeight,
+        down: LinearWeight,
+        scales: Tensor,
     ) -> None:
         super().__init__()
         self.config = config
@@ -87,13 +55,13 @@ class ExpertBank(nn.Module):
 
 
 class Ops(Protocol):
-    def matrix(
+    def linear_weight(
         self,
         weight: Tensor,
         bias: Tensor | None = None,
         gate: Activation | None = None,
         exact: bool = False,
-    ) -> Matrix:
+    ) -> LinearWeight:
         """From an [out, in] weight, or a stack of them. A gated one has the gate's rows first.
 
         An `exact` one is never quantized.
@@ -105,10 +73,10 @@ class Ops(Protocol):
         A page is the least memory that holds a whole number of blocks for each of the layers.
         """
 
-    def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
+    def embed(self, table: LinearWeight, first_id: Tensor, batch: Batch) -> Tensor:
         """The table's rows are the ids from `first_id` on. Any other id gives zeros."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         """With a gated matrix, activation(gate(x)) * up(x)."""
 
     def norm(
@@ -144,6 +112,14 @@ class Ops(Protocol):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor: ...
 
     def output_rows(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+    def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Returns `function(*inputs)`, for plain torch code that has no kernel.
+
+        Each input is an activation or one of the batch's token fields, and each row of the result
+        must depend only on the same row of the inputs. The function may use parameters.
+        """
+        return function(*inputs)
 
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
         """Each one's sum over the ranks, in a single exchange."""

@@ -7,9 +7,10 @@ import psutil
 from pipeline import machine
 from pipeline.config import Settings
 from pipeline.messages.status import Capacity, InstanceStatus, ReplicaStatus
-from pipeline.planning.memory import ON_HOST, InUse
+from pipeline.planning.memory import InUse, MemoryPlan, memory_use
 from pipeline.planning.model_info import ModelInfo
-from pipeline.supervisor.models.placement import Placement
+from pipeline.platforms.base import Placement
+from pipeline.platforms.registry import platform_of
 from pipeline.supervisor.processes.manager import ProcessManager
 from pipeline.supervisor.processes.restart_group import RestartGroup
 
@@ -23,26 +24,26 @@ class ModelInstance:
         number: int,
         settings: Settings,
         model: ModelInfo,
-        memory: int,
+        plan: MemoryPlan,
         placements: list[Placement],
         process_manager: ProcessManager,
     ) -> None:
         self.number = number
         self.model = model
-        self.memory = memory
+        self._planned = memory_use(settings, plan.weight_bytes + plan.cache_bytes)
+        self.memory = self._planned.total
         self.placements = placements
         self.capacity: Capacity | None = None  # known once it has started
         self.retired_at: int | None = None  # the revision from which it gets no new requests
         self.broken = ""
-        self._on_host = settings.device in ON_HOST
         self._replicas: list[tuple[RestartGroup, RestartGroup]] = []
         name = model.names[0]
         # The engine is the first rank. On Neuron it drives the others too.
-        ranks = settings.ranks - 1 if settings.device in ("cpu", "cuda") else 0
+        ranks = settings.ranks - 1 if platform_of(settings).ranks_are_processes else 0
         for replica, placement in enumerate(placements):
             specs = [process_manager.spec("engine", name, replica)]
             specs += [process_manager.spec("rank", name, replica * ranks + n) for n in range(ranks)]
-            engine = RestartGroup(specs, settings, model, replica, placement)
+            engine = RestartGroup(specs, settings, model, replica, placement, plan)
             engine.partner = RestartGroup(
                 [process_manager.spec("detokenizer", name, replica)],
                 settings,
@@ -53,7 +54,7 @@ class ModelInstance:
             self._replicas.append((engine, engine.partner))
         self._tokenizers = [
             RestartGroup([process_manager.spec("tokenizer", name, index)], settings, model)
-            for index in range(_tokenizer_count(settings, model))
+            for index in range(_tokenizer_count(settings, plan.limits.max_model_len))
         ]
         self.groups = [*(group for pair in self._replicas for group in pair), *self._tokenizers]
 
@@ -91,8 +92,8 @@ class ModelInstance:
         )
 
     def in_use(self) -> InUse:
-        if not self._on_host:
-            return InUse(self.memory)
+        if not self._planned.on_host:
+            return self._planned
         resident = 0
         for child in (child for engine, _ in self._replicas for child in engine.children):
             with suppress(psutil.Error):
@@ -111,7 +112,6 @@ class ModelInstance:
         return f"its replicas differ in arithmetic: {' and '.join(kinds)}" if len(kinds) > 1 else ""
 
 
-def _tokenizer_count(settings: Settings, model: ModelInfo) -> int:
-    context = settings.max_model_len or model.architecture.max_positions
+def _tokenizer_count(settings: Settings, context: int) -> int:
     least = 2 if context > LONG_CONTEXT else 1
     return settings.tokenizer_workers or max(least, min(4, 1 + machine.usable_cores() // 8))

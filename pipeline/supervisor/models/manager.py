@@ -14,7 +14,7 @@ from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import NoRoomError, RequestError, StageDiedError, StartupError
 from pipeline.messages.control import ModelCommand
 from pipeline.messages.status import ModelStatus
-from pipeline.planning.memory import InUse, combined, fit, least_use
+from pipeline.planning.memory import InUse, combined, least_use, plan_memory
 from pipeline.planning.model_info import ModelInfo
 from pipeline.supervisor.background import in_thread
 from pipeline.supervisor.models.instance import ModelInstance
@@ -52,13 +52,13 @@ class _Slot:
 
 class ModelManager:
     def __init__(
-        self, config: Config, process_manager: ProcessManager, cores: DeviceAllocator
+        self, config: Config, process_manager: ProcessManager, allocator: DeviceAllocator
     ) -> None:
         self.revision = 0  # grows whenever requests must go elsewhere
         self.started = False
         self._config = config
         self._process_manager = process_manager
-        self._cores = cores
+        self._allocator = allocator
         self._slots = {each.name: _Slot(each) for each in config.models}
         self._numbers = itertools.count(1)
 
@@ -176,26 +176,28 @@ class ModelManager:
         with naming(slot.declared.name, self._config):
             settings, model = found.result()
             with suppress(NoRoomError):
-                return least_use(self._config, settings, model.architecture, self._cores.gpus)
+                return least_use(
+                    self._config, settings, model.architecture, self._allocator.devices(settings)
+                )
         return InUse()
 
     def _place(
         self, slot: _Slot, settings: Settings, model: ModelInfo, reserved: InUse
     ) -> ModelInstance:
         used = combined(instance.in_use() for instance in self.instances)
-        arch, gpus = model.architecture, self._cores.gpus
-        settings, memory = fit(self._config, settings, arch, used, reserved, gpus)
+        devices = self._allocator.devices(settings)
+        plan = plan_memory(self._config, settings, model.architecture, devices, used, reserved)
         taken = [
             placement
             for x in self.instances
             if x not in slot.instances
             for placement in x.placements
         ]
-        placements = self._cores.assign(
+        placements = self._allocator.allocate(
             settings, taken, [b for x in slot.instances for b in x.placements]
         )
         instance = ModelInstance(
-            next(self._numbers), settings, model, memory, placements, self._process_manager
+            next(self._numbers), settings, model, plan, placements, self._process_manager
         )
         slot.instances.append(instance)
         self._process_manager.add(instance.groups)

@@ -15,7 +15,7 @@ from pipeline.messages.base import InFlight, Role
 from pipeline.messages.control import FrontendStatus, Heartbeat, PeerUpdated, ProcessFailed, Ready
 from pipeline.messages.inboxes import FromChild
 from pipeline.messages.status import Capacity, WorkerId
-from pipeline.supervisor.models.placement import Placement
+from pipeline.platforms.base import Placement
 from pipeline.supervisor.processes.totals import ProcessCounters, Totals
 
 MODULES: dict[Role, str] = {

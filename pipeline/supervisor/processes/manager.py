@@ -176,7 +176,12 @@ class ProcessManager:
                     )
                     place = role, name, peers, self._folder
                     task = ProcessArgs(
-                        *place, group.settings, group.subject, in_flight_file, ranks_file
+                        *place,
+                        group.settings,
+                        group.subject,
+                        in_flight_file,
+                        ranks_file,
+                        group.memory_plan,
                     )
                     group.children.append(
                         ChildProcess(task, group.placement, start_timeout, worker_id, self.totals)

@@ -11,8 +11,9 @@ from pipeline.messages.base import Role
 from pipeline.messages.control import ProcessFailed, Ready
 from pipeline.messages.inboxes import FromChild
 from pipeline.messages.status import Capacity, WorkerId
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
-from pipeline.supervisor.models.placement import Placement
+from pipeline.platforms.base import Placement
 from pipeline.supervisor.processes.child import ChildProcess
 
 # Seconds before a restart, by the number of early deaths in a row before this one.
@@ -37,6 +38,7 @@ class RestartGroup:
     subject: ModelInfo | FrontendArgs
     replica: int | None = None
     placement: Placement = field(default_factory=Placement)
+    memory_plan: MemoryPlan | None = None  # an engine's
     partner: "RestartGroup | None" = field(
         default=None, repr=False
     )  # the other half of its replica

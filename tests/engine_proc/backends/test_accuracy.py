@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.static.graph import StepGraph
-from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
+from pipeline.engine_proc.backends.torch_ops import TorchOps
+from pipeline.engine_proc.models.linear import quantize
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
 from tests.support.engine import accuracy
@@ -25,14 +27,14 @@ class Native(Kernels):
     """Only a `format`, which a flag must ask for, may round what a matrix multiplies."""
 
     def __init__(self, variant, weight_dtype=torch.float32, format=None, cache_dtype=torch.float32):
-        make_ops = partial(NativeOps, variant, 1, 270, format=format, cache_dtype=cache_dtype)
+        make_ops = partial(NativeOps, variant, 1, 270, panels=format, cache_dtype=cache_dtype)
         super().__init__(make_ops, torch.float32)
         self.weight_dtype, self.cache_dtype, self.format = weight_dtype, cache_dtype, format
 
     def stored(self, weight):
         if self.format != "int8":
             return weight
-        groups = map(quantize, weight.split(build.INT8_GROUP, dim=-1))
+        groups = map(partial(quantize, format=INT8), weight.split(build.INT8_GROUP, dim=-1))
         return torch.cat([integers * scales[:, None].double() for integers, scales in groups], 1)
 
     def narrowed(self, x):
@@ -62,7 +64,9 @@ def native(label, **types):
 
 def in_torch(dtype, int8=False):
     name = f"torch {dtype} int8" if int8 else f"torch {dtype}"
-    return {name: Kernels(partial(TorchOps, dtype, int8=int8), dtype, int8)}
+    return {
+        name: Kernels(partial(TorchOps, dtype, format=INT8 if int8 else UNQUANTIZED), dtype, int8)
+    }
 
 
 def each_of(*tables):

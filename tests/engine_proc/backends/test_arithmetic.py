@@ -7,11 +7,17 @@ import torch
 from msgspec.structs import replace
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends import arithmetic, create_backend, sources
+from pipeline.engine_proc.backends import arithmetic, sources
 from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.cpu import build
-from pipeline.engine_proc.backends.cpu.start import KERNEL_SOURCES, CpuPlan, cpu_arithmetic
+from pipeline.engine_proc.backends.cpu.start import (
+    KERNEL_SOURCES,
+    CpuPlan,
+    cpu_arithmetic,
+    create_backend,
+)
 from pipeline.engine_proc.backends.neuron.start import neuron_arithmetic
+from pipeline.planning.memory import plan_alone
 from pipeline.planning.model_info import read_model
 from pipeline.platforms import neuron
 from tests.support.engine.harness import make_limits
@@ -60,6 +66,8 @@ def test_it_follows_the_kernels_source_and_not_its_place(tmp_path, monkeypatch):
 
 
 def test_every_pattern_names_a_source():
+    with pytest.raises(FileNotFoundError, match="moved"):
+        sources.source_digest(["models/*.py", "moved.py"])
     for pattern in (*arithmetic.COMMON_SOURCES, *arithmetic.GRAPH_SOURCES, *KERNEL_SOURCES):
         assert list(sources.ENGINE.glob(pattern)), pattern
 
@@ -78,8 +86,10 @@ def test_a_back_end_describes_the_kernels_that_it_really_got(gemma, monkeypatch)
     settings = replace(CPU, kv_cache_gb=0.01, max_model_len=64)
     model = read_model(gemma[0], "m", settings)
 
+    plan = plan_alone(settings, model.architecture)
+
     def described():
-        return create_backend(settings, model, WorkerGroup("", [], None)).arithmetic
+        return create_backend(settings, model, plan, WorkerGroup("", [], None)).arithmetic
 
     assert described() == described()
     assert "kernels=torch" not in described()

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.cpu import build, speed, start
+from pipeline.engine_proc.backends.cpu import build, speed
+from pipeline.planning.sizer import CacheSizer
 
 
 @pytest.mark.parametrize(
@@ -17,15 +18,23 @@ def test_a_step_grows_with_the_speed_and_shrinks_with_the_model(rate, parameters
 
 
 @pytest.mark.parametrize(
-    ("window", "cache_gb", "steps"), [(None, 0.01, 3), (512, 1, 3), (512, 0.04, 2), (512, 0.01, 1)]
+    ("window", "cache_gb", "steps"),
+    [
+        (None, 0.01, [96, 256, 1344]),
+        (512, 1, [96, 256, 1344]),
+        (512, 0.04, [96, 256, 384]),
+        (512, 0.01, [96, 96, 96]),
+    ],
 )
 def test_the_context_does_not_depend_on_the_measured_speed(smollm, window, cache_gb, steps):
     arch = read_architecture(smollm)
     arch = replace(arch, layers=tuple(replace(each, window=window) for each in arch.layers))
-    settings = Settings(model_dir="m", kv_cache_gb=cache_gb)
-    plans = [start._limits(settings, arch, 2, 4, rate) for rate in (1e9, 2e11, 1e12)]
+    planned = CacheSizer(Settings(device="cpu"), arch).limits(int(cache_gb * 2**30))
+    sizes = (speed.tokens_per_step(rate, arch.parameters()) for rate in (1e9, 2e11, 1e12))
+    plans = list(map(planned.with_step_tokens, sizes))
+    assert all(sum(group.span for group in plan.groups) <= plan.pages for plan in plans)
     assert len({plan.max_model_len for plan in plans}) == 1
-    assert len({plan.max_num_batched_tokens for plan in plans}) == steps
+    assert [plan.max_num_batched_tokens for plan in plans] == steps
 
 
 def test_tries_that_lost_their_core_do_not_lower_the_rate(monkeypatch):

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
+from pipeline.checkpoint.quantization import INT8
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
-from pipeline.engine_proc.backends.torch_ops import TorchOps, quantize
+from pipeline.engine_proc.backends.torch_ops import TorchOps
+from pipeline.engine_proc.models.linear import quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.messages.requests import SamplingParams
@@ -37,7 +39,7 @@ def as_stored(weight, format):
     """In fp32, the values that the format keeps."""
     if format != "int8":
         return weight.float()
-    groups = map(quantize, weight.split(build.INT8_GROUP, dim=-1))
+    groups = (quantize(each, INT8) for each in weight.split(build.INT8_GROUP, dim=-1))
     return torch.cat([integers * scales[..., None] for integers, scales in groups], dim=-1)
 
 
@@ -78,7 +80,7 @@ def test_linear(native, dtype, gate, depth, width):
     bias, x = torch.randn(rows) if depth % 2 else None, torch.randn(200, depth)
 
     def apply(ops, x):
-        return ops.linear(x, ops.matrix(weight, bias, gate))
+        return ops.linear(x, ops.linear_weight(weight, bias, gate))
 
     ops = native(threads=3)
     out = apply(ops, inputs := fill(ops.program.buffer(depth), x))
@@ -99,15 +101,15 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
     weight, bias = (torch.randn(rows, depth) / depth**0.5).bfloat16(), torch.randn(rows)
     x = torch.randn(200, depth)
     x[0], x[1], weight[0] = 0, 1, 1 / depth  # nothing to scale, and the largest sum of integers
-    ops = native(3, format=format)
+    ops = native(3, panels=format)
     inputs = ops.program.buffer(depth)
     inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(
         torch.nan
     )  # what lies beyond a row must not count
-    out = ops.linear(fill(inputs, x), ops.matrix(weight, bias, gate))
+    out = ops.linear(fill(inputs, x), ops.linear_weight(weight, bias, gate))
     ops.program.run(batch(chunk(0, [0] * 200)))
     whole, rounded = out.clone(), x if format == "int8" else x.bfloat16().float()
-    expected = TORCH.linear(rounded, TORCH.matrix(as_stored(weight, format), bias, gate))
+    expected = TORCH.linear(rounded, TORCH.linear_weight(as_stored(weight, format), bias, gate))
     torch.testing.assert_close(whole, expected, atol=1e-3 if format == "int8" else 3e-5, rtol=1e-5)
     for count in (*range(1, 19), 65):
         fill(inputs, x[-count:])
@@ -123,8 +125,8 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
 
 @pytest.mark.parametrize("format", ["int8", "paired bfloat16"])
 def test_embedding_from_a_packed_table(native, format):
-    table, ops = torch.randn(70, 333).bfloat16(), native(format=format)
-    out = ops.embed(ops.matrix(table), torch.tensor([0]), None)
+    table, ops = torch.randn(70, 333).bfloat16(), native(panels=format)
+    out = ops.embed(ops.linear_weight(table), torch.tensor([0]), None)
     ops.program.run(batch(chunk(0, range(70))))
     assert torch.equal(out[:70], as_stored(table, format))
     assert (out[:70] - table).abs().max() <= table.abs().max() / 254 * 1.01
@@ -134,7 +136,7 @@ def test_the_activation_over_its_whole_range(native):
     x = torch.cat([torch.linspace(-120, 120, 194), torch.tensor([0, 1e-30, 1e9, -1e9, 3e-3])])
     x = torch.stack([x, torch.ones_like(x)], dim=1)
     ops = native()
-    out = ops.linear(fill(ops.program.buffer(2), x), ops.matrix(torch.eye(2), gate="silu"))
+    out = ops.linear(fill(ops.program.buffer(2), x), ops.linear_weight(torch.eye(2), gate="silu"))
     ops.program.run(batch(chunk(0, [0] * len(x))))
     expected = torch.nn.functional.silu(x[:, :1].double()).float()
     torch.testing.assert_close(out[: len(x)], expected, atol=1e-28, rtol=1e-6)
@@ -146,9 +148,9 @@ def test_embedding_widens_every_value_exactly(native, dtype):
     table = (torch.randn(197 * 333) if dtype == torch.float32 else bits.view(dtype)).view(197, 333)
     step, ops = batch(chunk(0, [*range(198, 0, -1), 199, 999])), native()
     first_id = torch.tensor([2], dtype=torch.int32)
-    out = ops.embed(ops.matrix(table), first_id, as_tensors(step))
+    out = ops.embed(ops.linear_weight(table), first_id, as_tensors(step))
     ops.program.run(step)
-    expected = TORCH.embed(TORCH.matrix(table), first_id, as_tensors(step))
+    expected = TORCH.embed(TORCH.linear_weight(table), first_id, as_tensors(step))
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
 
 
@@ -178,7 +180,7 @@ def test_each_task_runs_once_and_after_the_kernels_before_it(native, threads):
     """Even with more threads than cores or than tasks. Each kernel here adds in place."""
     ops, rng = native(threads), random.Random(threads)
     first, ones = ops.program.buffer(48), fill(ops.program.buffer(48), torch.ones(200, 48))
-    last, flip = first, ops.matrix(torch.eye(48).flip(0))
+    last, flip = first, ops.linear_weight(torch.eye(48).flip(0))
     for _ in range(10):
         ops.program.append("add", last, ones, last)
         last = ops.linear(last, flip)
@@ -274,7 +276,7 @@ def test_rows_after_the_last_output_fill_the_cache_and_go_no_further(native, wan
 def test_arithmetic_outside_the_ops_cannot_be_recorded(outside):
     ops = NativeOps(build.PORTABLE, 1, 4)
     with pytest.raises(TypeError, match="outside its Ops"):
-        ops.linear(outside(ops.program.buffer(4)), ops.matrix(torch.eye(4)))
+        ops.linear(outside(ops.program.buffer(4)), ops.linear_weight(torch.eye(4)))
 
 
 @pytest.mark.parametrize(
@@ -305,7 +307,9 @@ def test_experts(native, count, active, mine, normalize):
     x, scores, scales = torch.randn(200, 45), torch.randn(200, count), torch.rand(len(mine))
 
     def apply(ops, x, scores):
-        bank = ExpertBank(shape, mine, ops.matrix(gate_up, gate="gelu"), ops.matrix(down), scales)
+        bank = ExpertBank(
+            shape, mine, ops.linear_weight(gate_up, gate="gelu"), ops.linear_weight(down), scales
+        )
         return ops.experts(x, scores, bank)
 
     ops = native(threads=3)

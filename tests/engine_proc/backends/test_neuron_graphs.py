@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from pipeline.checkpoint.families import read_architecture
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
 from pipeline.engine_proc.backends.inputs import make_batch, make_inputs
 from pipeline.engine_proc.backends.neuron import start
+from pipeline.engine_proc.backends.neuron.job import NeuronPlan
 from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.planning.buckets import Bucket
-from pipeline.planning.neuron import NeuronPlan
 from tests.support.engine.harness import Driver, RecordingBackend, limits_for, static_limits
 from tests.support.engine.neuron import STAND_IN
 from tests.support.families import prompt_of, snap_to_int8, write_family
@@ -33,16 +34,16 @@ def sdk(monkeypatch, tmp_path):
 
 @pytest.fixture
 def on_cores(sdk, tmp_path):
-    def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32", int8=False):
+    def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32", format=UNQUANTIZED):
         arch = read_architecture(folder)
         limits = limits_for(arch, 20, ranks, **static_limits((16,), (1, 2), (96,)))
         graph = StepGraph(
-            ops(dtype, ranks, int8), Weights(folder, rank=0, ranks=ranks), arch, limits
+            ops(dtype, ranks, format), Weights(folder, rank=0, ranks=ranks), arch, limits
         )
         examples = [graph_inputs(make_batch([], limits, bucket)) for bucket in limits.buckets]
         sdk.compile_graph(graph, examples, "", tmp_path / "work", tmp_path / "model.pt")
         device = start.load_device(
-            tmp_path / "model.pt", folder, NeuronPlan(arch, dtype, ranks, limits, int8)
+            tmp_path / "model.pt", folder, NeuronPlan(arch, dtype, ranks, limits, format)
         )
         return Driver(RecordingBackend(limits, arch.vocab_size, device)), device
 
@@ -71,7 +72,7 @@ def test_one_graph_on_eight_ranks_equals_the_unsharded_model(on_cores, tmp_path,
 
 def test_int8_on_two_ranks(on_cores, tmp_path):
     snap_to_int8(folder := write_family(tmp_path / "model", "gemma4 moe"))
-    assert errors(on_cores(folder, 2, int8=True)[0], load_oracle(folder)).max() < 1e-3
+    assert errors(on_cores(folder, 2, format=INT8)[0], load_oracle(folder)).max() < 1e-3
 
 
 def test_gathered_experts_on_two_ranks(on_cores, gemma):
@@ -100,7 +101,8 @@ def test_a_planted_frozen_position_is_caught(sdk, on_cores, gemma):
     class Planted(sdk.NeuronOps):
         def rope(self, queries, angles, batch):
             on_the_host = torch.from_numpy(batch.positions.numpy().copy())
-            return super().rope(queries, angles, batch._replace(positions=on_the_host))
+            frozen = batch._replace(per_token=batch.per_token | {"positions": on_the_host})
+            return super().rope(queries, angles, frozen)
 
     assert errors(on_cores(gemma[0], 1, Planted)[0], gemma[1]).max() > 0.1
 

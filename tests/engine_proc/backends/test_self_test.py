@@ -1,4 +1,4 @@
-"""When the self-test runs. stress/test_first_use.py and cuda/test_first_use.py run the real one."""
+"""When the self-test runs. stress/test_first_use.py and cuda/test_self_test.py run the real one."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +10,7 @@ from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache, self_test
 from pipeline.engine_proc.backends.self_test import require_self_test
 from pipeline.errors import StartupError
+from pipeline.platforms.cuda import Cuda
 
 CUDA = Settings(device="cuda")
 
@@ -26,7 +27,7 @@ def runs(tmp_path, monkeypatch):
 
     monkeypatch.setattr(self_test, "_run", run)
     monkeypatch.setattr(build_cache, "_fallback", None)
-    monkeypatch.setitem(self_test.DRIVER_VERSIONS, "cuda", tmp_path / "driver")
+    monkeypatch.setattr(Cuda, "driver_version_file", tmp_path / "driver")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tested
 

@@ -68,6 +68,9 @@ def test_an_index_out_of_range_never_reaches_the_device(field, value):
         if field == "block_tables":
             update = replace(inputs.table_updates[0], blocks=bytes(array("i", [index])))
             return replace(inputs, table_updates=[update])
+        if field in inputs.per_token:
+            values = [index, *inputs.per_token[field][1:]]
+            return replace(inputs, per_token=inputs.per_token | {field: values})
         return replace(inputs, **{field: [index, *getattr(inputs, field)[1:]]})
 
     check_inputs(starting_with(value - 1), LIMITS, 256)

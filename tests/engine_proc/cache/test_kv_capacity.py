@@ -10,8 +10,9 @@ from pipeline.engine_proc.scheduling.request import Request, Result
 from pipeline.engine_proc.scheduling.scheduler import Scheduler
 from pipeline.machine import GIB
 from pipeline.messages.requests import SamplingParams
+from pipeline.planning.cache_spec import cache_spec
 from pipeline.planning.kv_layout import KVLayout
-from pipeline.planning.limits import plan_limits
+from pipeline.planning.sizer import CacheSizer
 from tests.support.engine.harness import Driver, make_limits
 
 
@@ -30,35 +31,36 @@ E2B = gemma(
 ODD = gemma(num_hidden_layers=11, head_dim=96, global_head_dim=160)
 
 
-def bytes_of(shape, length):
+def bytes_of(arch, length):
     """What attention reads for a sequence, in bf16."""
     held = (
-        min(length, window or length) * shape.kv_values_per_token(window)
-        for window in shape.windows
+        min(length, x.window or length) * x.kv_values_per_token(1)
+        for x in arch.layers
+        if x.kv_source is None
     )
     return 2 * sum(held)
 
 
-@pytest.mark.parametrize("shape", [A4B, E2B, ODD], ids=["26B-A4B", "E2B", "odd sizes"])
+@pytest.mark.parametrize("arch", [A4B, E2B, ODD], ids=["26B-A4B", "E2B", "odd sizes"])
 @pytest.mark.parametrize("ranks", [1, 2, 8])
-def test_a_page_is_as_large_for_every_group_and_no_two_layers_have_one_place(shape, ranks):
-    layout = KVLayout(shape, ranks)
-    widths = [0] * len(layout.windows)
-    for layer, place in zip(shape.layers, layout.places, strict=True):
-        assert layout.windows[place.group] == layer.window
+def test_a_page_is_as_large_for_every_group_and_no_two_layers_have_one_place(arch, ranks):
+    layout = KVLayout(arch, ranks)
+    widths = [0] * len(layout.specs)
+    for layer, place in zip(arch.layers, layout.places, strict=True):
+        assert layout.specs[place.group] == cache_spec(layer)
         if layer.kv_source is None:
             widths[place.group] += layer.kv_values_per_token(ranks)
         else:
             assert place == layout.places[layer.kv_source]
-    assert len(set(layout.places)) == sum(layer.kv_source is None for layer in shape.layers)
+    assert len(set(layout.places)) == sum(layer.kv_source is None for layer in arch.layers)
     assert {a * b for a, b in zip(widths, layout.blocks_per_page, strict=True)} == {
         layout.page_width
     }
-    assert layout.places == KVLayout(shape).places
+    assert layout.places == KVLayout(arch).places
 
 
 @pytest.mark.parametrize(
-    ("shape", "gib", "lengths"),
+    ("arch", "gib", "lengths"),
     [
         (A4B, 30, [1000] * 200),
         (A4B, 15, [8000] * 50),
@@ -67,11 +69,9 @@ def test_a_page_is_as_large_for_every_group_and_no_two_layers_have_one_place(sha
     ],
     ids=["short", "long", "mixed", "wider full layers"],
 )
-def test_the_running_requests_fill_the_cache_and_the_gauge_says_so(shape, gib, lengths):
-    settings = Settings(model_dir="m", kv_cache_gb=gib, max_model_len=32_768)
-    limits = plan_limits(
-        settings, shape, kv_value_bytes=2, sequences=256, batched_tokens=2048, overlaps=True
-    )
+def test_the_running_requests_fill_the_cache_and_the_gauge_says_so(arch, gib, lengths):
+    settings = Settings(device="cuda", dtype="bfloat16", max_model_len=32_768)
+    limits = CacheSizer(settings, arch).limits(gib * GIB)
     scheduler = Scheduler(limits)
     for n, length in enumerate(lengths):
         scheduler.add(Request(str(n), [n] * length, SamplingParams(max_tokens=1000)))
@@ -79,7 +79,7 @@ def test_the_running_requests_fill_the_cache_and_the_gauge_says_so(shape, gib, l
         scheduler.commit(chunks, [Result(1 if chunk.samples else None) for chunk in chunks])
 
     load = scheduler.stats()
-    full = sum(bytes_of(shape, chunk.end) for chunk in chunks) / (gib * GIB)
+    full = sum(bytes_of(arch, chunk.end) for chunk in chunks) / (gib * GIB)
     assert load["waiting"]
     assert full > 0.9
     assert load["kv_blocks_used"] / load["kv_blocks"] == pytest.approx(full, abs=0.03)

@@ -5,7 +5,6 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from pipeline.engine_proc.backends.cpu.program import Program
 from pipeline.engine_proc.sampling.rng import uniform
@@ -28,7 +27,7 @@ def floats(*values):
 @pytest.fixture(scope="module", params=[None, *supported_variants()], ids=lambda v: v and v.name)
 def sampler(request):
     """numpy's way, and that of each variant of the kernels."""
-    return request.param and Program(request.param, 1, 1, Collectives()).sample
+    return request.param and Program(request.param, 1, 1).sample
 
 
 @given(

@@ -127,7 +127,7 @@ def test_a_probe_runs_on_an_idle_engine_and_gives_way_to_a_client():
 
 def test_a_step_that_fails_answers_no_probe():
     engine = driver()
-    engine.backend._result = lambda chunk: Result(failure="not_finite")
+    engine.backend._sample = lambda _: Result(failure="not_finite")
     engine.submit("client", [1], 5)
     engine.probe("probe")
     engine.finish()

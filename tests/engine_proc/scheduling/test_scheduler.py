@@ -7,6 +7,7 @@ import pytest
 from pipeline.engine_proc.backends.fake.backend import FakeBackend
 from pipeline.messages.requests import Abort
 from pipeline.planning.buckets import Bucket
+from pipeline.planning.cache_spec import SlidingWindow
 from pipeline.planning.limits import CacheGroup
 from tests.support.engine.harness import Driver, make_limits, static_limits
 
@@ -202,7 +203,7 @@ def test_blocks_of_an_aborted_request_are_freed_only_when_its_last_step_ends():
 
 
 def test_a_request_far_longer_than_its_windows_pool_runs():
-    group = CacheGroup(window=8, span=6)
+    group = CacheGroup(SlidingWindow(8), span=6)
     small = driver(pages=6, groups=(group,), max_num_batched_tokens=12)
     assert small.run("a", [5] * 300, 40) == driver(windows=(8,)).run("a", [5] * 300, 40)
 

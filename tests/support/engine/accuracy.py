@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from pipeline.checkpoint.architecture import Experts
+from pipeline.checkpoint.quantization import INT8
 from pipeline.engine_proc.backends.inputs import DeviceTables, make_inputs
-from pipeline.engine_proc.backends.torch_ops import quantize
+from pipeline.engine_proc.models.linear import quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
-from pipeline.engine_proc.sampling.sampler import uniform_of
+from pipeline.engine_proc.sampling.rng import uniform
 from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.messages.requests import SamplingParams
 from tests.support.engine import fp64
@@ -89,7 +90,7 @@ class Kernels:
         """The values that a matrix keeps."""
         if not self.int8:
             return weight
-        integers, scales = quantize(weight)
+        integers, scales = quantize(weight, INT8)
         return integers * scales[..., None].double()
 
     def narrowed(self, x):
@@ -131,7 +132,7 @@ class MatrixAccuracy:
             x, weight = x.to(kernels.dtype), within_range(x, weight).to(kernels.weight_dtype)
 
             def linear(ops, _, x, weight=weight):
-                return ops.linear(x, ops.matrix(weight, gate=gate))
+                return ops.linear(x, ops.linear_weight(weight, gate=gate))
 
             kernels.linear(exact(x), weight, gate).check(kernels.run(linear, x), name)
 
@@ -146,7 +147,7 @@ class MatrixAccuracy:
             scores = torch.rand(rows, count).argsort() * rng.choice([1.0, 8.0]) + 120
 
             def experts(ops, _, x, scores, shape=shape, gate_up=gate_up, down=down):
-                matrices = ops.matrix(gate_up, gate="silu"), ops.matrix(down)
+                matrices = ops.linear_weight(gate_up, gate="silu"), ops.linear_weight(down)
                 bank = ExpertBank(shape, range(count), *matrices, torch.ones(count))
                 return ops.experts(x, scores, bank.to(kernels.device))
 
@@ -252,7 +253,8 @@ class SamplingAccuracy:
             score = sample(logits.clone(), request := Request("a", [0], sampling))
 
             ids, starts, ends = fp64.distribution(logits, sampling)
-            near = (starts - 2e-6 <= uniform_of(request)) & (uniform_of(request) < ends + 2e-6)
+            point = uniform(sampling.seed, len(request.tokens))
+            near = (starts - 2e-6 <= point) & (point < ends + 2e-6)
             assert score.token in ids[near].tolist(), sampling
             expected = float(logits.double().log_softmax(0)[score.token])
             error = fp64.sum_error(len(logits)) + 4 * fp64.ROUNDING * abs(expected)

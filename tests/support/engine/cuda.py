@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from pipeline.checkpoint.families import read_architecture
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
@@ -30,7 +31,7 @@ DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs
 def cuda_ops(dtype=torch.float32, int8=False, cores=None, ranks=None):
     """Fewer cores make fewer splits, which the interpreter runs one by one."""
     cores = cores or (128 if ON_GPU else 2)
-    return CudaOps(DEVICE, cores, dtype, ranks or Collectives(), int8)
+    return CudaOps(DEVICE, cores, dtype, ranks or Collectives(), INT8 if int8 else UNQUANTIZED)
 
 
 def cuda_driver(folder, ops=None, **limits):

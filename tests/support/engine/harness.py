@@ -16,6 +16,7 @@ from pipeline.engine_proc.sampling.driver import SamplingDriver
 from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.messages.requests import Choice, Generate, Prompt, SamplingParams, Submit
 from pipeline.planning.buckets import Bucket
+from pipeline.planning.cache_spec import FullAttention, SlidingWindow
 from pipeline.planning.kv_layout import KVLayout
 from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
 from pipeline.storage.in_flight import InFlightRecord
@@ -24,10 +25,11 @@ BEST = supported_variants()[0]
 NO_TEXT = msgspec.Raw(b"")
 
 
-def make_limits(blocks=256, windows=(None,), per_page=None, **changes):
+def make_limits(blocks=256, windows=(None,), per_page=None, specs=None, **changes):
     """The pool has room for `blocks` in each group, and there is a group for each window."""
-    pairs = zip(windows, per_page or [1] * len(windows), strict=True)
-    groups = tuple(CacheGroup(window, -(-blocks // count), count) for window, count in pairs)
+    specs = specs or [SlidingWindow(each) if each else FullAttention() for each in windows]
+    pairs = zip(specs, per_page or [1] * len(specs), strict=True)
+    groups = tuple(CacheGroup(spec, -(-blocks // count), count) for spec, count in pairs)
     defaults = {
         "block_size": BLOCK_SIZE,
         "pages": sum(group.span for group in groups),
@@ -42,7 +44,7 @@ def make_limits(blocks=256, windows=(None,), per_page=None, **changes):
 
 def limits_for(arch, blocks=256, ranks=1, **changes):
     layout = KVLayout(arch, ranks)
-    return make_limits(blocks, layout.windows, layout.blocks_per_page, **changes)
+    return make_limits(blocks, per_page=layout.blocks_per_page, specs=layout.specs, **changes)
 
 
 def static_limits(prefill=(8, 32), batch=(1, 4), contexts=(32, 256), **changes):

@@ -35,7 +35,7 @@ class Arena:
 
 def _map(size: int) -> Tensor:
     pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+    with contextlib.suppress(OSError):  # a kernel can be built without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     region = torch.frombuffer(pages, dtype=torch.uint8)
     return region[-region.data_ptr() % HUGE_PAGE :]

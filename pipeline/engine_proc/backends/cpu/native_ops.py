@@ -5,7 +5,7 @@ the kernel will fill. The number of rows is an input of each replay, so one reco
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,15 +14,17 @@ from pipeline.checkpoint.architecture import Activation
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import INT8_GROUP, Variant
-from pipeline.engine_proc.backends.cpu.packing import FORMATS, pack_bias, pack_weight
+from pipeline.engine_proc.backends.cpu.packing import LAYOUTS, pack_bias, pack_weight
 from pipeline.engine_proc.backends.cpu.program import Program
-from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix, Ops
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.linear import LinearWeight
+from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank, Ops
 from pipeline.planning.limits import BLOCK_SIZE
 
 
-class Packed(Matrix):
+class Packed(LinearWeight):
     depth: int
-    format: str
+    layout: str
 
 
 class NativeOps(Ops):
@@ -32,26 +34,27 @@ class NativeOps(Ops):
         threads: int,
         max_rows: int,
         ranks: Collectives | None = None,
-        format: str | None = None,
+        panels: str | None = None,
         cache_dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`format` is for the large matrices. With none, each keeps its own type."""
-        self.program = Program(variant, threads, max_rows, ranks or Collectives())
+        """`panels` is the layout of the large matrices. With none, each keeps its own dtype."""
+        self.program = Program(variant, threads, max_rows)
+        self._ranks = ranks or Collectives()
         self._lanes = variant.lanes
-        self._format, self._cache_dtype = format, cache_dtype
+        self._panels, self._cache_dtype = panels, cache_dtype
 
-    def matrix(
+    def linear_weight(
         self,
         weight: Tensor,
         bias: Tensor | None = None,
         gate: Activation | None = None,
         exact: bool = False,
-    ) -> Matrix:
-        format = (not exact and self._format) or str(weight.dtype).removeprefix("torch.")
-        panels = pack_weight(weight, format, self._lanes, bool(gate), self.program.arena)
+    ) -> LinearWeight:
+        layout = (not exact and self._panels) or str(weight.dtype).removeprefix("torch.")
+        panels = pack_weight(weight, layout, self._lanes, bool(gate), self.program.arena)
         bias = None if bias is None else pack_bias(bias, self._lanes, bool(gate))
         packed = Packed(panels, bias, weight.shape[-2], gate)
-        packed.depth, packed.format = weight.shape[-1], format
+        packed.depth, packed.layout = weight.shape[-1], layout
         return packed
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
@@ -68,12 +71,12 @@ class NativeOps(Ops):
         layers = [self._cache(cache, layout) for cache, sharing in pairs for layout in sharing]
         self.program.append("first_touch", (library.Cache * len(layers))(*layers), len(layers))
 
-    def embed(self, table: Matrix, first_id: Tensor, batch: Batch) -> Tensor:
+    def embed(self, table: LinearWeight, first_id: Tensor, batch: Batch) -> Tensor:
         out = self.program.buffer(self._matrix(table).depth)
         self.program.append("embed", self._matrix(table), int(first_id), out)
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         narrowed = self.program.buffer(_narrowed(x.shape[1]), self.program.rows(x).per_output)
         return self._apply("linear", x, self._matrix(matrix), narrowed, width=matrix.width)
 
@@ -132,10 +135,18 @@ class NativeOps(Ops):
         self.program.append("output_rows", x, out)
         return out
 
+    def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        program = self.program
+        width = function(*(each[:1].clone() for each in inputs)).shape[1]
+        per_output = any(program.is_buffer(x) and program.rows(x).per_output for x in inputs)
+        out = program.buffer(width, per_output)
+        program.append_call(lambda *rows: [function(*rows)], inputs, [out])
+        return out
+
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
         """In place: a partial sum has no other use."""
-        if self.program.ranks.size > 1:
-            self.program.append_exchange(parts)
+        if (ranks := self._ranks).size > 1:
+            self.program.append_call(lambda *x: ranks.all_reduce(torch.stack(x)), parts, parts)
         return parts
 
     def _apply(self, kernel: str, x: Tensor, *operands: object, width: int | None = None) -> Tensor:
@@ -145,10 +156,10 @@ class NativeOps(Ops):
         self.program.append(kernel, x, *operands, out)
         return out
 
-    def _matrix(self, matrix: Matrix) -> library.Matrix:
+    def _matrix(self, matrix: LinearWeight) -> library.Matrix:
         assert isinstance(matrix, Packed)
-        weight, pin = matrix.weight, self.program.pin
-        kinds = (FORMATS.index(matrix.format), library.ACTIVATIONS.index(matrix.gate))
+        weight, pin = matrix.data, self.program.pin
+        kinds = (LAYOUTS.index(matrix.layout), library.ACTIVATIONS.index(matrix.gate))
         bias = None if matrix.bias is None else pin(matrix.bias)
         return library.Matrix(pin(weight), bias, weight.shape[1], matrix.depth, *kinds)
 

@@ -4,23 +4,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pipeline.checkpoint.quantization import INT8
 from pipeline.engine_proc.backends.cpu.build import INT8_GROUP
 from pipeline.engine_proc.backends.cpu.memory import Arena
-from pipeline.engine_proc.backends.torch_ops import quantize
+from pipeline.engine_proc.models.linear import quantize
 
-FORMATS = ("float32", "float16", "bfloat16", "paired bfloat16", "int8")
+# In the order of the enum in kernels/matrix.h. A quantized WeightFormat has one of its name.
+LAYOUTS = ("float32", "float16", "bfloat16", "paired bfloat16", "int8")
 # Packed at a time, so that quantizing a large matrix takes little memory, and stays in the cache.
 BATCH_VALUES = 1 << 19
 
 
-def pack_weight(weight: Tensor, format: str, lanes: int, gated: bool, arena: Arena) -> Tensor:
+def pack_weight(weight: Tensor, layout: str, lanes: int, gated: bool, arena: Arena) -> Tensor:
     """Each [out, in] matrix becomes bytes, with a row for each panel."""
     matrices = weight.unbind() if weight.dim() == 3 else [weight]
     packed, step = torch.empty(0), max(1, BATCH_VALUES // (2 * lanes * weight.shape[-1]))
     for index, matrix in enumerate(matrices):
         panels = _panels(matrix, lanes, gated)
         for first in range(0, len(panels), step):
-            some = _as_bytes(panels[first : first + step], format)
+            some = _as_bytes(panels[first : first + step], layout)
             if not len(packed):
                 packed = arena.zeros(len(matrices), len(panels), some.shape[1], dtype=torch.uint8)
             packed[index, first : first + step] = some
@@ -31,14 +33,14 @@ def pack_bias(bias: Tensor, lanes: int, gated: bool) -> Tensor:
     return _panels(bias[:, None], lanes, gated).flatten().contiguous()
 
 
-def _as_bytes(panels: Tensor, format: str) -> Tensor:
-    if format == "int8":
-        groups = map(quantize, torch.split(panels, INT8_GROUP, dim=-1))
+def _as_bytes(panels: Tensor, layout: str) -> Tensor:
+    if layout == "int8":
+        groups = (quantize(each, INT8) for each in torch.split(panels, INT8_GROUP, dim=-1))
         parts = [part for weights, scales in groups for part in (scales, _paired(weights))]
-    elif format == "paired bfloat16":
+    elif layout == "paired bfloat16":
         parts = [_paired(panels)]
     else:
-        parts = [panels.permute((0, 3, 2, 1) if format == "bfloat16" else (0, 3, 1, 2))]
+        parts = [panels.permute((0, 3, 2, 1) if layout == "bfloat16" else (0, 3, 1, 2))]
     return torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts], dim=1)
 
 

@@ -3,26 +3,39 @@
 import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_int64
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import Variant
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.engine_proc.backends.inputs import DeviceTables
+from pipeline.engine_proc.models.batch import TOKEN_FIELDS
 from pipeline.engine_proc.sampling.logits import KernelInput
 from pipeline.messages.passes import PassInputs
 
+Call = Callable[..., Iterable[Tensor]]
+
+
+class _Point(NamedTuple):
+    """A place in a program: after so many kernels, and so many calls of torch code."""
+
+    kernels: int
+    calls: int
+
+
+START = _Point(0, 0)
+
 
 class Program:
-    def __init__(self, variant: Variant, threads: int, max_rows: int, ranks: Collectives) -> None:
+    """Kernels bound to their buffers, which one native call replays for any number of rows."""
+
+    def __init__(self, variant: Variant, threads: int, max_rows: int) -> None:
         self.arena = Arena()
-        self.ranks = ranks
         self._library = library.load_library(variant)
         self._handle = self._library.program_new(threads)
         weakref.finalize(self, self._library.program_delete, self._handle)
@@ -30,22 +43,38 @@ class Program:
         self._pinned: list[Tensor] = []  # all the memory that the kernels point to
         self._live: dict[int, library.Rows] = {}  # by the id of the tensor that the model holds
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
-        self._exchanges: list[tuple[int, list[Tensor]]] = []  # after how many kernels, and what
-        self._last_store = 0  # after how many kernels
+        # Torch code, each with the number of kernels before it.
+        self._calls: list[tuple[int, Callable[[library.StepArgs, PassInputs], None]]] = []
+        self._last_store = START
+        # What the recorded batch holds in place of each token field.
+        self.token_fields = {name: torch.zeros(1, dtype=torch.int32) for name in TOKEN_FIELDS}
 
     def append(self, kernel: str, *operands: Any) -> None:
         """A tensor among the operands must be a buffer. Others go through `pin`."""
         converted = (self.rows(each) if isinstance(each, Tensor) else each for each in operands)
         getattr(self._library, f"append_{kernel}")(self._handle, *converted)
 
-    def append_exchange(self, buffers: tuple[Tensor, ...]) -> None:
-        """Each buffer becomes its sum over the ranks."""
-        views = [torch.from_numpy(buffer.numpy()[:]) for buffer in buffers]
-        self._exchanges.append((self._size(), views))
+    def append_call(self, function: Call, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        """Appends torch code, which runs between two kernels and fills the buffers `outs`."""
+        fields = {id(tensor): name for name, tensor in self.token_fields.items()}
+        sources = [fields.get(id(each)) or self._view(each) for each in inputs]
+        targets, per_output = list(map(self._view, outs)), self.rows(outs[0]).per_output
+
+        def call(step: library.StepArgs, given: PassInputs) -> None:
+            count = step.outputs if per_output else step.tokens
+            operands = (
+                torch.tensor(given.per_token[x], dtype=torch.int32) if isinstance(x, str) else x
+                for x in sources
+            )
+            results = function(*(each[:count] for each in operands))
+            for target, result in zip(targets, results, strict=True):
+                target[:count] = result
+
+        self._calls.append((self._end().kernels, call))
 
     def mark_store(self) -> None:
-        """The latest kernel writes to the cache, so it must run for every row."""
-        self._last_store = self._size()
+        """Notes that the latest kernel writes to the cache, and so must run for every row."""
+        self._last_store = self._end()
 
     def run(self, inputs: PassInputs, tables: DeviceTables | None = None) -> None:
         """Attention needs `tables`. It makes no tensors, a fifth of the host's work in a step."""
@@ -59,28 +88,31 @@ class Program:
             tables.update(inputs)
             step.block_tables = tables.blocks.ctypes.data
             _, step.table_height, step.table_width = tables.blocks.shape
-        begin = self._last_store if outputs < tokens else 0
-        if begin:
-            self._run_between(step, 0, begin)
+        begin = self._last_store if outputs < tokens else START
+        if begin != START:
+            self._run_between(step, inputs, START, begin)
             # Once the cache is filled, the rows after the last output have no further effect.
             step.tokens = max(inputs.output_rows, default=-1) + 1
         if step.tokens:
-            self._run_between(step, begin, self._size())
+            self._run_between(step, inputs, begin, self._end())
 
-    def _run_between(self, step: library.StepArgs, begin: int, end: int) -> None:
-        for stop, buffers in self._exchanges:
-            if begin < stop <= end:
-                self._library.program_run(self._handle, step, begin, stop)
-                parts = [buffer[: step.tokens] for buffer in buffers]
-                for part, total in zip(
-                    parts, self.ranks.all_reduce(torch.stack(parts)), strict=True
-                ):
-                    part[:] = total
-                begin = stop
-        self._library.program_run(self._handle, step, begin, end)
+    def _run_between(
+        self, step: library.StepArgs, inputs: PassInputs, begin: _Point, end: _Point
+    ) -> None:
+        first = begin.kernels
+        for stop, call in self._calls[begin.calls : end.calls]:
+            self._library.program_run(self._handle, step, first, stop)
+            call(step, inputs)
+            first = stop
+        self._library.program_run(self._handle, step, first, end.kernels)
 
-    def _size(self) -> int:
-        return int(self._library.program_size(self._handle))
+    def _end(self) -> _Point:
+        return _Point(self._library.program_size(self._handle), len(self._calls))
+
+    def _view(self, buffer: Tensor) -> Tensor:
+        """Returns the buffer's memory as another tensor, which does not keep it from reuse."""
+        self.rows(buffer)
+        return torch.from_numpy(buffer.numpy()[:])
 
     def sample(self, sample_inputs: Sequence[KernelInput]) -> list[int]:
         samples, tokens = (
@@ -111,9 +143,12 @@ class Program:
         weakref.finalize(tensor, recycle)
         return tensor
 
+    def is_buffer(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._live
+
     def rows(self, tensor: Tensor) -> library.Rows:
         if id(tensor) not in self._live or tensor._version:
-            raise TypeError("the model computed a tensor outside its Ops, which cannot be replayed")
+            raise TypeError("a tensor computed outside its Ops cannot be replayed: use Ops.call")
         return self._live[id(tensor)]
 
     def pin(self, tensor: Tensor) -> int:

@@ -5,9 +5,11 @@ import os
 from typing import NamedTuple
 
 import torch
+from msgspec import Raw, msgpack
 
 from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.quantization import UNQUANTIZED, WEIGHT_FORMATS
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
 from pipeline.engine_proc.backends.base import WorkerGroup
@@ -21,14 +23,16 @@ from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.static.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models import load_network
-from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
 from pipeline.messages.passes import PassInputs
-from pipeline.planning.limits import CPU_SEQUENCES, Limits, dtype_bytes, plan_limits
+from pipeline.planning.limits import Limits
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
+from pipeline.planning.sizer import dtype_bytes
 
 log = logging.getLogger(__name__)
 
@@ -45,28 +49,44 @@ class CpuPlan(NamedTuple):
     cache_dtype: str = "float32"
 
 
-def create_cpu_backend(settings: Settings, model: ModelInfo, workers: WorkerGroup) -> HostBackend:
+def create_backend(
+    settings: Settings, model: ModelInfo, plan: MemoryPlan, workers: WorkerGroup
+) -> HostBackend:
     arch = model.architecture
     weights = Weights(model.folder, settings.dtype, 0, settings.ranks)
-    variant = None if settings.bucketed else _buildable_variant()
+    variant = None if settings.static_shapes else _buildable_variant()
     threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
-    element_size = 1 if settings.int8 else weights.element_size() if variant else 4
-    format, cache_dtype = None, "float32"
-    if settings.dtype == "bfloat16" and variant and variant.multiplies_bf16:
-        format, cache_dtype = "paired bfloat16", "bfloat16"
-    rate = threads * speed.multiplies_per_second(variant)
-    limits = _limits(settings, arch, element_size, dtype_bytes(cache_dtype), rate)
-    plan = CpuPlan(limits, variant, threads, "int8" if settings.int8 else format, cache_dtype)
+    stored_bytes = weights.element_size() if variant else dtype_bytes(plan.kv_dtype)
+    parameters, limits = arch.parameters(settings.ranks), plan.limits
+    _check_weights_fit(
+        settings.weight_format.weight_bytes(parameters * settings.ranks, stored_bytes)
+    )
+    if not (limits.buckets or settings.max_num_batched_tokens):
+        rate = threads * speed.multiplies_per_second(variant)
+        limits = limits.with_step_tokens(speed.tokens_per_step(rate, parameters))
+    format = settings.weight_format.name if settings.weight_format.bits else None
+    if plan.kv_dtype == "bfloat16" and variant and variant.multiplies_bf16:
+        format = format or "paired bfloat16"
+    cpu_plan = CpuPlan(limits, variant, threads, format, plan.kv_dtype)
 
-    workers.load(plan)
+    workers.load(cpu_plan)
     ranks = Gloo(workers.rendezvous, 0, settings.ranks) if workers.names else Collectives()
-    device = on_every_rank(workers, load_device(arch, weights, plan, ranks))
+    device = on_every_rank(workers, load_device(arch, weights, cpu_plan, ranks))
     backend = HostBackend(limits, arch.vocab_size, device, rectangular=variant is None)
-    backend.arithmetic = cpu_arithmetic(settings, plan)
+    backend.arithmetic = cpu_arithmetic(settings, cpu_plan)
     backend.warm_up()
     kind = f"{variant.name} kernels" if variant else "plain torch"
     log.info("%s on %d threads; %s", kind, threads * settings.ranks, limits)
     return backend
+
+
+def load_worker(
+    settings: Settings, model: ModelInfo, plan: Raw, rendezvous: str, rank: int
+) -> Device:
+    """Returns what runs a pass on a rank other than the first."""
+    ranks = Gloo(rendezvous, rank, settings.ranks)
+    weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
+    return load_device(model.architecture, weights, msgpack.decode(plan, type=CpuPlan), ranks)
 
 
 def cpu_arithmetic(settings: Settings, plan: CpuPlan) -> str:
@@ -86,7 +106,9 @@ def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Coll
     limits, variant, threads, format, cache_dtype = plan
     torch.set_num_threads(threads)
     if variant is None:
-        graph = StepGraph(TorchOps(ranks=ranks, int8=format == "int8"), weights, arch, limits)
+        weight_format = WEIGHT_FORMATS[format] if format else UNQUANTIZED
+        torch_ops = TorchOps(getattr(torch, cache_dtype), ranks, weight_format)
+        graph = StepGraph(torch_ops, weights, arch, limits)
         return EagerDevice(graph, limits)
 
     max_rows = limits.max_num_batched_tokens
@@ -95,7 +117,7 @@ def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Coll
     caches = [ops.cache(layouts, limits.pages) for layouts in network.cache_layouts]
     ops.first_touch(caches, network.cache_layouts)
     # The recording does not read its batch: each replay brings its own inputs.
-    logits, _ = network(Batch(*(torch.empty(0) for _ in Batch._fields)), caches)
+    logits, _ = network(Batch(ops.program.token_fields, *[torch.empty(0)] * 5), caches)
     tables = DeviceTables(limits)
     program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
@@ -130,21 +152,10 @@ def _buildable_variant() -> Variant | None:
     return None
 
 
-def _limits(
-    settings: Settings, arch: Architecture, element_size: int, kv_value_bytes: int, rate: float
-) -> Limits:
-    ranks, available = settings.ranks, machine.available_memory()
-    # The supervisor went by the config's type. The files, or a missing compiler, can double it.
-    if (weight_bytes := arch.parameters(ranks) * ranks * element_size) > available:
+def _check_weights_fit(weight_bytes: int) -> None:
+    """The plan went by the config's dtype. The files, or a missing compiler, can double that."""
+    if weight_bytes > (available := machine.available_memory()):
         raise StartupError(
             f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
             f"{available / GIB:.1f} GiB of memory that is available"
         )
-    tokens = speed.tokens_per_step(rate, arch.parameters(ranks))
-    return plan_limits(
-        settings,
-        arch,
-        kv_value_bytes=kv_value_bytes,
-        sequences=CPU_SEQUENCES,
-        batched_tokens=speed.within_the_cache(tokens, settings, arch, kv_value_bytes),
-    )

@@ -1,14 +1,24 @@
 """NVIDIA GPUs: Triton kernels, replayed as CUDA graphs."""
 
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from pipeline.errors import StartupError
 
 
+def __getattr__(name: str) -> Any:
+    """Returns one of start.py's entry points, having checked that it can be imported and run."""
+    if name not in ("create_backend", "load_worker"):
+        raise AttributeError(name)
+    require_cuda()
+    return getattr(import_module(f"{__name__}.start"), name)
+
+
 def require_cuda() -> None:
-    """To be called before this package's modules are imported, since most need Triton."""
+    """Raises StartupError unless torch, Triton and the GPUs are fit for this back end."""
     if not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} cannot use a GPU")
     if not find_spec("triton"):

@@ -12,7 +12,7 @@ from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.inputs import GraphInputs
 from pipeline.engine_proc.backends.cuda.ops import CudaOps
 from pipeline.engine_proc.models import load_network
-from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
@@ -65,10 +65,11 @@ class CudaDevice:
         ids = batch.token_ids
         ids = torch.where(ids < 0, self.sampled[(~ids).clamp_min(0)], ids)
         first_ranks = self._ranks.gather(ids)[0]  # only that one draws
-        return self._network.hidden_states(batch._replace(token_ids=first_ranks), self._caches)
+        batch = batch._replace(per_token=batch.per_token | {"token_ids": first_ranks})
+        return self._network.run_layers(self._network.embed(batch), batch, self._caches)
 
     def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        logits = self._network.logits(hidden.index_select(0, rows))
+        logits: Tensor = self._network.head(hidden.index_select(0, rows))
         if self._ranks.size > 1:
             whole = torch.cat(self._ranks.gather(logits).unbind(), dim=1)
             logits = whole[:, : self.vocab_size].contiguous()

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 
 from pipeline.engine_proc.backends.cuda import stream
-from pipeline.engine_proc.models.ops import Batch
+from pipeline.engine_proc.models.batch import TOKEN_FIELDS, Batch
 from pipeline.messages.passes import PassInputs, TableUpdate
 from pipeline.planning.limits import Limits
 
-# Rows of one table, so that one copy brings them all. There are slots for each cache group.
-TOKEN_IDS, POSITIONS, OUTPUT_ROWS, ROW_STARTS, TABLE_ROWS, SLOTS = range(6)
+# Rows of one table, so that one copy brings them all. The token fields come first, and the slots
+# have a row for each cache group.
+OUTPUT_ROWS, ROW_STARTS, TABLE_ROWS, SLOTS = range(len(TOKEN_FIELDS), len(TOKEN_FIELDS) + 4)
 
 
 class GraphInputs:
@@ -31,8 +32,7 @@ class GraphInputs:
     def batch(self, rows: int) -> Batch:
         table = self._table
         return Batch(
-            token_ids=table[TOKEN_IDS, :rows],
-            positions=table[POSITIONS, :rows],
+            per_token={name: table[at, :rows] for at, name in enumerate(TOKEN_FIELDS)},
             output_rows=table[OUTPUT_ROWS],
             temperatures=table.new_empty(0),
             slots=table[SLOTS:, :rows],
@@ -48,8 +48,7 @@ class GraphInputs:
         if inputs:
             table[ROW_STARTS] = tokens = len(inputs.token_ids)
             for at, values in (
-                (TOKEN_IDS, inputs.token_ids),
-                (POSITIONS, inputs.positions),
+                *enumerate(inputs.per_token.values()),
                 (OUTPUT_ROWS, inputs.output_rows),
                 (ROW_STARTS, inputs.row_starts),
                 (TABLE_ROWS, inputs.table_rows),

@@ -6,19 +6,27 @@ import torch
 from torch import Tensor
 
 from pipeline.checkpoint.architecture import Activation
+from pipeline.checkpoint.quantization import INT8, WeightFormat
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda.kernels import attention, experts, product, rowwise
 from pipeline.engine_proc.backends.torch_ops import TorchOps
-from pipeline.engine_proc.models.ops import Batch, CacheLayout, ExpertBank, Matrix
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.linear import LinearWeight
+from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 
 
 class CudaOps(TorchOps):
     """RoPE and the heads' norms work in place: nothing else reads a projection's result."""
 
     def __init__(
-        self, device: torch.device, cores: int, dtype: torch.dtype, ranks: Collectives, int8: bool
+        self,
+        device: torch.device,
+        cores: int,
+        dtype: torch.dtype,
+        ranks: Collectives,
+        format: WeightFormat,
     ) -> None:
-        super().__init__(dtype, ranks, int8)
+        super().__init__(dtype, ranks, format)
         self.device = device
         self._cores = cores
         # By default cuBLAS may add partial sums in 16 bits, and NVIDIA's images turn on TF32.
@@ -26,22 +34,22 @@ class CudaOps(TorchOps):
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.set_float32_matmul_precision("highest")
 
-    def matrix(
+    def linear_weight(
         self,
         weight: Tensor,
         bias: Tensor | None = None,
         gate: Activation | None = None,
         exact: bool = False,
-    ) -> Matrix:
+    ) -> LinearWeight:
         """It goes to the device at once, so that the host never holds them all."""
-        return super().matrix(weight.to(self.device), bias, gate, exact).to(self.device)
+        return super().linear_weight(weight.to(self.device), bias, gate, exact).to(self.device)
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
         with self.device:
             return super().cache(layouts, pages)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return super().linear(x, matrix) if matrix.scales is None else product.product(x, matrix)
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
+        return product.product(x, matrix) if matrix.format == INT8 else super().linear(x, matrix)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float

@@ -3,11 +3,13 @@
 import logging
 import os
 from array import array
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 import triton
+from msgspec import Raw, msgpack
 
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache
@@ -21,35 +23,36 @@ from pipeline.engine_proc.backends.self_test import require_self_test
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.errors import StartupError
+from pipeline.messages.passes import PassInputs
 from pipeline.messages.requests import SamplingParams
-from pipeline.planning import limits as sizing
-from pipeline.planning.limits import Limits, compute_dtype, plan_limits
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
-def create_cuda_backend(settings: Settings, model: ModelInfo, workers: WorkerGroup) -> CudaBackend:
-    dtype = compute_dtype(settings, model.architecture)
-    limits = plan_limits(
-        settings,
-        model.architecture,
-        kv_value_bytes=sizing.dtype_bytes(dtype),
-        sequences=sizing.GPU_SEQUENCES,
-        batched_tokens=sizing.MOST_BATCHED_TOKENS,
-        draft_rows=sizing.GPU_DRAFT_ROWS,
-        overlaps=True,
-    )
+def create_backend(
+    settings: Settings, model: ModelInfo, plan: MemoryPlan, workers: WorkerGroup
+) -> CudaBackend:
+    dtype, limits = plan.dtype, plan.limits
     arithmetic = cuda_arithmetic(settings, dtype)
     require_self_test(settings, dtype, arithmetic)
-    workers.load(limits)
-    device = load_device(settings, model, limits, workers.rendezvous, 0)
+    workers.load(plan)
+    device = load_device(settings, model, plan, workers.rendezvous, 0)
     with _naming_memory():
         _warm_up(CudaBackend(limits, device, workers.tell))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
     backend = CudaBackend(limits, device, workers.tell)
     backend.arithmetic = arithmetic
     return backend
+
+
+def load_worker(
+    settings: Settings, model: ModelInfo, plan: Raw, rendezvous: str, rank: int
+) -> Callable[[PassInputs], object]:
+    """Returns what runs a pass on a rank other than the first, which drops its logits."""
+    device = load_device(settings, model, msgpack.decode(plan, type=MemoryPlan), rendezvous, rank)
+    return lambda inputs: deque(device.run(inputs), maxlen=0)
 
 
 def cuda_arithmetic(settings: Settings, dtype: str) -> str:
@@ -64,18 +67,18 @@ def cuda_arithmetic(settings: Settings, dtype: str) -> str:
 
 
 def load_device(
-    settings: Settings, model: ModelInfo, limits: Limits, rendezvous: str, rank: int
+    settings: Settings, model: ModelInfo, plan: MemoryPlan, rendezvous: str, rank: int
 ) -> CudaDevice:
     torch.cuda.set_device(gpu := torch.device("cuda", rank))
     properties = torch.cuda.get_device_properties(gpu)
     if "TRITON_CACHE_DIR" not in os.environ:
         os.environ["TRITON_CACHE_DIR"] = str(build_cache.writable_folder("triton", executable=True))
     ranks = Nccl(rendezvous, rank, settings.ranks) if settings.ranks > 1 else Collectives()
-    dtype = getattr(torch, compute_dtype(settings, model.architecture))
-    ops = CudaOps(gpu, properties.multi_processor_count, dtype, ranks, settings.int8)
+    dtype = getattr(torch, plan.dtype)
+    ops = CudaOps(gpu, properties.multi_processor_count, dtype, ranks, settings.weight_format)
     weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
     with _naming_memory():
-        return CudaDevice(ops, weights, model.architecture, limits)
+        return CudaDevice(ops, weights, model.architecture, plan.limits)
 
 
 def _warm_up(backend: CudaBackend) -> None:

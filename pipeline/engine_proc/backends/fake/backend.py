@@ -15,14 +15,15 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.base import Backend, DeviceClock
+from pipeline.engine_proc.backends.base import Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.fake.script import Script, read_script
 from pipeline.engine_proc.backends.static.passes import Passes
 from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.sampling.rng import MASK, scramble
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.messages.control import SetProfiling
-from pipeline.planning.limits import FAKE_SEQUENCES, MOST_BATCHED_TOKENS, Limits, plan_limits
+from pipeline.planning.limits import Limits
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
 from pipeline.text.vocabulary import read_vocabulary
 
@@ -145,15 +146,9 @@ def _scripted_fault(script: Script, request: Request, position: int) -> Result |
     return Result(failure="not_finite")
 
 
-def create_fake_backend(settings: Settings, model: ModelInfo) -> FakeBackend:
-    limits = plan_limits(
-        settings,
-        model.architecture,
-        kv_value_bytes=4,  # so that --kv-cache-gb buys as many blocks as on the CPU
-        sequences=FAKE_SEQUENCES,
-        batched_tokens=MOST_BATCHED_TOKENS,
-        overlaps=True,
-    )
+def create_backend(
+    settings: Settings, model: ModelInfo, plan: MemoryPlan, workers: WorkerGroup
+) -> FakeBackend:
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
     printable = [
         token
@@ -166,4 +161,4 @@ def create_fake_backend(settings: Settings, model: ModelInfo) -> FakeBackend:
     script = (
         read_script(Path(settings.fake_script), model, vocabulary) if settings.fake_script else None
     )
-    return FakeBackend(limits, printable, settings.fake_step_ms / 1000, script)
+    return FakeBackend(plan.limits, printable, settings.fake_step_ms / 1000, script)

@@ -1,24 +1,27 @@
 """Compiled models on disk: one folder for each set of inputs to the compiler."""
 
-import fcntl
 import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from filelock import FileLock
 from msgspec import Struct
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, MODEL_FILE, Job, run_compiler
+from pipeline.engine_proc.backends.neuron.job import (
+    COMPILER_FLAGS,
+    MODEL_FILE,
+    Job,
+    NeuronPlan,
+    run_compiler,
+)
 from pipeline.engine_proc.backends.sources import source_digest
 from pipeline.errors import StartupError
 from pipeline.machine import cache_folder
-from pipeline.planning.neuron import NeuronPlan
 from pipeline.platforms import neuron
 
 log = logging.getLogger(__name__)
@@ -115,7 +118,8 @@ def _build(job: Job, inputs: dict[str, Any], folder: Path) -> None:
         raise StartupError(
             f"cannot write to --artifact-dir {folder.parent}: {error.strerror}"
         ) from None
-    with temporary as scratch, _only_compiler(folder):
+    # Replicas start together, and one compile can take most of the host's memory.
+    with temporary as scratch, FileLock(folder.parent / ".lock"):
         if folder.exists():
             return
         log.info("compiling %d buckets into %s", len(job.plan.limits.buckets), folder)
@@ -129,18 +133,6 @@ def _build(job: Job, inputs: dict[str, Any], folder: Path) -> None:
         except OSError:
             if not folder.exists():  # otherwise another process finished first
                 raise
-
-
-@contextmanager
-def _only_compiler(folder: Path) -> Iterator[None]:
-    """Replicas start together, and a compile can take most of the host's memory."""
-    parent = os.open(folder.parent, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # NFS locks no folders, and the rename is safe without
-            fcntl.flock(parent, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(parent)
 
 
 def _sha256(path: Path) -> str:

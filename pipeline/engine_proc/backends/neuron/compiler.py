@@ -27,7 +27,7 @@ def compile_job(job: Job, scratch: Path) -> None:
     plan = job.plan
     weights = Weights(job.model_folder, rank=0, ranks=plan.ranks)
     graph = StepGraph(
-        sdk.NeuronOps(plan.dtype, plan.ranks, plan.int8), weights, plan.architecture, plan.limits
+        sdk.NeuronOps(plan.dtype, plan.ranks, plan.format), weights, plan.architecture, plan.limits
     )
     examples = [graph_inputs(make_batch([], plan.limits, bucket)) for bucket in plan.limits.buckets]
     sdk.compile_graph(graph, examples, COMPILER_FLAGS, scratch / WORK_FOLDER, scratch / MODEL_FILE)

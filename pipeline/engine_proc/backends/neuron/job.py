@@ -9,12 +9,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.quantization import UNQUANTIZED, WeightFormat
+from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.ipc.stage import spawn
-from pipeline.planning.neuron import NeuronPlan
+from pipeline.planning.limits import Limits
+from pipeline.planning.memory import MemoryPlan
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +30,20 @@ COMPILER_FLAGS = (
     "--enable-saturate-infinity --auto-cast=none --model-type=transformer -O1 --target=trn1"
 )
 PROGRESS_SECONDS = 30
+
+
+class NeuronPlan(msgspec.Struct, frozen=True):
+    """Everything that shapes the compiled graphs, beside the SDK and our own code."""
+
+    architecture: Architecture
+    dtype: str
+    ranks: int
+    limits: Limits
+    format: WeightFormat = UNQUANTIZED
+
+    @classmethod
+    def of(cls, settings: Settings, arch: Architecture, plan: MemoryPlan) -> Self:
+        return cls(arch, plan.dtype, settings.ranks, plan.limits, settings.weight_format)
 
 
 class Job(msgspec.Struct):

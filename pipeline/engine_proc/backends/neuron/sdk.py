@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pipeline.checkpoint.quantization import UNQUANTIZED, WeightFormat
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.static.graph import StepGraph
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
@@ -42,8 +43,8 @@ class _Cores(Collectives):
 
 
 class NeuronOps(FunctionalOps):
-    def __init__(self, dtype: str, ranks: int, int8: bool = False) -> None:
-        super().__init__(getattr(torch, dtype), _Cores(ranks), int8)
+    def __init__(self, dtype: str, ranks: int, format: WeightFormat = UNQUANTIZED) -> None:
+        super().__init__(getattr(torch, dtype), _Cores(ranks), format)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """torch.topk lowers to a sort, which the compiler may refuse."""

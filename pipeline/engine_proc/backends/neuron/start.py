@@ -10,10 +10,11 @@ from torch import Tensor
 from pipeline import machine
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
+from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
-from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS
+from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, NeuronPlan
 from pipeline.engine_proc.backends.self_test import require_self_test
 from pipeline.engine_proc.backends.static.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.torch_ops import TorchOps
@@ -21,16 +22,19 @@ from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.messages.passes import PassInputs
+from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
-from pipeline.planning.neuron import NeuronPlan, make_plan
 from pipeline.platforms import neuron
 
 log = logging.getLogger(__name__)
 
 
-def create_neuron_backend(settings: Settings, model: ModelInfo) -> HostBackend:
-    plan = make_plan(settings, model.architecture)
-    plan.check_host(machine.available_memory())
+def create_backend(
+    settings: Settings, model: ModelInfo, memory: MemoryPlan, workers: WorkerGroup
+) -> HostBackend:
+    plan = NeuronPlan.of(settings, model.architecture, memory)
+    available = machine.available_memory()
+    neuron.check_host_memory(memory.weight_bytes * plan.ranks, memory.cache_bytes, available)
     arithmetic = neuron_arithmetic(settings, plan.dtype)
     require_self_test(settings, plan.dtype, arithmetic)
     path = ensure_artifact(settings, model.folder, plan)
@@ -83,7 +87,7 @@ def _rank_weights(folder: str, plan: NeuronPlan, rank: int) -> dict[str, Tensor]
     """One core's parameters, under the names that they have in the traced StepGraph."""
     log.info("reading the weights for core %d of %d", rank + 1, plan.ranks)
     ops, weights = (
-        TorchOps(getattr(torch, plan.dtype), int8=plan.int8),
+        TorchOps(getattr(torch, plan.dtype), format=plan.format),
         Weights(folder, rank=rank, ranks=plan.ranks),
     )
     network = load_network(ops, weights, plan.architecture, plan.limits.max_model_len)

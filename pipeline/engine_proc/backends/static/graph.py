@@ -9,7 +9,8 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.torch_ops import TorchOps, count_up, masked
 from pipeline.engine_proc.models import load_network
-from pipeline.engine_proc.models.ops import Batch, parameter
+from pipeline.engine_proc.models.batch import TOKEN_FIELDS, Batch
+from pipeline.engine_proc.models.linear import parameter
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.engine_proc.sampling.logits import Floats, Logits
 from pipeline.messages.passes import PassInputs
@@ -37,24 +38,17 @@ class StepGraph(nn.Module):
 
     def forward(
         self,
-        token_ids: Tensor,
-        positions: Tensor,
+        per_token: Tensor,
         output_rows: Tensor,
         temperatures: Tensor,
         slots: Tensor,
         block_tables: Tensor,
         table_starts: Tensor,
     ) -> tuple[Tensor, ...]:
-        fields = (
-            token_ids,
-            positions,
-            output_rows,
-            temperatures,
-            slots,
-            block_tables,
-            table_starts,
-        )
-        logits, caches = self.network(Batch(*fields), list(self.caches))
+        """Takes what `graph_inputs` returns."""
+        fields = {name: per_token[row] for row, name in enumerate(TOKEN_FIELDS)}
+        batch = Batch(fields, output_rows, temperatures, slots, block_tables, table_starts)
+        logits, caches = self.network(batch, list(self.caches))
         logits = logits.float()
         return self._summary(logits, temperatures), logits, *caches
 
@@ -74,8 +68,8 @@ class StepGraph(nn.Module):
 
 
 def graph_inputs(batch: Batch) -> tuple[Tensor, ...]:
-    """All but the last two fields, which sequences of one shape do not need."""
-    return batch[:-2]
+    """Returns the batch as the flat tensors that a tracer takes."""
+    return torch.stack(list(batch.per_token.values())), *batch[1:-2]
 
 
 def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:

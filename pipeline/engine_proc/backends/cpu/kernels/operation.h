@@ -7,7 +7,7 @@
 
 #include "simd.h"
 
-// One engine step. The arrays are among those of `Batch` in models/ops.py; library.py mirrors the layout.
+// One engine step. The arrays are among those of `Batch` in models/batch.py; library.py mirrors the layout.
 struct Step {
     Index tokens, sequences, outputs;
     const int32_t *token_ids, *positions, *output_rows;

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pipeline.engine_proc.models.ops import Batch, CacheLayout
+from pipeline.engine_proc.models.batch import Batch
+from pipeline.engine_proc.models.ops import CacheLayout
 from pipeline.planning.limits import BLOCK_SIZE
 
 MOST_SPLITS = 32

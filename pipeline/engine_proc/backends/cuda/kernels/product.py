@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pipeline.engine_proc.backends.cuda.kernels.rowwise import activate
-from pipeline.engine_proc.models.ops import Matrix
+from pipeline.engine_proc.models.linear import LinearWeight
 
 
 class Routes(NamedTuple):
@@ -26,9 +26,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(rows: int, matrix: Matrix, value_bytes: int) -> Tiling:
+def choose_tiling(rows: int, matrix: LinearWeight, value_bytes: int) -> Tiling:
     """`rows` is how many share a matrix, on average. From timings on an H100."""
-    gated, stacked = bool(matrix.gate), matrix.weight.dim() == 3
+    gated, stacked = bool(matrix.gate), matrix.data.dim() == 3
     if value_bytes == 4:
         return Tiling(16, 32, 64, 4, 3)
     if stacked and rows <= 32:  # some experts get twice the average
@@ -44,14 +44,14 @@ def choose_tiling(rows: int, matrix: Matrix, value_bytes: int) -> Tiling:
     return Tiling(128, 64, 128, 4, 3) if rows <= 512 else Tiling(256, 128, 64, 8, 3)
 
 
-def product(x: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor:
+def product(x: Tensor, matrix: LinearWeight, routes: Routes | None = None) -> Tensor:
     """With `routes` the matrix is a stack, and x has a row for each token or each routed row."""
     experts, tokens = routes.rows.shape if routes else (1, len(x))
     rows, lists, counts = (tokens * routes.active, *routes[:2]) if routes else (tokens, None, None)
     usual = triton.cdiv(rows, experts)
     tiling, out = choose_tiling(usual, matrix, x.itemsize), x.new_empty(rows, matrix.width)
     _product[triton.cdiv(usual, tiling.rows), triton.cdiv(matrix.width, tiling.features), experts](
-        x, matrix.weight, matrix.scales, matrix.bias, out, lists, counts, tokens,
+        x, matrix.data, matrix.scales, matrix.bias, out, lists, counts, tokens,
         rows // len(x), x.shape[1], matrix.width, matrix.gate, *tiling[:3],
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -1,0 +1,50 @@
+"""The inputs of one forward pass. An input with a value for each token is declared only here."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pipeline.engine_proc.scheduling.request import Chunk
+from pipeline.planning.limits import Limits
+
+
+class TokenField(NamedTuple):
+    """An int32 input with a value for each token. Every back end fills, pads and checks it."""
+
+    values: Callable[[Chunk], Sequence[int]]
+    # Its values are from 0 to below this, given the limits and the size of the vocabulary.
+    end: Callable[[Limits, int], int]
+    pads_with_last: bool = False  # a chunk's padding repeats its last value, and is not 0
+
+
+TOKEN_FIELDS = {
+    "token_ids": TokenField(lambda chunk: chunk.tokens, lambda _, vocab_size: vocab_size),
+    "positions": TokenField(
+        lambda chunk: range(chunk.start, chunk.end),
+        lambda limits, _: limits.max_model_len,
+        pads_with_last=True,
+    ),
+}
+
+
+class Batch(NamedTuple):
+    """One pass's inputs as tensors. All but the temperatures are int32."""
+
+    per_token: dict[str, Tensor]  # [tokens], for each of TOKEN_FIELDS
+    output_rows: Tensor  # [outputs]: the rows that need logits
+    temperatures: Tensor  # [outputs]
+    slots: Tensor  # [cache groups, tokens]: where each token's keys and values go
+    block_tables: Tensor  # [cache groups, sequences, blocks]
+    table_starts: Tensor  # [cache groups, sequences]: the position at which each table begins
+    # For kernels that take any mix of sequences. Their tables all begin at position 0.
+    row_starts: Tensor | None = None  # [sequences + 1]
+    table_rows: Tensor | None = None  # [sequences]: each sequence's row of the block tables
+
+    @property
+    def token_ids(self) -> Tensor:
+        return self.per_token["token_ids"]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.per_token["positions"]

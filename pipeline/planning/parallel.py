@@ -1,0 +1,41 @@
+"""Chooses a model's tensor-parallel size, and checks the settings that depend on its config."""
+
+from msgspec.structs import replace
+
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.config import Settings
+from pipeline.errors import StartupError
+from pipeline.platforms.registry import platform_of
+
+
+def parallel_sizes(settings: Settings, arch: Architecture, *, here: bool = True) -> list[int]:
+    """Returns the sizes that suit the model and the devices, `here` or on --instance-type."""
+    return list(
+        filter(arch.splits_into, platform_of(settings).parallel_sizes(settings, arch, here))
+    )
+
+
+def resolve_for_model(settings: Settings, arch: Architecture, *, here: bool = True) -> Settings:
+    """Returns the settings with a definite tensor-parallel size, or raises StartupError."""
+    platform = platform_of(settings)
+    if (settings.max_model_len or 0) > arch.max_positions:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} is more than the model's "
+            f"{arch.max_positions} positions; --rope-scaling can extend them"
+        )
+    sums_in_fp16 = not platform.accumulates_in_fp32 and platform.dtype(settings, arch) == "float16"
+    if settings.weight_format.bits and sums_in_fp16:
+        raise StartupError(
+            f"--quantization {settings.quantization} would overflow float16: add --dtype bfloat16"
+        )
+    sizes = parallel_sizes(settings, arch, here=here)
+    size = settings.tensor_parallel_size or platform.default_ranks(settings, sizes)
+    if size not in sizes:
+        obstacle = settings.instance_type or f"--device {settings.device}"
+        if not arch.splits_into(size):
+            obstacle = "the model's heads and experts"
+        raise StartupError(
+            f"--tensor-parallel-size {size} does not suit {obstacle}; "
+            f"sizes that work: {', '.join(map(str, sizes))}"
+        )
+    return replace(settings, tensor_parallel_size=size)

@@ -1,0 +1,108 @@
+"""From the settings, the model and the room for a KV cache to an engine's limits."""
+
+import logging
+from bisect import bisect_right
+
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.config import Settings
+from pipeline.errors import StartupError
+from pipeline.machine import GIB
+from pipeline.planning.buckets import Bucket, plan_buckets
+from pipeline.planning.kv_layout import KVLayout
+from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
+from pipeline.platforms.registry import platform_of
+
+log = logging.getLogger(__name__)
+
+# With static shapes, every further length, request or token costs compile time and scratch memory.
+STATIC_LENGTH, STATIC_SEQUENCES, STATIC_TOKENS = 8192, 32, 512
+
+
+def dtype_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def max_num_seqs(settings: Settings) -> int:
+    """Returns --max-num-seqs, or its default."""
+    platform = platform_of(settings)
+    static = max(settings.batch_buckets, default=STATIC_SEQUENCES)
+    return settings.max_num_seqs or (static if platform.pads(settings) else platform.max_num_seqs)
+
+
+class CacheSizer:
+    """Works out what requests can ask of one rank's KV cache, and the limits that a cache sets."""
+
+    def __init__(self, settings: Settings, arch: Architecture) -> None:
+        self._settings, self._arch = settings, arch
+        self._platform = platform = platform_of(settings)
+        length, step_sizes, sequences = (
+            arch.max_positions,
+            platform.step_tokens,
+            max_num_seqs(settings),
+        )
+        if platform.pads(settings):
+            length = min(length, max([STATIC_LENGTH, *settings.context_buckets]))
+            step_sizes = [max([STATIC_TOKENS, *settings.prefill_buckets])]
+        self.length = settings.max_model_len or length
+        # Every running request gets a token in every step.
+        self._step_sizes = [
+            settings.max_num_batched_tokens or max(n, sequences) for n in step_sizes
+        ]
+        self._sequences = min(sequences, self._step_sizes[0])
+        self._drafts = settings.speculative != "none"
+        # A draft needs the token before it.
+        self._steps_in_flight = 2 if platform.overlaps_steps and not self._drafts else 1
+        self._layout = KVLayout(arch, settings.ranks)
+        self.value_bytes = dtype_bytes(platform.kv_dtype(settings, arch))
+        self._page_bytes = self._layout.page_width * BLOCK_SIZE * self.value_bytes
+
+    def request_bytes(self, length: int, step_tokens: int | None = None) -> int:
+        """Returns the most cache that one request takes, by default with the largest steps."""
+        groups = self._groups(length, step_tokens or self._step_sizes[-1])
+        return sum(group.span for group in groups) * self._page_bytes
+
+    @property
+    def useful_bytes(self) -> int:
+        """The most cache worth having. Even one request at a time reuses several prefixes."""
+        return max(self._sequences, 16) * self.request_bytes(self.length)
+
+    def limits(self, cache_bytes: int) -> Limits:
+        """Returns the limits with a cache of this size, which may shorten a default context."""
+        settings, length = self._settings, self.length
+        # With sliding windows a larger step takes more of the cache, and the context comes first.
+        affordable = max(cache_bytes, self.request_bytes(length, self._step_sizes[0]))
+        tokens = max(n for n in self._step_sizes if self.request_bytes(length, n) <= affordable)
+        if (needed := self.request_bytes(length, tokens)) > cache_bytes:
+            lengths = range(1, length)
+            fits = bisect_right(lengths, cache_bytes, key=lambda n: self.request_bytes(n, tokens))
+            shortage = (
+                f"the KV cache holds {fits} tokens, and one request of {length} needs "
+                f"--kv-cache-gb {needed / GIB + 0.0005:.3f}"
+            )
+            if settings.max_model_len or not fits:
+                raise StartupError(f"{shortage}; raise that, or lower --max-model-len")
+            log.warning("%s; requests are limited to %d tokens", shortage, fits)
+            length = fits
+
+        buckets: tuple[Bucket, ...] = ()
+        if self._platform.pads(settings):
+            widest = max(layer.kv_values_per_token(settings.ranks) for layer in self._arch.layers)
+            sizes = (self._sequences, tokens, length, BLOCK_SIZE, widest * self.value_bytes)
+            buckets = plan_buckets(settings, *sizes)
+        rows = max((each.sequences for each in buckets), default=self._platform.draft_rows)
+        return Limits(
+            block_size=BLOCK_SIZE,
+            pages=cache_bytes // self._page_bytes,
+            groups=self._groups(length, tokens),
+            max_model_len=length,
+            max_num_seqs=self._sequences,
+            max_num_batched_tokens=tokens,
+            max_steps_in_flight=self._steps_in_flight,
+            draft_rows=min(rows, tokens) if self._drafts else 0,
+            buckets=buckets,
+        )
+
+    def _groups(self, length: int, step_tokens: int) -> tuple[CacheGroup, ...]:
+        in_flight = step_tokens * self._steps_in_flight
+        kinds = zip(self._layout.specs, self._layout.blocks_per_page, strict=True)
+        return tuple(CacheGroup.sized(spec, count, length, in_flight) for spec, count in kinds)

@@ -1,0 +1,100 @@
+"""What the server needs to know about a kind of device, without loading torch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pipeline.checkpoint.architecture import Architecture
+from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
+from pipeline.config import Config, Settings
+
+MAX_STEP_TOKENS = 2048
+
+
+class Placement(NamedTuple):
+    """Where one replica's engine runs."""
+
+    platform: str = ""
+    devices: Sequence[int] = ()  # NeuronCores, GPUs, or the number of a slice of the CPU
+    environment: Mapping[str, str] = {}
+    cpus: frozenset[int] = frozenset()  # to pin the engine to, if any
+
+
+class Devices:
+    """One server's devices of a platform. This base class has none to share out."""
+
+    def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
+        """Runs before the supervisor's loop begins, so it may be slow."""
+
+    def allocate(
+        self, settings: Settings, taken: list[Placement], leaving: list[Placement]
+    ) -> list[Placement]:
+        """Returns a placement for each replica. `leaving` are those that a reload replaces."""
+        return [Placement()] * settings.data_parallel_size
+
+    def cache_room(self, settings: Settings, weight_bytes: int) -> float:
+        """Returns the bytes that one rank's device has left for the KV cache, or raises."""
+        return math.inf
+
+
+class Platform:
+    """A value of `--device`. A subclass overrides what differs from these defaults."""
+
+    name: str
+    # The module with `create_backend`, and with `load_worker` if ranks are processes. Only the
+    # engine imports it.
+    backend: str
+    devices = Devices
+    formats = frozenset({UNQUANTIZED, INT8})
+    own_settings: tuple[str, ...] = ()  # those that every other platform refuses
+
+    static_shapes: bool | None = None  # always, never, or as --static-shapes says
+    overlaps_steps = False  # the engine prepares a step while the one before it runs
+    has_logits = True
+    accumulates_in_fp32 = False
+    ranks_are_processes = False
+    uses_host_memory = False
+    sizes_cache_alone = False  # the default KV cache does not depend on other models or limits
+    driver_version_file = ""  # if the device is tested before its first use with a driver
+
+    # Defaults for the flags, where shapes are not static:
+    max_num_seqs = 64
+    step_tokens: Sequence[int] = (MAX_STEP_TOKENS,)  # the largest that the KV cache affords is used
+    draft_rows = 12  # past about this many rows, a draft costs as much as a certain token
+
+    ray_resource = ""  # what Ray calls one device
+    devices_per_chip = 1
+
+    def pads(self, settings: Settings) -> bool:
+        """Returns whether every pass is padded to a bucket."""
+        return bool(self.static_shapes or settings.static_shapes)
+
+    def resolve(self, settings: Settings) -> Settings:
+        """Returns the settings with what this host decides filled in, or raises StartupError."""
+        return settings
+
+    def require_runtime(self) -> None:
+        """Raises StartupError if software that serving needs is not installed."""
+
+    def dtype(self, settings: Settings, arch: Architecture) -> str:
+        """Returns the dtype of the weights that are not quantized."""
+        chosen = arch.dtype if settings.dtype == "auto" else settings.dtype
+        return chosen if chosen in ("float32", "float16") else "bfloat16"
+
+    def kv_dtype(self, settings: Settings, arch: Architecture) -> str:
+        return self.dtype(settings, arch)
+
+    def default_cache_bytes(self, share: float, token_bytes: int) -> float:
+        """Returns how much of its share of the memory a default KV cache may take."""
+        return share
+
+    def parallel_sizes(self, settings: Settings, arch: Architecture, here: bool) -> Sequence[int]:
+        """Returns the tensor-parallel sizes that the devices allow, `here` or on the target."""
+        return range(1, arch.heads + 1) if self.ranks_are_processes else [1]
+
+    def default_ranks(self, settings: Settings, sizes: Sequence[int]) -> int:
+        """Returns the default tensor-parallel size, of the `sizes` that work."""
+        return 1
+
+    def self_test_ranks(self) -> int:
+        return 1
