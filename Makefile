@@ -2,15 +2,23 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test test-clients test-cuda test-dashboards test-install test-ray test-stress test-xla lint
+.PHONY: run test test-clients test-cuda test-dashboards test-install test-ray test-slow test-stress test-xla lint
 
 # make run MODEL=/path/to/model ARGS="--port 9000"
 run: .venv/installed-bench
 	@exec $(BIN)/python launch.py --model-dir "$(MODEL)" $(ARGS)
 
-# Two workers, since many tests only wait for a process.
+# Each file stays on one worker, so its tests share servers. Files keep the order of their names,
+# which ends with short ones. xdist's own order puts files with a few long tests last.
+PYTEST_BY_FILE := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The quick loop, with a case for every feature: make test ARGS="-k name"
 test: .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST_BY_FILE) -m "not slow" $(ARGS)
+
+# What `make test` leaves out: the long matrices and scenarios that are marked `slow`.
+test-slow: .venv/installed-dev
+	$(PYTEST_BY_FILE) -m slow $(ARGS)
 
 # Real clients, in an environment of their own, against the server from .venv. Some would call
 # home, so they run with only loopback, and the download comes first.
@@ -35,7 +43,7 @@ test-ray: .venv/installed-dev .venv/installed-ray
 	$(BIN)/python -c 'from tests.conftest import SMOLLM, locate_model; locate_model(SMOLLM)'
 	tests/ray/isolated $(BIN)/python -m pytest tests/ray $(ARGS)
 
-# Real servers under hostile load, and the other checks that are too slow for `make test`.
+# Real servers under hostile load, and the other checks that take minutes.
 test-stress: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/stress $(ARGS)
 

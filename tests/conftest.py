@@ -8,6 +8,8 @@ from tests.support.server import SMOLLM, Launched
 
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Without cached bytecode, every process of every server would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile(
     "seeded",

@@ -24,6 +24,7 @@ def throughput(*flags):
     return done.returncode, json.loads(done.stdout)["results"], done.stderr
 
 
+@pytest.mark.slow
 def test_it_starts_the_server_and_runs_every_named_workload(smollm):
     flags = ["--model-dir", smollm, "--runs", 2, "--workload", *NAMED, "--", "--device", "fake"]
     status, results, shown = throughput(*flags)

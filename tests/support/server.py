@@ -185,7 +185,8 @@ class Remote:
         gauges += [("engine", "waiting"), ("engine", "running"), ("engine", "kv_blocks_used")]
 
         def idle():
-            return all(self.load(*gauge) == 0 for gauge in gauges)
+            by_role = self.get("/status")["load"]
+            return all(by_role.get(role, {}).get(name) == 0 for role, name in gauges)
 
         eventually(lambda: idle() and (time.sleep(0.6) or idle()), 15)
 
@@ -218,10 +219,10 @@ class Launched(Remote):
 
     def close(self):
         super().close()
-        for seconds in (1, 10):  # the second signal cuts a drain short
-            self.process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self.process.wait(seconds)
+        deadline = time.monotonic() + 10
+        while self.process.poll() is None and time.monotonic() < deadline:
+            self.process.terminate()  # a repeated signal cuts the drain short
+            time.sleep(0.02)
         self.process.kill()
         self.process.wait()
         self._scratch.cleanup()

@@ -185,6 +185,7 @@ values = st.recursive(
 fields = st.sampled_from([f for f in (*ChatBody.__struct_fields__, "prompt") if "max_" not in f])
 
 
+@pytest.mark.slow
 @given(
     path=st.sampled_from(list(GOOD)), changes=st.dictionaries(fields, edges | values, max_size=2)
 )

@@ -1,4 +1,4 @@
-"""SmolLM2 through launch.py, with default flags."""
+"""SmolLM2 through launch.py, on real weights."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.engine.harness import BEST
 from tests.support.oracle import oracle_greedy
-from tests.support.server import CHAT, COMPLETIONS, HI, SMOLLM, eventually
+from tests.support.server import CHAT, COMPLETIONS, HI, SMOLLM, Launched, eventually
 
 FRANCE = "The capital of France is"
 
@@ -141,6 +141,18 @@ def test_a_long_prefill_leaves_the_server_healthy_and_answering(real):
     real.assert_becomes_idle()
 
 
+def test_on_the_fake_device_preemption_and_drafts_change_no_text(fake, launch, smollm):
+    flags = ["--kv-cache-gb", 0.006, "--max-num-batched-tokens", 24, "--speculative", "ngram"]
+    tight = launch(smollm, "--device", "fake", *flags).ready()
+    body = {"prompt": [f"{n}. {FRANCE}" for n in range(5)], "max_tokens": 60}
+    for options in ({}, {"regex": "(ab|cd){90}"}):  # the second repeats itself, so it has drafts
+        actual, expected = (each.post(COMPLETIONS, **body, **options) for each in (tight, fake))
+        assert actual["choices"] == expected["choices"]
+    eventually(lambda: tight.load("engine", "preemptions"))
+    eventually(lambda: tight.load("engine", "accepted_draft_tokens"))
+
+
+@pytest.mark.slow
 def test_preemption_changes_no_text(real, launch):
     tight = launch(SMOLLM, "--kv-cache-gb", 0.006, "--max-num-batched-tokens", 24).ready()
     bodies = [{"prompt": f"{n}. {FRANCE}", "max_tokens": 50, "ignore_eos": True} for n in range(5)]
@@ -150,6 +162,7 @@ def test_preemption_changes_no_text(real, launch):
     assert tight.load("engine", "preemptions") > 0
 
 
+@pytest.mark.slow
 def test_drafts_change_no_reply(launch, smollm, real):
     server = launch(smollm, "--speculative", "ngram").ready()
     text = "The ferry leaves at seven, and the racks for bicycles are loaded before the cars."
@@ -166,13 +179,30 @@ def test_drafts_change_no_reply(launch, smollm, real):
     eventually(lambda: server.load("engine", "accepted_draft_tokens") > 10)
 
 
-def test_int8_answers_as_the_model_does_under_a_fingerprint_of_its_own(launch, smollm, real):
-    server = launch(smollm, "--quantization", "int8").ready()
+@pytest.fixture(scope="module")
+def int8(smollm):
+    with Launched(smollm, "--quantization", "int8") as server:
+        yield server.ready()
+
+
+def test_int8_answers_as_the_model_does_under_a_fingerprint_of_its_own(int8, real):
     body = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    ours, theirs = (each.post(CHAT, **body, max_tokens=7, logprobs=True) for each in (server, real))
+    ours, theirs = (each.post(CHAT, **body, max_tokens=7, logprobs=True) for each in (int8, real))
     assert ours["choices"][0]["message"] == theirs["choices"][0]["message"]
     assert ours["choices"][0]["logprobs"] != theirs["choices"][0]["logprobs"]
     assert ours["system_fingerprint"] != theirs["system_fingerprint"]
+
+
+def test_a_sampled_stream_on_real_weights_resumes_after_an_engine_crash(int8):
+    body = {"prompt": "Once upon a time,", "max_tokens": 60, "temperature": 0.9, "seed": 7}
+    stream = int8.client.completions.create(
+        model=int8.name, stream=True, extra_body={"ignore_eos": True}, **body
+    )
+    first = next(stream)
+    int8.kill("engine")
+    eventually(lambda: int8.load("frontend", "streams"))  # it has not ended yet
+    text = "".join(chunk.choices[0].text for chunk in (first, *stream))
+    assert text == int8.text(**body, ignore_eos=True)
 
 
 @pytest.mark.skipif(not BEST.multiplies_bf16, reason="this CPU lacks the instructions")

@@ -6,14 +6,15 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.checkpoints import write_tiny_llama
+from tests.support.marks import slow
 from tests.support.oracle import oracle_logprobs
 from tests.support.server import CHAT, COMPLETIONS, HI
 
 TEXT = "The capital of <|im_start|>Česko is"
 
 
-@pytest.mark.parametrize("max_tokens", [0, 1, 3])
-@pytest.mark.parametrize("as_ids", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, slow(1), 3])
+@pytest.mark.parametrize("as_ids", [False, slow(True)])
 def test_echo_scores_every_token_even_when_cached(real, hf_tokenizer, hf_model, max_tokens, as_ids):
     text = TEXT * 3
     ids = hf_tokenizer.encode(text)
@@ -52,6 +53,7 @@ def test_echo_without_logprobs(real):
     assert real.post(COMPLETIONS, prompt=TEXT, echo=True)["choices"][0]["logprobs"] is None
 
 
+@pytest.mark.slow
 def test_echo_leaves_out_the_bos_and_the_space_that_sentencepiece_adds(
     launch, sentencepiece, tmp_path
 ):

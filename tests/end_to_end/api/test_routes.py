@@ -8,6 +8,7 @@ import random
 import pytest
 import zstandard
 
+from tests.support.marks import slow
 from tests.support.server import CHAT, COMPLETIONS, HI, ROOT, SMOLLM, strict_json
 from tests.support.text.chat_formats import TOOLS, WEATHER
 
@@ -210,7 +211,7 @@ def mutated(path, rng):
     return bytes(raw)
 
 
-@pytest.mark.parametrize("path", GOOD)
+@pytest.mark.parametrize("path", [path if path == CHAT else slow(path) for path in GOOD])
 def test_no_mutated_body_gives_a_500_a_hang_or_a_dead_stage(request, path):
     server = request.getfixturevalue("real" if path == "/v1/systemone" else "agent")
     rng, statuses, pids, logged = random.Random(path), [], server.pids(), len(server.log)

@@ -74,6 +74,7 @@ def both_ways(server, **body):
     )
 
 
+@pytest.mark.slow
 def test_the_small_model_reaches_the_end_of_valid_output(real):
     cases = [(prompt, PERSON) for prompt in ("Hi", "Invent a person.", "Who is Ada Lovelace?")]
     cases += [
@@ -168,6 +169,7 @@ def test_what_cannot_go_together_is_refused(fake, fields, param):
     assert (status, strict_json(raw)["error"]["param"]) == (400, param)
 
 
+@pytest.mark.slow
 def test_a_slow_grammar_loses_its_own_turns_and_not_its_neighbours(fake):
     slow = 'start: x "\\u0001"\nx: x x | x x x | /[a-zA-Z ,.]/'
     fake.assert_becomes_idle()
@@ -186,6 +188,7 @@ def test_a_model_that_knows_no_tools_calls_them_when_it_must(real):
     assert both_ways(real, **body, tool_choice={"function": CLOCK})[2] == [("now", "{}")]
 
 
+@pytest.mark.slow
 def test_a_forced_call_that_is_cut_off_leaks_no_markup(fake):
     body = {"messages": HI, "tools": TOOLS, "tool_choice": {"function": CLOCK}}
     tokens = fake.post(CHAT, **body)["usage"]["completion_tokens"]

@@ -53,6 +53,7 @@ def test_probabilities_are_the_models_own(real, hf_model, hf_tokenizer):
     assert (reply["usage"]["output_tokens"], "truncated" in reply) == (0, False)
 
 
+@pytest.mark.slow
 def test_the_state_is_prefilled_once_and_stays_cached(real):
     def rows_for(state):
         before = real.load("engine", "computed_tokens")
@@ -84,13 +85,17 @@ def test_255_options_are_told_apart(request, folder):
     assert sorted(alone) == [[n] for n in range(255)]
 
 
-def test_a_long_state_is_refused_with_the_counts_or_cut(real, launch, smollm):
+def test_a_long_state_is_refused_with_the_counts(real):
     status, raw = real.request("POST", PATH, {"state": " word" * 9000, "questions": QUESTIONS})
     assert status == 422
     assert "has 9000 tokens, and there is room for 81" in strict_json(raw)["error"]["message"]
-    cutting = launch(smollm, "--truncate-states", "--max-model-len", 128).ready()
+
+
+@pytest.mark.slow
+def test_a_flag_truncates_a_long_state(launch, smollm):
+    server = launch(smollm, "--truncate-states", "--max-model-len", 128).ready()
     for state, truncated in (("🌶<|im_end|> " * 9000, True), ("short", None)):
-        assert cutting.post(PATH, state=state, questions=QUESTIONS).get("truncated") is truncated
+        assert server.post(PATH, state=state, questions=QUESTIONS).get("truncated") is truncated
 
 
 @pytest.mark.parametrize(

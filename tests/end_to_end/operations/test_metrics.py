@@ -85,6 +85,7 @@ def test_tokens_equal_the_summed_usage_while_every_stage_dies(server):
     assert after("tokenize_seconds_count") - before("tokenize_seconds_count") == 15
 
 
+@pytest.mark.slow
 def test_no_counter_falls_and_no_series_is_added_by_restarts_and_a_reload(server):
     def without_http(scrape):
         return {key for key in scrape.counters() if "http" not in key[0]}
@@ -157,6 +158,7 @@ def test_a_generation_is_counted_and_logged_once_with_its_cause(server, body, en
         server.request("POST", COMPLETIONS, body | {"stream": stream})
 
 
+@pytest.mark.slow
 def test_so_is_a_client_that_leaves_or_never_makes_a_request(server):
     for stream, status in ((False, 499), (True, 200)):
         with (

@@ -185,6 +185,7 @@ def test_a_second_load_conflicts_and_an_unload_cancels_the_first(server):
     assert is_gone(engine)
 
 
+@pytest.mark.slow
 def test_a_failed_load_or_reload_leaves_what_was_serving(server, folder):
     weights, config = folder / "tiny/model.safetensors", folder / "changing/config.json"
     whole, original = weights.read_bytes(), config.read_text()
@@ -212,6 +213,7 @@ def test_a_number_that_no_message_holds_fails_only_the_load(server, folder):
     assert outcome(server, CHANGING) == (200, None)
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_the_weights_that_were_loaded(launch, sentencepiece, tmp_path):
     first, second = (write_tiny_llama(tmp_path / name, sentencepiece) for name in "ab")
     weights = load_file(second / "model.safetensors")
@@ -228,6 +230,7 @@ def test_a_restart_keeps_the_weights_that_were_loaded(launch, sentencepiece, tmp
     eventually(lambda: "have changed since they were loaded" in server.log)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_come_back_is_lost_alone(server, folder):
     stream = server.client.completions.create(
         model=CHANGING, prompt="Hi", max_tokens=1900, stream=True
@@ -254,6 +257,7 @@ def test_a_start_that_does_not_fit_or_cannot_load_names_the_model(launch, folder
     assert "error: model steady: --max-model-len 9000 is more" in wrong.log
 
 
+@pytest.mark.slow
 def test_a_default_cache_leaves_room_for_a_later_table(launch, smollm, tmp_path):
     tables = "[models.a]\n[models.b]\nkv_cache_gb = 2.6"
     (config := tmp_path / "a.toml").write_text(f"version = 1\nmodel_dir = '{smollm}'\n{tables}")
@@ -261,6 +265,7 @@ def test_a_default_cache_leaves_room_for_a_later_table(launch, smollm, tmp_path)
     assert [each["memory_gb"] for each in server.get("/status")["models"]] == [1.15, 2.85]
 
 
+@pytest.mark.slow
 def test_a_server_can_start_with_nothing_loaded(launch, smollm, tmp_path):
     (config := tmp_path / "lazy.toml").write_text("version = 1\n[models.a]\nload_at_start = false")
     server = launch(smollm, "--config", config, "--device", "fake", "--admin-key", "admin").ready()

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.server import COMPLETIONS, HI, Launched, eventually, read_reply, strict_json
 
 LONG = {"prompt": "Hi", "max_tokens": 8000, "temperature": 0}
@@ -33,7 +34,7 @@ def refusal(link):
     return status, strict_json(raw)["error"]["message"]
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [False, slow(True)])
 def test_a_full_queue_refuses_the_key_with_the_most_and_serves_the_other(crowded, stream):
     with ExitStack() as links:
         flood = []
@@ -82,6 +83,7 @@ def test_a_timeout_ends_a_generation_with_all_that_it_has(crowded, fake):
     crowded.assert_becomes_idle()
 
 
+@pytest.mark.slow
 def test_a_request_cannot_outlast_the_servers_timeout_and_waiting_is_not_slowness(impatient):
     reply = impatient.post(COMPLETIONS, **LONG, timeout=1000)
     assert reply["choices"][0]["finish_reason"] == "timeout"
@@ -105,6 +107,7 @@ def test_clients_that_send_slowly_are_cut_off_and_hold_up_nobody(impatient):
             assert refusal(link) == (408, "The request did not arrive within the limit of 1 s.")
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_cut_off_and_its_work_released(smollm, launch):
     server = launch(smollm, "--device", "fake", "--client-timeout", 1, "--fake-step-ms", 20).ready()
     with server.open_socket(

@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.marks import slow
 from tests.support.server import (
     COMPLETIONS,
     HI,
@@ -75,7 +76,7 @@ def test_the_http_port_is_the_only_listener_and_the_sockets_are_private(real):
     assert socket_folder(real).stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGINT)])
 def test_a_stop_signal_to_every_process_drains_and_exits_0(launch, smollm, number):
     server = launch(smollm, "--device", "fake", "--fake-step-ms", 20, "--grace-seconds", 2).ready()
     pids, folder = server.pids(), socket_folder(server)
@@ -100,6 +101,7 @@ def test_a_stop_signal_to_every_process_drains_and_exits_0(launch, smollm, numbe
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_drain_outlasts_a_crash_and_ends_with_its_last_stream(launch, smollm, fake):
     flags = ["--fake-step-ms", 20, "--grace-seconds", 1000]
     server, body = (
@@ -114,6 +116,7 @@ def test_a_drain_outlasts_a_crash_and_ends_with_its_last_stream(launch, smollm, 
     assert server.process.wait(20) == 0
 
 
+@pytest.mark.slow
 def test_a_second_signal_stops_at_once(streaming):
     server, stream = streaming
     server.process.terminate()
@@ -149,6 +152,7 @@ def test_nothing_outlives_a_killed_parent_and_a_restart_works(streaming, launch,
     assert again.text(prompt="Hi")
 
 
+@pytest.mark.slow
 def test_while_loading_the_port_says_so_and_a_killed_parent_takes_all_with_it(
     launch, smollm, tmp_path
 ):

@@ -125,8 +125,8 @@ def test_a_request_is_followed_through_every_process_on_one_clock(server):
         ("tokenizer", "frontend", "Tokenized"),
         ("frontend", "frontend", "Submit"),
         ("frontend", "engine", "Submit"),
-        ("engine", "engine", "Step"),
-        ("engine", "detokenizer", "Step"),
+        ("engine", "engine", "StepOutput"),
+        ("engine", "detokenizer", "StepOutput"),
         ("detokenizer", "detokenizer", "Deltas"),
         ("detokenizer", "frontend", "Deltas"),
     ]
@@ -145,6 +145,7 @@ def test_a_request_is_followed_through_every_process_on_one_clock(server):
     assert not any(word in json.dumps(trace) for word in ("xyzzy", text))
 
 
+@pytest.mark.slow
 def test_a_crash_is_on_the_timeline_with_both_engines(server):
     with ThreadPoolExecutor(1) as pool, recording(server) as trace:
         reply = pool.submit(server.text, prompt="Hi", max_tokens=150)
@@ -157,6 +158,7 @@ def test_a_crash_is_on_the_timeline_with_both_engines(server):
     assert trace["otherData"]["notes"] == ["engine-0 ended, so its last spans are missing."]
 
 
+@pytest.mark.slow
 def test_it_names_the_stage_that_is_saturated(server):
     def verdict(work):
         with repeating(work, 4):
@@ -202,7 +204,9 @@ def test_the_command_prints_each_process_and_takes_a_flame_graph(server, tmp_pat
     rows = {int(line.split()[1]) for line in done.stdout.splitlines()[1:8] if line[0] != " "}
     assert rows == roles(trace).keys()
     assert "Bottleneck: the device of engine-0" in done.stdout
-    assert "fake.py" in (tmp_path / f"trace-engine-{server.pids()['engine']}.svg").read_text()
+    assert (
+        "fake/backend.py" in (tmp_path / f"trace-engine-{server.pids()['engine']}.svg").read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -223,6 +227,7 @@ def test_the_command_fails_in_one_line(server, tmp_path, flags, cause):
     assert (done.returncode, cause in line, list(tmp_path.iterdir())) == (1, True, [])
 
 
+@pytest.mark.slow
 def test_the_benchmark_profiles_the_server_that_it_starts(smollm, tmp_path):
     flags = ["--model-dir", smollm, "--workload", "single", "--runs", 1, "--profile", "--json", "-"]
     flags += ["--", "--device", "fake", "--fake-step-ms", 3]
@@ -249,6 +254,7 @@ def test_torchs_operators_lie_within_the_passes_of_an_engine_with_ranks(gemma, l
     assert server.log.count("Traceback") == 0
 
 
+@pytest.mark.slow
 def test_a_failure_of_torchs_profiler_is_a_note_and_harms_no_request(gemma, launch):
     server = launch(gemma[0], "--static-shapes", "--admin-key", "admin").ready("admin")
     psutil.Process(engine := server.pids()["engine"]).rlimit(psutil.RLIMIT_FSIZE, (8192, 8192))
@@ -259,6 +265,7 @@ def test_a_failure_of_torchs_profiler_is_a_note_and_harms_no_request(gemma, laun
     assert server.pids()["engine"] == engine
 
 
+@pytest.mark.slow
 def test_steps_that_outlast_the_profile_are_not_taken_for_idleness(smollm, launch):
     server = launch(smollm, "--device", "fake", "--fake-step-ms", 1500, "--admin-key", "admin")
     with server.ready("admin").open_socket(COMPLETIONS, prompt="Hi", max_tokens=99):
@@ -269,6 +276,7 @@ def test_steps_that_outlast_the_profile_are_not_taken_for_idleness(smollm, launc
             assert sum(x["dur"] for x in events(strict_json(raw), "X", name="idle")) < 300_000
 
 
+@pytest.mark.slow
 def test_open_requests_show_their_present_stage_and_a_dead_frontend_frees_the_profiler(
     smollm, launch
 ):

@@ -13,6 +13,7 @@ import openai
 import pytest
 
 from tests.support.checkpoints import copy_without_weights
+from tests.support.marks import slow
 from tests.support.server import (
     CHAT,
     COMPLETIONS,
@@ -80,6 +81,7 @@ def neighbours(server, tokens=150):
         assert texts == list(pool.map(lambda body: server.text(**body), bodies))
 
 
+@pytest.mark.slow
 def test_a_short_run_of_the_chaos_benchmark(smollm):
     flags = ["--streams", "150", "--kills", "9", "--seed", "1", "--model-dir", smollm]
     command = [sys.executable, ROOT / "bench/chaos.py", *flags]
@@ -91,6 +93,7 @@ def test_a_short_run_of_the_chaos_benchmark(smollm):
     assert verdict == "0 differences from the undisturbed run"
 
 
+@pytest.mark.slow
 def test_on_the_real_model_each_stage_is_killed_under_one_sampled_stream(launch, real):
     server = launch(SMOLLM).ready()
     body = {"prompt": "Once upon a time,", "max_tokens": 200, "temperature": 0.9, "seed": 7}
@@ -116,6 +119,7 @@ def test_on_the_real_model_each_stage_is_killed_under_one_sampled_stream(launch,
     assert [server.restarts(role) for role in STAGES] == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["engine", "detokenizer"])
 def test_a_constrained_call_resumes(server, role):
     schema = {"properties": {"a": {"type": "string", "pattern": "^[0-9]{300}$"}}, "required": ["a"]}
@@ -130,6 +134,7 @@ def test_a_constrained_call_resumes(server, role):
     assert len(json.loads(call.function.arguments)["a"]) == 300
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_many_crashes(server):
     with neighbours(server, 600):
         for _ in range(5):
@@ -137,7 +142,7 @@ def test_a_stream_outlives_many_crashes(server):
             server.kill("engine")
 
 
-@pytest.mark.parametrize("role", STAGES)
+@pytest.mark.parametrize("role", [slow("tokenizer"), "engine", slow("detokenizer")])
 def test_a_frozen_stage_fails_the_health_checks_and_is_replaced(server, role):
     restarts = server.restarts(role)
     with neighbours(server), paused(server.pids()[role]):
@@ -148,6 +153,7 @@ def test_a_frozen_stage_fails_the_health_checks_and_is_replaced(server, role):
     assert server.health("/health_generate") == "ok"
 
 
+@pytest.mark.slow
 def test_a_step_that_is_long_is_not_mistaken_for_a_freeze(launch, smollm):
     server = launch(
         smollm, "--device", "fake", "--fake-step-ms", 2500, "--freeze-timeout", 1
@@ -159,6 +165,7 @@ def test_a_step_that_is_long_is_not_mistaken_for_a_freeze(launch, smollm):
     assert server.log == ""
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_is_a_freeze(server):
     with server.open_socket(COMPLETIONS, prompt="hang"):
         eventually(lambda: "was frozen after" in server.log)
@@ -169,8 +176,8 @@ def test_a_step_that_never_ends_is_a_freeze(server):
     ("role", "body"),
     [
         ("engine", {"prompt": "crash at once"}),
-        ("tokenizer", {"prompt": "tokenizer"}),
-        ("detokenizer", {"prompt": "Hi", "stop": "detokenizer"}),
+        slow("tokenizer", {"prompt": "tokenizer"}),
+        slow("detokenizer", {"prompt": "Hi", "stop": "detokenizer"}),
     ],
 )
 def test_a_request_that_crashes_a_stage_fails_alone_and_is_not_sent_again(server, role, body):
@@ -187,7 +194,7 @@ def test_a_request_that_crashes_a_stage_fails_alone_and_is_not_sent_again(server
 
 @pytest.mark.parametrize(
     ("prompt", "text", "message"),
-    [("crash later", "one two three", "Do not retry"), ("not a number", "so far", "no usable")],
+    [slow("crash later", "one two three", "Do not retry"), ("not a number", "so far", "no usable")],
 )
 def test_a_stream_that_fails_keeps_its_text_and_ends_with_the_error(server, prompt, text, message):
     with neighbours(server):
@@ -198,7 +205,7 @@ def test_a_stream_that_fails_keeps_its_text_and_ends_with_the_error(server, prom
     assert message in last["error"]["message"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, slow(signal.SIGSTOP)])
 def test_a_lost_frontend_is_replaced_and_its_work_released(server, number):
     pids = server.pids()
     with server.open_socket(CHAT, messages=HI) as link:
@@ -218,6 +225,7 @@ def test_live_fails_when_nothing_could_restart_a_stage(server):
     assert server.pids() == pids
 
 
+@pytest.mark.slow
 def test_a_device_that_fails_every_request_ends_the_server_and_blames_none(
     launch, sentencepiece, tmp_path
 ):
@@ -230,6 +238,7 @@ def test_a_device_that_fails_every_request_ends_the_server_and_blames_none(
     assert "not even one token gets through: the engine failed" in server.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tmp_path):
     folder = copy_without_weights(sentencepiece, tmp_path)
     server = launch(folder, "--device", "fake", "--fake-step-ms", 20, "--max-queue", 1).ready()
@@ -260,6 +269,7 @@ def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tm
     assert "have changed since they were loaded: tokenizer.json" in last
 
 
+@pytest.mark.slow
 def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
     tokens, script = [100, 101, 102, 103] * 6, tmp_path / "script.json"
     script.write_text(json.dumps({"version": 1, "replies": [{"say": tokens, "then": "crash"}]}))
@@ -269,10 +279,11 @@ def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
     assert server.restarts("engine") <= 6
 
 
+@pytest.mark.slow
 def test_a_calm_supervisor_needs_no_poll_to_hear_of_a_death_or_a_stop(smollm, launch):
     script = (
         "import sys; from pipeline import cli; from pipeline.supervisor import server;"
-        "server.CALM_POLL_SECONDS = 600; sys.exit(cli.main())"
+        "server.CALM_POLL_SECONDS += 600; sys.exit(cli.main())"
     )
     flags = ["--device", "fake", "--freeze-timeout", 1000]
     server = launch(smollm, *flags, program=(sys.executable, "-c", script)).ready()

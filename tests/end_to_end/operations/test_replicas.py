@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
+from tests.support.marks import slow
 from tests.support.server import (
     COMPLETIONS,
     HI,
@@ -79,7 +80,7 @@ def test_a_chat_finds_its_prefix_through_either_frontend(spread):
     eventually(lambda: all(map(int.__gt__, gauges(spread, "computed_tokens"), before)))
 
 
-@pytest.mark.parametrize("role", ["engine", "detokenizer"])
+@pytest.mark.parametrize("role", ["engine", slow("detokenizer")])
 def test_a_dead_replicas_streams_go_on_elsewhere_without_waiting_for_it(spread, fake, role):
     bodies = [{"prompt": f"{role} {n}", "max_tokens": 600} for n in range(6)]
     streams = [stream(spread, **body) for body in bodies]
@@ -135,6 +136,7 @@ def test_the_queue_is_the_whole_servers_and_a_key_loses_its_place_at_any_fronten
     limited.assert_becomes_idle()
 
 
+@pytest.mark.slow
 def test_a_drain_waits_for_every_frontend(launch, smollm):
     flags = ["--device", "fake", "--fake-step-ms", 20, "--frontend-workers", 2]
     server = launch(smollm, *flags).ready()
@@ -145,6 +147,7 @@ def test_a_drain_waits_for_every_frontend(launch, smollm):
     assert (server.process.wait(20), server.log) == (0, "")
 
 
+@pytest.mark.slow
 def test_replicas_on_the_cpu_have_cores_of_their_own_and_give_the_same_text(launch, smollm, real):
     server = launch(smollm, "--data-parallel-size", 2).ready()
     first, second = (

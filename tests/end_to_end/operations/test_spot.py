@@ -73,6 +73,7 @@ def test_only_a_notice_sets_the_deadline(metadata, caplog, monkeypatch):
     assert [caplog.text.count(each) for each in ("rebalance", "will retry")] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_notice_drains_the_server_by_its_deadline(launch, smollm, metadata):
     flags = ["--fake-step-ms", 20, "--spot-drain", "--spot-address", metadata.url]
     server = launch(smollm, "--device", "fake", *flags).ready()
@@ -83,6 +84,13 @@ def test_a_notice_drains_the_server_by_its_deadline(launch, smollm, metadata):
     eventually(lambda: server.health() == "draining")
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
+    assert server.process.wait(20) == 0
+    assert "EC2 will terminate this instance" in server.log
+
+
+def test_a_notice_that_is_already_due_stops_a_starting_server(launch, smollm, metadata):
+    metadata.items[ACTION] = notice(0)
+    server = launch(smollm, "--device", "fake", "--spot-drain", "--spot-address", metadata.url)
     assert server.process.wait(20) == 0
     assert "EC2 will terminate this instance" in server.log
 

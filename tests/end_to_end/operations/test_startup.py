@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import copy_without_weights, edit_json, write_tiny_llama
+from tests.support.marks import slow
 from tests.support.server import CHAT, HI, SMOLLM
 
 
@@ -52,6 +53,7 @@ def test_a_model_that_cannot_be_downloaded(launch):
     assert "nobody/nothing@v2 is not a folder, and cannot be downloaded" in line
 
 
+@pytest.mark.slow
 def test_a_downloaded_model_starts_without_asking_the_hub(launch, smollm):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "no_proxy": "*"}
@@ -67,7 +69,7 @@ def test_an_unsupported_architecture(launch, folder):
     assert "unsupported architecture GPT2LMHeadModel" in failure(launch(folder))
 
 
-@pytest.mark.parametrize("size", [0, 100, 200_000])
+@pytest.mark.parametrize("size", [slow(0), slow(100), 200_000])
 def test_a_truncated_weights_file(launch, folder, size):
     os.truncate(folder / "model.safetensors", size)
     assert "model.safetensors is truncated" in failure(launch(folder))
@@ -130,6 +132,7 @@ def test_the_installed_command_serves_a_revision_with_no_network(launch, smollm)
     assert [each["role"] for each in server.get("/status")["processes"]].count("tokenizer") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6 loopback")
 def test_ipv6_and_a_very_long_temporary_folder(launch, sentencepiece, tmp_path):
     (long := tmp_path / ("x" * 120)).mkdir()
@@ -138,6 +141,7 @@ def test_ipv6_and_a_very_long_temporary_folder(launch, sentencepiece, tmp_path):
     assert server.text(prompt="Hi")
 
 
+@pytest.mark.slow
 def test_with_no_template_chat_names_the_flag_that_gives_one(launch, sentencepiece, tmp_path):
     folder = copy_without_weights(sentencepiece, tmp_path)
     template = (folder / "chat_template.jinja").rename(folder / "mine.jinja")
@@ -150,6 +154,7 @@ def test_with_no_template_chat_names_the_flag_that_gives_one(launch, sentencepie
     assert given.ready().text(messages=HI, max_tokens=2)
 
 
+@pytest.mark.slow
 def test_with_no_compiler_torch_serves_with_a_warning(launch, smollm, real, tmp_path):
     server = launch(smollm, env={"CXX": "absent-c++", "XDG_CACHE_HOME": str(tmp_path)}).ready()
     assert server.text(messages=HI, max_tokens=8) == real.text(messages=HI, max_tokens=8)
@@ -158,6 +163,7 @@ def test_with_no_compiler_torch_serves_with_a_warning(launch, smollm, real, tmp_
     assert "falling back" not in real.log
 
 
+@pytest.mark.slow
 def test_generation_config_gives_the_defaults_and_the_end_tokens(launch, smollm, real, tmp_path):
     folder = copy_without_weights(smollm, tmp_path)
     (folder / "model.safetensors").symlink_to(smollm / "model.safetensors")
