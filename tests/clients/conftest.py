@@ -9,7 +9,7 @@ from tests.support.text.chat_formats import write_chat_format, write_script
 
 PYTHON = ROOT / ".venv/bin/python"
 PROGRAM = (PYTHON, ROOT / "launch.py")
-_locate = f"from pipeline.supervisor.download import *; print(locate_model({SMOLLM!r}))"
+_locate = f"from pipeline.checkpoint.download import *; print(locate_model({SMOLLM!r}))"
 FOLDER = subprocess.check_output([PYTHON, "-c", _locate], text=True, cwd=ROOT).strip()
 
 # Before any client is imported. Whatever still calls out meets a proxy that is not there.
