@@ -88,6 +88,7 @@ def real():
 
 @pytest.fixture(scope="session")
 def fake(smollm):
+    """A server on the fake device, with SmolLM2's tokenizer."""
     with Launched(
         smollm, "--device", "fake", "--fake-step-ms", 1, "--freeze-timeout", 100
     ) as server:

@@ -146,7 +146,7 @@ def test_the_agents_sdk_through_a_whole_tool_loop(request, api, which):
             base_url=f"{server.url}/v1", api_key=server.key or "none", max_retries=0
         ) as client:
             # The small model calls only when it must.
-            matcher = agents.Agent(
+            assistant = agents.Agent(
                 "guide",
                 instructions="Use the tool.",
                 model=api(server.name, client),
@@ -155,7 +155,7 @@ def test_the_agents_sdk_through_a_whole_tool_loop(request, api, which):
                     tool_choice="required" if which == "real" else None
                 ),
             )
-            result = agents.Runner.run_streamed(matcher, WEATHER)
+            result = agents.Runner.run_streamed(assistant, WEATHER)
             assert [event async for event in result.stream_events()]
             return result
 

@@ -59,11 +59,11 @@ def test_guidellm(real, tmp_path):
     )
 
 
-def test_lm_eval_scores_as_its_own_transformers_back_end(real, smollm, tmp_path):
+def test_lm_eval_scores_as_with_its_transformers_back_end(real, smollm, tmp_path):
     shutil.copytree(HERE / "tasks", tmp_path / "tasks")
-    own = "lm_eval --model hf --device cpu --include_path tasks"
-    own += f" --model_args pretrained={smollm},dtype=float32"
-    for name, command in (("ours", snippet("lm-eval", real).strip()), ("own", own)):
+    reference = "lm_eval --model hf --device cpu --include_path tasks"
+    reference += f" --model_args pretrained={smollm},dtype=float32"
+    for name, command in (("ours", snippet("lm-eval", real).strip()), ("hf", reference)):
         command = command.replace("--tasks capitals ", "")
         run(
             f"{command} --tasks capitals,capitals_written --log_samples --output_path {name}",
@@ -78,11 +78,11 @@ def test_lm_eval_scores_as_its_own_transformers_back_end(real, smollm, tmp_path)
         samples = map(json.loads, read(name, f"samples_{task}_2*").splitlines())
         return [each for sample in samples for each in sample["filtered_resps"]]
 
-    ours, theirs = (json.loads(read(name, "results_*"))["results"] for name in ("ours", "own"))
+    ours, theirs = (json.loads(read(name, "results_*"))["results"] for name in ("ours", "hf"))
     assert ours == theirs
     assert 0 < ours["capitals"]["acc,none"] < 1
-    assert answers("ours", "capitals_written") == answers("own", "capitals_written")
+    assert answers("ours", "capitals_written") == answers("hf", "capitals_written")
     for (score, greedy), expected in zip(
-        answers("ours", "capitals"), answers("own", "capitals"), strict=True
+        answers("ours", "capitals"), answers("hf", "capitals"), strict=True
     ):
         assert (float(score), greedy) == (pytest.approx(float(expected[0]), abs=1e-3), expected[1])

@@ -17,13 +17,13 @@ OFFLINE = [
     "--disable-quic",
     "--disable-sync",
 ]
-CHAT_FORMAT = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> &amp; é🌶'
+HTML = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> &amp; é🌶'
 ODD_NAME = '<img/src=x/onerror="window.ran=1">\\{' + "long" * 20
 KEY, ADMIN = "sk-right", "sk-admin"
 STEP_MS = 20
 # The latest question comes first, since a prompt holds the earlier ones too.
 REPLIES = [
-    {"when": "ChatFormat", "say": f"<think>{CHAT_FORMAT}</think>{CHAT_FORMAT}" + "w" * 100},
+    {"when": "Markup", "say": f"<think>{HTML}</think>{HTML}" + "w" * 100},
     {"when": "Break", "say": "So far", "then": "nan"},
     {"when": "Again", "say": "Once more."},
     {"when": "Count", "say": " one" * 49},
@@ -51,7 +51,7 @@ def server(markups, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guarded(smollm, sentencepiece, tmp_path_factory):
+def with_keys(smollm, sentencepiece, tmp_path_factory):
     """It has keys, replicas, and a second model with no chat template."""
     folder = tmp_path_factory.mktemp("base")
     for file in sentencepiece.glob("*.json"):
@@ -84,7 +84,7 @@ def page(browser):
     assert not [url for url in urls if "sk-" in url or "favicon" in url]
 
 
-def request_context(page, server, path="/ui"):
+def open_page(page, server, path="/ui"):
     response = page.goto(server.url + path)
     if server.key:
         enter_key(page, server.key)
@@ -116,7 +116,7 @@ def card(page, name):
 
 
 def test_a_chat_keeps_its_turns_until_a_new_one(page, server):
-    request_context(page, server)
+    open_page(page, server)
     reply = say(page, "Hello")
     expect(reply.locator(".text")).to_have_text("Hello there!")
     expect(reply.locator(".reasoning")).to_have_text("A greeting.")
@@ -130,7 +130,7 @@ def test_a_chat_keeps_its_turns_until_a_new_one(page, server):
 
 
 def test_a_reply_has_its_speed(page, server):
-    request_context(page, server)
+    open_page(page, server)
     speed = say(page, "Count").locator(".speed")
     expect(speed).to_have_text(re.compile(r"tokens/s · first in [\d.]+ m?s · 50 tokens$"))
     assert 0.3 < float(speed.inner_text().split()[0]) * STEP_MS / 1000 < 1.5
@@ -138,7 +138,7 @@ def test_a_reply_has_its_speed(page, server):
 
 @pytest.mark.parametrize("button", ["Stop", "New chat"])
 def test_leaving_a_stream_ends_it_on_the_server(page, server, button):
-    request_context(page, server)
+    open_page(page, server)
     reply = say(page, "Go on for ever")
     expect(reply.locator(".speed")).to_contain_text(re.compile(r"\d\d tokens$"))
     eventually(lambda: server.load("engine", "running") == 1)
@@ -152,7 +152,7 @@ def test_leaving_a_stream_ends_it_on_the_server(page, server, button):
 
 
 def test_enter_does_not_send_with_shift_or_while_composing(page, server):
-    request_context(page, server)
+    open_page(page, server)
     box = page.get_by_label("Message", exact=True)
     box.press("Enter")
     box.fill("Hello")
@@ -163,12 +163,12 @@ def test_enter_does_not_send_with_shift_or_while_composing(page, server):
 
 def test_markup_stays_text_and_fits_a_phone(page, server):
     page.set_viewport_size({"width": 375, "height": 740})
-    policy = request_context(page, server).headers["content-security-policy"]
+    policy = open_page(page, server).headers["content-security-policy"]
     assert {"default-src 'none'", "frame-ancestors 'none'"} <= set(policy.split("; "))
-    reply = say(page, f"ChatFormat {CHAT_FORMAT}")
-    expect(reply.locator(".text")).to_have_text(CHAT_FORMAT + "w" * 100)
-    expect(reply.locator(".reasoning")).to_have_text(CHAT_FORMAT)
-    expect(page.locator(".user")).to_have_text(f"ChatFormat {CHAT_FORMAT}")
+    reply = say(page, f"Markup {HTML}")
+    expect(reply.locator(".text")).to_have_text(HTML + "w" * 100)
+    expect(reply.locator(".reasoning")).to_have_text(HTML)
+    expect(page.locator(".user")).to_have_text(f"Markup {HTML}")
     expect(page.get_by_role("option")).to_have_text([ODD_NAME])
     expect(page.locator("#model-states")).to_contain_text(ODD_NAME)
     assert page.locator("main :is(img, script, b)").count() == 0
@@ -178,7 +178,7 @@ def test_markup_stays_text_and_fits_a_phone(page, server):
 
 
 def test_an_error_in_mid_stream_follows_the_text(page, server):
-    request_context(page, server)
+    open_page(page, server)
     reply = say(page, "Break")
     expect(reply.get_by_role("alert")).to_contain_text("no usable probabilities")
     expect(reply.locator(".text")).to_have_text("So far")
@@ -192,7 +192,7 @@ def test_an_error_in_mid_stream_follows_the_text(page, server):
     ],
 )
 def test_what_a_proxy_breaks_does_not_pass_for_a_reply(page, server, status, body, shown):
-    request_context(page, server)
+    open_page(page, server)
     page.route(f"**{CHAT}", lambda route: route.fulfill(status=status, body=body))
     expect(say(page, "Hello").get_by_role("alert")).to_contain_text(shown)
 
@@ -206,7 +206,7 @@ def test_the_page_finds_its_server_under_a_prefix(page, server, path):
         route.continue_(url=server.url + wanted.removeprefix(prefix))
 
     page.route("**/*", relay)
-    request_context(page, server, path)
+    open_page(page, server, path)
     expect(say(page, "Again").locator(".text")).to_have_text("Once more.")
     assert paths == {path, *(prefix + x for x in ("/status", "/metrics", "/v1/models", CHAT))}
 
@@ -217,7 +217,7 @@ def test_load_shows_in_the_cards_and_the_charts(page, server):
         found = re.search(r": \D+ ([\d.]+)", label)
         return float(found[1]) if found else 0
 
-    request_context(page, server)
+    open_page(page, server)
     expect(card(page, "engine 0")).to_contain_text("% busy")
     with server.open_socket(COMPLETIONS, prompt="Go", n=4, max_tokens=5000, stream=True):
         assert eventually(lambda: reading("Time to first token"))
@@ -242,7 +242,7 @@ def test_polls_neither_overlap_nor_run_in_a_hidden_tab(page, server):
             hidden,
         )
 
-    request_context(page, server)
+    open_page(page, server)
     held = []
     page.route("**/status", lambda route: held.append(route))
     page.wait_for_timeout(2500)
@@ -257,7 +257,7 @@ def test_polls_neither_overlap_nor_run_in_a_hidden_tab(page, server):
 
 
 def test_a_stuck_process_does_not_pass_for_an_idle_one(page, server):
-    request_context(page, server)
+    open_page(page, server)
     with paused(server.pids()["tokenizer"]):
         expect(card(page, "tokenizer 0")).to_contain_text("silent")
         expect(page.locator("#bottleneck")).to_have_text("Bottleneck: tokenizer 0")
@@ -266,7 +266,7 @@ def test_a_stuck_process_does_not_pass_for_an_idle_one(page, server):
 
 
 def test_a_killed_stage_shows_its_restart(page, server):
-    request_context(page, server)
+    open_page(page, server)
     expect(card(page, "engine 0")).to_contain_text("0 restarts")
     with paused(server.pids()["detokenizer"]):  # so that the recovery lasts
         server.kill("engine")
@@ -279,7 +279,7 @@ def test_a_killed_stage_shows_its_restart(page, server):
 def test_the_page_outlasts_its_server(page, launch, smollm):
     flags = ["--device", "fake", "--fake-step-ms", 5]
     first, state = launch(smollm, *flags).ready(), page.get_by_role("status")
-    request_context(page, first)
+    open_page(page, first)
     reply = say(page, "Go on for ever")
     expect(reply.locator(".text")).not_to_be_empty()
     first.process.terminate()
@@ -295,8 +295,8 @@ def test_the_page_outlasts_its_server(page, launch, smollm):
     )
 
 
-def test_the_key_is_asked_for_and_kept_for_the_tab(page, guarded):
-    page.goto(f"{guarded.url}/ui")
+def test_the_key_is_asked_for_and_kept_for_the_tab(page, with_keys):
+    page.goto(f"{with_keys.url}/ui")
     for key, complaint in (("sk-wrong", "not valid"), ("sk-🌶", "ASCII")):
         enter_key(page, key)
         expect(page.get_by_role("alert")).to_contain_text(complaint)
@@ -312,18 +312,18 @@ def test_the_key_is_asked_for_and_kept_for_the_tab(page, guarded):
     assert page.evaluate(stored) == [[], []]
 
 
-def test_several_models_and_then_none(page, guarded):
-    request_context(page, guarded)
+def test_several_models_and_then_none(page, with_keys):
+    open_page(page, with_keys)
     expect(page.get_by_role("option")).to_have_text(["chat", "base"])
-    expect(page.locator(".process")).to_have_count(len(guarded.get("/status")["processes"]))
+    expect(page.locator(".process")).to_have_count(len(with_keys.get("/status")["processes"]))
     expect(card(page, "engine 1 of chat")).to_contain_text("% busy")
     page.get_by_label("Model", exact=True).select_option("base")
     expect(say(page, "Hello").get_by_role("alert")).to_contain_text("no chat template")
     expect(page.get_by_label("Message", exact=True)).to_have_value("Hello")
     for name in ("base", "chat"):
-        assert guarded.exchange("POST", f"/admin/models/{name}/unload", key=ADMIN)[0] == 200
+        assert with_keys.exchange("POST", f"/admin/models/{name}/unload", key=ADMIN)[0] == 200
     expect(page.get_by_role("status")).to_have_text("No model is loaded")
     expect(page.get_by_role("button", name="Send")).to_be_disabled()
     expect(page.locator(".process")).to_have_count(1)
-    assert guarded.exchange("POST", "/admin/models/chat/load", key=ADMIN)[0] == 200
+    assert with_keys.exchange("POST", "/admin/models/chat/load", key=ADMIN)[0] == 200
     expect(page.get_by_role("option")).to_have_text(["chat"])

@@ -1,4 +1,4 @@
-"""The metrics and the dashboard's queries, judged by Prometheus itself."""
+"""The metrics and the dashboard's queries, checked by Prometheus itself."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from tests.support.grafana import TARGETS, VARIABLES
 from tests.support.server import COMPLETIONS, Launched, Remote, eventually, free_port
 
 KEY = "sk-scraper"
-# The fake device has no static shapes, so this one is 0 / 0.
+# The fake device has no static shapes, so this panel is 0 / 0.
 UNDEFINED = {"Padding"}
 
 
@@ -64,13 +64,15 @@ def traffic(server):
     assert server.request("POST", COMPLETIONS, {"prompt": "Hi", "max_tokens": -1})[0] == 400
 
 
-def test_promtool_passes_our_own_names(program, server):
+def test_promtool_passes_the_pipeline_metrics(program, server):
     traffic(server)
     text = server.request("GET", "/metrics")[1].decode()
-    own = re.sub(r"(?m)^(# \w+ )?vllm:.*\n", "", text)  # gateways expect those, colons and all
-    assert "pipeline_first_token_seconds_bucket" in own
+    without_vllm_names = re.sub(
+        r"(?m)^(# \w+ )?vllm:.*\n", "", text
+    )  # gateways expect these colons
+    assert "pipeline_first_token_seconds_bucket" in without_vllm_names
     command = [program("promtool"), "check", "metrics"]
-    checked = subprocess.run(command, input=own, capture_output=True, text=True)
+    checked = subprocess.run(command, input=without_vllm_names, capture_output=True, text=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
 
 

@@ -13,7 +13,7 @@ import pytest
 from tests.support.server import COMPLETIONS, HI, ROOT, SMOLLM, eventually, is_gone, strict_json
 
 STEP_MS = 20
-ASKED = {"prompt": "Hi", "max_tokens": 40, "temperature": 0}
+BODY = {"prompt": "Hi", "max_tokens": 40, "temperature": 0}
 
 
 def deploy(cluster, name, arguments, route_prefix="/", **deployment):
@@ -49,7 +49,7 @@ def engine_of(replica):
 
 
 def stream(cluster, **changes):
-    return cluster.server.client.completions.create(model=SMOLLM, stream=True, **ASKED | changes)
+    return cluster.server.client.completions.create(model=SMOLLM, stream=True, **BODY | changes)
 
 
 def text_of(chunks):

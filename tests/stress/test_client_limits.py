@@ -1,4 +1,4 @@
-"""What clients can make a frontend hold or wait for has a bound."""
+"""Limits on the memory, files and time that clients can take from a frontend."""
 
 import json
 import resource

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from pipeline.engine_proc.backends.fake.backend import FakeBackend
-from pipeline.grammars import client
+from pipeline.grammars import broker, client
 from pipeline.messages.tokenize import Chat, Constraint, Tool
 from tests.support.engine.harness import Driver, make_limits
 from tests.support.server import COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
@@ -34,8 +34,8 @@ def launched(smollm):
     flags = ["--device", "fake", "--fake-step-ms", 5, "--api-key", "one", "--api-key", "two"]
     with Launched(smollm, *flags) as server:
         yield server.ready("one")
-        family = psutil.Process(server.process.pid).children(recursive=True)
-    eventually(lambda: all(is_gone(each.pid) for each in family))
+        descendants = psutil.Process(server.process.pid).children(recursive=True)
+    eventually(lambda: all(is_gone(each.pid) for each in descendants))
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def server(launched):
 
 
 def workers(server, roles=("tokenizer", "engine")):
-    """Each stage's broker, and then its workers."""
+    """Returns each stage's broker, and then its workers."""
     stages = [psutil.Process(each["pid"]) for role in roles for each in server.processes(role)]
     return [each for stage in stages for each in stage.children(recursive=True)]
 
@@ -104,12 +104,12 @@ def test_a_stream_outlives_its_broker_and_its_worker(server, victims):
     expected = server.text(**body)
     with server.open_socket(COMPLETIONS, **body) as link:
         eventually(lambda: server.load("engine", "running"))
-        family = workers(server, ["engine"])
-        for each in family[victims]:
+        descendants = workers(server, ["engine"])
+        for each in descendants[victims]:
             os.kill(each.pid, signal.SIGKILL)
         status, _, raw = read_reply(link)
     assert (status, json.loads(raw)["choices"][0]["text"]) == (200, expected)
-    eventually(lambda: all(is_gone(each.pid) for each in family[1:]))
+    eventually(lambda: all(is_gone(each.pid) for each in descendants[1:]))
 
 
 @pytest.fixture
@@ -117,6 +117,7 @@ def lower_limit(tmp_path, monkeypatch):
     """Changes a constant in the brokers that the test starts."""
 
     def lower(name, value):
+        assert hasattr(broker, name)
         source = f"from pipeline.grammars import broker\nbroker.{name} = {value}\n"
         (tmp_path / "sitecustomize.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
@@ -166,10 +167,10 @@ def test_a_frozen_broker_is_replaced(smollm, monkeypatch, caplog):
     others, ask = psutil.Process().children(), both_stages(smollm)
     assert ask("before") == (200, "length")
     brokers = [each for each in psutil.Process().children() if each not in others]
-    for broker in brokers:
-        broker.suspend()
+    for each in brokers:
+        each.suspend()
     assert ask("after") == (200, "length")
-    assert [is_gone(broker.pid) for broker in brokers] == [True, True]
+    assert [is_gone(each.pid) for each in brokers] == [True, True]
     assert caplog.text.count("was silent") == 2
 
 

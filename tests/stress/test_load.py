@@ -18,7 +18,7 @@ LONG = {"prompt": "Hi", "max_tokens": 8000, "temperature": 0}
 
 
 async def stream_all(server, bodies):
-    """Each one's text, or its status if that is not 200."""
+    """Returns each stream's text, or its status if that is not 200."""
 
     async def stream(body):
         body = {"temperature": 0, "stream": True} | body

@@ -63,15 +63,15 @@ def test_on_the_neuron_stand_in(launch, gemma, plain_tokens, tmp_path):
     assert compiler != engine
 
 
-def test_neuron_replicas_take_cores_of_their_own_and_compile_once(launch, sentencepiece, tmp_path):
+def test_neuron_replicas_take_separate_cores_and_compile_once(launch, sentencepiece, tmp_path):
     folder = write_tiny_llama(tmp_path / "model", sentencepiece)
     flags = ["--device", "neuron", "--prefill-buckets", 8, "--batch-buckets", 1]
     flags += ["--context-buckets", 256, "--admin-key", "admin", "--served-model-name", "m"]
     environment = sdk_environment(tmp_path, cores=4)
     server = launch(folder, *flags, "--data-parallel-size", 2, env=environment)
-    crowded = launch(folder, *flags, "--data-parallel-size", 5, env=environment)
-    assert crowded.process.wait(60) == 1
-    assert "5 replicas of 1 NeuronCores need 5, and there are 4" in crowded.log
+    too_many = launch(folder, *flags, "--data-parallel-size", 5, env=environment)
+    assert too_many.process.wait(60) == 1
+    assert "5 replicas of 1 NeuronCores need 5, and there are 4" in too_many.log
 
     engines = [psutil.Process(each["pid"]) for each in server.ready().processes("engine")]
     assert [each.environ()["NEURON_RT_VISIBLE_CORES"] for each in engines] == ["0-1", "2-3"]

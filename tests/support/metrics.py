@@ -6,6 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Scrape:
+    """One reading of a server's /metrics."""
+
     def __init__(self, server):
         status, raw = server.request("GET", "/metrics")
         assert status == 200, raw
@@ -15,7 +17,7 @@ class Scrape:
         assert len(series) == len(set(series))
 
     def __call__(self, name, **labels):
-        """The sum over the series that have these labels. There must be one."""
+        """Returns the sum over the series that have these labels. At least one must exist."""
         name = name if ":" in name else f"pipeline_{name}"
         found = [x for x in self.samples if x.name == name and x.labels.items() >= labels.items()]
         assert found, (name, labels)

@@ -1,4 +1,4 @@
-"""transformers in fp32, which says what is right."""
+"""The reference for correct results: transformers in fp32."""
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -11,13 +11,13 @@ def load_oracle(folder):
 
 
 def load_oracle_tokenizer(folder):
-    """tokenizer.json as it is written. AutoTokenizer would replace its rules with a class's."""
+    """Loads tokenizer.json unchanged. AutoTokenizer would replace its rules with a class's."""
     return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @torch.no_grad()
 def oracle_logprobs(model, prompt, output):
-    """A row for each output token: the distribution that it was drawn from."""
+    """Returns a row for each output token: the distribution that it was sampled from."""
     logits = model(torch.tensor([[*prompt, *output[:-1]]]), logits_to_keep=len(output)).logits
     return logits[0].float().log_softmax(-1)
 

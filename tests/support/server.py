@@ -56,7 +56,7 @@ def paused(pid):
 
 
 def read_reply(link):
-    """The status, the headers and the raw body that a socket receives."""
+    """Returns the status, the headers and the raw body that a socket receives."""
     with closing(http.client.HTTPResponse(link)) as reply:
         reply.begin()
         return reply.status, reply.headers, reply.read()
@@ -68,6 +68,8 @@ def free_port():
 
 
 class Remote:
+    """An HTTP client for a running server."""
+
     def __init__(self, url, key=None):
         self.url, self.key = url, key
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
@@ -157,7 +159,7 @@ class Remote:
         return max(p["restarts"] for p in self.get("/status")["processes"] if p["role"] == role)
 
     def kill(self, role):
-        """Returns once the server knows."""
+        """Kills the role's process, and returns once /status counts the restart."""
         pid, restarts = eventually(lambda: self.pids()[role]), self.restarts(role)
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: is_gone(pid))
@@ -174,7 +176,7 @@ class Remote:
         return self.get("/status")["load"].get(role, {}).get(gauge)
 
     def assert_becomes_idle(self):
-        """Every table empties, and stays so for longer than the gauges can lag."""
+        """Asserts that every request gauge falls to 0, and stays there longer than it can lag."""
         gauges = [
             ("frontend", "tokenizing"),
             ("frontend", "streams"),
@@ -192,6 +194,8 @@ class Remote:
 
 
 class Launched(Remote):
+    """A server in a subprocess. Call `ready()` before any request."""
+
     def __init__(self, model, *flags, env=None, program=(sys.executable, ROOT / "launch.py")):
         self._scratch = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._scratch.name, name) for name in ("out", "err"))
@@ -237,7 +241,7 @@ class Launched(Remote):
 
     @property
     def log(self):
-        """Without each request's own line."""
+        """The log without the line for each request."""
         return re.sub(r"(?m)^\S+ \S+ \w+ frontend\S+: request id=.*\n", "", self.whole_log)
 
     def ready(self, key=None):

@@ -26,7 +26,7 @@ PREFLIGHT = {
 
 
 @pytest.fixture(scope="module")
-def guarded(smollm, tmp_path_factory):
+def with_keys(smollm, tmp_path_factory):
     file = tmp_path_factory.mktemp("keys") / "keys"
     file.write_text(f"# the batch jobs\n{FILED}\n")
     flags = ["--api-key", FIRST, SECOND, "--api-key-file", file, "--admin-key", ADMIN]
@@ -41,64 +41,68 @@ def cached_tokens(server, key, prompt):
 
 
 @pytest.mark.parametrize("key", [None, "sk-firs", "sk-first2", "SK-FIRST", "é"])
-def test_without_a_right_key_only_the_health_checks_and_the_page_answer(guarded, key):
+def test_without_a_right_key_only_the_health_checks_and_the_page_answer(with_keys, key):
     closed = [CHAT, COMPLETIONS, "/v1/models", "/status", "/status/", "/", "/no/such/route"]
     for path in [*closed, "/health/../status", "//status", "/health%2f..%2fstatus", "/admin/x"]:
         for method in ("GET", "POST", "OPTIONS"):
-            status, headers, raw = guarded.exchange(method, path, key=key)
+            status, headers, raw = with_keys.exchange(method, path, key=key)
             assert (status, headers["www-authenticate"]) == (401, "Bearer"), path
             assert strict_json(raw)["error"]["code"] == "invalid_api_key"
     for path in ("/health", "/v1/health", "/ping", "/live", "/health_generate", "/ui"):
-        assert guarded.exchange("GET", path, key=key)[0] == 200
+        assert with_keys.exchange("GET", path, key=key)[0] == 200
 
 
-def test_every_key_works_in_a_real_client(guarded):
+def test_every_key_works_in_a_real_client(with_keys):
     for key in KEYS:
-        client = guarded.client.with_options(api_key=key)
-        assert client.chat.completions.create(model=guarded.name, messages=HI, max_tokens=1).choices
+        client = with_keys.client.with_options(api_key=key)
+        assert client.chat.completions.create(
+            model=with_keys.name, messages=HI, max_tokens=1
+        ).choices
     with pytest.raises(openai.AuthenticationError):
-        guarded.client.with_options(api_key="other").models.list()
-    assert guarded.exchange("GET", "/status", Authorization=f"bearer  {FIRST}")[0] == 200
-    assert guarded.exchange("GET", "/status", Authorization=f"Basic {FIRST}")[0] == 401
+        with_keys.client.with_options(api_key="other").models.list()
+    assert with_keys.exchange("GET", "/status", Authorization=f"bearer  {FIRST}")[0] == 200
+    assert with_keys.exchange("GET", "/status", Authorization=f"Basic {FIRST}")[0] == 401
 
 
 @pytest.mark.parametrize("path", ["/admin", "/admin/", "/admin/anything", "/%61dmin/x"])
-def test_only_the_admin_key_gets_past_admin(guarded, fake, path):
-    assert [guarded.exchange("POST", path, key=key)[0] for key in (FIRST, ADMIN)] == [403, 404]
+def test_only_the_admin_key_gets_past_admin(with_keys, fake, path):
+    assert [with_keys.exchange("POST", path, key=key)[0] for key in (FIRST, ADMIN)] == [403, 404]
     status, _, raw = fake.exchange("POST", path, key=ADMIN)
     assert (status, b"no --admin-key" in raw) == (403, True)
 
 
-def test_no_key_is_shown_anywhere(guarded):
-    shown = [guarded.exchange("GET", "/status", key=key)[2].decode() for key in (FIRST, "sk-typo")]
-    guarded.text(prompt="Hi")
-    supervisor = psutil.Process(guarded.process.pid)
+def test_no_key_is_shown_anywhere(with_keys):
+    shown = [
+        with_keys.exchange("GET", "/status", key=key)[2].decode() for key in (FIRST, "sk-typo")
+    ]
+    with_keys.text(prompt="Hi")
+    supervisor = psutil.Process(with_keys.process.pid)
     shown += [" ".join(each.cmdline()) for each in (supervisor, *supervisor.children())]
-    assert "submitted" in guarded.log
-    assert "Authorization: Bearer $API_KEY" in guarded.output
-    assert "sk-" not in "".join([*shown, guarded.whole_log, guarded.output])
+    assert "submitted" in with_keys.log
+    assert "Authorization: Bearer $API_KEY" in with_keys.output
+    assert "sk-" not in "".join([*shown, with_keys.whole_log, with_keys.output])
 
 
-def test_anthropics_header_and_its_errors(guarded):
+def test_anthropics_header_and_its_errors(with_keys):
     body = {"messages": HI, "max_tokens": 1}
-    assert guarded.exchange("POST", "/v1/messages", body, X_Api_Key=FIRST)[0] == 200
-    status, _, raw = guarded.exchange("POST", "/v1/messages", body, X_Api_Key="other")
+    assert with_keys.exchange("POST", "/v1/messages", body, X_Api_Key=FIRST)[0] == 200
+    status, _, raw = with_keys.exchange("POST", "/v1/messages", body, X_Api_Key="other")
     assert (status, strict_json(raw)["error"]["type"]) == (401, "authentication_error")
 
 
-def test_a_stored_response_is_private_to_its_key(guarded):
-    id = guarded.post("/v1/responses", input="Hi", max_output_tokens=1)["id"]
+def test_a_stored_response_is_private_to_its_key(with_keys):
+    id = with_keys.post("/v1/responses", input="Hi", max_output_tokens=1)["id"]
     body = {"input": "Hi", "max_output_tokens": 1, "previous_response_id": id}
-    assert [guarded.exchange("POST", "/v1/responses", body, key)[0] for key in KEYS[:2]] == [
+    assert [with_keys.exchange("POST", "/v1/responses", body, key)[0] for key in KEYS[:2]] == [
         200,
         404,
     ]
     for method in ("GET", "DELETE"):
-        assert guarded.exchange(method, f"/v1/responses/{id}", key=SECOND)[0] == 404
+        assert with_keys.exchange(method, f"/v1/responses/{id}", key=SECOND)[0] == 404
 
 
-def test_keys_share_no_cached_prefix(guarded):
-    assert [cached_tokens(guarded, key, [7] * 40) for key in (FIRST, SECOND, FIRST)] == [0, 0, 32]
+def test_keys_share_no_cached_prefix(with_keys):
+    assert [cached_tokens(with_keys, key, [7] * 40) for key in (FIRST, SECOND, FIRST)] == [0, 0, 32]
 
 
 @pytest.mark.parametrize("field", ["cache_salt", "prompt_cache_key"])
@@ -131,34 +135,34 @@ def test_quotas_are_for_each_key_and_a_shared_cache_is_for_all(launch, smollm):
     assert [server.health("/health_generate") for _ in range(5)] == ["ok"] * 5
 
 
-def test_cors_is_for_the_named_origins_alone(guarded, fake):
+def test_cors_is_for_the_named_origins_alone(with_keys, fake):
     def allowed(server, method, origin, **headers):
         _, reply, _ = server.exchange(method, CHAT, Origin=origin, **headers)
         return reply["access-control-allow-origin"]
 
-    assert guarded.exchange("OPTIONS", CHAT, Origin=ORIGIN, **PREFLIGHT)[0] == 200
+    assert with_keys.exchange("OPTIONS", CHAT, Origin=ORIGIN, **PREFLIGHT)[0] == 200
     for method, headers in (("OPTIONS", PREFLIGHT), ("POST", {})):  # a page can read even a 401
-        assert allowed(guarded, method, ORIGIN, **headers) == ORIGIN
-        assert allowed(guarded, method, "https://other.test", **headers) is None
+        assert allowed(with_keys, method, ORIGIN, **headers) == ORIGIN
+        assert allowed(with_keys, method, "https://other.test", **headers) is None
         assert allowed(fake, method, ORIGIN, **headers) is None
 
 
 @pytest.mark.parametrize(
     "origin", ["https://other.test", "null", "http://127.0.0.1:1", "http://localhost", "", "test"]
 )
-def test_a_page_on_another_origin_cannot_use_the_server(guarded, fake, origin):
+def test_a_page_on_another_origin_cannot_use_the_server(with_keys, fake, origin):
     body = {"prompt": "Hi", "messages": HI, "input": "Hi", "max_tokens": 1}
-    for server in (guarded, fake):
+    for server in (with_keys, fake):
         for path in (COMPLETIONS, "/v1/messages", "/v1/responses", "/tokenize", "/generate"):
             headers = {"Origin": origin, "Content_Type": "text/plain"}
             status, _, raw = server.exchange("POST", path, body, FIRST, **headers)
             assert (status, b"--cors-origins" in raw) == (403, True)
 
 
-def test_the_servers_own_page_and_a_listed_one_can(guarded):
+def test_the_same_origin_and_a_listed_origin_can_use_the_server(with_keys):
     behind_a_proxy = {"Origin": "https://llm.test", "Sec_Fetch_Site": "same-origin"}
-    for headers in ({"Origin": guarded.url}, {"Origin": ORIGIN}, behind_a_proxy):
-        assert guarded.exchange("POST", COMPLETIONS, {"prompt": "Hi"}, FIRST, **headers)[0] == 200
+    for headers in ({"Origin": with_keys.url}, {"Origin": ORIGIN}, behind_a_proxy):
+        assert with_keys.exchange("POST", COMPLETIONS, {"prompt": "Hi"}, FIRST, **headers)[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -170,9 +174,9 @@ def test_the_servers_own_page_and_a_listed_one_can(guarded):
         ("host.docker.internal:8080", 200),
     ],
 )
-def test_with_no_key_a_name_that_another_site_could_own_is_refused(guarded, fake, host, status):
+def test_with_no_key_a_name_that_another_site_could_own_is_refused(with_keys, fake, host, status):
     assert fake.exchange("GET", "/status", Host=host, Origin=f"http://{host}")[0] == status
-    assert guarded.exchange("GET", "/status", key=FIRST, Host=host)[0] == 200
+    assert with_keys.exchange("GET", "/status", key=FIRST, Host=host)[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -183,10 +187,13 @@ def test_a_name_is_allowed_if_it_is_listed_or_the_server_is_public(given):
     assert Access(Settings(**given), ()).tenant(scope) == "anyone"
 
 
-def test_one_of_several_keys_cannot_read_the_others_totals(guarded):
-    assert [guarded.exchange("GET", "/metrics", key=key)[0] for key in (FIRST, ADMIN)] == [403, 200]
-    eventually(lambda: b"computed_tokens" in guarded.exchange("GET", "/status", key=ADMIN)[2])
-    assert b"_tokens" not in guarded.request("GET", "/status")[1]
+def test_one_of_several_keys_cannot_read_the_others_totals(with_keys):
+    assert [with_keys.exchange("GET", "/metrics", key=key)[0] for key in (FIRST, ADMIN)] == [
+        403,
+        200,
+    ]
+    eventually(lambda: b"computed_tokens" in with_keys.exchange("GET", "/status", key=ADMIN)[2])
+    assert b"_tokens" not in with_keys.request("GET", "/status")[1]
 
 
 def test_tls(launch, smollm, fake, tmp_path):

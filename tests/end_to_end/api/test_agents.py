@@ -49,7 +49,7 @@ def user(content):
 
 
 def output(server, prompt, **body):
-    """The response's items, having checked that a stream gives the same, in the SDK's types."""
+    """Returns the response's items. A stream must give the same, and fit the SDK's types."""
     whole = server.post(RESPONSES, input=prompt, **body)
     Response.model_validate_json(json.dumps(whole), strict=True, extra="forbid")
     events = server.named_events(RESPONSES, input=prompt, **body)
@@ -67,7 +67,7 @@ def input_tokens(server, items, **body):
     return server.post(RESPONSES, input=items, max_output_tokens=1, **body)["usage"]["input_tokens"]
 
 
-def test_a_custom_tool_gets_plain_text_and_its_call_is_taken_back(server):
+def test_a_custom_tool_gets_plain_text_and_its_call_can_be_sent_back(server):
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
     tools = [{"type": "web_search"}, {"type": "custom", "name": "edit", "format": grammar}]
     [item] = output(server, "Patch it", tools=tools, text={"verbosity": "low"})
@@ -137,7 +137,7 @@ def test_a_summary_that_is_asked_for_holds_the_reasoning(server):
     assert "".join(deltas) == "Easy one."
 
 
-def test_a_call_that_the_model_broke_off_never_looks_complete_and_is_taken_back(server):
+def test_a_call_that_the_model_broke_off_never_looks_complete_and_can_be_sent_back(server):
     [choice] = server.post(CHAT, messages=user("Cut off"), tools=TOOLS)["choices"]
     last = server.chunks(CHAT, messages=user("Cut off"), tools=TOOLS)[-1]["choices"][0]
     assert choice["finish_reason"] == last["finish_reason"] == "length"

@@ -138,7 +138,7 @@ def test_an_agents_turns_hit_the_prefix_cache(agent):
         ({"system": "hello " * 9000}, 400, "invalid_request_error", "prompt is too long"),
     ],
 )
-def test_errors_have_anthropics_shape(fake, fields, status, kind, cause):
+def test_errors_have_anthropics_format(fake, fields, status, kind, cause):
     actual, raw = fake.request("POST", PATH, {"messages": HI, "max_tokens": 1} | fields)
     body = strict_json(raw)
     assert (actual, body["type"], body["error"]["type"]) == (status, "error", kind)

@@ -1,3 +1,5 @@
+"""Bad requests get a 4xx that names the cause."""
+
 import gzip
 import json
 

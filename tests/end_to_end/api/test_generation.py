@@ -41,15 +41,15 @@ def test_completions_equal_transformers(real, hf_tokenizer, hf_model, options):
     assert reply.choices[0].text == expected
 
 
-def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(real):
+def test_a_seed_gives_the_same_text_alone_and_in_a_batch(real):
     def sample(seed):
         return real.text(prompt="Once upon a time", temperature=1, top_p=0.95, seed=seed)
 
     seeds = [0, 1, -2, 2**63, 10**30 + 1, 42]
     with ThreadPoolExecutor(12) as pool:
-        crowd = list(pool.map(sample, seeds * 2))
-    assert crowd == list(map(sample, seeds)) * 2
-    assert len(set(crowd)) == len(seeds)
+        batched = list(pool.map(sample, seeds * 2))
+    assert batched == list(map(sample, seeds)) * 2
+    assert len(set(batched)) == len(seeds)
     assert sample(None) != sample(None)
     assert sample(-1) != sample(-1)
 
@@ -78,7 +78,7 @@ def test_penalties_reach_the_sampler(real, penalty):
     assert len(texts) == 3
 
 
-def test_invalid_bytes_are_replacement_marks_and_harm_no_neighbour(real):
+def test_invalid_bytes_are_replacement_characters_and_harm_no_neighbour(real):
     expected = real.text(prompt=FRANCE, max_tokens=50)
     with ThreadPoolExecutor() as pool:
         neighbour = pool.submit(real.both_ways, prompt=FRANCE, max_tokens=50)
@@ -173,9 +173,9 @@ def test_drafts_change_no_reply(launch, smollm, real):
         {"temperature": 0.7, "seed": 1, "n": 2, "repetition_penalty": 1.05},
         {"guided_choice": [text, "No"]},
     ):
-        ours, theirs = (x.post(CHAT, **asked, **options, max_tokens=30) for x in (server, real))
-        assert ours["choices"] == theirs["choices"]
-        assert ours["usage"]["completion_tokens"] == theirs["usage"]["completion_tokens"]
+        actual, expected = (x.post(CHAT, **asked, **options, max_tokens=30) for x in (server, real))
+        assert actual["choices"] == expected["choices"]
+        assert actual["usage"]["completion_tokens"] == expected["usage"]["completion_tokens"]
     eventually(lambda: server.load("engine", "accepted_draft_tokens") > 10)
 
 
@@ -185,12 +185,14 @@ def int8(smollm):
         yield server.ready()
 
 
-def test_int8_answers_as_the_model_does_under_a_fingerprint_of_its_own(int8, real):
+def test_int8_answers_as_the_model_does_under_another_fingerprint(int8, real):
     body = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    ours, theirs = (each.post(CHAT, **body, max_tokens=7, logprobs=True) for each in (int8, real))
-    assert ours["choices"][0]["message"] == theirs["choices"][0]["message"]
-    assert ours["choices"][0]["logprobs"] != theirs["choices"][0]["logprobs"]
-    assert ours["system_fingerprint"] != theirs["system_fingerprint"]
+    actual, expected = (
+        each.post(CHAT, **body, max_tokens=7, logprobs=True) for each in (int8, real)
+    )
+    assert actual["choices"][0]["message"] == expected["choices"][0]["message"]
+    assert actual["choices"][0]["logprobs"] != expected["choices"][0]["logprobs"]
+    assert actual["system_fingerprint"] != expected["system_fingerprint"]
 
 
 def test_a_sampled_stream_on_real_weights_resumes_after_an_engine_crash(int8):

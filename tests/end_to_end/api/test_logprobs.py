@@ -1,4 +1,4 @@
-"""Logprobs and echo on real weights, in the shapes that clients read."""
+"""Logprobs and echo on real weights, in the formats that clients read."""
 
 import json
 
@@ -15,7 +15,9 @@ TEXT = "The capital of <|im_start|>Česko is"
 
 @pytest.mark.parametrize("max_tokens", [0, slow(1), 3])
 @pytest.mark.parametrize("as_ids", [False, slow(True)])
-def test_echo_scores_every_token_even_when_cached(real, hf_tokenizer, hf_model, max_tokens, as_ids):
+def test_echo_gives_every_prompt_logprob_even_when_cached(
+    real, hf_tokenizer, hf_model, max_tokens, as_ids
+):
     text = TEXT * 3
     ids = hf_tokenizer.encode(text)
     continuation = real.text(prompt=ids, max_tokens=max_tokens) if max_tokens else ""
@@ -27,24 +29,24 @@ def test_echo_scores_every_token_even_when_cached(real, hf_tokenizer, hf_model, 
     }
     reply = real.post(COMPLETIONS, **body)
     [choice] = reply["choices"]
-    scored = choice["logprobs"]
+    logprobs = choice["logprobs"]
     assert (choice["text"], choice["finish_reason"]) == (text + continuation, "length")
     assert reply["usage"]["completion_tokens"] == max_tokens
-    assert {len(column) for column in scored.values()} == {len(ids) + max_tokens}
-    assert scored["token_logprobs"][0] is scored["top_logprobs"][0] is None
+    assert {len(column) for column in logprobs.values()} == {len(ids) + max_tokens}
+    assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
 
     expected = oracle_logprobs(hf_model, ids[:1], ids[1:])
     chosen = expected[range(len(ids) - 1), ids[1:]]
-    assert scored["token_logprobs"][1 : len(ids)] == pytest.approx(chosen.tolist(), abs=1e-3)
+    assert logprobs["token_logprobs"][1 : len(ids)] == pytest.approx(chosen.tolist(), abs=1e-3)
     # lm-eval tells a greedy token by exact equality.
-    pairs = list(zip(scored["token_logprobs"], scored["top_logprobs"], strict=True))[1:]
+    pairs = list(zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True))[1:]
     greedy = (chosen == expected.amax(-1)).tolist() + [True] * max_tokens
     assert [logprob == max(top.values()) for logprob, top in pairs] == greedy
-    for token, offset in zip(scored["tokens"], scored["text_offset"], strict=True):
+    for token, offset in zip(logprobs["tokens"], logprobs["text_offset"], strict=True):
         assert token.startswith("bytes:\\x") or choice["text"].startswith(token, offset)
 
     streamed = [chunk["choices"][0]["logprobs"] for chunk in real.chunks(COMPLETIONS, **body)]
-    assert {key: [x for part in streamed for x in part[key]] for key in scored} == scored
+    assert {key: [x for part in streamed for x in part[key]] for key in logprobs} == logprobs
 
 
 def test_echo_without_logprobs(real):
@@ -79,7 +81,7 @@ def test_logprobs_come_before_any_filter_or_bias(real):
 @pytest.mark.parametrize(
     "options", [{}, {"top_logprobs": 20}, {"logit_bias": {"230": 100}}], ids=str
 )
-def test_chat_logprobs_have_openais_shape_whole_and_streamed(real, options):
+def test_chat_logprobs_have_openais_format_whole_and_streamed(real, options):
     body = {"messages": HI, "logprobs": True, "max_tokens": 5} | options
     reply, chunks = real.post(CHAT, **body), real.chunks(CHAT, **body)
     for kind, each in ((ChatCompletion, reply), *((ChatCompletionChunk, c) for c in chunks)):

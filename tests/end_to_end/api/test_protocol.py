@@ -1,4 +1,4 @@
-"""The shape of requests and replies. On the fake device, equal text means equal prompt ids."""
+"""The format of requests and replies. On the fake device, equal text means equal prompt ids."""
 
 import codecs
 import json
@@ -20,7 +20,7 @@ def said(server, *messages):
     return server.text(messages=list(messages), max_tokens=8)
 
 
-def test_whole_replies_have_exactly_openais_shape(fake):
+def test_whole_replies_have_exactly_openais_format(fake):
     validate(ChatCompletion, chat := fake.post(CHAT, messages=HI, max_tokens=3))
     validate(Completion, completion := fake.post(COMPLETIONS, prompt="Hi"))
     assert chat["choices"][0]["message"]["refusal"] is None
@@ -45,7 +45,7 @@ def test_each_streamed_choice_opens_with_its_role_and_ends_with_one_reason(fake)
 @pytest.mark.parametrize(
     ("path", "body"), [(CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": "Hi"})]
 )
-def test_usage_has_a_chunk_of_its_own_and_only_when_asked(fake, path, body):
+def test_usage_has_a_separate_chunk_and_only_when_asked(fake, path, body):
     body = body | {"max_tokens": 4}
     assert all(c["choices"] and "usage" not in c for c in fake.chunks(path, **body))
     *others, finish, usage = fake.chunks(path, **body, stream_options={"include_usage": True})
@@ -58,7 +58,7 @@ def test_usage_has_a_chunk_of_its_own_and_only_when_asked(fake, path, body):
     assert (counts, counts[-1]) == (sorted(counts), 4)
 
 
-def test_all_four_shapes_of_prompt(fake, hf_tokenizer):
+def test_all_four_forms_of_prompt(fake, hf_tokenizer):
     texts = ["One two", "Three"]
     ids = [hf_tokenizer.encode(text) for text in texts]
     singles = [fake.text(prompt=text) for text in texts]
@@ -175,7 +175,7 @@ def test_characters_come_whole_and_a_cut_one_is_flushed_alike(scripted):
     assert any(text.endswith("\ufffd") for text in cuts)
 
 
-def test_a_leading_space_is_kept_unless_it_is_sentencepieces_own(scripted):
+def test_a_leading_space_is_kept_unless_sentencepiece_added_it(scripted):
     assert scripted.both_ways(prompt="France") == (" Paris and Madrid", "stop")
     text, _ = scripted.both_ways(messages=[{"role": "user", "content": "France"}])
     assert text == ("Paris and Madrid" if scripted.name == "sentencepiece" else " Paris and Madrid")

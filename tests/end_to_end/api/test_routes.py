@@ -195,14 +195,14 @@ def mutated(path, rng):
     body = json.loads(json.dumps(GOOD[path]))
     for _ in range(rng.choice([1, 1, 2])):
         if spots := list(places(body)):
-            (parent, key), (donor, its_key) = rng.choices(spots, k=2)
+            (parent, key), (donor, donor_key) = rng.choices(spots, k=2)
             match rng.randrange(6):
                 case 0:
                     del parent[key]
                 case 1:
-                    parent[key] = copy.deepcopy(donor[its_key])
+                    parent[key] = copy.deepcopy(donor[donor_key])
                 case 2 if isinstance(parent, dict):
-                    parent[rng.choice([str(its_key), "", "$ref", "type"])] = parent.pop(key)
+                    parent[rng.choice([str(donor_key), "", "$ref", "type"])] = parent.pop(key)
                 case _:
                     parent[key] = copy.deepcopy(rng.choice(VALUES))
     raw = bytearray(json.dumps(body | LIMITS[path]).encode())

@@ -33,7 +33,7 @@ def formatted(schema):
 
 
 def both_ways(server, **body):
-    """The reasoning, the text, the calls and the finish reason, which a stream must give too."""
+    """Returns the reasoning, text, calls and finish reason, which a stream must give too."""
     whole = server.post(CHAT, **body)
     [choice], message = whole["choices"], whole["choices"][0]["message"]
     reasoning = message.pop("reasoning", "")
@@ -170,7 +170,7 @@ def test_what_cannot_go_together_is_refused(fake, fields, param):
 
 
 @pytest.mark.slow
-def test_a_slow_grammar_loses_its_own_turns_and_not_its_neighbours(fake):
+def test_a_slow_grammar_skips_steps_and_delays_no_other_request(fake):
     slow = 'start: x "\\u0001"\nx: x x | x x x | /[a-zA-Z ,.]/'
     fake.assert_becomes_idle()
     with fake.open_socket(COMPLETIONS, prompt="a", grammar=slow, n=8, max_tokens=4000):

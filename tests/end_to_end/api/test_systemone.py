@@ -24,7 +24,7 @@ QUESTIONS = {
 }
 
 
-def test_probabilities_are_the_models_own(real, hf_model, hf_tokenizer):
+def test_probabilities_equal_transformers(real, hf_model, hf_tokenizer):
     state = "I was charged twice."
     reply = real.post(PATH, state=state, questions=QUESTIONS)
 

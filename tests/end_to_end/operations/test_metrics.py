@@ -1,4 +1,4 @@
-"""/metrics, and what else is told of each request: its ids, its timings and its line in the log."""
+"""/metrics, and each request's ids, timings and log line."""
 
 import json
 import random
@@ -159,7 +159,7 @@ def test_a_generation_is_counted_and_logged_once_with_its_cause(server, body, en
 
 
 @pytest.mark.slow
-def test_so_is_a_client_that_leaves_or_never_makes_a_request(server):
+def test_a_disconnect_or_a_malformed_request_is_counted_and_logged_once(server):
     for stream, status in ((False, 499), (True, 200)):
         with (
             ending_once_in(server, "cancelled", "disconnect"),

@@ -65,7 +65,7 @@ def server(folder):
         yield launched.ready()
 
 
-def order(server, name, action):
+def model_command(server, name, action):
     status, _, raw = server.exchange("POST", f"/admin/models/{name}/{action}", key="admin")
     reply = strict_json(raw)
     return status, reply["state"] if status == 200 else reply["error"]["code"], reply
@@ -125,16 +125,16 @@ def test_each_loaded_model_is_listed_and_answers_to_its_names(server):
 def test_only_the_admin_acts_and_only_on_declared_models(server, smollm):
     assert server.exchange("POST", "/admin/models/tiny/load")[0] == 401
     for name, action in itertools.product([smollm, "..", ""], ["load", "unload", "reload"]):
-        assert order(server, name, action)[:2] == (404, "model_not_found")
-    assert order(server, "org/steady", "load")[:2] == (200, "loaded")
-    assert order(server, "large", "unload")[:2] == (200, "unloaded")
+        assert model_command(server, name, action)[:2] == (404, "model_not_found")
+    assert model_command(server, "org/steady", "load")[:2] == (200, "loaded")
+    assert model_command(server, "large", "unload")[:2] == (200, "unloaded")
 
 
 def test_unload_drains_and_load_brings_it_back_and_the_other_notices_nothing(server):
     create, before = server.client.completions.create, pids(server, CHANGING)
     with traffic(server, "steady"), ThreadPoolExecutor(1) as pool:
         stream = create(model=CHANGING, prompt="Hi", max_tokens=700, stream=True)
-        unloading = pool.submit(order, server, CHANGING, "unload")
+        unloading = pool.submit(model_command, server, CHANGING, "unload")
         eventually(lambda: outcome(server, CHANGING) == (503, "model_not_loaded"))
         assert state(server, CHANGING) == "unloading"
         assert list(stream)[-1].choices[0].finish_reason == "length"
@@ -142,7 +142,7 @@ def test_unload_drains_and_load_brings_it_back_and_the_other_notices_nothing(ser
         assert (status, now, reply["memory_gb"]) == (200, "unloaded", 0)
         assert all(map(is_gone, before))
 
-        assert order(server, CHANGING, "load")[:2] == (200, "loaded")
+        assert model_command(server, CHANGING, "load")[:2] == (200, "loaded")
         assert {outcome(server, CHANGING) for _ in range(6)} == {(200, None)}
 
 
@@ -152,35 +152,35 @@ def test_reload_drops_no_request_and_reads_the_files_again(server, folder):
     edit_json(folder / "changing/generation_config.json", top_k=7)
     with traffic(server, "steady", CHANGING):
         stream = create(model=CHANGING, prompt="Hi", max_tokens=500, stream=True)
-        assert order(server, CHANGING, "reload")[:2] == (200, "loaded")
+        assert model_command(server, CHANGING, "reload")[:2] == (200, "loaded")
     assert list(stream)[-1].choices[0].finish_reason == "length"
     assert all(map(is_gone, before))
     assert server.client.models.retrieve(CHANGING).fingerprint != fingerprint
 
 
 def test_what_does_not_fit_is_refused_with_the_numbers(server):
-    """The two that are loaded take 2.25 GiB."""
-    assert order(server, "large", "load")[:2] == (200, "loaded")
+    """The two loaded models take 2.25 GiB."""
+    assert model_command(server, "large", "load")[:2] == (200, "loaded")
     for name, numbers in (("steady", "1.50 in all"), (CHANGING, "0.75 in all")):
-        status, code, reply = order(server, name, "reload")
+        status, code, reply = model_command(server, name, "reload")
         assert (status, code) == (507, "insufficient_memory")
         for part in (numbers, "--memory-limit-gb 4, of which 3.75 are in use", "second copy"):
             assert part in reply["error"]["message"]
         assert outcome(server, name) == (200, None)
-    assert order(server, "large", "unload")[0] == 200
-    assert order(server, "steady", "reload")[0] == 200
+    assert model_command(server, "large", "unload")[0] == 200
+    assert model_command(server, "steady", "reload")[0] == 200
 
 
 def test_a_second_load_conflicts_and_an_unload_cancels_the_first(server):
     with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(order, server, "tiny", "load")
+        loading = pool.submit(model_command, server, "tiny", "load")
         engine = eventually(lambda: next(iter(pids(server, "tiny")), None))
         with paused(engine):
             assert (state(server, "tiny"), server.health()) == ("loading", "ok")
             for action in ("load", "reload"):
-                assert order(server, "tiny", action)[:2] == (409, "model_loading")
+                assert model_command(server, "tiny", action)[:2] == (409, "model_loading")
             assert outcome(server, "tiny") == (503, "model_not_loaded")
-            assert order(server, "tiny", "unload")[:2] == (200, "unloaded")
+            assert model_command(server, "tiny", "unload")[:2] == (200, "unloaded")
         assert loading.result()[:2] == (409, "model_unloaded")
     assert is_gone(engine)
 
@@ -193,7 +193,7 @@ def test_a_failed_load_or_reload_leaves_what_was_serving(server, folder):
     config.write_text("{")
     with traffic(server, "steady", CHANGING):
         for name, cause in (("tiny", "is truncated"), (CHANGING, "config.json is not valid")):
-            status, code, reply = order(server, name, "reload")
+            status, code, reply = model_command(server, name, "reload")
             assert (status, code) == (500, "model_load_failed")
             assert cause in reply["error"]["message"]
         weights.write_bytes(whole)
@@ -201,14 +201,14 @@ def test_a_failed_load_or_reload_leaves_what_was_serving(server, folder):
     assert [state(server, "tiny"), state(server, CHANGING)] == ["failed", "loaded"]
     assert not pids(server, "tiny")
     assert server.health("/health_generate") == "ok"
-    assert order(server, "tiny", "load")[:2] == (200, "loaded")
+    assert model_command(server, "tiny", "load")[:2] == (200, "loaded")
     assert outcome(server, "tiny") == (200, None)
 
 
-def test_a_number_that_no_message_holds_fails_only_the_load(server, folder):
+def test_a_number_too_large_for_a_message_fails_only_the_load(server, folder):
     original = (config := folder / "changing/config.json").read_text()
     edit_json(config, max_position_embeddings=10**30)
-    assert order(server, CHANGING, "reload")[:2] == (500, "model_load_failed")
+    assert model_command(server, CHANGING, "reload")[:2] == (500, "model_load_failed")
     config.write_text(original)
     assert outcome(server, CHANGING) == (200, None)
 
@@ -231,7 +231,7 @@ def test_a_restart_keeps_the_weights_that_were_loaded(launch, sentencepiece, tmp
 
 
 @pytest.mark.slow
-def test_a_model_that_cannot_come_back_is_lost_alone(server, folder):
+def test_a_model_that_cannot_restart_fails_alone(server, folder):
     stream = server.client.completions.create(
         model=CHANGING, prompt="Hi", max_tokens=1900, stream=True
     )
@@ -245,20 +245,20 @@ def test_a_model_that_cannot_come_back_is_lost_alone(server, folder):
     assert (state(server, CHANGING), server.health()) == ("failed", "ok")
     listed = strict_json(server.exchange("GET", "/admin/models", key="admin")[2])["models"]
     assert "gave up after 6 failed starts" in listed[1]["error"]
-    assert order(server, CHANGING, "load")[:2] == (200, "loaded")
+    assert model_command(server, CHANGING, "load")[:2] == (200, "loaded")
     server.assert_becomes_idle()
 
 
 def test_a_start_that_does_not_fit_or_cannot_load_names_the_model(launch, folder):
-    crowded = launch(None, "--config", folder / "server.toml", "--memory-limit-gb", 2)
+    too_large = launch(None, "--config", folder / "server.toml", "--memory-limit-gb", 2)
     wrong = launch(None, "--config", folder / "server.toml", "--max-model-len", 9000)
-    assert [each.process.wait(60) for each in (crowded, wrong)] == [1, 1]
-    assert f"error: model {CHANGING}: 0.25 GiB of weights and 0.50 GiB of KV" in crowded.log
+    assert [each.process.wait(60) for each in (too_large, wrong)] == [1, 1]
+    assert f"error: model {CHANGING}: 0.25 GiB of weights and 0.50 GiB of KV" in too_large.log
     assert "error: model steady: --max-model-len 9000 is more" in wrong.log
 
 
 @pytest.mark.slow
-def test_a_default_cache_leaves_room_for_a_later_table(launch, smollm, tmp_path):
+def test_a_default_cache_leaves_room_for_a_later_model(launch, smollm, tmp_path):
     tables = "[models.a]\n[models.b]\nkv_cache_gb = 2.6"
     (config := tmp_path / "a.toml").write_text(f"version = 1\nmodel_dir = '{smollm}'\n{tables}")
     server = launch(None, "--config", config, "--device", "fake", "--memory-limit-gb", 4).ready()
@@ -272,5 +272,5 @@ def test_a_server_can_start_with_nothing_loaded(launch, smollm, tmp_path):
     assert (server.health(), server.get("/v1/models")["data"]) == ("no_model", [])
     assert (server.health("/health_generate"), server.get("/")["model"]) == ("failing", None)
     assert f"{server.url}/admin/models/a/load" in server.output
-    assert order(server, "a", "load")[:2] == (200, "loaded")
+    assert model_command(server, "a", "load")[:2] == (200, "loaded")
     assert server.text(**BODY)

@@ -1,3 +1,5 @@
+"""The server's processes: what they are, how they drain, and that none outlives the parent."""
+
 import os
 import signal
 import socket
@@ -163,6 +165,6 @@ def test_while_loading_the_port_says_so_and_a_killed_parent_takes_all_with_it(
     eventually(lambda: len(parent.children(recursive=True)) == 6 and "compiling" in server.log)
     assert server.request("GET", "/health") == (503, b'{"status":"loading"}')
     assert server.request("POST", COMPLETIONS, {"prompt": "Hi"})[0] == 503
-    family = parent.children(recursive=True)
+    descendants = parent.children(recursive=True)
     server.process.kill()
-    eventually(lambda: all(is_gone(each.pid) for each in family), 10)
+    eventually(lambda: all(is_gone(each.pid) for each in descendants), 10)

@@ -78,8 +78,8 @@ def roles(trace):
     return {each["pid"]: each["role"] for each in trace["otherData"]["processes"]}
 
 
-def arrows(trace):
-    """Each as the roles that it joins, and its message. Both ends must begin a span."""
+def flows(trace):
+    """Returns each flow as (sender's role, receiver's role, message). Each end begins a span."""
     found, ends = [], {each["id"]: each for each in events(trace, "f")}
     for start in sorted(events(trace, "s"), key=lambda each: each["ts"]):
         end = ends.pop(start["id"])
@@ -119,7 +119,7 @@ def test_a_request_is_followed_through_every_process_on_one_clock(server):
     assert {each["pid"] for each in events(trace, "X")} == listed.keys()
     assert trace["otherData"]["notes"] == []
     assert_spans_nest(trace)
-    assert list(dict.fromkeys(arrows(trace))) == [
+    assert list(dict.fromkeys(flows(trace))) == [
         ("frontend", "tokenizer", "Tokenize"),
         ("tokenizer", "tokenizer", "Tokenized"),
         ("tokenizer", "frontend", "Tokenized"),
@@ -159,17 +159,17 @@ def test_a_crash_is_on_the_timeline_with_both_engines(server):
 
 
 @pytest.mark.slow
-def test_it_names_the_stage_that_is_saturated(server):
-    def verdict(work):
+def test_the_summary_names_the_stage_that_is_saturated(server):
+    def conclusion(work):
         with repeating(work, 4):
             time.sleep(0.3)
             return summarize(server.request("POST", f"{PROFILE}?seconds=1")[1]).splitlines()[-1]
 
-    assert verdict(lambda: time.sleep(0.1)).startswith("No bottleneck")
-    words = verdict(lambda: server.post("/v1/messages/count_tokens", messages=LONG_CHAT))
+    assert conclusion(lambda: time.sleep(0.1)).startswith("No bottleneck")
+    words = conclusion(lambda: server.post("/v1/messages/count_tokens", messages=LONG_CHAT))
     assert words.startswith("Bottleneck: tokenizer-0, ")
     assert "engine" not in words
-    assert verdict(lambda: server.text(prompt="Hi")).startswith(
+    assert conclusion(lambda: server.text(prompt="Hi")).startswith(
         "Bottleneck: the device of engine-0"
     )
 
@@ -182,7 +182,7 @@ def test_a_bad_option_is_named(server, query):
     assert (status, query.partition("=")[0] in strict_json(raw)["error"]["message"]) == (400, True)
 
 
-def test_there_is_one_at_a_time_and_a_client_that_leaves_ends_its_own(server):
+def test_one_profile_runs_at_a_time_and_ends_when_its_client_leaves(server):
     def status():
         return server.request("POST", f"{PROFILE}?seconds=0.01")[0]
 
@@ -270,9 +270,9 @@ def test_steps_that_outlast_the_profile_are_not_taken_for_idleness(smollm, launc
     server = launch(smollm, "--device", "fake", "--fake-step-ms", 1500, "--admin-key", "admin")
     with server.ready("admin").open_socket(COMPLETIONS, prompt="Hi", max_tokens=99):
         eventually(lambda: server.load("engine", "running"))
-        for seconds, verdict in ((0.2, "engine-0, in a long step"), (2.5, "the device of")):
+        for seconds, conclusion in ((0.2, "engine-0, in a long step"), (2.5, "the device of")):
             raw = server.request("POST", f"{PROFILE}?seconds={seconds}")[1]
-            assert f"Bottleneck: {verdict}" in summarize(raw)
+            assert f"Bottleneck: {conclusion}" in summarize(raw)
             assert sum(x["dur"] for x in events(strict_json(raw), "X", name="idle")) < 300_000
 
 
@@ -295,7 +295,7 @@ def test_open_requests_show_their_present_stage_and_a_dead_frontend_frees_the_pr
         eventually(lambda: server.request("POST", f"{PROFILE}?seconds=0.01")[0] == 200)
 
 
-def test_a_drain_ends_a_profile_with_what_it_has(server):
+def test_a_drain_ends_a_profile_with_the_spans_so_far(server):
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(server.request, "POST", f"{PROFILE}?seconds=100")
         time.sleep(0.5)

@@ -34,7 +34,7 @@ SCRIPT = [
     {"when": "not a number", "say": "so far", "then": "nan"},
 ]
 # No input is known to crash a text stage, so every Python process here loads this.
-SABOTAGE = """
+FAULT_INJECTION = """
 import os, sys, time
 if sys.orig_argv[-1] == "pipeline.tokenizer_proc":
     from pipeline.tokenizer_proc.encoder import Encoder
@@ -52,10 +52,10 @@ if sys.orig_argv[-1] == "pipeline.detok_proc":
 
 
 @pytest.fixture(scope="module")
-def fragile(smollm, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fragile")
+def crashing_server(smollm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("crashes")
     (folder / "script.json").write_text(json.dumps({"version": 1, "replies": SCRIPT}))
-    (folder / "sitecustomize.py").write_text(SABOTAGE)
+    (folder / "sitecustomize.py").write_text(FAULT_INJECTION)
     flags = ["--fake-step-ms", 5, "--fake-script", folder / "script.json"]
     flags += ["--freeze-timeout", 1.5, "--step-timeout", 2.5]
     with Launched(smollm, "--device", "fake", *flags, env={"PYTHONPATH": str(folder)}) as server:
@@ -63,15 +63,15 @@ def fragile(smollm, tmp_path_factory):
 
 
 @pytest.fixture
-def server(fragile):
-    yield fragile
-    eventually(lambda: fragile.health() == "ok")
-    fragile.assert_becomes_idle()
+def server(crashing_server):
+    yield crashing_server
+    eventually(lambda: crashing_server.health() == "ok")
+    crashing_server.assert_becomes_idle()
 
 
 @contextmanager
-def neighbours(server, tokens=150):
-    """Streams that are open on entry, and must turn out as they do when undisturbed."""
+def other_streams(server, tokens=150):
+    """Streams that are open on entry, and must give the same text as an undisturbed run."""
     bodies = [{"prompt": "neighbour", "max_tokens": tokens, "seed": n} for n in range(3)]
     create = server.client.completions.create
     streams = [create(model=server.name, stream=True, **body) for body in bodies]
@@ -87,10 +87,10 @@ def test_a_short_run_of_the_chaos_benchmark(smollm):
     command = [sys.executable, ROOT / "bench/chaos.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    *_, kills, _, verdict = done.stdout.splitlines()
+    *_, kills, _, summary = done.stdout.splitlines()
     assert kills.startswith("9 kills")
     assert " 0 " not in kills
-    assert verdict == "0 differences from the undisturbed run"
+    assert summary == "0 differences from the undisturbed run"
 
 
 @pytest.mark.slow
@@ -136,7 +136,7 @@ def test_a_constrained_call_resumes(server, role):
 
 @pytest.mark.slow
 def test_a_stream_outlives_many_crashes(server):
-    with neighbours(server, 600):
+    with other_streams(server, 600):
         for _ in range(5):
             eventually(lambda: server.load("engine", "running") == 3)
             server.kill("engine")
@@ -145,7 +145,7 @@ def test_a_stream_outlives_many_crashes(server):
 @pytest.mark.parametrize("role", [slow("tokenizer"), "engine", slow("detokenizer")])
 def test_a_frozen_stage_fails_the_health_checks_and_is_replaced(server, role):
     restarts = server.restarts(role)
-    with neighbours(server), paused(server.pids()[role]):
+    with other_streams(server), paused(server.pids()[role]):
         assert server.health("/health_generate") == "recovering"
         assert server.health("/live") == "ok"
         assert server.text(prompt="meanwhile")
@@ -182,13 +182,17 @@ def test_a_step_that_never_ends_is_a_freeze(server):
 )
 def test_a_request_that_crashes_a_stage_fails_alone_and_is_not_sent_again(server, role, body):
     restarts, retrying = server.restarts(role), server.client.with_options(max_retries=2)
-    with neighbours(server), pytest.raises(openai.APIStatusError, match=f"{role} each time") as e:
+    with (
+        other_streams(server),
+        pytest.raises(openai.APIStatusError, match=f"{role} each time") as e,
+    ):
         retrying.completions.create(model=server.name, **body)
     assert (e.value.code, e.value.response.headers["x-should-retry"]) == (
         "request_crashes_server",
         "false",
     )
-    # One more if a neighbour's last step overlapped its first try alone. A retry would make 8.
+    # One more if another stream's last step overlapped the first isolated retry.
+    # A retry by the client would make 8.
     assert server.restarts(role) - restarts in (4, 5)
 
 
@@ -197,7 +201,7 @@ def test_a_request_that_crashes_a_stage_fails_alone_and_is_not_sent_again(server
     [slow("crash later", "one two three", "Do not retry"), ("not a number", "so far", "no usable")],
 )
 def test_a_stream_that_fails_keeps_its_text_and_ends_with_the_error(server, prompt, text, message):
-    with neighbours(server):
+    with other_streams(server):
         _, raw = server.request("POST", COMPLETIONS, {"prompt": prompt, "stream": True})
     *chunks, last = (strict_json(event[6:]) for event in raw.split(b"\n\n")[:-1])
     assert text.startswith("".join(chunk["choices"][0]["text"] for chunk in chunks))
@@ -239,7 +243,7 @@ def test_a_device_that_fails_every_request_ends_the_server_and_blames_none(
 
 
 @pytest.mark.slow
-def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tmp_path):
+def test_a_stage_that_cannot_restart_ends_the_server(launch, sentencepiece, tmp_path):
     folder = copy_without_weights(sentencepiece, tmp_path)
     server = launch(folder, "--device", "fake", "--fake-step-ms", 20, "--max-queue", 1).ready()
     stream = server.client.completions.create(
@@ -270,7 +274,7 @@ def test_a_stage_that_cannot_come_back_ends_the_server(launch, sentencepiece, tm
 
 
 @pytest.mark.slow
-def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
+def test_a_crash_on_a_draft_token_is_isolated_in_as_few_restarts(launch, smollm, tmp_path):
     tokens, script = [100, 101, 102, 103] * 6, tmp_path / "script.json"
     script.write_text(json.dumps({"version": 1, "replies": [{"say": tokens, "then": "crash"}]}))
     flags = ["--device", "fake", "--fake-script", script, "--speculative", "ngram"]
@@ -280,14 +284,14 @@ def test_a_crash_inside_a_draft_is_traced_as_quickly(launch, smollm, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_calm_supervisor_needs_no_poll_to_hear_of_a_death_or_a_stop(smollm, launch):
+def test_an_idle_supervisor_notices_a_death_or_a_stop_without_polling(smollm, launch):
     script = (
         "import sys; from pipeline import cli; from pipeline.supervisor import server;"
         "server.CALM_POLL_SECONDS += 600; sys.exit(cli.main())"
     )
     flags = ["--device", "fake", "--freeze-timeout", 1000]
     server = launch(smollm, *flags, program=(sys.executable, "-c", script)).ready()
-    time.sleep(0.3)  # for it to become calm
+    time.sleep(0.3)  # for it to become idle
     server.kill("detokenizer")
     assert server.text(prompt="Hi", max_tokens=3, ignore_eos=True)
     time.sleep(0.3)

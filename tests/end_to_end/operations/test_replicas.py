@@ -24,7 +24,7 @@ RPM = 12
 
 
 @pytest.fixture(scope="module")
-def spread(smollm):
+def replicated(smollm):
     flags = ["--device", "fake", "--fake-step-ms", 5, "--freeze-timeout", 100]
     flags += ["--data-parallel-size", 3, "--frontend-workers", 2]
     with Launched(smollm, *flags) as server:
@@ -44,7 +44,7 @@ def limited(smollm):
 
 @contextmanager
 def only_frontend(server, frontend_index):
-    """The other is stopped, so this one accepts the connections."""
+    """Stops the other frontend, so that this frontend accepts every connection."""
     with paused(server.processes("frontend")[1 - frontend_index]["pid"]):
         yield
 
@@ -57,59 +57,65 @@ def stream(server, **body):
     return server.client.completions.create(model=server.name, temperature=0, stream=True, **body)
 
 
-def test_requests_spread_evenly_even_with_a_template_in_common(spread):
+def test_requests_spread_evenly_even_with_a_template_in_common(replicated):
     with ExitStack() as open_streams:
         for n in range(12):
             messages = [{"role": "user", "content": f"Question {n}"}]
-            create = spread.client.chat.completions.create
-            open_streams.enter_context(create(model=spread.name, messages=messages, stream=True))
-        eventually(lambda: sum(gauges(spread, "running")) == 12)
-        assert sorted(gauges(spread, "running")) in ([4, 4, 4], [3, 4, 5])
-    spread.assert_becomes_idle()
+            create = replicated.client.chat.completions.create
+            open_streams.enter_context(
+                create(model=replicated.name, messages=messages, stream=True)
+            )
+        eventually(lambda: sum(gauges(replicated, "running")) == 12)
+        assert sorted(gauges(replicated, "running")) in ([4, 4, 4], [3, 4, 5])
+    replicated.assert_becomes_idle()
 
 
-def test_a_chat_finds_its_prefix_through_either_frontend(spread):
+def test_a_chat_finds_its_prefix_through_either_frontend(replicated):
     prompts = [[1000 + n] * 200 for n in range(6)]
-    before = gauges(spread, "computed_tokens")
+    before = gauges(replicated, "computed_tokens")
     for frontend_index, cached in ((0, 0), (1, 192), (0, 240)):
-        with only_frontend(spread, frontend_index):
+        with only_frontend(replicated, frontend_index):
             for prompt in prompts[:: 1 - 2 * frontend_index]:
-                usage = spread.post(COMPLETIONS, prompt=prompt, max_tokens=1)["usage"]
+                usage = replicated.post(COMPLETIONS, prompt=prompt, max_tokens=1)["usage"]
                 assert usage["prompt_tokens_details"]["cached_tokens"] == cached
                 prompt += [7] * 50
-    eventually(lambda: all(map(int.__gt__, gauges(spread, "computed_tokens"), before)))
+    eventually(lambda: all(map(int.__gt__, gauges(replicated, "computed_tokens"), before)))
 
 
 @pytest.mark.parametrize("role", ["engine", slow("detokenizer")])
-def test_a_dead_replicas_streams_go_on_elsewhere_without_waiting_for_it(spread, fake, role):
+def test_a_dead_replicas_streams_go_on_elsewhere_without_waiting_for_it(replicated, fake, role):
     bodies = [{"prompt": f"{role} {n}", "max_tokens": 600} for n in range(6)]
-    streams = [stream(spread, **body) for body in bodies]
-    eventually(lambda: all(gauges(spread, "running")))
-    [victim] = spread.processes(role, replica=1)
-    [partner] = spread.processes("engine" if role == "detokenizer" else "detokenizer", replica=1)
+    streams = [stream(replicated, **body) for body in bodies]
+    eventually(lambda: all(gauges(replicated, "running")))
+    [victim] = replicated.processes(role, replica=1)
+    [partner] = replicated.processes(
+        "engine" if role == "detokenizer" else "detokenizer", replica=1
+    )
     with paused(partner["pid"]):  # so the replica cannot come back meanwhile
         os.kill(victim["pid"], signal.SIGKILL)
         texts = ["".join(chunk.choices[0].text for chunk in each) for each in streams]
-        assert spread.health() == "ok"
-        assert spread.get("/status")["models"][0]["replicas"] == ["ready", "starting", "ready"]
+        assert replicated.health() == "ok"
+        assert replicated.get("/status")["models"][0]["replicas"] == ["ready", "starting", "ready"]
     with ThreadPoolExecutor(6) as pool:
         assert texts == list(pool.map(lambda body: fake.text(**body), bodies))
-    eventually(lambda: spread.get("/status")["models"][0]["replicas"] == ["ready"] * 3)
-    spread.assert_becomes_idle()
+    eventually(lambda: replicated.get("/status")["models"][0]["replicas"] == ["ready"] * 3)
+    replicated.assert_becomes_idle()
 
 
-def test_a_stored_response_is_at_every_frontend_and_outlives_its_own(spread):
-    with only_frontend(spread, 0):
-        *_, done = spread.named_events("/v1/responses", input="Hi", max_output_tokens=16)
-    first, [maker, _] = done["response"], spread.processes("frontend")
+def test_a_stored_response_is_at_every_frontend_and_outlives_the_frontend_that_made_it(replicated):
+    with only_frontend(replicated, 0):
+        *_, done = replicated.named_events("/v1/responses", input="Hi", max_output_tokens=16)
+    first, [maker, _] = done["response"], replicated.processes("frontend")
     os.kill(maker["pid"], signal.SIGKILL)
-    eventually(lambda: spread.restarts("frontend") if not psutil.pid_exists(maker["pid"]) else 0)
-    assert spread.get(f"/v1/responses/{first['id']}") == first
+    eventually(
+        lambda: replicated.restarts("frontend") if not psutil.pid_exists(maker["pid"]) else 0
+    )
+    assert replicated.get(f"/v1/responses/{first['id']}") == first
     more = {"input": "Hi", "max_output_tokens": 16, "previous_response_id": first["id"]}
-    assert spread.post("/v1/responses", **more)["usage"]["input_tokens"] > 50
+    assert replicated.post("/v1/responses", **more)["usage"]["input_tokens"] > 50
 
 
-def test_a_rate_limit_is_the_whole_servers(limited):
+def test_frontends_share_the_rate_limit(limited):
     statuses = Counter()
     for frontend_index in (0, 1):
         with only_frontend(limited, frontend_index):
@@ -118,7 +124,7 @@ def test_a_rate_limit_is_the_whole_servers(limited):
     assert statuses == {200: RPM, 429: RPM - 4}
 
 
-def test_the_queue_is_the_whole_servers_and_a_key_loses_its_place_at_any_frontend(limited):
+def test_frontends_share_the_queue_and_a_key_loses_its_place_at_any_frontend(limited):
     body, links = {"prompt": [5], "max_tokens": 8000}, []
     with ExitStack() as stack:
         with only_frontend(limited, 0):
@@ -148,7 +154,7 @@ def test_a_drain_waits_for_every_frontend(launch, smollm):
 
 
 @pytest.mark.slow
-def test_replicas_on_the_cpu_have_cores_of_their_own_and_give_the_same_text(launch, smollm, real):
+def test_replicas_on_the_cpu_have_separate_cores_and_give_the_same_text(launch, smollm, real):
     server = launch(smollm, "--data-parallel-size", 2).ready()
     first, second = (
         set(psutil.Process(x["pid"]).cpu_affinity()) for x in server.processes("engine")

@@ -1,3 +1,5 @@
+"""Starting the server: what works, and the one-line error for what does not."""
+
 import json
 import os
 import socket
