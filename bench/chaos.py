@@ -14,7 +14,7 @@ from tqdm import tqdm
 from common import local_server
 from common.local_server import LocalServer
 from common.streaming import open_session, read_stream
-from common.workloads import Trace
+from common.workloads import RequestResult
 
 Body = dict[str, Any]
 
@@ -41,7 +41,7 @@ def random_body(rng: random.Random) -> Body:
 
 async def run(
     server: LocalServer, bodies: list[Body], concurrency: int, kills: int, rng: random.Random
-) -> tuple[list[Trace], list[tuple[str, int]]]:
+) -> tuple[list[RequestResult], list[tuple[str, int]]]:
     """Returns the streams, and for each kill the role and the number of open streams."""
     kill_points: list[int] = []  # indexes of the streams at whose start a kill happens
     for _ in range(kills):  # a repeated index hits during the previous restart
@@ -64,7 +64,7 @@ async def run(
         return await asyncio.gather(*tasks), killed
 
 
-def differences(expected: list[Trace], actual: list[Trace]) -> list[str]:
+def differences(expected: list[RequestResult], actual: list[RequestResult]) -> list[str]:
     """Returns a line for each failed stream, and each field that differs between the runs."""
     found = []
     for index, (baseline, disturbed) in enumerate(zip(expected, actual, strict=True)):

@@ -21,8 +21,8 @@ from common.http_target import HttpTarget
 from common.local_server import LocalServer
 from common.report import summarize_run
 from common.streaming import checked, open_session, read_stream
-from common.workloads import NAMED, TOKEN_IDS, Trace, Workload
-from pipeline.commands.admin_client import Admin
+from common.workloads import NAMED, TOKEN_IDS, RequestResult, Workload
+from pipeline.commands.admin_client import AdminClient
 from pipeline.supervisor.background import in_thread
 
 Start = Callable[..., Any]  # a server with these further flags
@@ -47,7 +47,7 @@ def completion(rng: random.Random, prompt_tokens: int, output_tokens: int) -> di
 
 
 def gaps(start: Start) -> None:
-    async def run(server: LocalServer) -> list[Trace]:
+    async def run(server: LocalServer) -> list[RequestResult]:
         """Runs four streams beside one long prompt after another."""
         rng, url = random.Random(0), f"{server.url}/v1/completions"
         async with open_session() as session:
@@ -114,7 +114,7 @@ def sampling(start: Start) -> None:
 
 
 def drafts(start: Start) -> None:
-    async def run(server: LocalServer, prompt: str, temperature: float) -> Trace:
+    async def run(server: LocalServer, prompt: str, temperature: float) -> RequestResult:
         body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 100}
         async with open_session() as session:
             url = f"{server.url}/v1/chat/completions"
@@ -149,7 +149,7 @@ def profiles(start: Start) -> None:
     """Runs pairs in both orders. The fake device shows the cost where the host is the limit."""
 
     def rate(server: LocalServer, workload: Workload, seed: int, profiled: bool) -> float:
-        admin = Admin(server.url, key)
+        admin = AdminClient(server.url, key)
         trace = profiled and in_thread(admin.call, "POST", "/admin/profile?seconds=600")
         traces = checked(HttpTarget(server.url).run(workload, seed, lambda: None))
         if trace:

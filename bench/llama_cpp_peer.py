@@ -21,7 +21,7 @@ import numpy as np
 
 from common import comparison, local_server
 from common.http_target import HttpTarget
-from common.workloads import Trace, Workload
+from common.workloads import RequestResult, Workload
 from pipeline.checkpoint.download import locate_model
 from pipeline.machine import usable_cores
 
@@ -50,17 +50,17 @@ class LlamaCpp:
             raise SystemExit(f"llama.cpp cannot load {path}")
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
 
-    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
+    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[RequestResult]:
         """Runs the requests in static batches of `workload.concurrency`."""
         prompts = workload.prompts(seed)
         batch_size, shared = workload.concurrency, workload.shared_tokens
-        traces: list[Trace] = []
+        traces: list[RequestResult] = []
         with ExitStack() as cleanup:
             self._open(workload, seed, cleanup)
             memory = llama.llama_get_memory(self._context)
             for first in range(0, len(prompts), batch_size):
                 batch = prompts[first : first + batch_size]
-                trace = Trace(time.perf_counter(), prompt_tokens=len(batch[0]))
+                trace = RequestResult(time.perf_counter(), prompt_tokens=len(batch[0]))
                 if shared and not first:  # computed once, as a prefix cache would
                     self._decode([batch[0][:shared]], 0)
                     for sequence in range(1, batch_size):

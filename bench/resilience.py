@@ -16,7 +16,7 @@ import uvloop
 from common import local_server
 from common.local_server import LocalServer
 from common.streaming import checked, open_session, read_stream
-from common.workloads import Trace
+from common.workloads import RequestResult
 from pipeline.supervisor.listener import raise_open_file_limit
 
 rng = random.Random(0)
@@ -24,7 +24,7 @@ rng = random.Random(0)
 
 def completion(
     server: LocalServer, session: aiohttp.ClientSession, output_tokens: int, **fields: object
-) -> Coroutine[Any, Any, Trace]:
+) -> Coroutine[Any, Any, RequestResult]:
     prompt = rng.choices(range(1000, 20000), k=64)
     body = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
     return read_stream(session, f"{server.url}/v1/completions", body | fields)

@@ -12,7 +12,7 @@ from common.http_target import HttpTarget
 from common.local_server import LocalServer, local_server
 from common.report import summarize_run
 from common.streaming import checked, open_session, read_stream
-from common.workloads import NAMED, Trace, Workload
+from common.workloads import NAMED, RequestResult, Workload
 
 FAKE = ["--device", "fake", "--log-level", "error"]
 REPLICAS = 4
@@ -20,12 +20,12 @@ WORDS = [" river", " stone", " light", " and", " of", " the", " seven", " house"
 CHATS, TURNS = 96, 8
 
 
-async def chats(server: LocalServer, concurrency: int) -> list[Trace]:
+async def chats(server: LocalServer, concurrency: int) -> list[RequestResult]:
     """Runs multi-turn chats that share a system prompt and resend their history each turn."""
     slots = asyncio.Semaphore(concurrency)
     system = "".join(random.Random("system").choices(WORDS, k=200))
 
-    async def chat(rng: random.Random) -> list[Trace]:
+    async def chat(rng: random.Random) -> list[RequestResult]:
         messages, traces = [{"role": "system", "content": system}], []
         for _ in range(TURNS):
             text = "".join(rng.choices(WORDS, k=rng.randint(10, 120)))

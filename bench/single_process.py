@@ -34,7 +34,7 @@ from pipeline.messages.status import (
 )
 from pipeline.planning.memory import plan_memory
 from pipeline.storage import in_flight
-from pipeline.supervisor.listener import listen, url_of
+from pipeline.supervisor.listener import listen, local_url
 from pipeline.supervisor.models.placement import DeviceAllocator
 from pipeline.supervisor.models.resolve import find_model, resolve_models
 from pipeline.tokenizer_proc.__main__ import main as tokenizer
@@ -84,7 +84,7 @@ def main(folder: str) -> None:
                     found = ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model)))
                     mailbox.send("frontend", found)
                 case FrontendStatus(_, 1) if not announced:
-                    print(f"Serving at {url_of(listener, 'http')}/v1", flush=True)
+                    print(f"Serving at {local_url(listener, 'http')}/v1", flush=True)
                     announced = True
         status.processes = [
             ProcessStatus(x, os.getpid(), None, 0, 0, loads.get(x, {})) for x in STAGES

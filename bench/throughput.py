@@ -19,10 +19,10 @@ from pathlib import Path
 
 from common import comparison, local_server
 from common.http_target import HttpTarget
-from pipeline.commands.admin_client import Admin
+from pipeline.commands.admin_client import AdminClient
 from pipeline.commands.profile import add_tool_arguments, profiling
 from pipeline.errors import StartupError
-from pipeline.telemetry.trace import MOST_PROFILE_SECONDS
+from pipeline.telemetry.trace import MAX_PROFILE_SECONDS
 
 
 def main() -> int:
@@ -60,12 +60,12 @@ def main() -> int:
 
 @contextmanager
 def _profiled(url: str, arguments: argparse.Namespace) -> Iterator[None]:
-    admin = Admin(url, os.environ.get("PIPELINE_ADMIN_KEY"))
+    admin = AdminClient(url, os.environ.get("PIPELINE_ADMIN_KEY"))
     tools = arguments.flame, arguments.torch
     try:
         with (
             ExitStack() as outer,
-            profiling(admin, MOST_PROFILE_SECONDS, arguments.profile, *tools),
+            profiling(admin, MAX_PROFILE_SECONDS, arguments.profile, *tools),
         ):
             yield
             # The profile's summary prints on exit, and must not mix with JSON on stdout.

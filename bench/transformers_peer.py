@@ -14,7 +14,7 @@ import transformers
 
 from common import comparison, local_server
 from common.http_target import HttpTarget
-from common.workloads import Trace, Workload
+from common.workloads import RequestResult, Workload
 from pipeline.checkpoint.download import locate_model
 
 
@@ -28,7 +28,7 @@ class Transformers:
         self._model = loaded.to(device)
         self._model.generation_config.eos_token_id = None
 
-    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
+    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[RequestResult]:
         """Runs the requests in static batches of `workload.concurrency`, without streaming."""
         if workload.constrained or workload.rate:
             raise SystemExit("transformers takes no schema and no --rate")
@@ -37,7 +37,7 @@ class Transformers:
             options |= {"temperature": workload.temperature, "top_p": workload.top_p, "top_k": 0}
         traces, prompts = [], torch.tensor(workload.prompts(seed), device=self._model.device)
         for batch in torch.split(prompts, workload.concurrency):
-            trace = Trace(time.perf_counter(), prompt_tokens=batch.shape[1])
+            trace = RequestResult(time.perf_counter(), prompt_tokens=batch.shape[1])
             output = self._model.generate(
                 batch,
                 attention_mask=torch.ones_like(batch),

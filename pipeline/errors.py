@@ -11,7 +11,7 @@ class StartupError(Exception):
     """The server, or a model, cannot start. The message is one line that names the cause."""
 
 
-class NoRoomError(StartupError):
+class ModelDoesNotFitError(StartupError):
     """A model does not fit beside the loaded models."""
 
     def __init__(self, message: str, code: str) -> None:

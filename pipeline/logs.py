@@ -44,10 +44,10 @@ def configure(name: str, level: str, format: str) -> None:
     logging.getLogger("pipeline").setLevel(level.upper())
 
 
-def title_of(role: str) -> str:
+def process_title(role: str) -> str:
     return f"neuron-pipeline: {role}"
 
 
 def set_title(role: str) -> None:
-    setproctitle.setproctitle(title_of(role))
+    setproctitle.setproctitle(process_title(role))
     setproctitle.setthreadtitle(f"np-{role}")  # `top` shows this name, cut to 15 characters

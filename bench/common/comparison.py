@@ -14,7 +14,7 @@ from typing import Protocol
 from tqdm import tqdm
 
 from common.report import Figures, summarize_run, summarize_runs, table
-from common.workloads import NAMED, WARM_UP, Trace, Workload
+from common.workloads import NAMED, WARM_UP, RequestResult, Workload
 
 
 class Target(Protocol):
@@ -22,7 +22,7 @@ class Target(Protocol):
 
     name: str
 
-    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
+    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[RequestResult]:
         """Returns a trace of each request, and calls `done` as each one ends."""
 
 

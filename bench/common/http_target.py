@@ -10,7 +10,7 @@ import aiohttp
 import uvloop
 
 from common.streaming import open_session, read_stream
-from common.workloads import SCHEMA, Trace, Workload
+from common.workloads import SCHEMA, RequestResult, Workload
 
 
 class HttpTarget:
@@ -22,7 +22,7 @@ class HttpTarget:
         self._timeout = timeout
         self._model = model or uvloop.run(self._first_model())
 
-    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
+    def run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[RequestResult]:
         return uvloop.run(self._run(workload, seed, done))
 
     def _session(self) -> aiohttp.ClientSession:
@@ -37,11 +37,13 @@ class HttpTarget:
         except (aiohttp.ClientError, TimeoutError, LookupError, ValueError) as error:
             raise SystemExit(f"cannot list the models at {self._base}: {error}") from None
 
-    async def _run(self, workload: Workload, seed: int, done: Callable[[], object]) -> list[Trace]:
+    async def _run(
+        self, workload: Workload, seed: int, done: Callable[[], object]
+    ) -> list[RequestResult]:
         slots = asyncio.Semaphore(workload.requests if workload.rate else workload.concurrency)
         rng = random.Random(seed)
 
-        async def send(prompt: list[int]) -> Trace:
+        async def send(prompt: list[int]) -> RequestResult:
             async with slots:
                 trace = await self._request(session, workload, prompt)
             done()
@@ -58,7 +60,7 @@ class HttpTarget:
 
     async def _request(
         self, session: aiohttp.ClientSession, workload: Workload, prompt: list[int]
-    ) -> Trace:
+    ) -> RequestResult:
         body = {
             "model": self._model,
             "prompt": prompt,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.workloads import Trace
+from common.workloads import RequestResult
 
 Figures = dict[str, Any]
 
@@ -21,7 +21,7 @@ COLUMNS = {
 }
 
 
-def summarize_run(traces: list[Trace]) -> Figures:
+def summarize_run(traces: list[RequestResult]) -> Figures:
     """Returns one run's figures. A failed request adds its time to the rates, but no tokens."""
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
     good = [trace for trace in traces if not trace.error]

@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from common.workloads import Trace
+from common.workloads import RequestResult
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -19,9 +19,11 @@ def open_session(key: str | None = None, timeout: float = 600) -> aiohttp.Client
     )
 
 
-async def read_stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Trace:
+async def read_stream(
+    session: aiohttp.ClientSession, url: str, body: dict[str, Any]
+) -> RequestResult:
     """Sends a streaming request and returns its trace. A failure is recorded, not raised."""
-    trace = Trace(sent=time.perf_counter())
+    trace = RequestResult(sent=time.perf_counter())
     try:
         async with session.post(url, json=body | STREAMED) as reply:
             trace.status = reply.status
@@ -36,14 +38,14 @@ async def read_stream(session: aiohttp.ClientSession, url: str, body: dict[str, 
     return trace
 
 
-def checked(traces: list[Trace]) -> list[Trace]:
+def checked(traces: list[RequestResult]) -> list[RequestResult]:
     """Returns the traces, or exits if any request failed."""
     if errors := [trace.error for trace in traces if trace.error]:
         raise SystemExit(f"{len(errors)} of {len(traces)} streams failed: {errors[0]}")
     return traces
 
 
-async def _read_events(reply: aiohttp.ClientResponse, trace: Trace) -> None:
+async def _read_events(reply: aiohttp.ClientResponse, trace: RequestResult) -> None:
     complete = False
     async for line in reply.content:
         if not line.startswith(b"data:"):

@@ -54,7 +54,7 @@ WARM_UP = Workload("warm-up", 2, 2, 16, 4)
 
 
 @dataclass
-class Trace:
+class RequestResult:
     """The timings and output of one request. Times are from time.perf_counter."""
 
     sent: float

@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 text") from None
 
 
-def read_edited(path: str, flag: str) -> str:
+def read_user_file(path: str, flag: str) -> str:
     """Returns a user-edited file's text, in UTF-8, 16 or 32. Invalid bytes become U+FFFD."""
     try:
         raw = Path(os.path.expanduser(path)).read_bytes()

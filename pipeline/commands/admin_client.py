@@ -9,7 +9,7 @@ from pipeline.errors import StartupError
 TIMEOUT_SECONDS = 120  # on top of the duration that the call itself asks for
 
 
-class Admin(NamedTuple):
+class AdminClient(NamedTuple):
     """A server's base URL and admin key."""
 
     url: str

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.checkpoint.files import read_edited
+from pipeline.checkpoint.files import read_user_file
 from pipeline.commands.values import MODEL_TYPES, TYPES, convert, did_you_mean
 from pipeline.config import Config, ModelEntry, Settings, flag_for
 from pipeline.errors import StartupError
@@ -24,17 +24,19 @@ Values = dict[str, Any]
 
 
 @dataclass
-class Layers:
+class ConfigFile:
     """A config file's settings. A model's table overrides the top level."""
 
-    top: Values = field(default_factory=dict)
+    top_level: Values = field(default_factory=dict)
     models: dict[str, Values] = field(default_factory=dict)
     default_name: str | None = None  # the top level's model_dir as written, if it is relative
 
-    def under(self, given: Values) -> Config:
+    def to_config(self, given: Values) -> Config:
         """Returns the Config in which `given`, the flags and variables, override the file."""
-        server = Settings(**self.top | given)
-        no_keys = self.top.get("api_key") == () and not (server.api_key or server.api_key_file)
+        server = Settings(**self.top_level | given)
+        no_keys = self.top_level.get("api_key") == () and not (
+            server.api_key or server.api_key_file
+        )
         if no_keys and server.host not in ("127.0.0.1", "::1", "localhost"):
             raise StartupError(
                 f"api_key is an empty list, so anyone who can reach {server.host} could use this "
@@ -49,7 +51,7 @@ class Layers:
                 raise StartupError(f"{flag_for(name)} cannot go with a file of several models")
         models = []
         for name, table in self.models.items():
-            values = self.top | table
+            values = self.top_level | table
             values["served_model_name"] = name, *values.pop("aliases", ())
             load_at_start = values.pop("load_at_start", True)
             models.append(ModelEntry(Settings(**values | given), load_at_start))
@@ -58,8 +60,8 @@ class Layers:
         return Config(server, tuple(models))
 
 
-def read_file(path: str) -> Layers:
-    text = read_edited(path, "--config")
+def read_config_file(path: str) -> ConfigFile:
+    text = read_user_file(path, "--config")
     try:
         folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
         return read_document(tomllib.loads(text), folder)
@@ -72,7 +74,7 @@ def read_file(path: str) -> Layers:
         raise StartupError(f"{path}: {error}") from None
 
 
-def read_document(document: Mapping[str, Any], folder: str = "") -> Layers:
+def read_document(document: Mapping[str, Any], folder: str = "") -> ConfigFile:
     """Checks and converts a parsed config file. Relative paths start at `folder`."""
     if (version := document.get("version")) != FORMAT_VERSION:
         found = "has no version" if version is None else f"has version {version!r}"
@@ -80,21 +82,21 @@ def read_document(document: Mapping[str, Any], folder: str = "") -> Layers:
     tables = document.get("models", {})
     if not isinstance(tables, dict) or not all(isinstance(x, dict) for x in tables.values()):
         raise StartupError("give each model a table of its own, such as [models.NAME]")
-    top = {key: value for key, value in document.items() if key not in ("models", "version")}
-    if tables and "served_model_name" in top:
+    top_level = {key: value for key, value in document.items() if key not in ("models", "version")}
+    if tables and "served_model_name" in top_level:
         raise StartupError("served_model_name cannot go with [models]: use aliases in each table")
-    layers, taken = Layers(_read_table(top, TYPES, "", folder)), set()
-    if layers.top.get("model_dir") != top.get("model_dir"):
-        layers.default_name = top["model_dir"]
+    config_file, taken = ConfigFile(_read_table(top_level, TYPES, "", folder)), set()
+    if config_file.top_level.get("model_dir") != top_level.get("model_dir"):
+        config_file.default_name = top_level["model_dir"]
     for key, table in tables.items():
         where = f" in {_table_header(str(key))}"  # under Ray, a YAML key can be a number
-        values = layers.models[str(key)] = _read_table(table, MODEL_TYPES, where, folder)
+        values = config_file.models[str(key)] = _read_table(table, MODEL_TYPES, where, folder)
         for name in dict.fromkeys([str(key), *values.get("aliases", ())]):
             if name in taken or not name or "\ufffd" in name:
                 fault = "is taken by another model" if name in taken else "is empty, or not UTF-8"
                 raise StartupError(f"the name {name!r}{where} {fault}")
             taken.add(name)
-    return layers
+    return config_file
 
 
 def _read_table(table: Mapping[str, Any], types: Values, where: str, folder: str) -> Values:

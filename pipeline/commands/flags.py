@@ -10,7 +10,7 @@ from msgspec import inspect
 from msgspec.structs import FieldInfo
 
 from pipeline import VERSION
-from pipeline.commands.config_file import Layers, read_file
+from pipeline.commands.config_file import ConfigFile, read_config_file
 from pipeline.commands.values import convert_text
 from pipeline.commands.variables import VARIABLES, check_spelling, config_path
 from pipeline.config import ACCESS_SETTINGS, Config, Settings, flag_for
@@ -97,7 +97,7 @@ def parse_command(arguments: Sequence[str], environment: Mapping[str, str]) -> C
     if flags["config"] == "":  # an unset shell variable, and the file may hold the keys
         parser.error("--config is empty")
     path = flags["config"] or config_path(environment)
-    config = (read_file(path) if path else Layers()).under(given)
+    config = (read_config_file(path) if path else ConfigFile()).to_config(given)
     if not config.models[0].settings.model_dir and name != "doctor":
         parser.error("--model-dir is required, or a --config file that declares a model")
     return Command(name, config, flags.get("self_test", False))

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.commands.admin_client import Admin
+from pipeline.commands.admin_client import AdminClient
 from pipeline.errors import StartupError
-from pipeline.logs import title_of
+from pipeline.logs import process_title
 
 
-def local_pids(admin: Admin, role: str) -> list[int]:
+def local_pids(admin: AdminClient, role: str) -> list[int]:
     """Returns the pids of the server's processes with this role, which must be local."""
     status = json.loads(admin.call("GET", "/status"))
     listed = [*status["processes"], status["supervisor"]]
@@ -26,7 +26,7 @@ def local_pids(admin: Admin, role: str) -> list[int]:
         raise StartupError(f"--flame {role}: the server has no such process")
     for pid in pids:  # on another machine, or in a container, it is some other process's pid
         with suppress(psutil.Error):
-            if " ".join(psutil.Process(pid).cmdline()).strip() == title_of(role):
+            if " ".join(psutil.Process(pid).cmdline()).strip() == process_title(role):
                 continue
         raise StartupError(f"--flame {role}: run this on the server's machine, or in its container")
     return pids

@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pipeline.commands.admin_client import Admin
+from pipeline.commands.admin_client import AdminClient
 from pipeline.commands.flags import COMMANDS, PROGRAM, Parser, from_environment
 from pipeline.commands.flame import local_pids, record_flame_graph
 from pipeline.commands.values import TYPES, convert_text
@@ -38,7 +38,7 @@ def profile(arguments: Sequence[str]) -> int:
         key = convert_text("admin_key", given.admin_key, "--admin-key")
     else:
         key = from_environment(os.environ, skip=TYPES.keys() - {"admin_key"}).get("admin_key")
-    admin = Admin(given.url, key)
+    admin = AdminClient(given.url, key)
     with profiling(admin, given.seconds, given.output, given.flame, given.torch) as trace:
         wait([trace])
     return 0
@@ -46,7 +46,7 @@ def profile(arguments: Sequence[str]) -> int:
 
 @contextmanager
 def profiling(
-    admin: Admin, seconds: float, output: Path, flame: str | None, torch: bool
+    admin: AdminClient, seconds: float, output: Path, flame: str | None, torch: bool
 ) -> Iterator[Future[bytes]]:
     """Profiles until the block ends or `seconds` pass, then writes the trace and a summary."""
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):

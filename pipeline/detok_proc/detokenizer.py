@@ -182,7 +182,7 @@ class Detokenizer(Stage[ToDetokenizer]):
 
     def _push_later(self, choice: _Choice, output: Output) -> Iterator[None]:
         if choice.unsent_echo:
-            yield from choice.unsent_echo.prepare(output.scores)
+            yield from choice.unsent_echo.prepare(output.logprobs)
         self._push(choice, output)
 
     def _push(self, choice: _Choice, output: Output) -> None:
@@ -195,9 +195,12 @@ class Detokenizer(Stage[ToDetokenizer]):
                 self._echoed += len(echo.text) + entries * LOGPROB_WEIGHT
             length = stream.length
             parts, finish = stream.push(output.token, output.finish)
-            if output.scores and output.token is not None:
+            if output.logprobs and output.token is not None:
                 offset = length if stream.answer_tokens is None else stream.tokens - 1
-                pieces = [*(pieces or ()), with_bytes(self._vocabulary, output.scores[-1], offset)]
+                pieces = [
+                    *(pieces or ()),
+                    with_bytes(self._vocabulary, output.logprobs[-1], offset),
+                ]
         except Exception:
             self._fail(output.id)
             return

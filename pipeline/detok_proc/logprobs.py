@@ -24,7 +24,7 @@ class EchoedPrompt:
         self.text = ""
         # One for each token, if the prompt's logprobs were asked for. The first token has none.
         first = PieceLogprobs(vocabulary.spelling(echo.prompt[0]), 0, None, [])
-        self.pieces = [first] if echo.scored else []
+        self.pieces = [first] if echo.logprobs else []
         self._vocabulary = vocabulary
         self._echo = echo
         self._offsets: list[int] = []
@@ -33,14 +33,14 @@ class EchoedPrompt:
 
     def prepare(self, logprobs: list[TokenLogprobs] | None = None) -> Iterator[None]:
         """Fills in `text`, and `pieces` from the prompt's logprobs. Yields to other requests."""
-        if logprobs and self._echo.scored:
+        if logprobs and self._echo.logprobs:
             self._converting = self._converting or self._convert(logprobs)
         # Other choices share these generators. `chain` keeps them open if this caller is dropped.
         yield from chain(self._decoding, self._converting or ())
 
     def _decode(self) -> Iterator[None]:
         vocabulary, echo = self._vocabulary, self._echo
-        if echo.text is not None and not echo.scored:
+        if echo.text is not None and not echo.logprobs:
             self.text = echo.text
             return
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

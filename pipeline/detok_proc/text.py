@@ -33,7 +33,7 @@ class TextStream:
         self._parser = ReplyParser(symbols, parsing) if parsing else None
         self._symbols = symbols
         self._symbol_of = symbols.of_token if parsing else {}
-        self._token_tracker = AnswerTokens(symbols.texts) if parsing and parsing.scored else None
+        self._token_tracker = AnswerTokens(symbols.texts) if parsing and parsing.logprobs else None
         self._broken = False  # whether any call so far is malformed or incomplete
         self._stops_after = options.min_tokens if options.stop else sys.maxsize  # in tokens
         self._drop_first_space = vocabulary.adds_prefix_space and not options.continues_prompt

@@ -172,7 +172,7 @@ class Engine(Stage[ToEngine]):
 
 
 def _without_last_token(result: Result) -> Result:
-    return structs.replace(result, then=result.then[:-1]) if result.then else Result()
+    return structs.replace(result, accepted=result.accepted[:-1]) if result.accepted else Result()
 
 
 def _sizes(chunks: list[Chunk]) -> dict[str, int]:

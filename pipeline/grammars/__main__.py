@@ -14,7 +14,7 @@ from pipeline import logs
 from pipeline.errors import StartupError
 from pipeline.grammars.broker import Broker
 from pipeline.grammars.channel import Channel, wait
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.planning.model_info import ModelInfo
 
 
@@ -28,7 +28,7 @@ def main() -> None:
         wait([client], None)
     compiler = GrammarCompiler(msgspec.msgpack.decode(frames[0], type=ModelInfo))
     with suppress(ValueError, StartupError):  # every job then fails, and says why
-        compiler.load()
+        compiler.tokenizer()
     gc.freeze()  # a collection in a worker would copy every page
     Broker(compiler, client).serve(frames[1:])
 

@@ -3,7 +3,7 @@
 import time
 
 from pipeline.grammars.channel import HEARTBEAT, HEARTBEAT_SECONDS, Channel, wait
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
 from pipeline.grammars.protocol import JOBS, Advance, Close, Failed, Job, Lost, Open, OverLimit
 from pipeline.grammars.queues import RunQueue, Task

@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from pipeline.errors import RequestError
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.protocol import Check
 from pipeline.grammars.relaxing import relax
 from pipeline.grammars.schemas import json_grammar
@@ -25,7 +25,7 @@ NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 def build_grammar(compiler: GrammarCompiler, check: Check) -> str:
     """Returns a grammar that compiles, or raises a RequestError that names the part at fault."""
     try:
-        compiler.load()
+        compiler.tokenizer()
     except ValueError as error:
         raise RequestError(f"This model's output cannot be constrained: {error}") from None
     constraint, chat = check.constraint, check.chat

@@ -10,7 +10,7 @@ import psutil
 
 from pipeline import logs, machine
 from pipeline.grammars.channel import Channel, wait
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.protocol import JOBS, Close
 from pipeline.grammars.worker import Worker
 

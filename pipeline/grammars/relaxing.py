@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.schemas import json_grammar
 from pipeline.grammars.subschemas import (
     DEFINITIONS,

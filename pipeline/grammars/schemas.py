@@ -4,8 +4,8 @@ import json
 import re
 from functools import partial
 
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.dead_ends import check_references, remove_empty_keys
-from pipeline.grammars.matchers import GrammarCompiler
 from pipeline.grammars.subschemas import Json, list_at, subschemas
 
 # No free whitespace, which a small model would write without end, and no approximations.
@@ -48,7 +48,7 @@ def _has_two_kinds_of_key(node: Json) -> bool:
 def _compiles(compiler: GrammarCompiler, schema: Json, prefix: str) -> bool:
     """Returns whether the schema compiles, and some token can follow the prefix."""
     matcher = compiler.compile(json.dumps({"grammars": [_with_options(schema)]}))
-    matcher.consume_tokens(compiler.load().tokenize_str(prefix))
+    matcher.consume_tokens(compiler.tokenizer().tokenize_str(prefix))
     matcher.compute_bitmask()
     return not matcher.is_error()
 

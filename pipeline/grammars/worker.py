@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from pipeline.errors import RequestError, StartupError
 from pipeline.grammars.build import build_grammar
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.protocol import Advance, Check, Checked, Failed, Invalid, Mask, Open
 
 

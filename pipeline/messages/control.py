@@ -133,7 +133,7 @@ class SupervisorReply(Message):
     id: str
     stored: StoredResponse | None = None
     trace: bytes = b""
-    kept: bool = False
+    saved: bool = False
 
 
 class ModelLoaded(Message):

@@ -37,7 +37,7 @@ class Output(Record, gc=False):
     token: int | None
     finish: FinishReason | None = None
     cached_tokens: int = 0
-    scores: list[TokenLogprobs] | None = (
+    logprobs: list[TokenLogprobs] | None = (
         None  # of this token; the first Output has the prompt's before it
     )
     scheduled_at: float | None = None  # the first Output tells when the first step began
@@ -78,13 +78,13 @@ class Delta(Record, gc=False):
     parts: list[Part]
     cached_tokens: int
     finish: FinishReason | None = None
-    scores: list[PieceLogprobs] | None = None
+    logprobs: list[PieceLogprobs] | None = None
     stop_string: str | None = None  # the one that ended it
     scheduled_at: float | None = None
     # The token is part of the reasoning: "open" if that goes on after it, "closed" if it ends it.
     # After "opening", the rest of its opening marker is to come, so it cannot be closed yet.
     reasoning: Literal["opening", "open", "closed"] | None = None
-    # With `Parsing.scored`, the tokens now known to be in the answer's text: for each, the offset
+    # With `Parsing.logprobs`, the tokens now known to be in the answer's text: for each, the offset
     # of its score, and its bytes in that text.
     answer_tokens: list[tuple[int, bytes]] | None = None
 

@@ -57,7 +57,7 @@ _LOGITS_UNCHANGED = {
 class Echo(Record):
     prompt: list[int]
     text: str | None  # as the client wrote it, unless it sent ids
-    scored: bool
+    logprobs: bool
 
 
 class Parsing(Record):
@@ -71,7 +71,7 @@ class Parsing(Record):
     # Each tool's JSON Schema, for the formats of calls that do not tell a string from other values.
     schemas: dict[str, str] = {}
     strict: bool = False  # a grammar holds the calls, so text that only resembles one is no call
-    scored: bool = False  # the Deltas tell which tokens make up the answer's text
+    logprobs: bool = False  # the Deltas tell which tokens make up the answer's text
 
 
 class TextOptions(Record):

@@ -64,4 +64,4 @@ class Status(Message, kw_only=True):
     processes: list[ProcessStatus] = []
     supervisor: ProcessStatus | None = None
     totals: list[tuple[WorkerId, dict[str, float]]] = []
-    born: float = 0.0  # on the monotonic clock
+    started_at: float = 0.0  # on the monotonic clock

@@ -26,7 +26,7 @@ class Chat(Struct, tag=True):
     variables: str = "{}"  # for the template, in JSON
 
     @property
-    def holds_calls(self) -> bool:
+    def constrains_calls(self) -> bool:
         """Whether calls need a grammar."""
         return self.must_call or any(self.restricted or tool.strict for tool in self.tools)
 

@@ -63,11 +63,11 @@ class Limits:
         groups = tuple(CacheGroup.sized(x.spec, x.blocks_per_page, *sizes) for x in self.groups)
         return replace(self, max_num_batched_tokens=tokens, groups=groups)
 
-    def most_scored(self, position: int) -> int:
+    def max_prompt_logprobs(self, position: int) -> int:
         """Prompt tokens to score in one step. In batch buckets they take a pass for every few."""
         return 2 * self._widest_batch(position) or self.max_num_batched_tokens
 
-    def most_rows_with_drafts(self, position: int) -> int:
+    def max_rows_with_drafts(self, position: int) -> int:
         """No more than one pass takes."""
         last = min(position + self.draft_rows, self.max_model_len) - 1
         return min(self.draft_rows, self._widest_batch(last) or self.draft_rows)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Config, Settings
-from pipeline.errors import NoRoomError
+from pipeline.errors import ModelDoesNotFitError
 from pipeline.machine import GIB
 from pipeline.planning.limits import Limits
 from pipeline.planning.sizer import CacheSizer, dtype_bytes
@@ -125,7 +125,7 @@ def _budget(
         bound = f"the {available / GIB:.2f} GiB of memory that is available"
         if limit - used.total < available:
             bound = f"--memory-limit-gb {limit / GIB:g}, of which {used.total / GIB:.2f} are in use"
-        raise NoRoomError(
+        raise ModelDoesNotFitError(
             f"{weights / GIB:.2f} GiB of weights and {cache * holders / GIB:.2f} GiB of KV cache "
             f"(--kv-cache-gb), {needed / GIB:.2f} in all, do not fit in {bound}",
             "insufficient_memory",

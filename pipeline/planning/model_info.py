@@ -26,11 +26,7 @@ from pipeline.messages.base import Role
 from pipeline.messages.requests import TokenRules
 from pipeline.platforms.registry import platform_of
 from pipeline.text.chat_format import GEMMA_RESULT, ChatFormat, detect_chat_format
-from pipeline.text.tokenizer_config import (
-    read_chat_template,
-    read_special_tokens,
-    read_tool_template,
-)
+from pipeline.text.tokenizer_config import read_chat_templates, read_special_tokens
 from pipeline.text.vocabulary import find_tokens
 
 
@@ -94,11 +90,8 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> ModelInfo
     template_files = TEMPLATE_FILES if settings.chat_template is None else ()
     digests = digest_files(folder, CONFIG_FILES + TOKENIZER_FILES + template_files)
     architecture = read_architecture(folder, settings.rope_scaling)
-    template, special = (
-        read_chat_template(folder, settings.chat_template),
-        read_special_tokens(folder),
-    )
-    tool_template = read_tool_template(folder, settings.chat_template)
+    template, tool_template = read_chat_templates(folder, settings.chat_template)
+    special = read_special_tokens(folder)
     found = find_tokens(folder, special.values())
     tokens = {text: id for text, id in found.items() if id < architecture.vocab_size}
     # Three files can each name some, and chat models often need the one that the others lack.

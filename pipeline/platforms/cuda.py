@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 from pipeline.config import Config, Settings
-from pipeline.errors import NoRoomError, StartupError
+from pipeline.errors import ModelDoesNotFitError, StartupError
 from pipeline.machine import GIB
 from pipeline.platforms.base import Devices, Placement, Platform
 
@@ -65,7 +65,7 @@ class Gpus(Devices):
         used = {number for each in taken + leaving for number in each.devices}
         free = [number for number in range(len(gpus)) if number not in used]
         if len(free) < replicas * ranks:
-            raise NoRoomError(
+            raise ModelDoesNotFitError(
                 f"{replicas} x {ranks} GPUs are needed, and of the {len(gpus)} visible, "
                 f"{len(free)} are free",
                 "insufficient_cores",
@@ -78,7 +78,7 @@ class Gpus(Devices):
     def cache_room(self, settings: Settings, weight_bytes: int) -> float:
         usable = int(USABLE_SHARE * min(gpu.memory for gpu in self._gpus))
         if weight_bytes + (cache_gb := settings.kv_cache_gb or 0) * GIB >= usable:
-            raise NoRoomError(
+            raise ModelDoesNotFitError(
                 f"{weight_bytes / GIB:.2f} GiB of weights and {cache_gb:.2f} GiB of --kv-cache-gb "
                 f"for each rank do not fit in the {usable / GIB:.2f} GiB that a GPU has for them",
                 "insufficient_memory",

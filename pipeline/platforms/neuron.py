@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Config, Settings
-from pipeline.errors import NoRoomError, StartupError
+from pipeline.errors import ModelDoesNotFitError, StartupError
 from pipeline.machine import GIB
 from pipeline.platforms.base import Devices, Placement, Platform
 
@@ -138,7 +138,7 @@ class NeuronCores(Devices):
         for _ in range(replicas):
             starts = [first for first in free if free.issuperset(range(first, first + ranks))]
             if not starts:
-                raise NoRoomError(shortage, "insufficient_cores")
+                raise ModelDoesNotFitError(shortage, "insufficient_cores")
             # Aligned if it can be, so that it takes whole chips that are neighbours.
             first = min(starts, key=lambda first: (first % ranks > 0, first % 2, first))
             free.difference_update(cores := range(first, first + ranks))
@@ -191,7 +191,7 @@ class Neuron(Platform):
         # With neither to go by, allow what the largest instance would.
         cores = ((visible or named) if here else (named or visible)) or 32
         if replicas > 1 and cores // replicas < settings.ranks:
-            raise NoRoomError(
+            raise ModelDoesNotFitError(
                 f"{replicas} replicas of {settings.ranks} NeuronCores need "
                 f"{replicas * settings.ranks}, and there are {cores}",
                 "insufficient_cores",

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.commands.config_file import FORMAT_VERSION, read_document, read_file
+from pipeline.commands.config_file import FORMAT_VERSION, read_config_file, read_document
 from pipeline.commands.flags import from_environment
 from pipeline.commands.variables import config_path
 from pipeline.config import Config, Settings
@@ -23,13 +23,15 @@ def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str])
     if "config" in arguments and len(arguments) > 1:
         raise StartupError("give the application either `config` or settings, and not both")
     path = arguments.get("config") or (not arguments and config_path(environment))
-    layers = (
-        read_file(str(path)) if path else read_document({"version": FORMAT_VERSION, **arguments})
+    config_file = (
+        read_config_file(str(path))
+        if path
+        else read_document({"version": FORMAT_VERSION, **arguments})
     )
     given = from_environment(environment)
-    if taken := [name for name in RAYS_OWN if name in layers.top or name in given]:
+    if taken := [name for name in RAYS_OWN if name in config_file.top_level or name in given]:
         raise StartupError(f"{taken[0]} cannot be set under Ray, whose own settings decide it")
-    config = layers.under(given)
+    config = config_file.to_config(given)
     if not config.models[0].settings.model_dir:
         raise StartupError("the application needs the argument model_dir, models or config")
     if len(config.models) == 1:  # it can take whatever the replica is given

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from pipeline.checkpoint.files import read_edited
+from pipeline.checkpoint.files import read_user_file
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 
@@ -48,7 +48,7 @@ def _check_key(key: str, source: str) -> None:
 
 
 def _read_keys(path: str) -> list[str]:
-    lines = re.split(r"\r\n?|\n", read_edited(path, "--api-key-file"))
+    lines = re.split(r"\r\n?|\n", read_user_file(path, "--api-key-file"))
     keys = []
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):

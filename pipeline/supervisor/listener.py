@@ -32,7 +32,7 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def url_of(listener: socket.socket, scheme: str) -> str:
+def local_url(listener: socket.socket, scheme: str) -> str:
     """Returns a URL that a client on this machine can use."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

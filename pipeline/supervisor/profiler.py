@@ -31,7 +31,7 @@ class Profiler:
         self._processes: dict[str, ProfiledProcess] = {}
         self._size = 0
 
-    def begin(self, request: StartProfile) -> Generator[None, None, SupervisorReply]:
+    def start(self, request: StartProfile) -> Generator[None, None, SupervisorReply]:
         """Starts a profile, or raises RequestError. Returns a generator for the loop to step."""
         if self._profile:
             message = "A profile is already running. `DELETE /admin/profile` ends it."
@@ -42,7 +42,7 @@ class Profiler:
         self._deadline = time.monotonic() + request.seconds
         return self._run(request)
 
-    def end(self, profile: str | None = None) -> None:
+    def stop(self, profile: str | None = None) -> None:
         """Stops recording, unless `profile` names a profile other than the running one."""
         if profile in (None, self._profile):
             self._deadline = 0.0
@@ -90,7 +90,7 @@ class Profiler:
             frontends = [group.name for group in self._process_manager.frontends]
             abandoned = frontend_of(message.profile) not in frontends
             if time.monotonic() >= self._deadline or self._size > MAX_SPAN_BYTES or abandoned:
-                self.end()
+                self.stop()
                 return
 
     def _gather(self, message: SetProfiling) -> Iterator[None]:

@@ -7,7 +7,7 @@ from pipeline.messages.control import GetResponse, PutResponse, StoredResponse, 
 OVERHEAD_BYTES = 400  # Python's objects, for each response
 
 
-class ResponseCache:
+class ResponseStore:
     """An LRU cache for each tenant, with a shared capacity. Evicts from the largest tenant."""
 
     def __init__(self, capacity: int) -> None:
@@ -15,13 +15,13 @@ class ResponseCache:
         self._by_tenant = defaultdict[str, OrderedDict[str, StoredResponse]](OrderedDict)
         self._sizes: Counter[str] = Counter()
 
-    def answer(self, request: PutResponse | GetResponse) -> SupervisorReply:
+    def handle(self, request: PutResponse | GetResponse) -> SupervisorReply:
         """Stores, fetches or deletes a response, and returns the reply to the frontend."""
         tenant, id = request.tenant, request.response_id
         if isinstance(request, PutResponse):
             if _size(request.stored) <= self._capacity:
                 self._put(tenant, id, request.stored)
-            return SupervisorReply(request.id, kept=id in self._by_tenant[tenant])
+            return SupervisorReply(request.id, saved=id in self._by_tenant[tenant])
         if stored := self._by_tenant[tenant].get(id):
             self._by_tenant[tenant].move_to_end(id)
             if request.delete:

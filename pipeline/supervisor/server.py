@@ -32,7 +32,7 @@ from pipeline.messages.tokenize import Refused
 from pipeline.planning.model_info import ModelInfo
 from pipeline.storage import shared_counters
 from pipeline.supervisor.credentials import resolve_access
-from pipeline.supervisor.listener import is_loopback, listen, url_of
+from pipeline.supervisor.listener import is_loopback, listen, local_url
 from pipeline.supervisor.models.manager import ModelManager
 from pipeline.supervisor.models.placement import DeviceAllocator
 from pipeline.supervisor.models.resolve import resolve_models
@@ -41,7 +41,7 @@ from pipeline.supervisor.processes.manager import ProcessManager
 from pipeline.supervisor.processes.oom_guard import OomGuard
 from pipeline.supervisor.processes.restart_group import RestartGroup
 from pipeline.supervisor.profiler import Profiler
-from pipeline.supervisor.response_store import ResponseCache
+from pipeline.supervisor.response_store import ResponseStore
 from pipeline.supervisor.socket_folder import SocketFolder
 from pipeline.supervisor.spot import SpotWatcher
 from pipeline.telemetry.spans import recorder
@@ -63,12 +63,12 @@ class Server:
         settings = resolve_access(config.server)
         self.config = resolve_models(Config(settings, config.models))
         self._allocator = DeviceAllocator(self.config, cpu_limit)
-        self._store = ResponseCache(int(settings.response_store_mb * 2**20))
+        self._store = ResponseStore(int(settings.response_store_mb * 2**20))
         if settings.spot_address and not settings.spot_drain:
             raise StartupError("--spot-address needs --spot-drain")
         self._spot = SpotWatcher(settings.spot_address) if settings.spot_drain else None
         self._listener = listen(settings.host, settings.port)
-        self.url = url_of(self._listener, "https" if settings.tls_cert else "http")
+        self.url = local_url(self._listener, "https" if settings.tls_cert else "http")
         if not settings.api_key and not is_loopback(self._listener):
             log.warning("no --api-key is set, so anyone who can reach --host can use this server")
         self.serving = False
@@ -197,14 +197,14 @@ class Server:
                 case ModelCommand(id):
                     self._commands[id] = self._model_manager.execute(message)
                 case PutResponse(id) | GetResponse(id):
-                    self._mailbox.send(frontend_of(id), self._store.answer(message))
+                    self._mailbox.send(frontend_of(id), self._store.handle(message))
                 case StartProfile(id):
                     try:
-                        self._commands[id] = self._profiler.begin(message)
+                        self._commands[id] = self._profiler.start(message)
                     except RequestError as error:
                         self._mailbox.send(frontend_of(id), Refused.because(id, error))
                 case EndProfile(profile):
-                    self._profiler.end(profile)
+                    self._profiler.stop(profile)
                 case Spans():
                     self._profiler.handle(message)
                 case InstanceFailed(_, number):
@@ -235,6 +235,6 @@ class Server:
             self._deadline = min(self._deadline, now + grace)
             self._stop_asked, self._stopping = False, True
         if self._deadline < math.inf:
-            self._profiler.end()
+            self._profiler.stop()
         if all(each.drained for each in self._process_manager.progress()):
             self._deadline = 0.0

@@ -49,7 +49,7 @@ def server_metrics(status: Status, state: str) -> Iterator[Metric]:
     for name, help_text, value in (
         ("up", "1 while /health gives 200.", state == "ok"),
         ("draining", "1 once the server has begun to stop.", state == "draining"),
-        ("uptime_seconds", "Since the supervisor started.", time.monotonic() - status.born),
+        ("uptime_seconds", "Since the supervisor started.", time.monotonic() - status.started_at),
         ("http_connections", "Open connections.", connections),
     ):
         yield GaugeMetricFamily(PREFIX + name, help_text, float(value))

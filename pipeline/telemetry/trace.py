@@ -14,7 +14,7 @@ from pipeline.messages.base import Role
 from pipeline.telemetry.spans import DEVICE, LOOP, REQUEST, SILENT, MessageEvent, Span, SpanBatch
 
 FORMAT_VERSION = 1
-MOST_PROFILE_SECONDS = 3600
+MAX_PROFILE_SECONDS = 3600
 FIRST_TRACK = 2**30  # past any real thread's id
 ROLES = (*get_args(Role), "supervisor")
 

@@ -27,20 +27,19 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
     return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
-def read_chat_template(folder: Path, override: str | None) -> str | None:
-    """Returns the template that --chat-template gives, or else the model's default."""
+def read_chat_templates(folder: Path, override: str | None) -> tuple[str | None, str | None]:
+    """Returns the default template, and `tool_use`, which transformers picks for chats with tools.
+
+    --chat-template replaces both.
+    """
     if override is None:
-        return _read_named_templates(folder).get("default")
+        named = _read_named_templates(folder)
+        return named.get("default"), named.get("tool_use")
     if os.path.isfile(override):  # Path.is_file raises for text too long to be a file name
-        return read_text(Path(override))
+        return read_text(Path(override)), None
     if "{{" in override or "{%" in override:
-        return override
+        return override, None
     raise StartupError(f"--chat-template {override!r} is neither a file nor a Jinja template")
-
-
-def read_tool_template(folder: Path, override: str | None) -> str | None:
-    """Returns the template named tool_use, which transformers picks for a chat with tools."""
-    return _read_named_templates(folder).get("tool_use") if override is None else None
 
 
 class _NamedTemplate(Struct):

@@ -21,7 +21,7 @@ class GrammarChecks:
     def start(self, job: Tokenize, result: Tokenized) -> bool:
         """Begins building the request's grammar. Returns False if it needs none."""
         chat = job.prompts if isinstance(job.prompts, Chat) else None
-        if not (job.constraint or (chat and chat.holds_calls)):
+        if not (job.constraint or (chat and chat.constrains_calls)):
             return False
         tools = chat and structs.replace(chat, messages=[], variables="{}")
         self._send(Check(job.id, job.tenant, job.constraint, tools, result.reasoning), result)

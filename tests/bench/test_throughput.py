@@ -13,7 +13,7 @@ from common.comparison import _alternate
 from common.http_target import HttpTarget
 from common.local_server import local_server
 from common.report import summarize_run
-from common.workloads import NAMED, Trace, Workload
+from common.workloads import NAMED, RequestResult, Workload
 from tests.support.server import HI, ROOT, Remote
 from text_flood import PROGRAMS
 
@@ -68,7 +68,7 @@ def test_runs_alternate_on_the_same_prompts():
 
         def run(self, workload, seed, done):
             order.append((self.name, seed))
-            return [Trace(0, [1], ended=seed + 1, output_tokens=12)]
+            return [RequestResult(0, [1], ended=seed + 1, output_tokens=12)]
 
     results = _alternate([Target("a"), Target("b")], NAMED["single"], range(3))
     assert order == [(name, seed) for seed in range(3) for name in "ab"]
@@ -77,9 +77,9 @@ def test_runs_alternate_on_the_same_prompts():
 
 def test_figures_worked_out_by_hand():
     traces = [
-        Trace(10, [11, 11.5, 12.5], 12.5, prompt_tokens=8, output_tokens=3),
-        Trace(10, [13], 13, prompt_tokens=4, output_tokens=1),
-        Trace(11, [11.1], 14, prompt_tokens=99, output_tokens=99, error="cut"),
+        RequestResult(10, [11, 11.5, 12.5], 12.5, prompt_tokens=8, output_tokens=3),
+        RequestResult(10, [13], 13, prompt_tokens=4, output_tokens=1),
+        RequestResult(11, [11.1], 14, prompt_tokens=99, output_tokens=99, error="cut"),
     ]
     expected = {"requests": 3, "failed": 1, "errors": {"cut": 1}, "seconds": 4}
     expected |= {"output_tokens_per_s": 1, "input_tokens_per_s": 3}

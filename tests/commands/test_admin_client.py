@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import trustme
 
-from pipeline.commands.admin_client import Admin
+from pipeline.commands.admin_client import AdminClient
 from pipeline.errors import StartupError
 from tests.support.server import free_port
 
@@ -40,10 +40,10 @@ def address(tmp_path, monkeypatch):
 def test_ssl_cert_file_is_trusted_and_a_proxy_is_ignored(address, monkeypatch):
     monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "")
-    assert Admin(f"{address}/v1/", "key").call("GET", "/200") == b"Bearer key"
+    assert AdminClient(f"{address}/v1/", "key").call("GET", "/200") == b"Bearer key"
     monkeypatch.delenv("SSL_CERT_FILE")
     with pytest.raises(StartupError, match="CERTIFICATE_VERIFY_FAILED"):
-        Admin(address, "key").call("GET", "/200")
+        AdminClient(address, "key").call("GET", "/200")
 
 
 @pytest.mark.parametrize(
@@ -56,4 +56,4 @@ def test_ssl_cert_file_is_trusted_and_a_proxy_is_ignored(address, monkeypatch):
 )
 def test_a_failure_is_reported_with_its_cause(address, path, cause):
     with pytest.raises(StartupError, match=cause):
-        Admin(address, "key").call("GET", path)
+        AdminClient(address, "key").call("GET", path)

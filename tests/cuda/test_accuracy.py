@@ -35,7 +35,7 @@ def kernels(dtype):
 
 @pytest.fixture
 def sample():
-    return lambda logits, request: sampled(logits[None], [request])[0].scores[0]
+    return lambda logits, request: sampled(logits[None], [request])[0].logprobs[0]
 
 
 class TestKernels(

@@ -76,13 +76,13 @@ def test_penalties_masks_and_scores_equal_the_hosts():
         assert result.token == next_token(row.copy(), next_input(each))
         host, sampling = Logits(lambda row=row: row[None]), each.sampling
         if each.ids_to_score:
-            expected = host.score_named(0, result.token, each.ids_to_score)
+            expected = host.logprobs_of(0, result.token, each.ids_to_score)
         elif sampling.logprobs is not None:
-            expected = host.score(0, result.token, sampling.logprobs)
+            expected = host.logprobs(0, result.token, sampling.logprobs)
         else:
-            assert not result.scores
+            assert not result.logprobs
             continue
-        [score] = result.scores
+        [score] = result.logprobs
         pairs = [[(each.token, each.logprob), *each.top] for each in (score, expected)]
         np.testing.assert_allclose(*pairs, atol=1e-5, rtol=0)
 

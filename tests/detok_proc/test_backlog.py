@@ -64,12 +64,12 @@ def test_every_choice_gets_the_prompt_logprobs_and_then_its_output_logprobs(stag
     options = TextOptions(echo=Echo([ord("p")] * 600, None, True))
     prompt = [TokenLogprobs(ord("p"), -1.0, [])] * 599
     outputs = [
-        Output(id, 97, "length", scores=[*prompt, TokenLogprobs(97, -n, [])])
+        Output(id, 97, "length", logprobs=[*prompt, TokenLogprobs(97, -n, [])])
         for n, id in enumerate(IDS)
     ]
     abort = StepOutput("e", [], [Output(IDS[0], None, "abort")])
     sent = slices(stage, step(options, outputs), abort)
-    logprobs = {delta.id: delta.scores for each in sent for delta in each}
+    logprobs = {delta.id: delta.logprobs for each in sent for delta in each}
     for n, id in list(enumerate(IDS))[1:]:
         assert [each.offset for each in logprobs[id]] == list(range(601))
         assert [each.logprob for each in logprobs[id]] == [None, *[-1.0] * 599, -n]

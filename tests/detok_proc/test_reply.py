@@ -147,7 +147,7 @@ def answer_tokens(reply, ending="stop"):
 
 
 def test_only_the_answers_tokens_are_listed_and_each_is_trimmed_to_it():
-    reply = Reply("hermes", f"<think>Hm</think>\n\nFour.\n{CALL_F}é END", size=3, scored=True)
+    reply = Reply("hermes", f"<think>Hm</think>\n\nFour.\n{CALL_F}é END", size=3, logprobs=True)
     reply.options.stop = ["END"]
     reply.stream, end = reply.new_stream(), len(reply.tokens)
     entries = [(3, b"F"), (4, b"our"), (5, b"."), (end - 2, "é ".encode())]
@@ -163,7 +163,7 @@ def test_only_the_answers_tokens_are_listed_and_each_is_trimmed_to_it():
 )
 def test_the_answers_tokens_add_up_to_its_text(written, before, as_tokens, size, ending):
     family, text = written
-    reply = Reply(family, before + text, as_tokens, size, stop=["a\n;", "ue"], scored=True)
+    reply = Reply(family, before + text, as_tokens, size, stop=["a\n;", "ue"], logprobs=True)
     entries, text = answer_tokens(reply, ending)
     assert b"".join(piece for _, piece in entries).decode(errors="replace") == text
     indices = [index for index, _ in entries]

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.errors import RequestError
 from pipeline.grammars.build import build_grammar
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.protocol import Check
 from pipeline.messages.tokenize import Chat, Constraint, Tool
 from tests.support.text.properties import quick_and_slow
@@ -77,8 +77,8 @@ def random_schema(rng, depth=3):
 class Grammars:
     def __init__(self, folder):
         self.compiler = GrammarCompiler(load_model(folder))
-        self.encode = self.compiler.load().tokenize_str
-        self.pieces = [self.compiler.load().decode_bytes([id]) for id in range(1000)]
+        self.encode = self.compiler.tokenizer().tokenize_str
+        self.pieces = [self.compiler.tokenizer().decode_bytes([id]) for id in range(1000)]
         # A walk prefers these, so that it ends, and so that it tries the names.
         self.preferred = [self.encode(each)[0] for each in '""",,]}ab01']
         self.bytes = [id for id, piece in enumerate(self.pieces) if len(piece) == 1]

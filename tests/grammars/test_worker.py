@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.protocol import Check, Mask, Open
 from pipeline.grammars.worker import Worker
 from pipeline.messages.tokenize import Chat, Constraint, Tool
@@ -18,7 +18,7 @@ YES = Constraint("choice", '["yes"]', "field")
 class MaskHarness:
     def __init__(self, model):
         self.chat_format, compiler = model.chat_format, GrammarCompiler(model)
-        self.worker, self.tokenizer = Worker(compiler), compiler.load()
+        self.worker, self.tokenizer = Worker(compiler), compiler.tokenizer()
 
     def encode(self, text):
         parts = self.chat_format.split(text)

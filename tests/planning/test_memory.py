@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pipeline import machine
 from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Config, ModelEntry, Settings
-from pipeline.errors import NoRoomError
+from pipeline.errors import ModelDoesNotFitError
 from pipeline.machine import GIB
 from pipeline.planning.memory import InUse, least_use, memory_use, plan_memory
 from pipeline.platforms.base import Devices
@@ -58,7 +58,7 @@ def test_the_default_cache(sized, case, cache):
     ],
 )
 def test_what_does_not_fit(sized, case, numbers):
-    with pytest.raises(NoRoomError, match=numbers):
+    with pytest.raises(ModelDoesNotFitError, match=numbers):
         sized(**case)
 
 
@@ -76,7 +76,7 @@ def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
     assert sized(device="cuda", available=0)[0].cache_bytes / GIB == pytest.approx(
         3.4 - WEIGHTS, 0.01
     )
-    with pytest.raises(NoRoomError, match=r"the 3\.40 GiB that a GPU has"):
+    with pytest.raises(ModelDoesNotFitError, match=r"the 3\.40 GiB that a GPU has"):
         sized(device="cuda", kv_cache_gb=3.3)
 
 
@@ -85,7 +85,7 @@ def test_what_is_let_in_keeps_the_limit_and_can_start(sized, limit, full, replic
     flags = {"memory_limit_gb": limit, "data_parallel_size": replicas, "max_model_len": length}
     try:
         plan, needed, _ = sized((full * limit, 0, 0), **flags)
-    except NoRoomError:
+    except ModelDoesNotFitError:
         assert min(20, limit - full * limit) < replicas * (WEIGHTS + CONTEXT)
     else:
         assert full * limit + needed <= limit * 1.000001

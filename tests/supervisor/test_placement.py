@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from pipeline import machine
 from pipeline.config import Config, ModelEntry, Settings
-from pipeline.errors import NoRoomError
+from pipeline.errors import ModelDoesNotFitError
 from pipeline.platforms.cpu import divide
 from pipeline.supervisor.models.placement import DeviceAllocator
 
@@ -97,11 +97,11 @@ def test_neuron_cores_are_exclusive_and_aligned(place):
     name = "NEURON_RT_VISIBLE_CORES"
     allocator, placements = place(model("neuron", 3, 8), NEURON_RT_NUM_CORES="24")
     assert variable(placements, name) == ["0-7", "8-15", "16-23"]
-    with pytest.raises(NoRoomError, match=r"3 x 8 .* of the 24 visible, 0 are free"):
+    with pytest.raises(ModelDoesNotFitError, match=r"3 x 8 .* of the 24 visible, 0 are free"):
         allocator.allocate(model("neuron", 3, 8), [], placements)
     models = model("neuron"), model("neuron", 1, 8), model("neuron", 1, 2)
     assert variable(place(*models, **{name: "4-15"})[1], name) == ["4", "8-15", "6-7"]
-    with pytest.raises(NoRoomError, match=r"2 are free: \[1, 3\]"):
+    with pytest.raises(ModelDoesNotFitError, match=r"2 are free: \[1, 3\]"):
         place(model("neuron", 1, 2), **{name: "1,3"})
 
 
@@ -110,7 +110,9 @@ def test_gpus_are_exclusive(place, four_gpus, monkeypatch):
     assert variable(placements, "CUDA_VISIBLE_DEVICES") == ["GPU-a0,GPU-a1", "GPU-a2", "GPU-a3"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-a1")
     assert variable(place(model("cuda", 2))[1], "CUDA_VISIBLE_DEVICES") == ["GPU-a3", "GPU-a1"]
-    with pytest.raises(NoRoomError, match="1 x 2 GPUs are needed, and of the 2 visible, 1 are"):
+    with pytest.raises(
+        ModelDoesNotFitError, match="1 x 2 GPUs are needed, and of the 2 visible, 1 are"
+    ):
         place(model("cuda"), model("cuda", 1, 2))
 
 

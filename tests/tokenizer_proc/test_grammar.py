@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from pipeline.frontend.api.openai.requests import ChatBody
 from pipeline.frontend.http.parsing import parse
 from pipeline.frontend.requests.submits import make_submits
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.schemas import close_objects
 from pipeline.messages.outputs import merge_parts
 from pipeline.messages.requests import TextOptions
@@ -140,7 +140,7 @@ def test_a_strict_call_is_constrained_even_when_its_marker_is_only_text(harness_
     harness = harness_for("generic")
     grammar, encode = (
         harness.submit(tools=STRICT).task.sampling.grammar,
-        harness.compiler.load().tokenize_str,
+        harness.compiler.tokenizer().tokenize_str,
     )
     for name, valid in (("now", True), ("other", False)):
         text = f'Well. <tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>'
@@ -184,7 +184,7 @@ def test_the_choice_of_tools_is_enforced(harness_for):
     submit = harness.submit(tools=TOOLS, tool_choice=only)
     matcher, encode = (
         harness.compiler.compile(submit.task.sampling.grammar),
-        harness.compiler.load().tokenize_str,
+        harness.compiler.tokenizer().tokenize_str,
     )
     assert matcher.consume_tokens([opening, *encode('\n{"name": "')])
     assert [matcher.validate_tokens(encode(name)) for name in ("now", "get")] == [1, 0]

@@ -47,9 +47,9 @@ class WorkerGroup(NamedTuple):
     send: Callable[[str, Message], None]
 
     def load(self, plan: object) -> None:
-        self.tell(LoadModel(msgspec.Raw(msgspec.msgpack.encode(plan))))
+        self.broadcast(LoadModel(msgspec.Raw(msgspec.msgpack.encode(plan))))
 
-    def tell(self, message: Message) -> None:
+    def broadcast(self, message: Message) -> None:
         for name in self.names:
             self.send(name, message)
 

@@ -34,7 +34,7 @@ Device = Callable[[PassInputs], Logits]
 
 def on_every_rank(workers: WorkerGroup, own: Device) -> Device:
     def run(inputs: PassInputs) -> Logits:
-        workers.tell(inputs)
+        workers.broadcast(inputs)
         return own(inputs)
 
     return run if workers.names else own
@@ -124,9 +124,9 @@ class HostBackend(Backend):
                 logits, row = self._run(inputs), 0
             for chunk in each.chunks:
                 request, first = chunk.request, row
-                if chunk.scored:
+                if chunk.prompt_logprobs:
                     self._add_prompt_logprobs(chunk, logits, row)
-                    row += len(chunk.scored)
+                    row += len(chunk.prompt_logprobs)
                 if chunk.samples:
                     self.rows[request].append((logits, row))
                     row += 1
@@ -138,9 +138,9 @@ class HostBackend(Backend):
 
     def _add_prompt_logprobs(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
         request = chunk.request
-        for row, position in enumerate(chunk.scored, first_row):
+        for row, position in enumerate(chunk.prompt_logprobs, first_row):
             token, alternatives = request.tokens[position + 1], request.sampling.logprobs
-            self._prompt_logprobs[request].append(logits.score(row, token, alternatives or 0))
+            self._prompt_logprobs[request].append(logits.logprobs(row, token, alternatives or 0))
 
     def _fill_in_flight(self, each: Pass, inputs: PassInputs) -> None:
         token_ids, row = inputs.token_ids, 0

@@ -47,7 +47,11 @@ class BlockHasher:
         return any(n < count and self.at(request, n) in those for n, those in in_progress.items())
 
     def _reusable_count(self, request: Request) -> int:
-        needs_logits = request.unscored.start if request.unscored else len(request.tokens) - 1
+        needs_logits = (
+            request.prompt_logprobs_due.start
+            if request.prompt_logprobs_due
+            else len(request.tokens) - 1
+        )
         return needs_logits // self._block_size
 
     def _extend(self, request: Request, count: int) -> None:

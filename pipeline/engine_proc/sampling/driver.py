@@ -112,9 +112,9 @@ class SamplingDriver:
             result = known[chunk.request] if chunk.samples else Result()
             if chunk.drafts:
                 result = self._verify_drafts(chunk, result, known, sample_now)
-            if chunk.scored and (logprobs := prompt_logprobs.get(chunk.request)):
+            if chunk.prompt_logprobs and (logprobs := prompt_logprobs.get(chunk.request)):
                 finite = [each for each in logprobs if each]
-                result = replace(result, scores=[*finite, *result.scores])
+                result = replace(result, logprobs=[*finite, *result.logprobs])
                 result = result if len(finite) == len(logprobs) else NOT_FINITE
             results.append(result)
         return results
@@ -144,4 +144,4 @@ class SamplingDriver:
                 latest = Result(failure=sample.failure) if sample.failure else sample_now(sample)
             later.append(latest)
         del request.tokens[committed:]
-        return replace(first, then=later)
+        return replace(first, accepted=later)

@@ -67,16 +67,16 @@ class Logits:
         by_id = ids[certain][order].astype(np.intp), logits[certain][order]
         return Candidates(*by_id, floor, float(mass), float(tempered))
 
-    def score_named(self, row: int, token: int, named: Sequence[int]) -> TokenLogprobs | None:
+    def logprobs_of(self, row: int, token: int, named: Sequence[int]) -> TokenLogprobs | None:
         """With these tokens as the alternatives."""
         logits = self.whole(row)
-        if not (score := self.score(row, token, 0)):
+        if not (score := self.logprobs(row, token, 0)):
             return None
         total = float(logits[token]) - score.logprob
         score.top = [(id, max(float(logits[id]) - total, LOWEST_LOGPROB)) for id in named]
         return score
 
-    def score(self, row: int, token: int, alternatives: int) -> TokenLogprobs | None:
+    def logprobs(self, row: int, token: int, alternatives: int) -> TokenLogprobs | None:
         """None if the logits are not finite."""
         few = self.candidates(row, 1.0)
         if few and token in few.ids and len(few.ids) >= alternatives:

@@ -58,9 +58,9 @@ class HostSampler:
             if alternatives is None:
                 return Result(token)
             if request.ids_to_score:
-                logprobs = logits.score_named(row, token, request.ids_to_score)
+                logprobs = logits.logprobs_of(row, token, request.ids_to_score)
             else:
-                logprobs = logits.score(row, token, alternatives)
+                logprobs = logits.logprobs(row, token, alternatives)
         except Exception:  # if the device is at fault, the next pass will show it
             log.exception("could not sample a token for request %s", request.id)
             return Result(failure="error")

@@ -50,8 +50,8 @@ class Request:
         self.scheduled_at: float | None = None  # until it is reported
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
         # The positions whose logits are still needed, to score the prompt token that follows.
-        self.unscored = range(len(prompt) - 1 if sampling.prompt_logprobs else 0)
-        self.unsent_scores: list[TokenLogprobs] = []
+        self.prompt_logprobs_due = range(len(prompt) - 1 if sampling.prompt_logprobs else 0)
+        self.unsent_logprobs: list[TokenLogprobs] = []
 
     @classmethod
     def submitted(cls, submit: Submit) -> list[Self]:
@@ -67,7 +67,7 @@ class Request:
                 request.ids_to_score = submit.task.token_ids
             if choice.output:  # the prompt's scores went out with the first token
                 request.tokens = prompt + array("i", choice.output)
-                request.unscored = range(0)
+                request.prompt_logprobs_due = range(0)
                 request.proposer.pause(len(request.tokens))
             requests.append(request)
         return requests
@@ -91,11 +91,11 @@ class Request:
         )
 
     def report(self, token: int | None, finish: FinishReason | None = None) -> Output:
-        scores = None
-        if self.unsent_scores and finish in (None, "stop", "length", "timeout"):
-            scores, self.unsent_scores = self.unsent_scores, []
+        logprobs = None
+        if self.unsent_logprobs and finish in (None, "stop", "length", "timeout"):
+            logprobs, self.unsent_logprobs = self.unsent_logprobs, []
         scheduled_at, self.scheduled_at = self.scheduled_at, None
-        return Output(self.id, token, finish, self.cached_tokens or 0, scores, scheduled_at)
+        return Output(self.id, token, finish, self.cached_tokens or 0, logprobs, scheduled_at)
 
     def finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self.sampling.stop_token_ids:
@@ -115,13 +115,13 @@ class Chunk(Struct, gc=False):
     end: int
     tokens: list[int]
     samples: bool  # whether it closes the gap, so that the step draws the request's next token
-    scored: range = range(0)  # the positions that score the prompt
+    prompt_logprobs: range = range(0)  # the positions that score the prompt
     drafts: int = 0  # how many of the last tokens are guesses
 
     @property
     def outputs(self) -> list[int]:
         """The positions that need logits."""
-        return [*self.scored, *range(self.end - self.samples - self.drafts, self.end)]
+        return [*self.prompt_logprobs, *range(self.end - self.samples - self.drafts, self.end)]
 
     @property
     def takes_drafts(self) -> bool:
@@ -130,7 +130,7 @@ class Chunk(Struct, gc=False):
 
     def cut(self, start: int, end: int) -> "Chunk":
         """One with drafts can be cut only into single tokens."""
-        scored = range(max(start, self.scored.start), min(end, self.scored.stop))
+        scored = range(max(start, self.prompt_logprobs.start), min(end, self.prompt_logprobs.stop))
         tokens = self.tokens[start - self.start : end - self.start]
         samples = self.samples and end >= self.end - self.drafts
         return Chunk(self.request, start, start + len(tokens), tokens, samples, scored)
@@ -140,6 +140,6 @@ class Result(Struct, frozen=True, gc=False):
     """What a step gave for one chunk."""
 
     token: int | None = None
-    scores: Sequence[TokenLogprobs] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
     failure: Failure | None = None
-    then: Sequence["Result"] = ()  # one more for each draft that was right
+    accepted: Sequence["Result"] = ()  # one more for each draft that was right

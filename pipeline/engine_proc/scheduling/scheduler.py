@@ -106,11 +106,11 @@ class Scheduler:
             end = chunk.end - chunk.drafts
             self._commit(request, chunk.start, end, result, outputs)
             if chunk.drafts:
-                for position, later in enumerate(result.then, end):
+                for position, later in enumerate(result.accepted, end):
                     self._commit(request, position, position + 1, later, outputs)
                 request.scheduled = request.computed
-                request.proposer.record(len(result.then))
-                self._accepted += len(result.then)
+                request.proposer.record(len(result.accepted))
+                self._accepted += len(result.accepted)
             if request in self._leaving:
                 self._release(request)
         if self._probes:
@@ -134,14 +134,14 @@ class Scheduler:
             return
         self._tables.commit(request, start, end)
         request.computed = end
-        if result.scores:
-            request.unsent_scores += result.scores
+        if result.logprobs:
+            request.unsent_logprobs += result.logprobs
         if result.token is not None:
             outputs.append(self._append(request, result.token))
 
     def _append(self, request: Request, token: int) -> Output:
         if not request.sampling.max_tokens:  # it wanted only the prompt's scores
-            del request.unsent_scores[request.prompt_length - 1 :]
+            del request.unsent_logprobs[request.prompt_length - 1 :]
             return self._finish(request, None, "length")
         request.tokens.append(token)
         if reason := request.finish_reason():
@@ -160,17 +160,20 @@ class Scheduler:
         """Adds as much of a running request to the step as the budget allows."""
         start = request.scheduled
         end = start + min(request.num_unscheduled, self._budget)
-        if request.unscored:
-            end = min(end, start + self._limits.most_scored(start))
+        if request.prompt_logprobs_due:
+            end = min(end, start + self._limits.max_prompt_logprobs(start))
         if end == start or not self._make_room(request, end):
             return
         tokens = request.tokens[start:end].tolist()
         if end > len(request.tokens):
             tokens.append(IN_FLIGHT)
         chunk = Chunk(request, start, end, tokens, samples=end == request.num_tokens)
-        if unscored := request.unscored:
-            count = max(0, end - unscored.start)
-            chunk.scored, request.unscored = unscored[:count], unscored[count:]
+        if prompt_logprobs_due := request.prompt_logprobs_due:
+            count = max(0, end - prompt_logprobs_due.start)
+            chunk.prompt_logprobs, request.prompt_logprobs_due = (
+                prompt_logprobs_due[:count],
+                prompt_logprobs_due[count:],
+            )
         self._take(chunk)
 
     def _take(self, chunk: Chunk) -> None:
@@ -184,7 +187,7 @@ class Scheduler:
 
     def _add_drafts(self) -> None:
         """Last, so that guesses take only the rows and the blocks that nothing else wants."""
-        rows = self._limits.most_rows_with_drafts(max(chunk.end for chunk in self._chunks))
+        rows = self._limits.max_rows_with_drafts(max(chunk.end for chunk in self._chunks))
         rows -= self._limits.max_num_batched_tokens - self._budget
         for chunk in self._chunks:
             request = chunk.request

@@ -15,7 +15,7 @@ from pipeline.frontend.api.status import describe_model
 from pipeline.frontend.http.handlers import json_response
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.messages.control import ModelCommand, StartProfile
-from pipeline.telemetry.trace import MOST_PROFILE_SECONDS
+from pipeline.telemetry.trace import MAX_PROFILE_SECONDS
 
 
 def admin_routes(registry: ModelRegistry) -> list[Route]:
@@ -57,7 +57,7 @@ def admin_routes(registry: ModelRegistry) -> list[Route]:
 
 
 class _ProfileQuery(Struct, forbid_unknown_fields=True):
-    seconds: Annotated[float, Meta(gt=0, le=MOST_PROFILE_SECONDS)] = 5.0
+    seconds: Annotated[float, Meta(gt=0, le=MAX_PROFILE_SECONDS)] = 5.0
     torch: bool = False
 
 

@@ -119,7 +119,7 @@ def systemone_routes(registry: ModelRegistry) -> list[Route]:
         )
         async with engine.generate(generation, tenant) as stream:
             events = await stream.collect()
-        if not all(event.scores for event in events):
+        if not all(event.logprobs for event in events):
             raise RequestError("The questions took longer than --request-timeout.", status=504)
         probabilities = [[1.0] * len(labels) for _, labels in prompts]
         for fork, event in zip(stream.tokenized.forks, events, strict=True):
@@ -138,8 +138,8 @@ def systemone_routes(registry: ModelRegistry) -> list[Route]:
 
 def _apply_fork(fork: Fork, event: Event, probabilities: list[float]) -> None:
     """Multiplies each option's probability by its branch's share among the fork's branches."""
-    logprobs = [logprob for _, logprob in event.scores[0].top]
-    weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
+    values = [logprob for _, logprob in event.logprobs[0].top]
+    weights = [math.exp(logprob - max(values)) for logprob in values]
     for options, weight in zip(fork.branches.values(), weights, strict=True):
         for option in options:
             probabilities[option] *= weight / sum(weights)

@@ -93,14 +93,14 @@ class Generation(Struct, kw_only=True):
         sizes = [("stop", sum(map(len, self.options.stops)), MAX_STOP_CHARACTERS)]
         if constraint := self.constraint:
             sizes.append((constraint.field, len(constraint.source), MAX_SCHEMA_CHARACTERS))
-        if chat and chat.holds_calls:
+        if chat and chat.constrains_calls:
             schemas = sum(len(tool.parameters) for tool in chat.tools)
             sizes.append(("tools", schemas, MAX_SCHEMA_CHARACTERS))
         for name, size, limit in sizes:
             if choices * size > limit:
                 message = f"`{name}`, times the number of choices, is over {limit} characters."
                 raise RequestError(message, name)
-        if self.constraint or (chat and chat.holds_calls):
+        if self.constraint or (chat and chat.constrains_calls):
             for name in ("ignore_eos", "min_tokens"):
                 if getattr(self.options, name):
                     message = f"`{name}` cannot go with a constraint, which decides the end itself."

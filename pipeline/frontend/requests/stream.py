@@ -40,7 +40,7 @@ class Event(NamedTuple):
     choice: int
     parts: list[Part]
     finish: FinishReason | None
-    scores: Sequence[PieceLogprobs] = ()
+    logprobs: Sequence[PieceLogprobs] = ()
     stop_string: str | None = None
 
     @property
@@ -65,12 +65,12 @@ class Usage(NamedTuple):
 @dataclass(slots=True)
 class _Choice:
     parts: list[Part] = field(default_factory=list)  # unread, as are the scores
-    scores: list[PieceLogprobs] = field(default_factory=list)
+    logprobs: list[PieceLogprobs] = field(default_factory=list)
     # The scores of tokens that are not known to be in the answer's text, by their offsets.
     undecided: dict[int, PieceLogprobs] = field(default_factory=dict)
     merged: int = 0  # how many of the parts are already merged
     text_bytes: int = 0  # of the parts
-    logprobs: int = 0  # the entries in the scores
+    logprob_count: int = 0  # the entries in the scores
     finish: FinishReason | None = None
     stop_string: str | None = None
     cached_tokens: int | None = None  # of the first attempt: a retry finds its own KV cached
@@ -116,7 +116,7 @@ class Stream:
         self.output_tokens += delta.token is not None
         if self._idle and (writer := self.direct_writers.get(index)) and len(delta.parts) == 1:
             [part], (write_now, frame) = delta.parts, writer
-            plain = part.kind == "text" and not (delta.finish or delta.scores or delta.reasoning)
+            plain = part.kind == "text" and not (delta.finish or delta.logprobs or delta.reasoning)
             plain = plain and not delta.answer_tokens
             if plain and write_now(single_line(encode(part.text)).join(frame)):
                 self.sent = True
@@ -130,10 +130,10 @@ class Stream:
                 self.scheduled_at, self.first_token_at = delta.scheduled_at, time.monotonic()
             self.wake()
         if delta.answer_tokens is not None:
-            choice.undecided |= {score.offset: score for score in delta.scores or ()}
+            choice.undecided |= {score.offset: score for score in delta.logprobs or ()}
             decided = ((choice.undecided.pop(at), piece) for at, piece in delta.answer_tokens)
-            delta.scores = [replace(score, piece=piece) for score, piece in decided]
-        if not (delta.parts or delta.finish or delta.scores):
+            delta.logprobs = [replace(score, piece=piece) for score, piece in decided]
+        if not (delta.parts or delta.finish or delta.logprobs):
             return
         if not self._count_unread(choice, delta):
             return
@@ -141,7 +141,7 @@ class Stream:
         if len(choice.parts) > choice.merged + MAX_UNMERGED_PARTS:
             choice.parts = merge_parts(choice.parts)
             choice.merged = len(choice.parts)
-        choice.scores += delta.scores or ()
+        choice.logprobs += delta.logprobs or ()
         if delta.finish:
             choice.finish, choice.stop_string = delta.finish, delta.stop_string
             self.unfinished -= 1
@@ -156,9 +156,9 @@ class Stream:
             size = len(encode(part.text)) - 2
             choice.text_bytes += size
             self._text_bytes += size
-        if delta.scores:
-            count = len(delta.scores) * (1 + len(delta.scores[-1].top))
-            choice.logprobs += count
+        if delta.logprobs:
+            count = len(delta.logprobs) * (1 + len(delta.logprobs[-1].top))
+            choice.logprob_count += count
             self._logprobs += count
         if self._text_bytes > MAX_REPLY_BYTES:
             self.fail(reply_too_large())
@@ -240,11 +240,11 @@ class Stream:
     def _read(self, index: int) -> Event:
         choice = self._choices[index]
         parts = merge_parts(choice.parts) if len(choice.parts) > 1 else choice.parts
-        event = Event(index, parts, choice.finish, choice.scores, choice.stop_string)
+        event = Event(index, parts, choice.finish, choice.logprobs, choice.stop_string)
         self._text_bytes -= choice.text_bytes
-        self._logprobs -= choice.logprobs
-        choice.parts, choice.scores = [], []
-        choice.merged = choice.text_bytes = choice.logprobs = 0
+        self._logprobs -= choice.logprob_count
+        choice.parts, choice.logprobs = [], []
+        choice.merged = choice.text_bytes = choice.logprob_count = 0
         return event
 
 

@@ -81,8 +81,8 @@ def _text_options(
     if generation.echo:
         given = generation.prompts.texts[index] if isinstance(generation.prompts, Texts) else None
         options.echo = Echo(tokenized.prompts[index], given, generation.logprobs is not None)
-    scored = generation.logprobs is not None
-    if chat and (chat.tools or tokenized.reasoning != "none" or scored):
+    with_logprobs = generation.logprobs is not None
+    if chat and (chat.tools or tokenized.reasoning != "none" or with_logprobs):
         options.parsing = Parsing(
             reasoning=tokenized.reasoning,
             tools=[tool.name for tool in chat.tools],
@@ -90,8 +90,8 @@ def _text_options(
             parallel=chat.parallel,
             formatted=formatted,
             schemas={tool.name: tool.parameters for tool in chat.tools},
-            strict=chat.holds_calls,
-            scored=scored,
+            strict=chat.constrains_calls,
+            logprobs=with_logprobs,
         )
     return options
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from pipeline.config import Config, ModelEntry, Settings
-from pipeline.errors import NoRoomError, RequestError, StageDiedError, StartupError
+from pipeline.errors import ModelDoesNotFitError, RequestError, StageDiedError, StartupError
 from pipeline.messages.control import ModelCommand
 from pipeline.messages.status import ModelStatus
 from pipeline.planning.memory import InUse, combined, least_use, plan_memory
@@ -175,7 +175,7 @@ class ModelManager:
         """The memory that the models before it must leave. Placing it will report any fault."""
         with naming(slot.declared.name, self._config):
             settings, model = found.result()
-            with suppress(NoRoomError):
+            with suppress(ModelDoesNotFitError):
                 return least_use(
                     self._config, settings, model.architecture, self._allocator.devices(settings)
                 )
@@ -222,7 +222,7 @@ class ModelManager:
         name, cause = slot.declared.name, error.__cause__ or error
         log.error("%s could not be loaded: %s", name, cause)
         message = f"The model {name!r} could not be loaded: {cause}."
-        if not isinstance(cause, NoRoomError):
+        if not isinstance(cause, ModelDoesNotFitError):
             slot.error = str(cause)
             return RequestError(message, status=500, code="model_load_failed")
         if slot.serving:

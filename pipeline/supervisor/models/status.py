@@ -27,7 +27,7 @@ class StatusPublisher:
         self._process_manager = process_manager
         self._model_manager = model_manager
         self._latest = Status()
-        self._born = time.monotonic()
+        self._started_at = time.monotonic()
         self._due = 0.0
 
     def publish(self, draining: bool) -> None:
@@ -49,7 +49,7 @@ class StatusPublisher:
             processes=self._process_manager.processes(),
             supervisor=self._process_manager.supervisor(),
             totals=list(self._process_manager.totals.items()),
-            born=self._born,
+            started_at=self._started_at,
         )
         for frontend in status.frontends:
             for instance in opened:

@@ -102,7 +102,7 @@ class TestAttention(accuracy.AttentionAccuracy):
 
 def on_the_host(logits, request, sampler=None):
     token = next_token(logits.numpy().copy(), next_input(request), sampler)
-    return Logits(logits[None].numpy).score(0, token, 0)
+    return Logits(logits[None].numpy).logprobs(0, token, 0)
 
 
 def in_a_kernel(variant, logits, request):
@@ -116,7 +116,7 @@ def from_a_graphs_summary(logits, request):
     summary = StepGraph._summary(graph, logits[None], torch.tensor([temperature]))
     both = Logits(logits[None].numpy, summary.numpy())
     token = next_token_among(both.candidates(0, temperature), next_input(request))
-    return on_the_host(logits, request) if token is None else both.score(0, token, 0)
+    return on_the_host(logits, request) if token is None else both.logprobs(0, token, 0)
 
 
 @pytest.mark.parametrize(

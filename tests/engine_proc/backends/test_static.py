@@ -116,7 +116,7 @@ def test_candidates_give_the_token_and_scores_of_the_whole_row_or_say_that_they_
         decided += token is not None
 
         ours, exact = (
-            each.score(0, expected, 4) for each in (device, Logits(lambda x=logits: x[None]))
+            each.logprobs(0, expected, 4) for each in (device, Logits(lambda x=logits: x[None]))
         )
         assert ours.logprob == pytest.approx(exact.logprob, abs=1e-5)
         assert [token for token, _ in ours.top] == [token for token, _ in exact.top]

@@ -5,7 +5,7 @@ import pytest
 
 from pipeline.engine_proc.backends.fake.backend import FakeBackend
 from pipeline.engine_proc.sampling.grammar import GrammarError, GrammarMatchers
-from pipeline.grammars.matchers import GrammarCompiler
+from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.messages.requests import Abort, SamplingParams
 from tests.support.engine.harness import Driver, make_limits
 from tests.support.server import paused
@@ -23,7 +23,7 @@ def compiler(smollm):
 def start(compiler, **limits):
     """An engine, and its broker."""
     others = psutil.Process().children()
-    choices = [compiler.load().tokenize_str(letter)[0] for letter in "abe"]
+    choices = [compiler.tokenizer().tokenize_str(letter)[0] for letter in "abe"]
     driver = Driver(FakeBackend(make_limits(**limits), choices), compiler.model)
     driver.run("first", [5], 1, grammar=LETTERS)
     [broker] = [each for each in psutil.Process().children() if each not in others]

@@ -72,7 +72,9 @@ class RecordingBackend(HostBackend):
         }
         results = super().sample_tokens(chunks)
         for chunk, result in zip(chunks, results, strict=True):
-            self.recorded[chunk.request.id] += rows.get(chunk.request, [])[: 1 + len(result.then)]
+            self.recorded[chunk.request.id] += rows.get(chunk.request, [])[
+                : 1 + len(result.accepted)
+            ]
         return results
 
 
@@ -145,4 +147,4 @@ class Driver:
         return torch.stack(self.backend.recorded[id])
 
     def scores(self, id):
-        return [score for output in self.outputs[id] for score in output.scores or ()]
+        return [score for output in self.outputs[id] for score in output.logprobs or ()]

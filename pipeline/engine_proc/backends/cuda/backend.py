@@ -60,7 +60,9 @@ class CudaBackend(Backend):
         if self._share:
             self._share(inputs)
         step, first = _Step(chunks, [stream.Mark()], rows), 0
-        scored = [(chunk.request, position) for chunk in chunks for position in chunk.scored]
+        scored = [
+            (chunk.request, position) for chunk in chunks for position in chunk.prompt_logprobs
+        ]
         for logits in self._device.run(inputs):
             if not first:
                 step.logits = logits[:samples]
@@ -95,7 +97,9 @@ class CudaBackend(Backend):
         tokens = step.samples.read() if step.samples else []
         logprobs = (each for part in step.prompt_logprobs for each in part.read())
         prompts = {
-            c.request: list(islice(logprobs, len(c.scored))) for c in step.chunks if c.scored
+            c.request: list(islice(logprobs, len(c.prompt_logprobs)))
+            for c in step.chunks
+            if c.prompt_logprobs
         }
         sample_now = partial(self._sample_now, step)
         return self._driver.accept(step.chunks, step.inputs, tokens, sample_now, prompts)
@@ -111,8 +115,8 @@ class CudaBackend(Backend):
             if chunk.samples:
                 rows[chunk.request] = len(to_sample)
                 to_sample += range(end - 1 - chunk.drafts, end)
-            if chunk.scored:
-                to_score += [end + position - chunk.end for position in chunk.scored]
+            if chunk.prompt_logprobs:
+                to_score += [end + position - chunk.end for position in chunk.prompt_logprobs]
         if to_score:
             inputs.output_rows = to_sample + to_score
         return inputs, rows, len(to_sample)

@@ -40,9 +40,9 @@ def create_backend(
     workers.load(plan)
     device = load_device(settings, model, plan, workers.rendezvous, 0)
     with _naming_memory():
-        _warm_up(CudaBackend(limits, device, workers.tell))
+        _warm_up(CudaBackend(limits, device, workers.broadcast))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
-    backend = CudaBackend(limits, device, workers.tell)
+    backend = CudaBackend(limits, device, workers.broadcast)
     backend.arithmetic = arithmetic
     return backend
 

@@ -35,7 +35,12 @@ class Passes:
         for chunk in chunks:
             # A prefill bucket gives one row of logits. A batch bucket gives them all, and its rows
             # may be one request's, since each layer stores every row's KV before it attends.
-            if len(chunk.tokens) == 1 or chunk.scored or chunk.drafts or not self._prefills:
+            if (
+                len(chunk.tokens) == 1
+                or chunk.prompt_logprobs
+                or chunk.drafts
+                or not self._prefills
+            ):
                 singles += [chunk.cut(at, at + 1) for at in range(chunk.start, chunk.end)]
             else:
                 passes += self._cover(chunk)

@@ -7,7 +7,7 @@ from pipeline.frontend.yielding import encode_list
 from pipeline.messages.outputs import PieceLogprobs
 
 
-async def for_chat(scores: Sequence[PieceLogprobs]) -> dict[str, Any]:
+async def for_chat(logprobs: Sequence[PieceLogprobs]) -> dict[str, Any]:
     def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": _token(piece), "logprob": logprob, "bytes": list(piece)}
 
@@ -15,15 +15,15 @@ async def for_chat(scores: Sequence[PieceLogprobs]) -> dict[str, Any]:
         top = [entry(*each) for each in score.top]
         return entry(score.piece, score.logprob) | {"top_logprobs": top}
 
-    return {"content": await encode_list(scores, with_alternatives), "refusal": None}
+    return {"content": await encode_list(logprobs, with_alternatives), "refusal": None}
 
 
-async def for_completion(scores: Sequence[PieceLogprobs]) -> dict[str, Any]:
+async def for_completion(logprobs: Sequence[PieceLogprobs]) -> dict[str, Any]:
     return {
-        "tokens": [_token(score.piece) for score in scores],
-        "token_logprobs": [score.logprob for score in scores],
-        "top_logprobs": await encode_list(scores, _alternatives),
-        "text_offset": [score.offset for score in scores],
+        "tokens": [_token(score.piece) for score in logprobs],
+        "token_logprobs": [score.logprob for score in logprobs],
+        "top_logprobs": await encode_list(logprobs, _alternatives),
+        "text_offset": [score.offset for score in logprobs],
     }
 
 

@@ -30,10 +30,10 @@ class _Reply:
     chunk_object: ClassVar[str]
     format_logprobs: Callable[[Sequence[PieceLogprobs]], Awaitable[Json]]
 
-    def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
+    def __init__(self, model: str, fingerprint: str, with_logprobs: bool) -> None:
         self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
         self._head |= {"model": model, "system_fingerprint": fingerprint}
-        self._scored = scored
+        self._scored = with_logprobs
         self._entries = 0  # logprobs formatted since the last yield to other streams
 
     async def whole(self, choices: list[Event], usage: Usage) -> Json:
@@ -57,7 +57,7 @@ class _Reply:
                     chunk["usage"] = _usage(stream.usage())
                 choices: list[Json] = []
                 for each in batch:
-                    choices += self.chunk_choices(each, await self._logprobs(each, each.scores))
+                    choices += self.chunk_choices(each, await self._logprobs(each, each.logprobs))
                 yield b"".join(event(chunk | {"choices": [choice]}) for choice in choices)
                 if options.continuous_usage_stats:
                     continue
@@ -75,16 +75,16 @@ class _Reply:
     async def _logprobs(self, choice: Event, wanted: object) -> Json | None:
         if not wanted:
             return None
-        self._entries += len(choice.scores)
+        self._entries += len(choice.logprobs)
         if self._entries > SLICE:  # many short choices add up
             self._entries = 0
             await yield_to_streams()
-        return await self.format_logprobs(choice.scores)
+        return await self.format_logprobs(choice.logprobs)
 
-    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
+    def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
         raise NotImplementedError
 
-    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
+    def chunk_choices(self, change: Event, logprobs: Json | None) -> Iterator[Json]:
         raise NotImplementedError
 
 
@@ -95,11 +95,11 @@ class CompletionReply(_Reply):
     whole_object = chunk_object = "text_completion"
     format_logprobs = staticmethod(logprobs.for_completion)
 
-    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
-        return _choice(choice.choice, choice.finish, scores, text=choice.text)
+    def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
+        return _choice(choice.choice, choice.finish, logprobs, text=choice.text)
 
-    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
-        yield self.whole_choice(change, scores)
+    def chunk_choices(self, change: Event, logprobs: Json | None) -> Iterator[Json]:
+        yield self.whole_choice(change, logprobs)
 
 
 class ChatReply(_Reply):
@@ -110,11 +110,11 @@ class ChatReply(_Reply):
     chunk_object = "chat.completion.chunk"
     format_logprobs = staticmethod(logprobs.for_chat)
 
-    def __init__(self, model: str, fingerprint: str, scored: bool) -> None:
-        super().__init__(model, fingerprint, scored)
+    def __init__(self, model: str, fingerprint: str, with_logprobs: bool) -> None:
+        super().__init__(model, fingerprint, with_logprobs)
         self._calls: dict[int, int] = {}  # the number so far, for each choice that has begun
 
-    def whole_choice(self, choice: Event, scores: Json | None) -> Json:
+    def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
         calls: list[Json] = []
         for part in choice.parts:
             if part.kind == "call":
@@ -127,18 +127,18 @@ class ChatReply(_Reply):
             message |= _reasoning(reasoning)
         if calls:
             message["tool_calls"] = calls
-        return _choice(choice.choice, _reason(choice, len(calls)), scores, message=message)
+        return _choice(choice.choice, _reason(choice, len(calls)), logprobs, message=message)
 
-    def chunk_choices(self, change: Event, scores: Json | None) -> Iterator[Json]:
+    def chunk_choices(self, change: Event, logprobs: Json | None) -> Iterator[Json]:
         # The role waits for the first token: benchmarks take any chunk for that token.
         index = change.choice
         if index not in self._calls:
             self._calls[index] = 0
             yield _choice(index, None, delta={"role": "assistant", "content": ""})
-        lacks_text = scores and not any(part.kind == "text" for part in change.parts)
+        lacks_text = logprobs and not any(part.kind == "text" for part in change.parts)
         for part in [*change.parts, Part("text", "")] if lacks_text else change.parts:
             # The logprobs go with the first chunk of text.
-            attached, scores = (scores, None) if part.kind == "text" else (None, scores)
+            attached, logprobs = (logprobs, None) if part.kind == "text" else (None, logprobs)
             yield _choice(index, None, attached, delta=self._delta(index, part))
         if change.finish:
             yield _choice(index, _reason(change, self._calls[index]), delta={})
@@ -168,8 +168,10 @@ def _reason(last: Event, calls: int) -> str | None:
     return "tool_calls" if calls and last.finish == "stop" else last.finish
 
 
-def _choice(index: int, finish: str | None, scores: Json | None = None, **content: object) -> Json:
-    return {"index": index, **content, "logprobs": scores, "finish_reason": finish}
+def _choice(
+    index: int, finish: str | None, logprobs: Json | None = None, **content: object
+) -> Json:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish}
 
 
 def _usage(usage: Usage) -> Json:

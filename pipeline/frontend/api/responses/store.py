@@ -43,7 +43,7 @@ class ResponseStore:
         if len(stored.history) > MAX_BODY_BYTES:  # it could not be sent whole either
             return False
         try:
-            return (await self._call(PutResponse("", self._tenant, response["id"], stored))).kept
+            return (await self._call(PutResponse("", self._tenant, response["id"], stored))).saved
         except RequestError:
             return False
 

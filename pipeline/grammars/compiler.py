@@ -18,7 +18,7 @@ class GrammarCompiler:
         self.model = model
         self._tokenizer: LLTokenizer | None = None
 
-    def load(self) -> LLTokenizer:
+    def tokenizer(self) -> LLTokenizer:
         """Returns llguidance's tokenizer, which is built on the first call.
 
         Raises ValueError if llguidance cannot use it, and StartupError if its files have changed.
@@ -41,7 +41,7 @@ class GrammarCompiler:
     def compile(self, grammar: str) -> LLMatcher:
         """Returns a matcher for the grammar. It is in its error state if the grammar is bad."""
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self.load(), grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self.tokenizer(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the slowest mask, and it reveals an unsatisfiable grammar
         return matcher
 
