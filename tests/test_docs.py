@@ -37,3 +37,10 @@ def test_code_blocks_are_closed_and_server_commands_parse(page, monkeypatch):
         lines = script.replace("\\\n", " ")
         for flags in re.findall(r"(?m)^ *(?:\S+ launch.py|neuron-pipeline) (?!profile)(.*)", lines):
             parse_command(shlex.split(flags, comments=True), {})
+
+
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_paths_that_guide_a_contributor_exist(name):
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.h|\.md))`", (ROOT / name).read_text())
+    assert len(paths) > 20
+    assert [x for x in paths if not ((ROOT / x).exists() or (ROOT / "pipeline" / x).exists())] == []
