@@ -119,6 +119,7 @@ def test_a_gateway_sees_the_load_at_once_and_with_the_engine_frozen(server):
         scrape = Scrape(server)
         return [scrape(name, model_name=MODEL) for name in names]
 
+    server.assert_becomes_idle()  # or `batch_size` could still be an earlier test's
     with ExitStack() as stack:
         stack.enter_context(server.open_socket(COMPLETIONS, **LONG, n=3))
         eventually(lambda: Scrape(server)("batch_size") == 2)
