@@ -76,4 +76,4 @@ def test_a_neuron_artifact_is_shared_only_by_weights_with_the_same_graph(launch,
         with launch(folder, "--device", "neuron", *flags, env=environment) as server:
             expected = oracle_greedy(load_oracle(folder), PROMPT, 6)
             assert tokens_from(server.ready(), max_tokens=6) == expected
-        assert len(list((tmp_path / "artifacts").iterdir())) == artifacts
+        assert sum(each.is_dir() for each in (tmp_path / "artifacts").iterdir()) == artifacts
