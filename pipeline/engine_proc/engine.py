@@ -38,13 +38,13 @@ class Engine(Stage[ToEngine]):
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
         self._steps = self._batched = self._batch_size = 0
-        self._report = StepOutput(name, [], [])  # what the detokenizer has not yet been told
+        self._pending = StepOutput(name, [], [])  # what the detokenizer has not yet been told
         self._dead_frontends: set[str] = set()  # their last messages can come after the news
 
     @property
     def busy(self) -> bool:
         return (
-            bool(self._in_flight or self._report.outputs or self._awaiting_mask)
+            bool(self._in_flight or self._pending.outputs or self._awaiting_mask)
             or self._scheduler.has_work
         )
 
@@ -59,17 +59,19 @@ class Engine(Stage[ToEngine]):
     def handle(self, message: ToEngine) -> Outgoing:
         match message:
             case Submit(choices) if frontend_of(choices[0].id) not in self._dead_frontends:
-                for request in Request.submitted(message):
+                for request in Request.from_submit(message):
                     output = request.tokens[request.prompt_length :].tolist()
-                    self._report.opened.append(
+                    self._pending.opened.append(
                         NewSequence(request.id, message.text_options, output)
                     )
                     self._add(request)
             case Abort(id, finish):
                 if id in self._awaiting_mask:
-                    self._report.outputs.append(self._awaiting_mask.pop(id).report(None, finish))
+                    self._pending.outputs.append(
+                        self._awaiting_mask.pop(id).make_output(None, finish)
+                    )
                 elif last := self._scheduler.abort(id, finish):
-                    self._report.outputs.append(last)
+                    self._pending.outputs.append(last)
             case ProcessReplaced("frontend", dead):
                 self._dead_frontends.add(dead)
                 for id in [*self._scheduler.ids(), *self._awaiting_mask]:
@@ -82,7 +84,7 @@ class Engine(Stage[ToEngine]):
 
     def work(self) -> Outgoing:
         if self._matchers.in_use:
-            self._take_masks()
+            self._resume_requests_with_masks()
         with recorder.span("schedule"):
             chunks = self._scheduler.schedule()
         if chunks:
@@ -90,16 +92,16 @@ class Engine(Stage[ToEngine]):
         can_run_ahead = chunks and len(self._in_flight) < self._backend.limits.max_steps_in_flight
         if self._in_flight and not can_run_ahead:
             self._commit()
-        elif not chunks and self._matchers.in_use and not self._report.outputs:
-            self._matchers.exchange(0.002)  # every request is waiting for its mask
-        if not self._report.outputs:
+        elif not chunks and self._matchers.in_use and not self._pending.outputs:
+            self._matchers.poll(0.002)  # every request is waiting for its mask
+        if not self._pending.outputs:
             return ()
-        report, self._report = self._report, StepOutput(self._name, [], [])
+        step_output, self._pending = self._pending, StepOutput(self._name, [], [])
         if self._matchers.in_use:
-            for output in report.outputs:
+            for output in step_output.outputs:
                 if output.finish:
                     self._matchers.close(output.id)
-        return [(self._detokenizer, report)]
+        return [(self._detokenizer, step_output)]
 
     def _add(self, request: Request) -> None:
         if request.sampling.grammar:
@@ -110,15 +112,15 @@ class Engine(Stage[ToEngine]):
         else:
             self._scheduler.add(request)
 
-    def _take_masks(self) -> None:
+    def _resume_requests_with_masks(self) -> None:
         """Gives the scheduler each request whose mask has come."""
-        self._matchers.exchange()
+        self._matchers.poll()
         for request in list(self._awaiting_mask.values()):
-            if (matcher := request.matcher) and matcher.answered and not request.steps_in_flight:
+            if (matcher := request.matcher) and matcher.ready and not request.steps_in_flight:
                 del self._awaiting_mask[request.id]
                 matcher.late = False
                 if matcher.failure:
-                    self._report.outputs.append(request.report(None, matcher.failure))
+                    self._pending.outputs.append(request.make_output(None, matcher.failure))
                 else:
                     self._scheduler.add(request)
 
@@ -141,7 +143,7 @@ class Engine(Stage[ToEngine]):
             results = self._backend.wait()
         with recorder.span("commit"):
             commit = self._commit_constrained if self._matchers.in_use else self._scheduler.commit
-            self._report.outputs += commit(self._in_flight.popleft(), results)
+            self._pending.outputs += commit(self._in_flight.popleft(), results)
         if not self._in_flight:
             self._in_flight_record.write({})
 
@@ -160,7 +162,7 @@ class Engine(Stage[ToEngine]):
                 self._awaiting_mask[request.id] = request
             elif request.id not in finished:
                 matcher.prefetch(request.tokens)
-        self._matchers.exchange()
+        self._matchers.poll()
         return outputs
 
     def _note_what_is_in_flight(self) -> None:

@@ -86,30 +86,30 @@ def test_logits_are_the_same_bits_under_any_schedule(smollm, prompts, alone, opt
 
 @pytest.mark.slow
 def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
-    exact = [score.logprob for name in prompts for score in scored(alone, name, prompts[name])]
+    exact = [entry.logprob for name in prompts for entry in scored(alone, name, prompts[name])]
     quantized = cpu_driver(smollm, format="int8")
-    ours = [score.logprob for name in prompts for score in scored(quantized, name, prompts[name])]
+    ours = [entry.logprob for name in prompts for entry in scored(quantized, name, prompts[name])]
     assert 0 < abs(sum(ours) - sum(exact)) / len(exact) < 0.02
-    crowded = together(cpu_driver(smollm, format="int8", threads=3, blocks=22), prompts)
+    batched = together(cpu_driver(smollm, format="int8", threads=3, blocks=22), prompts)
     for name, prompt in prompts.items():
         quantized.run(name, prompt, STEPS, **SAMPLING.get(name, {}))
-        assert torch.equal(crowded.logits(name), quantized.logits(name)), name
+        assert torch.equal(batched.logits(name), quantized.logits(name)), name
 
 
 @pytest.mark.slow
 def test_bfloat16_is_nearer_than_transformers_own_and_keeps_its_bits(smollm, prompts, hf_model):
     types = {"format": "paired bfloat16", "cache_dtype": "bfloat16"}
-    driver, crowded = cpu_driver(smollm, **types), cpu_driver(smollm, threads=3, blocks=22, **types)
-    together(crowded, prompts)
+    driver, batched = cpu_driver(smollm, **types), cpu_driver(smollm, threads=3, blocks=22, **types)
+    together(batched, prompts)
     for name, prompt in prompts.items():
         driver.run(name, prompt, STEPS, tenant=name, **SAMPLING.get(name, {}))
-        assert torch.equal(crowded.logits(name), driver.logits(name)), name
-    exact, theirs = (
+        assert torch.equal(batched.logits(name), driver.logits(name)), name
+    exact, reference = (
         oracle_logprobs(model, prompts["same start"], driver.tokens("same start"))
         for model in (hf_model, AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.bfloat16))
     )
     ours = driver.logits("same start").log_softmax(-1)
-    assert 1e-3 < (ours - exact).abs().mean() < (theirs - exact).abs().mean()
+    assert 1e-3 < (ours - exact).abs().mean() < (reference - exact).abs().mean()
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 32])

@@ -44,7 +44,7 @@ class BlockHasher:
     def would_repeat(self, request: Request, in_progress: dict[int, set[bytes]]) -> bool:
         """Whether one of the blocks in progress could be a cache hit for the request."""
         count = self._reusable_count(request)
-        return any(n < count and self.at(request, n) in those for n, those in in_progress.items())
+        return any(n < count and self.at(request, n) in hashes for n, hashes in in_progress.items())
 
     def _reusable_count(self, request: Request) -> int:
         needs_logits = (

@@ -19,12 +19,12 @@ RELEASED = -1
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, hashes: BlockHasher) -> None:
+    def __init__(self, limits: Limits, hasher: BlockHasher) -> None:
         self._block_size = limits.block_size
         self._groups = limits.groups
         # The kinds of cache that let go of early blocks, of which a model has few.
         self._sliding = {x.spec for x in limits.groups if x.spec.first_position(sys.maxsize)}
-        self._hashes = hashes
+        self._hasher = hasher
         self.pool = BlockPool(limits.pages, len(limits.groups))
 
     def no_prefix(self) -> list[Table]:
@@ -32,7 +32,7 @@ class KVCacheManager:
 
     def cached_prefix(self, request: Request) -> list[Table]:
         """Tables of the longest cached prefix, short of the first position that needs logits."""
-        hashes, tables = self._hashes.reusable(request), self.no_prefix()
+        hashes, tables = self._hasher.reusable(request), self.no_prefix()
         count = len(hashes)
         unchecked = list(enumerate(self._groups))
         while unchecked and count:
@@ -55,34 +55,34 @@ class KVCacheManager:
         """Whether its tokens fit beside those of `running`, if those `without` were preempted."""
         references, free = self.pool.references, self.pool.free
         if without:
-            pages = np.concatenate([part for each in without for part in self._held(each)])
+            pages = np.concatenate([part for each in without for part in self._held_pages(each)])
             references = references - np.bincount(pages, minlength=self.pool.size)
             free = self.pool.size - int(np.count_nonzero(references))
             running = set(running).difference(without)
 
-        needed, lacking = 0, -(-request.num_tokens // self._block_size) - len(prefix[0])
+        needed, missing = 0, -(-request.num_tokens // self._block_size) - len(prefix[0])
         for group, table in zip(self._groups, prefix, strict=True):
-            most, pages_taken = group.span, -(-lacking // group.blocks_per_page)
+            most, pages_taken = group.span, -(-missing // group.blocks_per_page)
             if table:
                 hits = self._pages(group, table, len(table) * self._block_size)
                 distinct = hits[np.diff(hits, prepend=-1) != 0]
                 pages_taken += int(np.count_nonzero(references[distinct] == 0))
                 most += len(distinct) - len(hits) // group.blocks_per_page  # some are part empty
             needed += min(most, pages_taken)
-        return needed <= free and needed + sum(map(self._promised, running)) <= free
+        return needed <= free and needed + sum(map(self._reserved_pages, running)) <= free
 
-    def open(self, request: Request, prefix: list[Table]) -> None:
+    def add(self, request: Request, prefix: list[Table]) -> None:
         request.block_tables, request.prefix_blocks, request.blocks_sent = prefix, len(prefix[0]), 0
         request.scheduled = request.computed = request.prefix_blocks * self._block_size
         if request.prefix_blocks:
-            self.pool.share(np.concatenate(self._held(request)))
+            self.pool.share(np.concatenate(self._held_pages(request)))
 
     def grow(self, request: Request, length: int) -> bool:
         """Makes room for `length` positions in every group, or changes nothing."""
         count = -(-length // self._block_size)
         if count <= len(request.block_tables[0]):
             return True
-        if sum(self._lacking(request, count)) > self.pool.free:
+        if sum(self._missing_pages(request, count)) > self.pool.free:
             return False
         for index, table in enumerate(request.block_tables):
             per_page = self._groups[index].blocks_per_page
@@ -99,7 +99,7 @@ class KVCacheManager:
         size, tables = self._block_size, request.block_tables
         if end % size < end - start:
             for index in range(start // size, end // size):
-                key = self._hashes.at(request, index)
+                key = self._hasher.at(request, index)
                 for group, table in zip(self._groups, tables, strict=True):
                     self.pool.publish(table[index] // group.blocks_per_page, table[index], key)
         if self._sliding and any(
@@ -111,12 +111,12 @@ class KVCacheManager:
                     self.pool.release(table[index] // group.blocks_per_page)
                     table[index] = RELEASED
 
-    def close(self, request: Request) -> None:
+    def free(self, request: Request) -> None:
         # The end is evicted first, since it is of no use without the beginning.
-        self.pool.release_all(np.concatenate([pages[::-1] for pages in self._held(request)]))
+        self.pool.release_all(np.concatenate([pages[::-1] for pages in self._held_pages(request)]))
         request.block_tables = []
 
-    def _held(self, request: Request) -> list[Pages]:
+    def _held_pages(self, request: Request) -> list[Pages]:
         pairs = zip(self._groups, request.block_tables, strict=True)
         return [self._pages(group, table, request.computed) for group, table in pairs]
 
@@ -125,25 +125,25 @@ class KVCacheManager:
         blocks = np.frombuffer(table[group.first_block(position, self._block_size) :], np.int32)
         return blocks // group.blocks_per_page
 
-    def _lacking(self, request: Request, count: int) -> list[int]:
+    def _missing_pages(self, request: Request, count: int) -> list[int]:
         """The pages that each group would add, for tables of `count` blocks."""
-        lacking = []
+        missing = []
         for group, table in zip(self._groups, request.block_tables, strict=True):
             blocks = count - len(table) - _left_in_page(request, table, group.blocks_per_page)
-            lacking.append(-(-blocks // group.blocks_per_page))
-        return lacking
+            missing.append(-(-blocks // group.blocks_per_page))
+        return missing
 
-    def _promised(self, request: Request) -> int:
+    def _reserved_pages(self, request: Request) -> int:
         """The most pages that a running request will add before its next token is drawn."""
         size = self._block_size
         count, have = -(-request.num_tokens // size), len(request.block_tables[0])
         if count <= have:
             return 0
-        promised = 0
-        for group, lacking in zip(self._groups, self._lacking(request, count), strict=True):
-            own = have - max(request.prefix_blocks, group.first_block(request.computed, size))
-            promised += min(lacking, group.span - own // group.blocks_per_page)
-        return promised
+        reserved = 0
+        for group, missing in zip(self._groups, self._missing_pages(request, count), strict=True):
+            allocated = have - max(request.prefix_blocks, group.first_block(request.computed, size))
+            reserved += min(missing, group.span - allocated // group.blocks_per_page)
+        return reserved
 
 
 def _left_in_page(request: Request, table: Table, blocks_per_page: int) -> int:

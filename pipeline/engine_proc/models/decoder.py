@@ -101,4 +101,4 @@ class Decoder(nn.Module):
                 self._attentions[index].cache_index,
             )
             hidden, caches[cache] = layer(hidden, angles, caches[cache], batch)
-        return self.norm.of_sum(hidden.x, hidden.residual)[0]
+        return self.norm.add_and_norm(hidden.x, hidden.residual)[0]

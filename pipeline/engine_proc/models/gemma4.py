@@ -7,11 +7,11 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.decoder import Decoder, Hidden
 from pipeline.engine_proc.models.layers import (
+    MLP,
     Attention,
     Embedding,
-    GatedMLP,
     LayerBuilder,
-    MixtureOfExperts,
+    MoE,
     Norm,
 )
 from pipeline.engine_proc.models.linear import parameter
@@ -33,7 +33,7 @@ class ExpertBranch(nn.Module):
         scale = weights.vector(f"{name}.router.scale", arch.hidden_size)
         self.router_scale = parameter(scale * arch.hidden_size**-0.5)
         self.norm = Norm(builder, f"{name}.pre_feedforward_layernorm_2")
-        self.experts = MixtureOfExperts(
+        self.experts = MoE(
             builder, f"{name}.experts", f"{name}.router.proj", f"{name}.router.per_expert_scale"
         )
         self.dense_norm = Norm(builder, f"{name}.post_feedforward_layernorm_1")
@@ -52,17 +52,17 @@ class LayerEmbedding(nn.Module):
         super().__init__()
         self.ops, weights, arch = builder
         size, hidden, prefix = arch.layer_embedding_size, arch.hidden_size, arch.prefix
-        mine, packed = range(index * size, (index + 1) * size), size * len(arch.layers)
-        self.embedding = Embedding(builder, f"{prefix}.embed_tokens_per_layer.weight", packed, mine)
+        part, packed = range(index * size, (index + 1) * size), size * len(arch.layers)
+        self.embedding = Embedding(builder, f"{prefix}.embed_tokens_per_layer.weight", packed, part)
         self.embedding_scale, self.mix_scale = _factor(size**0.5), _factor(2**-0.5)
         projection = f"{prefix}.per_layer_model_projection.weight"
-        self.projection = self.ops.linear_weight(weights.matrix(projection, [packed, hidden], mine))
+        self.projection = self.ops.linear_weight(weights.matrix(projection, [packed, hidden], part))
         self.weight = parameter(weights.vector(f"{prefix}.per_layer_projection_norm.weight", size))
         # The projection is divided by the root of `hidden`, which a norm sees only in its epsilon.
         self.epsilon = arch.norm_epsilon * hidden
         self.activation = arch.activation
-        self.gate = builder.whole(f"{name}.per_layer_input_gate", size, hidden)
-        self.out = builder.whole(f"{name}.per_layer_projection", hidden, size)
+        self.gate = builder.replicated(f"{name}.per_layer_input_gate", size, hidden)
+        self.out = builder.replicated(f"{name}.per_layer_projection", hidden, size)
         self.norm = Norm(builder, f"{name}.post_per_layer_input_norm")
 
     def forward(self, x: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
@@ -83,7 +83,7 @@ class Gemma4Layer(nn.Module):
         self.attention = Attention(builder, f"{name}.self_attn", index)
         self.after_attention = Norm(builder, f"{name}.post_attention_layernorm")
         self.before_mlp = Norm(builder, f"{name}.pre_feedforward_layernorm")
-        self.mlp = GatedMLP(builder, f"{name}.mlp", layer.mlp_size)
+        self.mlp = MLP(builder, f"{name}.mlp", layer.mlp_size)
         self.experts = ExpertBranch(builder, name) if layer.has_experts else None
         self.after_mlp = Norm(builder, f"{name}.post_feedforward_layernorm")
         self.embedding = LayerEmbedding(builder, name, index) if arch.layer_embedding_size else None
@@ -94,7 +94,7 @@ class Gemma4Layer(nn.Module):
     ) -> tuple[Hidden, Tensor]:
         ops, x = self.ops, hidden.x
         attended, cache = self.attention(self.before_attention(x), angles, cache, batch)
-        normed, x = self.before_mlp.of_sum(self.after_attention(*ops.all_reduce(attended)), x)
+        normed, x = self.before_mlp.add_and_norm(self.after_attention(*ops.all_reduce(attended)), x)
         dense = self.mlp(normed)
         fed = ops.all_reduce(dense)[0] if self.experts is None else self.experts(x, dense)
         x = ops.add(x, self.after_mlp(fed))

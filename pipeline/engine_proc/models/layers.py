@@ -23,7 +23,7 @@ class LayerBuilder(NamedTuple):
     weights: Weights
     arch: Architecture
 
-    def whole(self, name: str, rows: int, columns: int) -> LinearWeight:
+    def replicated(self, name: str, rows: int, columns: int) -> LinearWeight:
         """A small matrix that every rank holds. In a router, a small error changes the expert."""
         return self.ops.linear_weight(
             self.weights.matrix(f"{name}.weight", [rows, columns]), exact=True
@@ -45,7 +45,7 @@ class LayerBuilder(NamedTuple):
         hidden = self.arch.hidden_size
         weight = self.weights.matrix(f"{name}.weight", [hidden, width], columns=part)
         return self.ops.linear_weight(
-            weight, self.weights.addend(f"{name}.bias", hidden) if bias else None
+            weight, self.weights.row_parallel_bias(f"{name}.bias", hidden) if bias else None
         )
 
 
@@ -57,11 +57,11 @@ class Embedding(nn.Module):
     ) -> None:
         super().__init__()
         self.ops, size = builder.ops, builder.arch.vocab_size
-        mine = builder.weights.part(size)
+        part = builder.weights.part(size)
         self.table = self.ops.linear_weight(
-            builder.weights.matrix(name, [size, width], mine, columns)
+            builder.weights.matrix(name, [size, width], part, columns)
         )
-        self.first_id = offset(mine)
+        self.first_id = offset(part)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.ops.all_reduce(self.ops.embed(self.table, self.first_id, batch))[0]
@@ -74,9 +74,9 @@ class Norm(nn.Module):
         self.weight = parameter(builder.weights.vector(f"{name}.weight", builder.arch.hidden_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.of_sum(x, None)[0]
+        return self.add_and_norm(x, None)[0]
 
-    def of_sum(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def add_and_norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.ops.norm(x, residual, self.weight, self.epsilon)
 
 
@@ -125,20 +125,20 @@ class Attention(nn.Module):
         return ops.linear(mixed, self.out), cache
 
 
-class GatedMLP(nn.Module):
+class MLP(nn.Module):
     def __init__(self, builder: LayerBuilder, name: str, size: int) -> None:
         super().__init__()
         self.ops, weights, arch = builder
-        mine = weights.part(size)
-        projections = [(f"{name}.{kind}_proj", size, mine) for kind in ("gate", "up")]
+        part = weights.part(size)
+        projections = [(f"{name}.{kind}_proj", size, part) for kind in ("gate", "up")]
         self.gate_up = builder.column_parallel(projections, arch.mlp_bias, arch.activation)
-        self.down = builder.row_parallel(f"{name}.down_proj", size, mine, arch.mlp_bias)
+        self.down = builder.row_parallel(f"{name}.down_proj", size, part, arch.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.linear(self.ops.linear(x, self.gate_up), self.down)
 
 
-class MixtureOfExperts(nn.Module):
+class MoE(nn.Module):
     """Every rank routes alike, and holds whole experts: a slice of one would be too narrow."""
 
     def __init__(
@@ -148,27 +148,27 @@ class MixtureOfExperts(nn.Module):
         self.ops, weights, arch = builder
         assert arch.experts
         count, size, hidden = arch.experts.count, arch.experts.size, arch.hidden_size
-        mine = weights.part(count)
+        part = weights.part(count)
         if f"{name}.0.up_proj.weight" in weights:  # one tensor for each expert
 
             def stacked(kind: str, *sizes: int) -> Tensor:
                 return torch.stack(
-                    [weights.matrix(f"{name}.{n}.{kind}.weight", [*sizes]) for n in mine]
+                    [weights.matrix(f"{name}.{n}.{kind}.weight", [*sizes]) for n in part]
                 )
 
             halves = [stacked(kind, size, hidden) for kind in ("gate_proj", "up_proj")]
             gate_up, down = torch.cat(halves, dim=1), stacked("down_proj", hidden, size)
-            weights.skip(*(f"{name}.{n}." for n in range(count) if n not in mine))
+            weights.skip(*(f"{name}.{n}." for n in range(count) if n not in part))
         else:
-            gate_up = weights.matrix(f"{name}.gate_up_proj", [count, 2 * size, hidden], mine)
-            down = weights.matrix(f"{name}.down_proj", [count, hidden, size], mine)
-        self.router = builder.whole(router, count, hidden)
+            gate_up = weights.matrix(f"{name}.gate_up_proj", [count, 2 * size, hidden], part)
+            down = weights.matrix(f"{name}.down_proj", [count, hidden, size], part)
+        self.router = builder.replicated(router, count, hidden)
         self.bank = ExpertBank(
             arch.experts,
-            mine,
+            part,
             self.ops.linear_weight(gate_up, gate=arch.activation),
             self.ops.linear_weight(down),
-            weights.vector(scales, count, mine) if scales else torch.ones(len(mine)),
+            weights.vector(scales, count, part) if scales else torch.ones(len(part)),
         )
 
     def forward(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:

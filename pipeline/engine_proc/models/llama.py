@@ -5,10 +5,10 @@ from torch import Tensor, nn
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.decoder import Decoder, Hidden
 from pipeline.engine_proc.models.layers import (
+    MLP,
     Attention,
-    GatedMLP,
     LayerBuilder,
-    MixtureOfExperts,
+    MoE,
     Norm,
 )
 
@@ -22,18 +22,18 @@ class LlamaLayer(nn.Module):
         self.attention = Attention(builder, f"{name}.self_attn", index)
         self.mlp_norm = Norm(builder, f"{name}.post_attention_layernorm")
         self.mlp = (
-            MixtureOfExperts(builder, f"{name}.mlp.experts", router=f"{name}.mlp.gate")
+            MoE(builder, f"{name}.mlp.experts", router=f"{name}.mlp.gate")
             if layer.has_experts
-            else GatedMLP(builder, f"{name}.mlp", layer.mlp_size)
+            else MLP(builder, f"{name}.mlp", layer.mlp_size)
         )
 
     def forward(
         self, hidden: Hidden, angles: Tensor, cache: Tensor, batch: Batch
     ) -> tuple[Hidden, Tensor]:
-        x, residual = self.attention_norm.of_sum(hidden.x, hidden.residual)
+        x, residual = self.attention_norm.add_and_norm(hidden.x, hidden.residual)
         x, cache = self.attention(x, angles, cache, batch)
         [x] = self.ops.all_reduce(x)
-        x, residual = self.mlp_norm.of_sum(x, residual)
+        x, residual = self.mlp_norm.add_and_norm(x, residual)
         [x] = self.ops.all_reduce(self.mlp(x))
         return Hidden(x, residual), cache
 

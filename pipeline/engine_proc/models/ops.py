@@ -41,14 +41,14 @@ class ExpertBank(nn.Module):
     def __init__(
         self,
         config: Experts,
-        mine: range,
+        part: range,
         gate_up: LinearWeight,
         down: LinearWeight,
         scales: Tensor,
     ) -> None:
         super().__init__()
         self.config = config
-        self.first = offset(mine)
+        self.first = offset(part)
         self.gate_up = gate_up
         self.down = down
         self.scales = parameter(scales)  # one for each, on its routing weight

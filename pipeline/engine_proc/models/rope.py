@@ -13,14 +13,14 @@ def rope_angles(rope: Rope, head_size: int, length: int) -> Tensor:
     pairs = torch.arange(head_size // 2, dtype=torch.float32)
     frequencies = 1 / rope.rope_theta ** (2 * pairs / head_size)
     if rope.rope_type != "default":
-        kept = _share_kept(rope, pairs, frequencies)
+        kept = _extrapolation_factor(rope, pairs, frequencies)
         frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
     frequencies[int(rope.partial_rotary_factor * head_size // 2) :] = 0
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * _magnitude(rope)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * _attention_factor(rope)
 
 
-def _share_kept(rope: Rope, pairs: Tensor, frequencies: Tensor) -> Tensor:
+def _extrapolation_factor(rope: Rope, pairs: Tensor, frequencies: Tensor) -> Tensor:
     """1 for a pair that turns often enough in the original context to stay, 0 for one to slow."""
     original = rope.original_max_position_embeddings
     if rope.rope_type == "llama3":
@@ -38,7 +38,7 @@ def _share_kept(rope: Rope, pairs: Tensor, frequencies: Tensor) -> Tensor:
     return torch.zeros_like(pairs)
 
 
-def _magnitude(rope: Rope) -> float:
+def _attention_factor(rope: Rope) -> float:
     """YaRN sharpens attention by lengthening queries and keys."""
     if rope.rope_type != "yarn":
         return 1.0

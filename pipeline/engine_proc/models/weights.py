@@ -54,13 +54,13 @@ class Weights:
         self, name: str, shape: list[int], rows: range | None = None, columns: range | None = None
     ) -> Tensor:
         """In the type that --dtype asks for. It may be a view of the file."""
-        stored = _cut(_cut(self._take(name, shape), 0, rows), 1, columns)
+        stored = _slice(_slice(self._take(name, shape), 0, rows), 1, columns)
         return stored.to(self._dtype or stored.dtype)
 
     def vector(self, name: str, size: int, part: range | None = None) -> Tensor:
-        return _cut(self._take(name, [size]), 0, part).to(torch.float32, copy=True)
+        return _slice(self._take(name, [size]), 0, part).to(torch.float32, copy=True)
 
-    def addend(self, name: str, size: int) -> Tensor:
+    def row_parallel_bias(self, name: str, size: int) -> Tensor:
         """A bias that comes before a sum over the ranks, so all but one of them hold zeros."""
         return self.vector(name, size) * (self._rank == 0)
 
@@ -111,7 +111,7 @@ class Weights:
         return tensor
 
 
-def _cut(tensor: Tensor, dim: int, part: range | None) -> Tensor:
+def _slice(tensor: Tensor, dim: int, part: range | None) -> Tensor:
     """Zeros make up what is past the end, so that every rank has the same shapes."""
     if part is None:
         return tensor

@@ -28,8 +28,8 @@ class GrammarError(Exception):
 class GrammarMatcher:
     """One request's masks."""
 
-    def __init__(self, matchers: "GrammarMatchers", opening: Open, prompt_length: int) -> None:
-        self.opening = opening  # with all the output so far, to replay it in another worker
+    def __init__(self, matchers: "GrammarMatchers", open_job: Open, prompt_length: int) -> None:
+        self.open_job = open_job  # with all the output so far, to replay it in another worker
         self.mask: bytes | None = None
         self.failure: Failure | None = None
         self.late = False  # a step went on without its mask. The engine resets this
@@ -38,34 +38,34 @@ class GrammarMatcher:
         self._prompt_length = prompt_length
 
     @property
-    def answered(self) -> bool:
+    def ready(self) -> bool:
         return self.failure is not None or self.mask is not None
 
     @property
     def slow(self) -> bool:
         return self.seconds > SLOW_SECONDS
 
-    def prepared(self, tokens: Sequence[int], in_flight: int) -> bool:
+    def can_schedule(self, tokens: Sequence[int], in_flight: int) -> bool:
         """Whether a step can take the request now."""
         self.prefetch(tokens)
-        if self.answered and not in_flight:
+        if self.ready and not in_flight:
             return True
         return not self.slow and self._matchers.reserve(self.seconds + MESSAGE_SECONDS)
 
     def prefetch(self, tokens: Sequence[int]) -> None:
         """Asks for the mask that follows these tokens, unless that has been done."""
-        output = self.opening.output
+        output = self.open_job.output
         if not self.failure and (new := list(tokens[self._prompt_length + len(output) :])):
             output += new
             self.mask = None
-            self._matchers.send(Advance(self.opening.id, new))
+            self._matchers.send(Advance(self.open_job.id, new))
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
         """One bit for each token that may follow these, the lowest first."""
         if not (self.failure or self.late):
             self.prefetch(tokens)
             self._matchers.wait_for(self)
-            self.late = not self.answered
+            self.late = not self.ready
         if self.failure or self.late or self.mask is None:
             raise GrammarError(self.failure or "grammar")
         return self.mask
@@ -98,10 +98,10 @@ class GrammarMatchers:
         """The guide is `answered` once its grammar is compiled, and any output replayed."""
         assert sampling.grammar
         output = list(tokens[prompt_length:])
-        opening = Open(id, tenant, sampling.grammar, sampling.stop_token_ids, output)
+        open_job = Open(id, tenant, sampling.grammar, sampling.stop_token_ids, output)
         with self._lock:
-            matcher = self._open[id] = GrammarMatcher(self, opening, prompt_length)
-            self._client.send(opening)
+            matcher = self._open[id] = GrammarMatcher(self, open_job, prompt_length)
+            self._client.send(open_job)
         return matcher
 
     def close(self, id: str) -> None:
@@ -126,14 +126,14 @@ class GrammarMatchers:
     def wait_for(self, matcher: GrammarMatcher) -> None:
         """Until it is answered, or the step has waited for long enough."""
         with self._lock:
-            while not matcher.answered:
+            while not matcher.ready:
                 began = time.monotonic()
-                self.exchange(self._wait_left)
+                self.poll(self._wait_left)
                 self._wait_left -= time.monotonic() - began
                 if self._wait_left <= 0:
                     break
 
-    def exchange(self, seconds: float = 0.0) -> None:
+    def poll(self, seconds: float = 0.0) -> None:
         """Sends the jobs that are queued, and takes the replies that come within this time."""
         with self._lock:
             for reply in self._client.receive(seconds):
@@ -144,7 +144,7 @@ class GrammarMatchers:
                         matcher.seconds += (cpu_seconds - matcher.seconds) / 4
                         matcher.mask = bits
                     case Lost():
-                        self._client.send(matcher.opening)
+                        self._client.send(matcher.open_job)
                     case Invalid(id, cause) | OverLimit(id, cause):
                         log.debug("the grammar of request %s failed: %s", id, cause)
                         matcher.failure = "grammar"

@@ -12,7 +12,7 @@ class FairQueue:
     def __init__(self) -> None:
         self.by_id: dict[str, Request] = {}
         # The tenant that has gone longest without a turn is first.
-        self._lines: dict[str, OrderedDict[str, Request]] = {}
+        self._queues: dict[str, OrderedDict[str, Request]] = {}
 
     def __len__(self) -> int:
         return len(self.by_id)
@@ -20,32 +20,32 @@ class FairQueue:
     def add(self, request: Request) -> None:
         """One that has run before goes to the head of its tenant's line."""
         self.by_id[request.id] = request
-        line = self._lines.setdefault(request.tenant, OrderedDict())
-        line[request.id] = request
-        line.move_to_end(request.id, last=not request.has_run)
+        queue = self._queues.setdefault(request.tenant, OrderedDict())
+        queue[request.id] = request
+        queue.move_to_end(request.id, last=not request.has_run)
 
     def remove(self, request: Request) -> None:
         if self.by_id.pop(request.id, None):
-            line = self._lines.pop(request.tenant)
-            del line[request.id]
-            if line:
-                self._lines[request.tenant] = line
+            queue = self._queues.pop(request.tenant)
+            del queue[request.id]
+            if queue:
+                self._queues[request.tenant] = queue
 
     def in_order(self, running: Iterable[Request], preempted: bool = False) -> Iterator[Request]:
         """The tenant with the fewest running goes first, and of equals each has a turn.
 
         With `preempted`, only the requests that have run before, which head each tenant's line.
         """
-        tenants = list(self._lines)
+        tenants = list(self._queues)
         if len(tenants) > 1:
-            tenants.sort(key=shares(running).__getitem__)
-        lines: Iterable[Iterable[Request]] = (self._lines[tenant].values() for tenant in tenants)
+            tenants.sort(key=count_by_tenant(running).__getitem__)
+        queues: Iterable[Iterable[Request]] = (self._queues[tenant].values() for tenant in tenants)
         if preempted:
-            lines = (takewhile(attrgetter("has_run"), line) for line in lines)
-        return chain.from_iterable(lines)
+            queues = (takewhile(attrgetter("has_run"), queue) for queue in queues)
+        return chain.from_iterable(queues)
 
 
-def shares(running: Iterable[Request]) -> Counter[str]:
+def count_by_tenant(running: Iterable[Request]) -> Counter[str]:
     return Counter(map(attrgetter("tenant"), running))
 
 

@@ -54,7 +54,7 @@ class Request:
         self.unsent_logprobs: list[TokenLogprobs] = []
 
     @classmethod
-    def submitted(cls, submit: Submit) -> list[Self]:
+    def from_submit(cls, submit: Submit) -> list[Self]:
         """One request for each of the message's choices."""
         requests, prompt, hashes = [], array("i", submit.prompt.token_ids), list[bytes]()
         for choice in submit.choices:
@@ -90,7 +90,7 @@ class Request:
             else 0
         )
 
-    def report(self, token: int | None, finish: FinishReason | None = None) -> Output:
+    def make_output(self, token: int | None, finish: FinishReason | None = None) -> Output:
         logprobs = None
         if self.unsent_logprobs and finish in (None, "stop", "length", "timeout"):
             logprobs, self.unsent_logprobs = self.unsent_logprobs, []

@@ -7,14 +7,14 @@ from itertools import islice
 
 from pipeline.engine_proc.cache.hashing import BlockHasher
 from pipeline.engine_proc.cache.manager import KVCacheManager
-from pipeline.engine_proc.scheduling.fair_queue import FairQueue, preemption_order, shares
+from pipeline.engine_proc.scheduling.fair_queue import FairQueue, count_by_tenant, preemption_order
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result, Table
 from pipeline.messages.base import FinishReason
 from pipeline.messages.outputs import Output
 from pipeline.planning.limits import Limits
 
 # How far down the queue to look for requests that can pass the first.
-OVERTAKING_DEPTH = 16
+QUEUE_LOOKAHEAD = 16
 # The streams wait while the host admits requests, so a step hashes and looks up only about this
 # many blocks. The rest of an attempt to admit one request counts as ADMISSION_WORK blocks.
 HOST_BUDGET, ADMISSION_WORK = 12_288, 96
@@ -23,11 +23,13 @@ HOST_BUDGET, ADMISSION_WORK = 12_288, 96
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._hashes = BlockHasher(limits.block_size)
-        self._tables = KVCacheManager(limits, self._hashes)
+        self._hasher = BlockHasher(limits.block_size)
+        self._kv_cache = KVCacheManager(limits, self._hasher)
         self._waiting = FairQueue()
         self._running: dict[str, Request] = {}  # oldest first
-        self._leaving: set[Request] = set()  # no longer running, but a step still uses its blocks
+        self._pending_free: set[Request] = (
+            set()
+        )  # no longer running, but a step still uses its blocks
         self._probes: dict[str, Request] = {}  # never in the queue, and running only when alone
         self._free_rows = list(reversed(range(limits.max_num_seqs)))  # of the device's tables
         self._preemptions = self._computed_tokens = self._drafts = self._accepted = 0
@@ -41,7 +43,7 @@ class Scheduler:
         return bool(self._running or self._waiting or self._probes)
 
     def stats(self) -> dict[str, int]:
-        pool = self._tables.pool
+        pool = self._kv_cache.pool
         return {
             "waiting": len(self._waiting),
             "running": len(self._running),
@@ -75,7 +77,7 @@ class Scheduler:
         """Streams go first, so that a prompt delays them by one step at most."""
         self._chunks, self._out_of_blocks = [], False
         self._budget, self._host_budget = self._limits.max_num_batched_tokens, HOST_BUDGET
-        self._even_out_tenants()
+        self._preempt_for_fairness()
         decoding: list[Request] = []
         prefilling: list[Request] = []
         for request in self._running.values():
@@ -83,12 +85,12 @@ class Scheduler:
                 (decoding if num_unscheduled == 1 else prefilling).append(request)
         for request in decoding:
             matcher = request.matcher
-            if not matcher or matcher.prepared(request.tokens, request.tokens_in_flight):
+            if not matcher or matcher.can_schedule(request.tokens, request.tokens_in_flight):
                 self._decode(request)
         if prefilling:
             oldest, *others = prefilling
-            self._let_shorter_prompts_pass(oldest, others)
-            self._advance(oldest)
+            self._schedule_short_prompts(oldest, others)
+            self._schedule_chunk(oldest)
         if self._waiting:
             self._admit_waiting()
         elif self._probes and not self._running:
@@ -104,27 +106,27 @@ class Scheduler:
             request.steps_in_flight -= 1
             request.tokens_in_flight -= chunk.samples
             end = chunk.end - chunk.drafts
-            self._commit(request, chunk.start, end, result, outputs)
+            self._commit_result(request, chunk.start, end, result, outputs)
             if chunk.drafts:
                 for position, later in enumerate(result.accepted, end):
-                    self._commit(request, position, position + 1, later, outputs)
+                    self._commit_result(request, position, position + 1, later, outputs)
                 request.scheduled = request.computed
                 request.proposer.record(len(result.accepted))
                 self._accepted += len(result.accepted)
-            if request in self._leaving:
+            if request in self._pending_free:
                 self._release(request)
         if self._probes:
-            outputs += self._answer_probes(chunks, results)
+            outputs += self._finish_probes(chunks, results)
         return outputs
 
-    def _answer_probes(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
+    def _finish_probes(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
         """A step that worked for a client shows all that a probe would, and costs nothing more."""
         pairs = zip(chunks, results, strict=True)
         if all(chunk.request.probe or result.failure for chunk, result in pairs):
             return []
         return [self._finish(probe, None, "length") for probe in list(self._probes.values())]
 
-    def _commit(
+    def _commit_result(
         self, request: Request, start: int, end: int, result: Result, outputs: list[Output]
     ) -> None:
         if request.id not in self._running and not self._find(request.id):
@@ -132,7 +134,7 @@ class Scheduler:
         if result.failure:
             outputs.append(self._finish(request, None, result.failure))
             return
-        self._tables.commit(request, start, end)
+        self._kv_cache.commit(request, start, end)
         request.computed = end
         if result.logprobs:
             request.unsent_logprobs += result.logprobs
@@ -146,7 +148,7 @@ class Scheduler:
         request.tokens.append(token)
         if reason := request.finish_reason():
             return self._finish(request, token, reason)
-        return request.report(token)
+        return request.make_output(token)
 
     def _decode(self, request: Request) -> None:
         """`_advance` for one token, which is most of what the host does in a step."""
@@ -154,9 +156,9 @@ class Scheduler:
         has_room = start % self._limits.block_size and request.id in self._running
         if self._budget and (has_room or self._make_room(request, start + 1)):
             token = IN_FLIGHT if request.tokens_in_flight else request.tokens[start]
-            self._take(Chunk(request, start, start + 1, [token], True))
+            self._add_chunk(Chunk(request, start, start + 1, [token], True))
 
-    def _advance(self, request: Request) -> None:
+    def _schedule_chunk(self, request: Request) -> None:
         """Adds as much of a running request to the step as the budget allows."""
         start = request.scheduled
         end = start + min(request.num_unscheduled, self._budget)
@@ -174,9 +176,9 @@ class Scheduler:
                 prompt_logprobs_due[:count],
                 prompt_logprobs_due[count:],
             )
-        self._take(chunk)
+        self._add_chunk(chunk)
 
-    def _take(self, chunk: Chunk) -> None:
+    def _add_chunk(self, chunk: Chunk) -> None:
         request = chunk.request
         request.scheduled = chunk.end
         request.steps_in_flight += 1
@@ -195,7 +197,7 @@ class Scheduler:
             if min(rows, left) < 1 or request.id not in self._running or not chunk.takes_drafts:
                 continue
             drafts = request.proposer.propose(request.tokens, min(rows, left))
-            if drafts and self._tables.grow(request, chunk.end + len(drafts)):
+            if drafts and self._kv_cache.grow(request, chunk.end + len(drafts)):
                 chunk.tokens += drafts
                 chunk.drafts = len(drafts)
                 request.scheduled = chunk.end = chunk.end + len(drafts)
@@ -205,32 +207,32 @@ class Scheduler:
     def _make_room(self, request: Request, length: int) -> bool:
         """Preempts requests until this one fits, or is preempted itself."""
         while request.id in self._running:
-            if self._tables.grow(request, length):
+            if self._kv_cache.grow(request, length):
                 return True
             self._out_of_blocks = True
-            if self._leaving:  # blocks will come back when a step ends
+            if self._pending_free:  # blocks will come back when a step ends
                 break
             self._preempt(preemption_order(self._running.values())[0])
         return False
 
-    def _even_out_tenants(self) -> None:
+    def _preempt_for_fairness(self) -> None:
         """A tenant need not wait for one that has two more running, whose streams may be long.
 
         Requests are preempted only if that makes room, which is taken at once.
         """
-        if not self._waiting or not self._running or self._leaving:
+        if not self._waiting or not self._running or self._pending_free:
             return
         running = self._running.values()
-        if not (request := next(self._candidates(), None)):
+        if not (request := next(self._admissible(), None)):
             return
-        counts = shares(running)
+        counts = count_by_tenant(running)
         if max(counts.values()) <= (keep := counts[request.tenant] + 1):
             return
-        prefix, victims = self._tables.cached_prefix(request), preemption_order(running, keep)
+        prefix, victims = self._kv_cache.cached_prefix(request), preemption_order(running, keep)
 
         def makes_room(count: int) -> bool:
             has_row = bool(count or self._free_rows)
-            return has_row and self._tables.fits(request, prefix, running, victims[:count])
+            return has_row and self._kv_cache.fits(request, prefix, running, victims[:count])
 
         if not makes_room(0) and makes_room(len(victims)):
             for victim in victims[: bisect_left(range(len(victims)), True, 1, key=makes_room)]:
@@ -242,41 +244,41 @@ class Scheduler:
         self._waiting.add(request)
         self._preemptions += 1
 
-    def _candidates(self, preempted: bool = False) -> Iterator[Request]:
+    def _admissible(self, preempted: bool = False) -> Iterator[Request]:
         """Those waiting, in order, less any whose prefix is being prefilled and will be cached.
 
         A long prompt is hashed over several steps, and is left out until that is done.
         """
         if not self._waiting:
             return
-        in_progress = self._hashes.in_progress(self._running.values())
+        in_progress = self._hasher.in_progress(self._running.values())
         for request in self._waiting.in_order(self._running.values(), preempted):
-            if pending := self._hashes.pending(request):
+            if pending := self._hasher.pending(request):
                 if self._host_budget <= 0:
                     return
-                self._hashes.advance(request, min(pending, self._host_budget))
+                self._hasher.advance(request, min(pending, self._host_budget))
                 self._host_budget -= pending
                 if self._host_budget < 0:
                     return
-            if not (in_progress and self._hashes.would_repeat(request, in_progress)):
+            if not (in_progress and self._hasher.would_repeat(request, in_progress)):
                 yield request
             else:
                 self._host_budget -= 1
 
-    def _let_shorter_prompts_pass(self, oldest: Request, others: list[Request]) -> None:
+    def _schedule_short_prompts(self, oldest: Request, others: list[Request]) -> None:
         """Half of the budget can go to prompts with under half as much left as the oldest."""
         reserved = min(oldest.num_unscheduled, self._budget - self._budget // 2)
         self._budget -= reserved
         for request in others:
-            self._advance(request)
-        self._admit_any(self._candidates(), most_unscheduled=oldest.num_unscheduled // 2)
+            self._schedule_chunk(request)
+        self._admit_any(self._admissible(), most_unscheduled=oldest.num_unscheduled // 2)
         self._budget += reserved
 
     def _admit_waiting(self) -> None:
         """New requests wait behind one that does not fit, or it might never. Paused ones do not."""
-        while self._can_admit and (request := next(self._candidates(), None)):
+        while self._can_admit and (request := next(self._admissible(), None)):
             if not self._admit(request):
-                self._admit_any(self._candidates(preempted=True))
+                self._admit_any(self._admissible(preempted=True))
                 return
 
     def _admit_any(
@@ -286,10 +288,10 @@ class Scheduler:
         if not self._can_admit:
             return
         in_progress: dict[int, set[bytes]] = {}  # by the requests that this call admits
-        for request in list(islice(candidates, OVERTAKING_DEPTH)):
-            repeats = self._hashes.would_repeat(request, in_progress)
+        for request in list(islice(candidates, QUEUE_LOOKAHEAD)):
+            repeats = self._hasher.would_repeat(request, in_progress)
             if not repeats and self._admit(request, most_unscheduled):
-                in_progress = self._hashes.in_progress(self._running.values())
+                in_progress = self._hasher.in_progress(self._running.values())
 
     @property
     def _can_admit(self) -> bool:
@@ -297,24 +299,24 @@ class Scheduler:
         return has_budgets and bool(self._free_rows) and not self._out_of_blocks
 
     def _admit(self, request: Request, most_unscheduled: int | None = None) -> bool:
-        if not self._can_admit or request in self._leaving:
+        if not self._can_admit or request in self._pending_free:
             return False
-        prefix = self._tables.cached_prefix(request)
+        prefix = self._kv_cache.cached_prefix(request)
         self._host_budget -= ADMISSION_WORK + len(prefix[0])
         num_unscheduled = request.num_tokens - len(prefix[0]) * self._limits.block_size
         if most_unscheduled is not None and num_unscheduled > most_unscheduled:
             return False
-        if not self._tables.fits(request, prefix, self._running.values()):
+        if not self._kv_cache.fits(request, prefix, self._running.values()):
             # Cached blocks in half-empty pages can take more room than the whole cache has.
-            prefix = self._tables.no_prefix()
-            if self._running or self._leaving or not self._tables.fits(request, prefix, ()):
+            prefix = self._kv_cache.no_prefix()
+            if self._running or self._pending_free or not self._kv_cache.fits(request, prefix, ()):
                 return False
         self._start(request, prefix)
-        self._advance(request)
+        self._schedule_chunk(request)
         return True
 
     def _start(self, request: Request, prefix: list[Table]) -> None:
-        self._tables.open(request, prefix)
+        self._kv_cache.add(request, prefix)
         if not request.has_run:
             request.tokens = request.tokens[:]  # its own, to add its output to
             request.cached_tokens, request.scheduled_at = request.computed, time.monotonic()
@@ -331,13 +333,13 @@ class Scheduler:
         self._stop(request)
         self._waiting.remove(request)
         self._probes.pop(request.id, None)
-        return request.report(token, reason)
+        return request.make_output(token, reason)
 
     def _release(self, request: Request) -> None:
         """Frees its blocks, but only after the last step that uses them has ended."""
         if request.steps_in_flight:
-            self._leaving.add(request)
+            self._pending_free.add(request)
             return
-        self._leaving.discard(request)
+        self._pending_free.discard(request)
         if request.block_tables:
-            self._tables.close(request)
+            self._kv_cache.free(request)

@@ -78,11 +78,11 @@ def test_the_running_requests_fill_the_cache_and_the_gauge_says_so(arch, gib, le
     while (chunks := scheduler.schedule()) and any(len(chunk.tokens) > 1 for chunk in chunks):
         scheduler.commit(chunks, [Result(1 if chunk.samples else None) for chunk in chunks])
 
-    load = scheduler.stats()
+    stats = scheduler.stats()
     full = sum(bytes_of(arch, chunk.end) for chunk in chunks) / (gib * GIB)
-    assert load["waiting"]
+    assert stats["waiting"]
     assert full > 0.9
-    assert load["kv_blocks_used"] / load["kv_blocks"] == pytest.approx(full, abs=0.03)
+    assert stats["kv_blocks_used"] / stats["kv_blocks"] == pytest.approx(full, abs=0.03)
 
 
 def test_the_longest_request_runs_even_if_its_cached_prefix_is_in_half_empty_pages():

@@ -34,7 +34,7 @@ def assert_equals_transformers(driver, oracle, prompts=PROMPTS):
         )
         count = len(whole) - 1 if name == "scored" else 12
         chosen = expected[range(len(expected)), whole[1:]][-count:].tolist()
-        assert [score.logprob for score in driver.scores(name)] == pytest.approx(chosen, abs=1e-3)
+        assert [entry.logprob for entry in driver.scores(name)] == pytest.approx(chosen, abs=1e-3)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -76,22 +76,22 @@ def test_drafts_change_no_sampled_token_or_score(gemma, variant, limits):
     torch.testing.assert_close(
         *([x.logprob for x in each.scores("a")] for each in (plain, drafting)), atol=1e-4, rtol=0
     )
-    load = drafting.engine.stats()
-    assert 0 < load["accepted_draft_tokens"] < load["draft_tokens"]
+    stats = drafting.engine.stats()
+    assert 0 < stats["accepted_draft_tokens"] < stats["draft_tokens"]
 
 
 def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):
-    alone, crowded = (
+    alone, batched = (
         cpu_driver(family[0]),
         cpu_driver(family[0], blocks=9, max_num_batched_tokens=19),
     )
     for name, prompt in PROMPTS.items():
         alone.run(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
-        crowded.submit(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
-    crowded.finish()
+        batched.submit(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
+    batched.finish()
     for name in PROMPTS:
-        assert torch.equal(crowded.logits(name), alone.logits(name))
-        assert crowded.scores(name) == alone.scores(name)
+        assert torch.equal(batched.logits(name), alone.logits(name))
+        assert batched.scores(name) == alone.scores(name)
     alone.run("again", PROMPTS["long"], 50)
     assert alone.cached("again") == 64
     assert torch.equal(alone.logits("again"), alone.logits("long"))
@@ -104,10 +104,10 @@ def test_layers_of_different_widths_take_each_others_pages(tmp_path, full_head_s
     folder = write_family(tmp_path, "gemma4", global_head_dim=full_head_size, **layers)
     oracle = load_oracle(folder)
     sharing = {f"shared {n}": prompt_of(48) + prompt_of(5 + 9 * n, n + 1) for n in range(3)}
-    crowd = {f"other {n}": prompt_of(28, 100 + n) for n in range(4)}
+    unrelated = {f"other {n}": prompt_of(28, 100 + n) for n in range(4)}
     for variant, limits in ((BEST, {}), (None, static_limits(max_steps_in_flight=2))):
         driver = cpu_driver(folder, variant, blocks=8, max_num_batched_tokens=40, **limits)
-        for prompts in (crowd, sharing):
+        for prompts in (unrelated, sharing):
             assert_equals_transformers(driver, oracle, prompts)
         assert driver.cached("shared 1") == 48
         assert driver.engine.stats()["preemptions"]

@@ -69,8 +69,8 @@ def test_a_closed_guide_asks_for_no_mask(compiler):
     closed, other = (matchers.open(id, "", sampling, [5], 1) for id in ("closed", "other"))
     matchers.close("closed")
     closed.prefetch([5, 6])  # as when a step that was in flight is committed
-    while not other.answered:
-        matchers.exchange(1)
+    while not other.ready:
+        matchers.poll(1)
     assert other.allowed([5])
     with pytest.raises(GrammarError):
         closed.allowed([5, 6])

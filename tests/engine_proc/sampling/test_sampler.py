@@ -51,10 +51,10 @@ def test_a_draw_walks_the_distribution_of_transformers(sampler, seed, spread, **
     probabilities, order = scores[0].softmax(0).sort(descending=True, stable=True)
     for position in range(1, 12):
         rank = torch.searchsorted(probabilities.cumsum(0), uniform(seed, position), right=True)
-        drawn = next_token(
+        sampled = next_token(
             logits.copy(), next_input(request([0] * position, seed=seed, **options)), sampler
         )
-        assert drawn == order[rank]
+        assert sampled == order[rank]
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
@@ -81,11 +81,11 @@ def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(sampler, vary)
     ],
 )
 def test_each_filter_at_its_narrowest_keeps_the_best_token(sampler, options):
-    drawn = {
+    sampled = {
         next_token(floats(1, 1.1, 1), next_input(request(seed=seed, **options)), sampler)
         for seed in range(30)
     }
-    assert drawn == {1}
+    assert sampled == {1}
 
 
 def test_the_repetition_penalty_equals_transformers():
@@ -108,10 +108,10 @@ def test_the_other_penalties_count_only_output(output, expected):
 
 def test_min_tokens_holds_back_stop_tokens_whatever_their_bias():
     options = {"min_tokens": 2, "stop_token_ids": frozenset([1]), "logit_bias": {1: 100}}
-    drawn = [
+    sampled = [
         next_token(floats(0, 0, 1), next_input(request([0], [2] * n, **options))) for n in range(3)
     ]
-    assert drawn == [2, 2, 1]
+    assert sampled == [2, 2, 1]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -56,9 +56,9 @@ def test_penalties_stay_right_through_drafts_preemption_and_resuming(gemma):
     for name in "abc":
         driver.submit(name, prompt, 60, tenant=name, **options)
     driver.finish()
-    load, output = driver.engine.stats(), driver.tokens("a")
-    assert load["preemptions"]
-    assert 0 < load["accepted_draft_tokens"] < load["draft_tokens"]
+    stats, output = driver.engine.stats(), driver.tokens("a")
+    assert stats["preemptions"]
+    assert 0 < stats["accepted_draft_tokens"] < stats["draft_tokens"]
     assert output == driver.tokens("b") == driver.tokens("c")
     assert driver.run("resumed", prompt, 60, output=output[:25], **options) == output[25:]
     for position, row in enumerate(oracle_logprobs(oracle, prompt, output)):

@@ -64,9 +64,9 @@ def test_any_rules_give_the_logits_of_transformers(llama, tmp_path_factory, conf
     request.tokens.extend(output)
     logits = np.linspace(-3, 3, VOCAB, dtype=np.float32)
 
-    theirs = hf.GenerationConfig(**json.loads(json.dumps(config)))
-    theirs._eos_token_tensor = torch.tensor([END])
-    processors = llama[1]._get_logits_processor(theirs, len(prompt), device="cpu")
+    reference = hf.GenerationConfig(**json.loads(json.dumps(config)))
+    reference._eos_token_tensor = torch.tensor([END])
+    processors = llama[1]._get_logits_processor(reference, len(prompt), device="cpu")
     [expected] = processors(torch.tensor([prompt + output]), torch.tensor(logits[None]))
     adjust(logits, next_input(request))
     assert np.where(logits < -5e4, -np.inf, logits) == pytest.approx(expected.numpy(), abs=1e-5)

@@ -43,7 +43,9 @@ def test_the_fewest_requests_are_preempted_that_make_room_and_otherwise_none(see
     heavy = [(rng.randrange(3), rng.randint(1, 3) * 2) for _ in range(rng.randint(1, 6))]
 
     def pages(requests):
-        blocks = sum(stems[n] for n in {n for n, _ in requests}) + sum(own for _, own in requests)
+        blocks = sum(stems[n] for n in {n for n, _ in requests}) + sum(
+            suffix for _, suffix in requests
+        )
         return sum(blocks // count for count in per_page)
 
     light = rng.randint(1, 8) * 2
@@ -58,17 +60,17 @@ def test_the_fewest_requests_are_preempted_that_make_room_and_otherwise_none(see
         max_num_batched_tokens=2048,
         max_steps_in_flight=rng.choice([1, 2]),
     )
-    for n, (stem, own) in enumerate(heavy):
-        engine.submit(str(n), [stem] * stems[stem] * 64 + [9 + n] * (own * 64 - 60), 50, "heavy")
+    for n, (stem, suffix) in enumerate(heavy):
+        engine.submit(str(n), [stem] * stems[stem] * 64 + [9 + n] * (suffix * 64 - 60), 50, "heavy")
         step(engine, 2)
     engine.submit("light", [39] * (light * 64 - 60), 50, "light")
     step(engine, 3)
 
     kept = range(len(heavy), 0, -1)
     kept = next((n for n in kept if n < rows and pages(heavy[:n]) + wanted <= size), None)
-    streams = {str(n) for n in range(kept or len(heavy))} | ({"light"} if kept else set())
+    decoding = {str(n) for n in range(kept or len(heavy))} | ({"light"} if kept else set())
     assert engine.engine.stats()["preemptions"] == len(heavy) - (kept or len(heavy))
-    assert step(engine) >= streams
+    assert step(engine) >= decoding
     assert ("light" in engine.outputs) == bool(kept)
     engine.finish()
 

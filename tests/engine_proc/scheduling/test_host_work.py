@@ -39,7 +39,7 @@ def driver(backend=FakeBackend, blocks=2**15, **limits):
 def test_waiting_choices_hold_one_copy_of_their_prompt():
     choices = [Choice("a"), Choice("b", 1), Choice("resumed", 2, [9])]
     submit = Submit(choices, Prompt([1, 2]), Generate(SamplingParams(max_tokens=5)), NO_TEXT)
-    first, second, resumed = Request.submitted(submit)
+    first, second, resumed = Request.from_submit(submit)
     assert first.tokens is second.tokens
     assert (first.tokens.tolist(), resumed.tokens.tolist()) == ([1, 2], [1, 2, 9])
 
@@ -84,7 +84,7 @@ def test_a_burst_of_long_prompts_is_hashed_over_several_steps(hashes):
     assert {engine.cached(id) for id in ids} == {32_000 - 16}
 
 
-class TableKeeper(FakeBackend):
+class TableCheckingBackend(FakeBackend):
     """Keeps the tables as a rank does, and checks them against the scheduler's."""
 
     def __init__(self, limits, choices):
@@ -106,7 +106,7 @@ class TableKeeper(FakeBackend):
 
 @LAYOUTS
 def test_a_decoding_step_sends_the_ranks_nothing_of_a_long_context(windows, per_page):
-    engine = driver(TableKeeper, windows=windows, per_page=per_page)
+    engine = driver(TableCheckingBackend, windows=windows, per_page=per_page)
     engine.submit("long", [1] * 32_000, 100)
     for n in range(15):
         engine.submit(str(n), [n] * (1 + n), 100)
@@ -118,7 +118,7 @@ def test_a_decoding_step_sends_the_ranks_nothing_of_a_long_context(windows, per_
 @pytest.mark.parametrize("mode", [{"max_steps_in_flight": 2}, {"draft_rows": 12}], ids=str)
 def test_the_ranks_tables_stay_right_as_rows_change_hands(windows, per_page, mode):
     limits = {"block_size": 4, "max_num_seqs": 3, "max_num_batched_tokens": 20}
-    engine = driver(TableKeeper, 30, windows=windows, per_page=per_page, **limits, **mode)
+    engine = driver(TableCheckingBackend, 30, windows=windows, per_page=per_page, **limits, **mode)
     for n in range(12):
         engine.submit(str(n), [n % 2] * (5 * n + 1), 50, "aab"[n % 3], seed=n)
     engine.finish()

@@ -55,7 +55,7 @@ LAYOUTS = [
 ]
 
 
-def play(seed, choices=40, drafts=False):
+def run_random_traffic(seed, choices=40, drafts=False):
     """With few choices, tokens repeat, and so drafts are made and some are right."""
     rng = random.Random(seed)
     windows, per_page = rng.choice(LAYOUTS)
@@ -95,24 +95,24 @@ def play(seed, choices=40, drafts=False):
         else:
             assert (busy.tokens(id), last) == (expected, "stop" if expected[-1] == 3 else "length")
         assert busy.cached(id) < len(prompt)
-    load = busy.engine.stats()
-    assert (load["waiting"], load["running"], load["kv_blocks_used"]) == (0, 0, 0)
-    return load["preemptions"], sum(map(busy.cached, requests)), load
+    stats = busy.engine.stats()
+    assert (stats["waiting"], stats["running"], stats["kv_blocks_used"]) == (0, 0, 0)
+    return stats["preemptions"], sum(map(busy.cached, requests)), stats
 
 
 def test_any_traffic_gives_each_request_what_it_would_get_alone():
-    preemptions, hits, _ = zip(*map(play, range(400)), strict=True)
+    preemptions, hits, _ = zip(*map(run_random_traffic, range(400)), strict=True)
     assert sum(map(bool, preemptions)) > 40
     assert sum(map(bool, hits)) > 200
 
 
 def test_drafts_change_no_token_in_any_traffic():
-    loads = [play(seed, choices=2, drafts=True)[2] for seed in range(150)]
+    all_stats = [run_random_traffic(seed, choices=2, drafts=True)[2] for seed in range(150)]
     made, right = (
-        sum(x[name] for x in loads) for name in ("draft_tokens", "accepted_draft_tokens")
+        sum(x[name] for x in all_stats) for name in ("draft_tokens", "accepted_draft_tokens")
     )
     assert 500 < right < made - 500
-    assert sum(bool(x["preemptions"] and x["draft_tokens"]) for x in loads) > 5
+    assert sum(bool(x["preemptions"] and x["draft_tokens"]) for x in all_stats) > 5
 
 
 def test_drafts_keep_no_prompt_waiting_and_take_no_second_pass():

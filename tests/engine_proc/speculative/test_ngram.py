@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from pipeline.engine_proc.speculative.ngram import NgramProposer
 
 
-def propose(tokens, most=99, proposer=None):
-    return (proposer or NgramProposer()).propose(array("i", tokens), most)
+def propose(tokens, limit=99, proposer=None):
+    return (proposer or NgramProposer()).propose(array("i", tokens), limit)
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536, 1 << 24]), min_size=1, max_size=60))
@@ -21,7 +21,7 @@ def test_a_guess_is_what_followed_an_earlier_repeat(tokens):
 def test_a_longer_repeat_gives_more_and_a_loop_goes_round():
     text = list(range(100, 140))
     assert [len(propose(text + text[:n])) for n in (2, 3, 6, 12)] == [0, 2, 5, 11]
-    assert propose(text + text[:12], most=4) == text[12:16]
+    assert propose(text + text[:12], limit=4) == text[12:16]
     assert propose([1, 2, 3] * 9) == [1, 2, 3] * 3 + [1, 2]
 
 

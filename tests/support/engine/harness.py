@@ -67,8 +67,8 @@ class RecordingBackend(HostBackend):
 
     def sample_tokens(self, chunks):
         rows = {
-            request: [torch.tensor(logits.whole(row)) for logits, row in its_rows]
-            for request, its_rows in self.rows.items()
+            request: [torch.tensor(logits.whole(row)) for logits, row in request_rows]
+            for request, request_rows in self.rows.items()
         }
         results = super().sample_tokens(chunks)
         for chunk, result in zip(chunks, results, strict=True):
@@ -147,4 +147,4 @@ class Driver:
         return torch.stack(self.backend.recorded[id])
 
     def scores(self, id):
-        return [score for output in self.outputs[id] for score in output.logprobs or ()]
+        return [entry for output in self.outputs[id] for entry in output.logprobs or ()]
