@@ -1,3 +1,5 @@
+"""Starts the engine process: loads the back end, reports its capacity, and serves."""
+
 import gc
 from importlib import import_module
 from typing import Any
@@ -21,16 +23,14 @@ def main(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     module = import_module(platform_of(args.settings).backend)
     backend: Backend = module.create_backend(args.settings, args.model, args.memory_plan, workers)
     matchers = GrammarMatchers(args.model)
-    if args.model.has_logits:  # so that the first constraint need not wait for it
-        matchers.preload()
-    # A full collection of everything that torch imports would pause the streams.
+    if args.model.has_logits:  # so that the first constraint need not wait for the broker to start
+        matchers.client.start()
+    # A full collection of everything that torch imports would stall decoding.
     gc.collect()
     gc.freeze()
     mailbox.connect(detokenizer)
-    name, limits = args.name, backend.limits
-    capacity = Capacity(
-        limits.max_model_len, limits.max_num_seqs, limits.cached_tokens, backend.arithmetic
-    )
+    name, limits, arithmetic = args.name, backend.limits, backend.arithmetic
+    capacity = Capacity(limits.max_model_len, limits.max_num_seqs, limits.cached_tokens, arithmetic)
     mailbox.send(SUPERVISOR, Ready(name, capacity))
     serve(Engine(name, detokenizer, backend, matchers, args.open_in_flight_record()), mailbox, name)
 

@@ -2,12 +2,13 @@
 
 from collections import deque
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from pipeline.engine_proc.backends.base import Backend
 from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.engine_proc.scheduling.request import Chunk, Request, Result
 from pipeline.engine_proc.scheduling.scheduler import Scheduler
+from pipeline.grammars.protocol import Open
 from pipeline.ipc.stage import SUPERVISOR, Outgoing, Stage
 from pipeline.messages.base import frontend_of
 from pipeline.messages.control import PeerUpdated, ProcessReplaced, SetProfiling
@@ -19,7 +20,9 @@ from pipeline.telemetry.spans import recorder
 
 
 class Engine(Stage[ToEngine]):
-    intake_seconds = 0.01  # so that a burst of long prompts does not hold the streams
+    """Runs steps on a back end, and sends their outputs to the detokenizer."""
+
+    intake_seconds = 0.01  # so that a burst of long prompts does not stall decoding
 
     def __init__(
         self,
@@ -34,24 +37,22 @@ class Engine(Stage[ToEngine]):
         self._backend = backend
         self._matchers = matchers
         self._in_flight_record = in_flight_record
-        self._awaiting_mask: dict[str, Request] = {}  # their first, or one that was late
+        self._awaiting_mask: dict[str, Request] = {}  # for their first mask, or a late one
         self._scheduler = Scheduler(backend.limits)
         self._in_flight: deque[list[Chunk]] = deque()
         self._steps = self._batched = self._batch_size = 0
-        self._pending = StepOutput(name, [], [])  # what the detokenizer has not yet been told
-        self._dead_frontends: set[str] = set()  # their last messages can come after the news
+        self._pending = StepOutput(name, [], [])  # not yet sent to the detokenizer
+        self._dead_frontends: set[str] = set()  # their last messages can arrive after they die
 
     @property
     def busy(self) -> bool:
-        return (
-            bool(self._in_flight or self._pending.outputs or self._awaiting_mask)
-            or self._scheduler.has_work
-        )
+        has_requests = self._scheduler.requests or self._awaiting_mask
+        return bool(has_requests or self._in_flight or self._pending.outputs)
 
     def stats(self) -> dict[str, int]:
-        own = {"steps": self._steps, "batched_requests": self._batched}
-        own["batch_size"] = self._batch_size if self.busy else 0
-        return self._scheduler.stats() | self._backend.stats() | own
+        stats = {"steps": self._steps, "batched_requests": self._batched}
+        stats["batch_size"] = self._batch_size if self.busy else 0
+        return self._scheduler.stats() | self._backend.stats() | stats
 
     def set_profiling(self, message: SetProfiling) -> None:
         self._backend.set_profiling(message)
@@ -60,21 +61,15 @@ class Engine(Stage[ToEngine]):
         match message:
             case Submit(choices) if frontend_of(choices[0].id) not in self._dead_frontends:
                 for request in Request.from_submit(message):
-                    output = request.tokens[request.prompt_length :].tolist()
-                    self._pending.opened.append(
-                        NewSequence(request.id, message.text_options, output)
-                    )
-                    self._add(request)
+                    self._add(request, message)
             case Abort(id, finish):
-                if id in self._awaiting_mask:
-                    self._pending.outputs.append(
-                        self._awaiting_mask.pop(id).make_output(None, finish)
-                    )
+                if waiting := self._awaiting_mask.pop(id, None):
+                    self._pending.outputs.append(waiting.make_output(None, finish))
                 elif last := self._scheduler.abort(id, finish):
                     self._pending.outputs.append(last)
             case ProcessReplaced("frontend", dead):
                 self._dead_frontends.add(dead)
-                for id in [*self._scheduler.ids(), *self._awaiting_mask]:
+                for id in [*self._scheduler.requests, *self._awaiting_mask]:
                     if frontend_of(id) == dead:
                         self.handle(Abort(id))
             case ProcessReplaced("detokenizer", self._detokenizer, successor):
@@ -103,17 +98,18 @@ class Engine(Stage[ToEngine]):
                     self._matchers.close(output.id)
         return [(self._detokenizer, step_output)]
 
-    def _add(self, request: Request) -> None:
-        if request.sampling.grammar:
-            request.matcher = self._matchers.open(
-                request.id, request.tenant, request.sampling, request.tokens, request.prompt_length
-            )
+    def _add(self, request: Request, submit: Submit) -> None:
+        output, params = request.tokens[request.prompt_length :].tolist(), request.sampling
+        self._pending.opened.append(NewSequence(request.id, submit.text_options, output))
+        if params.grammar:
+            job = Open(request.id, request.tenant, params.grammar, params.stop_token_ids, [*output])
+            request.matcher = self._matchers.open(job, request.prompt_length)
             self._awaiting_mask[request.id] = request
         else:
             self._scheduler.add(request)
 
     def _resume_requests_with_masks(self) -> None:
-        """Gives the scheduler each request whose mask has come."""
+        """Passes each request whose mask has arrived to the scheduler."""
         self._matchers.poll()
         for request in list(self._awaiting_mask.values()):
             if (matcher := request.matcher) and matcher.ready and not request.steps_in_flight:
@@ -129,11 +125,14 @@ class Engine(Stage[ToEngine]):
         self._batched += len(chunks)
         self._batch_size = len(chunks)
         self._in_flight.append(chunks)
-        self._note_what_is_in_flight()
+        running = (chunk for step in self._in_flight for chunk in step)
+        # For blame after a crash: each position in the output, which is negative during prefill.
+        positions = {c.request.id: c.end - c.drafts - c.request.prompt_length for c in running}
+        self._in_flight_record.write(positions)
         with recorder.span("forward", _sizes(chunks) if recorder.on else None):
             self._backend.forward(chunks)
         if len(self._in_flight) > 1:
-            self._commit()  # a draw's penalties and mask depend on the token before it
+            self._commit()  # penalties and grammar masks depend on the previous token
         self._matchers.begin_step()
         with recorder.span("sample"):
             self._backend.sample(chunks)
@@ -148,33 +147,22 @@ class Engine(Stage[ToEngine]):
             self._in_flight_record.write({})
 
     def _commit_constrained(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
-        """Also asks for the next masks, and preempts each request whose mask was late."""
-        constrained = [
-            (n, c.request, c.request.matcher) for n, c in enumerate(chunks) if c.request.matcher
-        ]
-        for index, _, matcher in constrained:
-            if matcher.late:
-                results[index] = _without_last_token(results[index])
+        """Commits a step, asks for the next masks, and preempts requests whose mask was late."""
+        for index, (chunk, result) in enumerate(zip(chunks, results, strict=True)):
+            if chunk.request.matcher and chunk.request.matcher.late:  # drop the unmasked token
+                accepted = result.accepted
+                results[index] = replace(result, accepted=accepted[:-1]) if accepted else Result()
         outputs = self._scheduler.commit(chunks, results)
         finished = {output.id for output in outputs if output.finish}
-        for _, request, matcher in constrained:
+        for request in (chunk.request for chunk in chunks):
+            if not (matcher := request.matcher):
+                continue
             if matcher.late and self._scheduler.abort(request.id, "abort"):
                 self._awaiting_mask[request.id] = request
             elif request.id not in finished:
                 matcher.prefetch(request.tokens)
         self._matchers.poll()
         return outputs
-
-    def _note_what_is_in_flight(self) -> None:
-        """Within a prompt, the position is negative."""
-        chunks = (chunk for step in self._in_flight for chunk in step)
-        self._in_flight_record.write(
-            {c.request.id: c.end - c.drafts - c.request.prompt_length for c in chunks}
-        )
-
-
-def _without_last_token(result: Result) -> Result:
-    return structs.replace(result, accepted=result.accepted[:-1]) if result.accepted else Result()
 
 
 def _sizes(chunks: list[Chunk]) -> dict[str, int]:

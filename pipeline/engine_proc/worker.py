@@ -1,4 +1,4 @@
-"""A tensor-parallel rank other than the first. It runs each pass that the engine sends it."""
+"""The process of a tensor-parallel rank other than the first, which is the engine."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -14,6 +14,8 @@ from pipeline.platforms.registry import platform_of
 
 
 class Worker(Stage[ToRank]):
+    """Loads its shard of the model, then runs each forward pass that the engine sends."""
+
     _device: Callable[[PassInputs], object]
 
     def __init__(self, args: ProcessArgs) -> None:
@@ -26,7 +28,7 @@ class Worker(Stage[ToRank]):
                 rank = 1 + args.peers["rank"].index(args.name)
                 load = import_module(platform_of(args.settings).backend).load_worker
                 self._device = load(args.settings, args.model, plan, args.rendezvous, rank)
-                return [(SUPERVISOR, Ready(self._args.name))]
+                return [(SUPERVISOR, Ready(args.name))]
             case PassInputs():
                 self._device(message)
         return ()

@@ -1,4 +1,4 @@
-"""Reference-counted pages of KV memory. The free ones that still hold a prefix are the cache."""
+"""Reference-counted pages of KV memory. Free pages that still hold blocks are the prefix cache."""
 
 from array import array
 from collections import OrderedDict
@@ -11,11 +11,11 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Pages: TypeAlias = NDArray[np.int32]  # a page is there once for each reference
+Pages: TypeAlias = NDArray[np.int32]  # page numbers, each repeated once per reference
 
 
 class BlockPool:
-    """A page holds blocks of one cache group at a time, and has a reference for each use of one."""
+    """Allocates pages. Each holds blocks of one cache group, with a reference per block in use."""
 
     def __init__(self, size: int, groups: int) -> None:
         self.size = size
@@ -33,12 +33,12 @@ class BlockPool:
         return len(self._empty) + len(self._evictable)
 
     def find(self, group: int, hashes: Iterable[bytes]) -> "array[int]":
-        """The group's blocks with these hashes, up to the first that is not cached."""
+        """Returns the group's blocks with these hashes, up to the first that is not cached."""
         blocks = takewhile(partial(is_not, None), map(self._block_of[group].get, hashes))
-        return array("i", blocks)  # type: ignore[arg-type]  # None has ended them
+        return array("i", blocks)  # type: ignore[arg-type]  # takewhile stops at the first None
 
     def allocate(self, group: int) -> int:
-        """Returns a page, with one reference."""
+        """Returns a page with one reference, evicting a cached page if none is empty."""
         if self._empty:
             page = self._empty.pop()
         else:
@@ -49,7 +49,7 @@ class BlockPool:
         return page
 
     def retain(self, page: int) -> None:
-        """Adds a reference to a page that has one."""
+        """Adds a reference to a page that is in use."""
         self._references[page] += 1
 
     def share(self, pages: Pages) -> None:
@@ -59,7 +59,7 @@ class BlockPool:
         np.add.at(self.references, pages, np.int32(1))
 
     def publish(self, page: int, block: int, prefix_hash: bytes) -> None:
-        """Offers a full block to later requests. Of two with the same prefix, the first stays."""
+        """Adds a full block to the prefix cache, unless a block with this hash is there."""
         if prefix_hash not in (cached := self._block_of[self._group_of[page]]):
             cached[prefix_hash] = block
             self._hashes_in[page] = (*self._hashes_in.get(page, ()), prefix_hash)
@@ -70,7 +70,7 @@ class BlockPool:
             self._set_free(page)
 
     def release_all(self, pages: Pages) -> None:
-        """Those that come first will be evicted first."""
+        """Drops one reference per entry. Earlier entries will be evicted first."""
         np.subtract.at(self.references, pages, np.int32(1))
         for page in dict.fromkeys(pages[self.references[pages] == 0].tolist()):
             self._set_free(page)

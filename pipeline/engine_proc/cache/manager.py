@@ -1,11 +1,8 @@
-"""Which blocks hold each request's KV: prefix hits, growth, sliding windows and release.
-
-A group that has n blocks to a page numbers those of page p from p * n.
-"""
+"""Tracks which blocks hold each request's KV: prefix hits, growth, sliding windows, release."""
 
 import sys
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -14,15 +11,17 @@ from pipeline.engine_proc.cache.hashing import BlockHasher
 from pipeline.engine_proc.scheduling.request import Request, Table
 from pipeline.planning.limits import CacheGroup, Limits
 
-# In a table, a block that has left the window.
-RELEASED = -1
+Requests = Collection[Request]
+RELEASED = -1  # in a block table, a block that has left the sliding window
 
 
 class KVCacheManager:
+    """Keeps the block tables. With n blocks to a page, page p's blocks are numbered from p * n."""
+
     def __init__(self, limits: Limits, hasher: BlockHasher) -> None:
         self._block_size = limits.block_size
         self._groups = limits.groups
-        # The kinds of cache that let go of early blocks, of which a model has few.
+        # The distinct cache specs that release early blocks. A model has few.
         self._sliding = {x.spec for x in limits.groups if x.spec.first_position(sys.maxsize)}
         self._hasher = hasher
         self.pool = BlockPool(limits.pages, len(limits.groups))
@@ -31,7 +30,7 @@ class KVCacheManager:
         return [array("i") for _ in self._groups]
 
     def cached_prefix(self, request: Request) -> list[Table]:
-        """Tables of the longest cached prefix, short of the first position that needs logits."""
+        """Returns the block tables of the request's longest usable cached prefix."""
         hashes, tables = self._hasher.reusable(request), self.no_prefix()
         count = len(hashes)
         unchecked = list(enumerate(self._groups))
@@ -46,13 +45,9 @@ class KVCacheManager:
         return tables if count else self.no_prefix()
 
     def fits(
-        self,
-        request: Request,
-        prefix: list[Table],
-        running: Collection[Request],
-        without: Sequence[Request] = (),
+        self, request: Request, prefix: list[Table], running: Requests, without: Requests = ()
     ) -> bool:
-        """Whether its tokens fit beside those of `running`, if those `without` were preempted."""
+        """Returns whether the request fits beside `running`, if `without` were preempted."""
         references, free = self.pool.references, self.pool.free
         if without:
             pages = np.concatenate([part for each in without for part in self._held_pages(each)])
@@ -72,6 +67,7 @@ class KVCacheManager:
         return needed <= free and needed + sum(map(self._reserved_pages, running)) <= free
 
     def add(self, request: Request, prefix: list[Table]) -> None:
+        """Gives the request its block tables, starting with the cached prefix."""
         request.block_tables, request.prefix_blocks, request.blocks_sent = prefix, len(prefix[0]), 0
         request.scheduled = request.computed = request.prefix_blocks * self._block_size
         if request.prefix_blocks:
@@ -95,7 +91,7 @@ class KVCacheManager:
         return True
 
     def commit(self, request: Request, start: int, end: int) -> None:
-        """Publishes the blocks that these positions filled, and frees what left a window."""
+        """Caches the blocks that these positions filled, and frees those that left a window."""
         size, tables = self._block_size, request.block_tables
         if end % size < end - start:
             for index in range(start // size, end // size):
@@ -103,8 +99,7 @@ class KVCacheManager:
                 for group, table in zip(self._groups, tables, strict=True):
                     self.pool.publish(table[index] // group.blocks_per_page, table[index], key)
         if self._sliding and any(
-            spec.first_position(start) // size != spec.first_position(end) // size
-            for spec in self._sliding
+            x.first_position(start) // size != x.first_position(end) // size for x in self._sliding
         ):
             for group, table in zip(self._groups, tables, strict=True):
                 for index in range(group.first_block(start, size), group.first_block(end, size)):
@@ -112,7 +107,7 @@ class KVCacheManager:
                     table[index] = RELEASED
 
     def free(self, request: Request) -> None:
-        # The end is evicted first, since it is of no use without the beginning.
+        # The end is evicted first, since it is useless without the beginning.
         self.pool.release_all(np.concatenate([pages[::-1] for pages in self._held_pages(request)]))
         request.block_tables = []
 
@@ -121,12 +116,12 @@ class KVCacheManager:
         return [self._pages(group, table, request.computed) for group, table in pairs]
 
     def _pages(self, group: CacheGroup, table: Table, position: int) -> Pages:
-        """The page of each block, from the window of the token at `position` on."""
+        """Returns the page of each block, from the window of the token at `position` on."""
         blocks = np.frombuffer(table[group.first_block(position, self._block_size) :], np.int32)
         return blocks // group.blocks_per_page
 
     def _missing_pages(self, request: Request, count: int) -> list[int]:
-        """The pages that each group would add, for tables of `count` blocks."""
+        """Returns how many pages each group would add, for tables of `count` blocks."""
         missing = []
         for group, table in zip(self._groups, request.block_tables, strict=True):
             blocks = count - len(table) - _left_in_page(request, table, group.blocks_per_page)
@@ -134,7 +129,7 @@ class KVCacheManager:
         return missing
 
     def _reserved_pages(self, request: Request) -> int:
-        """The most pages that a running request will add before its next token is drawn."""
+        """Returns the most pages that a running request adds before its next token is sampled."""
         size = self._block_size
         count, have = -(-request.num_tokens // size), len(request.block_tables[0])
         if count <= have:
@@ -147,5 +142,5 @@ class KVCacheManager:
 
 
 def _left_in_page(request: Request, table: Table, blocks_per_page: int) -> int:
-    """The unused blocks in a table's last page. Only the request that took a page may fill it."""
+    """Counts the free blocks in a table's last page. A page from the cache is never filled."""
     return -(table[-1] + 1) % blocks_per_page if len(table) > request.prefix_blocks else 0

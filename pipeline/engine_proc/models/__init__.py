@@ -3,6 +3,7 @@
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.models.decoder import Decoder
 from pipeline.engine_proc.models.gemma4 import Gemma4
+from pipeline.engine_proc.models.layers import LayerBuilder
 from pipeline.engine_proc.models.llama import Llama
 from pipeline.engine_proc.models.ops import Ops
 from pipeline.engine_proc.models.weights import Weights
@@ -11,6 +12,7 @@ NETWORKS = {"llama": Llama, "gemma4": Gemma4}
 
 
 def load_network(ops: Ops, weights: Weights, arch: Architecture, length: int) -> Decoder:
-    network = NETWORKS[arch.network](ops, weights, arch, length)
+    """Returns the model for sequences of up to `length` tokens, with this rank's weights."""
+    network = NETWORKS[arch.network](LayerBuilder(ops, weights, arch), length)
     weights.check_all_used(besides=arch.foreign_prefixes)
     return network

@@ -1,4 +1,4 @@
-"""What surrounds any family's layers: the embedding, RoPE's tables, the caches and the head."""
+"""The parts that every model has around its layers: embedding, RoPE tables, caches and head."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.tensors import HEAD
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.layers import Attention, Embedding, LayerBuilder, Norm
 from pipeline.engine_proc.models.linear import parameter
-from pipeline.engine_proc.models.ops import CacheLayout, Ops
+from pipeline.engine_proc.models.ops import CacheLayout
 from pipeline.engine_proc.models.rope import rope_angles
-from pipeline.engine_proc.models.weights import Weights
 
 
 class Hidden(NamedTuple):
@@ -38,9 +36,8 @@ class LMHead(nn.Module):
             self.weight = self.ops.linear_weight(weights.matrix(HEAD, shape, rows))
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.ops.linear(
-            x, self._embedding[0].table if self.weight is None else self.weight
-        )
+        weight = self._embedding[0].table if self.weight is None else self.weight
+        logits = self.ops.linear(x, weight)
         return self.ops.soft_cap(logits, self.cap) if self.cap else logits
 
 
@@ -55,10 +52,10 @@ class Decoder(nn.Module):
     # new hidden and cache.
     layer_class: type[nn.Module]
 
-    def __init__(self, ops: Ops, weights: Weights, arch: Architecture, length: int) -> None:
+    def __init__(self, builder: LayerBuilder, length: int) -> None:
         super().__init__()
-        self.ops, self.arch = ops, arch
-        builder = LayerBuilder(ops, weights, arch)
+        self.ops, weights, arch = builder
+        self.arch = arch
         self.layers = nn.ModuleList(self.layer_class(builder, n) for n in range(len(arch.layers)))
         self.norm = Norm(builder, f"{arch.prefix}.norm")
 
@@ -73,7 +70,9 @@ class Decoder(nn.Module):
         distinct = list(dict.fromkeys(ropes))
         self.angles = nn.ParameterList(parameter(rope_angles(*each, length)) for each in distinct)
         self._attentions = [each for each in self.modules() if isinstance(each, Attention)]
-        self._rope_indices = list(map(distinct.index, ropes))
+        # For each layer, the index of its RoPE table and of its cache.
+        pairs = zip(ropes, self._attentions, strict=True)
+        self._indices = [(distinct.index(rope), each.cache_index) for rope, each in pairs]
 
     @property
     def cache_layouts(self) -> list[list[CacheLayout]]:
@@ -95,10 +94,6 @@ class Decoder(nn.Module):
 
     def run_layers(self, hidden: Hidden, batch: Batch, caches: list[Tensor]) -> Tensor:
         """Returns the hidden states after the last norm. Replaces the entries of `caches`."""
-        for index, layer in enumerate(self.layers):
-            angles, cache = (
-                self.angles[self._rope_indices[index]],
-                self._attentions[index].cache_index,
-            )
-            hidden, caches[cache] = layer(hidden, angles, caches[cache], batch)
+        for layer, (rope, cache) in zip(self.layers, self._indices, strict=True):
+            hidden, caches[cache] = layer(hidden, self.angles[rope], caches[cache], batch)
         return self.norm.add_and_norm(hidden.x, hidden.residual)[0]

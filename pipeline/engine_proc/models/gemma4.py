@@ -3,20 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.decoder import Decoder, Hidden
-from pipeline.engine_proc.models.layers import (
-    MLP,
-    Attention,
-    Embedding,
-    LayerBuilder,
-    MoE,
-    Norm,
-)
+from pipeline.engine_proc.models.layers import MLP, Attention, Embedding, LayerBuilder, MoE, Norm
 from pipeline.engine_proc.models.linear import parameter
-from pipeline.engine_proc.models.ops import Ops
-from pipeline.engine_proc.models.weights import Weights
 
 
 def _factor(value: float) -> nn.Parameter:
@@ -24,7 +14,7 @@ def _factor(value: float) -> nn.Parameter:
 
 
 class ExpertBranch(nn.Module):
-    """Runs beside the dense MLP. Each of the two is summed over the ranks before its own norm."""
+    """The experts that run beside the dense MLP. Each branch is all-reduced before its norm."""
 
     def __init__(self, builder: LayerBuilder, name: str) -> None:
         super().__init__()
@@ -33,9 +23,8 @@ class ExpertBranch(nn.Module):
         scale = weights.vector(f"{name}.router.scale", arch.hidden_size)
         self.router_scale = parameter(scale * arch.hidden_size**-0.5)
         self.norm = Norm(builder, f"{name}.pre_feedforward_layernorm_2")
-        self.experts = MoE(
-            builder, f"{name}.experts", f"{name}.router.proj", f"{name}.router.per_expert_scale"
-        )
+        router, scales = f"{name}.router.proj", f"{name}.router.per_expert_scale"
+        self.experts = MoE(builder, f"{name}.experts", router, scales)
         self.dense_norm = Norm(builder, f"{name}.post_feedforward_layernorm_1")
         self.sparse_norm = Norm(builder, f"{name}.post_feedforward_layernorm_2")
 
@@ -46,7 +35,7 @@ class ExpertBranch(nn.Module):
 
 
 class LayerEmbedding(nn.Module):
-    """A layer's own view of the token. The checkpoint packs all layers' into two matrices."""
+    """A per-layer embedding. The checkpoint packs those of all layers into two matrices."""
 
     def __init__(self, builder: LayerBuilder, name: str, index: int) -> None:
         super().__init__()
@@ -67,14 +56,17 @@ class LayerEmbedding(nn.Module):
 
     def forward(self, x: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
         ops = self.ops
-        own = ops.scale(self.embedding(batch), self.embedding_scale)
-        common, _ = ops.norm(ops.linear(embedded, self.projection), None, self.weight, self.epsilon)
-        mixed = ops.scale(ops.add(common, own), self.mix_scale)
+        looked_up = ops.scale(self.embedding(batch), self.embedding_scale)
+        projected = ops.linear(embedded, self.projection)
+        normed, _ = ops.norm(projected, None, self.weight, self.epsilon)
+        mixed = ops.scale(ops.add(normed, looked_up), self.mix_scale)
         gated = ops.gate(ops.linear(x, self.gate), mixed, self.activation)
         return ops.add(x, self.norm(ops.linear(gated, self.out)))
 
 
 class Gemma4Layer(nn.Module):
+    """A transformer layer with a norm before and after both attention and the MLP."""
+
     def __init__(self, builder: LayerBuilder, index: int) -> None:
         super().__init__()
         self.ops, weights, arch = builder
@@ -94,21 +86,24 @@ class Gemma4Layer(nn.Module):
     ) -> tuple[Hidden, Tensor]:
         ops, x = self.ops, hidden.x
         attended, cache = self.attention(self.before_attention(x), angles, cache, batch)
-        normed, x = self.before_mlp.add_and_norm(self.after_attention(*ops.all_reduce(attended)), x)
+        attended = self.after_attention(*ops.all_reduce(attended))
+        normed, x = self.before_mlp.add_and_norm(attended, x)
         dense = self.mlp(normed)
-        fed = ops.all_reduce(dense)[0] if self.experts is None else self.experts(x, dense)
-        x = ops.add(x, self.after_mlp(fed))
+        mlp_out = ops.all_reduce(dense)[0] if self.experts is None else self.experts(x, dense)
+        x = ops.add(x, self.after_mlp(mlp_out))
         if self.embedding is not None:
             x = self.embedding(x, hidden.embedded, batch)
         return hidden._replace(x=ops.scale(x, self.scalar)), cache
 
 
 class Gemma4(Decoder):
+    """A decoder of Gemma-4 layers, with a scaled embedding."""
+
     layer_class = Gemma4Layer
 
-    def __init__(self, ops: Ops, weights: Weights, arch: Architecture, length: int) -> None:
-        super().__init__(ops, weights, arch, length)
-        self.embedding_scale = _factor(arch.hidden_size**0.5)
+    def __init__(self, builder: LayerBuilder, length: int) -> None:
+        super().__init__(builder, length)
+        self.embedding_scale = _factor(builder.arch.hidden_size**0.5)
 
     def embed(self, batch: Batch) -> Hidden:
         x = self.ops.scale(self.embedding(batch), self.embedding_scale)

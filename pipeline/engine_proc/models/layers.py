@@ -17,50 +17,44 @@ from pipeline.planning.kv_layout import KVLayout
 
 
 class LayerBuilder(NamedTuple):
-    """What layers are built from."""
+    """Loads weights for layers, sliced for this rank and in the back end's format."""
 
     ops: Ops
     weights: Weights
     arch: Architecture
 
     def replicated(self, name: str, rows: int, columns: int) -> LinearWeight:
-        """A small matrix that every rank holds. In a router, a small error changes the expert."""
-        return self.ops.linear_weight(
-            self.weights.matrix(f"{name}.weight", [rows, columns]), exact=True
-        )
+        """Loads a small matrix on every rank, unquantized: a router's error changes the expert."""
+        weight = self.weights.matrix(f"{name}.weight", [rows, columns])
+        return self.ops.linear_weight(weight, exact=True)
 
     def column_parallel(
-        self, projections: list[tuple[str, int, range]], bias: bool, gate: Activation | None = None
+        self, slices: list[tuple[str, int, range]], bias: bool, gate: Activation | None = None
     ) -> LinearWeight:
-        """Joins slices of projections from the hidden state, each a name, a width and a part."""
+        """Loads and fuses projections of the hidden state, each a name, a width and a slice."""
         hidden, weights = self.arch.hidden_size, self.weights
-        rows = [
-            weights.matrix(f"{name}.weight", [n, hidden], part) for name, n, part in projections
-        ]
-        biases = [weights.vector(f"{name}.bias", n, part) for name, n, part in projections if bias]
+        rows = [weights.matrix(f"{name}.weight", [n, hidden], part) for name, n, part in slices]
+        biases = [weights.vector(f"{name}.bias", n, part) for name, n, part in slices if bias]
         return self.ops.linear_weight(torch.cat(rows), torch.cat(biases) if bias else None, gate)
 
     def row_parallel(self, name: str, width: int, part: range, bias: bool) -> LinearWeight:
-        """The projection of such a slice back to the hidden state."""
+        """Loads this rank's columns of a projection back to the hidden state."""
         hidden = self.arch.hidden_size
         weight = self.weights.matrix(f"{name}.weight", [hidden, width], columns=part)
-        return self.ops.linear_weight(
-            weight, self.weights.row_parallel_bias(f"{name}.bias", hidden) if bias else None
-        )
+        added = self.weights.row_parallel_bias(f"{name}.bias", hidden) if bias else None
+        return self.ops.linear_weight(weight, added)
 
 
 class Embedding(nn.Module):
-    """Each rank holds a range of the vocabulary."""
+    """A vocabulary-parallel embedding: each rank holds a range of the token ids."""
 
     def __init__(
         self, builder: LayerBuilder, name: str, width: int, columns: range | None = None
     ) -> None:
         super().__init__()
-        self.ops, size = builder.ops, builder.arch.vocab_size
-        part = builder.weights.part(size)
-        self.table = self.ops.linear_weight(
-            builder.weights.matrix(name, [size, width], part, columns)
-        )
+        self.ops, weights, arch = builder
+        shape, part = [arch.vocab_size, width], weights.part(arch.vocab_size)
+        self.table = self.ops.linear_weight(weights.matrix(name, shape, part, columns))
         self.first_id = offset(part)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -68,6 +62,8 @@ class Embedding(nn.Module):
 
 
 class Norm(nn.Module):
+    """An RMS norm."""
+
     def __init__(self, builder: LayerBuilder, name: str) -> None:
         super().__init__()
         self.ops, self.epsilon = builder.ops, builder.arch.norm_epsilon
@@ -77,10 +73,13 @@ class Norm(nn.Module):
         return self.add_and_norm(x, None)[0]
 
     def add_and_norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the norm of x + residual, and that sum."""
         return self.ops.norm(x, residual, self.weight, self.epsilon)
 
 
 class Attention(nn.Module):
+    """Grouped-query attention over the paged KV cache, with the heads divided among the ranks."""
+
     def __init__(self, builder: LayerBuilder, name: str, index: int) -> None:
         super().__init__()
         self.ops, weights, arch = builder
@@ -121,11 +120,13 @@ class Attention(nn.Module):
             queries, cache = ops.rope_and_store(x, angles, cache, self.layout, batch)
         else:
             queries = ops.rope(x, angles, batch)
-        mixed = ops.attention(queries, cache, self.layout, self.scale, batch)
-        return ops.linear(mixed, self.out), cache
+        x = ops.attention(queries, cache, self.layout, self.scale, batch)
+        return ops.linear(x, self.out), cache
 
 
 class MLP(nn.Module):
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
+
     def __init__(self, builder: LayerBuilder, name: str, size: int) -> None:
         super().__init__()
         self.ops, weights, arch = builder
@@ -139,11 +140,9 @@ class MLP(nn.Module):
 
 
 class MoE(nn.Module):
-    """Every rank routes alike, and holds whole experts: a slice of one would be too narrow."""
+    """A mixture of experts. Every rank routes, and holds whole experts: slices are too narrow."""
 
-    def __init__(
-        self, builder: LayerBuilder, name: str, router: str, scales: str | None = None
-    ) -> None:
+    def __init__(self, builder: LayerBuilder, name: str, router: str, scales: str = "") -> None:
         super().__init__()
         self.ops, weights, arch = builder
         assert arch.experts
@@ -151,13 +150,12 @@ class MoE(nn.Module):
         part = weights.part(count)
         if f"{name}.0.up_proj.weight" in weights:  # one tensor for each expert
 
-            def stacked(kind: str, *sizes: int) -> Tensor:
-                return torch.stack(
-                    [weights.matrix(f"{name}.{n}.{kind}.weight", [*sizes]) for n in part]
-                )
+            def stacked(kind: str, shape: list[int]) -> Tensor:
+                matrices = [weights.matrix(f"{name}.{n}.{kind}.weight", shape) for n in part]
+                return torch.stack(matrices)
 
-            halves = [stacked(kind, size, hidden) for kind in ("gate_proj", "up_proj")]
-            gate_up, down = torch.cat(halves, dim=1), stacked("down_proj", hidden, size)
+            halves = [stacked(kind, [size, hidden]) for kind in ("gate_proj", "up_proj")]
+            gate_up, down = torch.cat(halves, dim=1), stacked("down_proj", [hidden, size])
             weights.skip(*(f"{name}.{n}." for n in range(count) if n not in part))
         else:
             gate_up = weights.matrix(f"{name}.gate_up_proj", [count, 2 * size, hidden], part)

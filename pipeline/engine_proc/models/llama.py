@@ -4,16 +4,12 @@ from torch import Tensor, nn
 
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.decoder import Decoder, Hidden
-from pipeline.engine_proc.models.layers import (
-    MLP,
-    Attention,
-    LayerBuilder,
-    MoE,
-    Norm,
-)
+from pipeline.engine_proc.models.layers import MLP, Attention, LayerBuilder, MoE, Norm
 
 
 class LlamaLayer(nn.Module):
+    """A pre-norm transformer layer, with a dense MLP or a mixture of experts."""
+
     def __init__(self, builder: LayerBuilder, index: int) -> None:
         super().__init__()
         name, layer = f"{builder.arch.prefix}.layers.{index}", builder.arch.layers[index]
@@ -39,4 +35,6 @@ class LlamaLayer(nn.Module):
 
 
 class Llama(Decoder):
+    """A decoder of Llama layers."""
+
     layer_class = LlamaLayer

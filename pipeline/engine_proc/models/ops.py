@@ -26,12 +26,12 @@ class CacheLayout(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The numbers in one token's keys and values."""
+        """The number of elements in one token's keys and values."""
         return 2 * self.heads * self.head_size
 
 
 def offset(part: range) -> nn.Parameter:
-    """Where this rank's part begins. As a Python number, rank 0's would be traced for all."""
+    """Returns the start of a rank's part as a parameter. An int would be traced as rank 0's."""
     return parameter(torch.tensor([part.start], dtype=torch.int32))
 
 
@@ -39,22 +39,18 @@ class ExpertBank(nn.Module):
     """The experts that one rank holds."""
 
     def __init__(
-        self,
-        config: Experts,
-        part: range,
-        gate_up: LinearWeight,
-        down: LinearWeight,
-        scales: Tensor,
+        self, config: Experts, ids: range, gate_up: LinearWeight, down: LinearWeight, scales: Tensor
     ) -> None:
         super().__init__()
         self.config = config
-        self.first = offset(part)
-        self.gate_up = gate_up
-        self.down = down
-        self.scales = parameter(scales)  # one for each, on its routing weight
+        self.first = offset(ids)
+        self.gate_up, self.down = gate_up, down
+        self.scales = parameter(scales)  # a factor on each expert's routing weight
 
 
 class Ops(Protocol):
+    """A back end's kernels."""
+
     def linear_weight(
         self,
         weight: Tensor,
@@ -62,9 +58,9 @@ class Ops(Protocol):
         gate: Activation | None = None,
         exact: bool = False,
     ) -> LinearWeight:
-        """From an [out, in] weight, or a stack of them. A gated one has the gate's rows first.
+        """Packs an [out, in] weight, or a stack of them. A gated weight has the gate's rows first.
 
-        An `exact` one is never quantized.
+        An `exact` weight is never quantized.
         """
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
@@ -74,15 +70,15 @@ class Ops(Protocol):
         """
 
     def embed(self, table: LinearWeight, first_id: Tensor, batch: Batch) -> Tensor:
-        """The table's rows are the ids from `first_id` on. Any other id gives zeros."""
+        """Looks up the batch's tokens. The table's ids start at `first_id`; others give zeros."""
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
-        """With a gated matrix, activation(gate(x)) * up(x)."""
+        """Returns the projection of x, or activation(gate(x)) * up(x) for a gated matrix."""
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        """The RMS norm of x + residual, and that sum."""
+        """Returns the RMS norm of x + residual, and that sum."""
 
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
         """Norms the first heads of each row, each with its own row of `weights`."""
@@ -99,15 +95,15 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
-        """Routes by the softmax of `scores`, and sums those chosen experts that are in the bank."""
+        """Routes by the softmax of `scores`, and sums the chosen experts that the bank has."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: Tensor) -> Tensor:
-        """The factor is one number, and is first rounded to the type of x."""
+        """Multiplies x by one number, which is first rounded to the type of x."""
 
     def gate(self, x: Tensor, y: Tensor, activation: Activation) -> Tensor:
-        """activation(x) * y."""
+        """Returns activation(x) * y."""
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor: ...
 
@@ -122,4 +118,4 @@ class Ops(Protocol):
         return function(*inputs)
 
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
-        """Each one's sum over the ranks, in a single exchange."""
+        """Returns each tensor's sum over the ranks, in a single exchange."""

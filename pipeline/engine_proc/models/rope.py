@@ -9,7 +9,7 @@ from pipeline.checkpoint.rope import Rope
 
 
 def rope_angles(rope: Rope, head_size: int, length: int) -> Tensor:
-    """For each position, the cosines and then the sines. Rounded in fp32, as in training."""
+    """Returns each position's cosines and then its sines, rounded in fp32 as in training."""
     pairs = torch.arange(head_size // 2, dtype=torch.float32)
     frequencies = 1 / rope.rope_theta ** (2 * pairs / head_size)
     if rope.rope_type != "default":
@@ -21,7 +21,7 @@ def rope_angles(rope: Rope, head_size: int, length: int) -> Tensor:
 
 
 def _extrapolation_factor(rope: Rope, pairs: Tensor, frequencies: Tensor) -> Tensor:
-    """1 for a pair that turns often enough in the original context to stay, 0 for one to slow."""
+    """Returns 1 for a pair that turns often in the original context, 0 for one to interpolate."""
     original = rope.original_max_position_embeddings
     if rope.rope_type == "llama3":
         turns, low = original * frequencies / math.tau, rope.low_freq_factor
@@ -39,12 +39,10 @@ def _extrapolation_factor(rope: Rope, pairs: Tensor, frequencies: Tensor) -> Ten
 
 
 def _attention_factor(rope: Rope) -> float:
-    """YaRN sharpens attention by lengthening queries and keys."""
+    """Returns the scale on queries and keys, by which YaRN sharpens attention."""
     if rope.rope_type != "yarn":
         return 1.0
     growth = 0.1 * math.log(max(rope.factor, 1))
-    if rope.mscale and rope.mscale_all_dim:
-        return rope.attention_factor or (1 + growth * rope.mscale) / (
-            1 + growth * rope.mscale_all_dim
-        )
-    return rope.attention_factor or 1 + growth
+    scale, divisor = rope.mscale, rope.mscale_all_dim
+    default = (1 + growth * scale) / (1 + growth * divisor) if scale and divisor else 1 + growth
+    return rope.attention_factor or default

@@ -1,4 +1,4 @@
-"""One rank's slices of a single or sharded safetensors checkpoint, read one at a time."""
+"""Loads weights from a single or sharded safetensors checkpoint."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 class Weights:
+    """Reads one rank's slice of each weight on request, and tracks which weights are unused."""
+
     def __init__(
         self, folder: str | Path, dtype: str = "auto", rank: int = 0, ranks: int = 1
     ) -> None:
@@ -22,7 +24,10 @@ class Weights:
         self._dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self._rank, self._ranks = rank, ranks
         self._files = self._open()
-        self._stored_names = self._by_bare_name()
+        self._stored_names: dict[str, str] = {}  # by bare name
+        for name in self._files:
+            if (other := self._stored_names.setdefault(bare_name(name), name)) != name:
+                raise StartupError(f"{self._folder} has one weight twice: {other} and {name}")
         # Old checkpoints store these, which follow from the config.
         self._unused = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
 
@@ -30,21 +35,19 @@ class Weights:
         return bare_name(name) in self._stored_names
 
     def element_size(self) -> int:
-        """Bytes for each matrix element, once loaded."""
+        """Returns the bytes in each matrix element, once loaded."""
         if self._dtype:
             return self._dtype.itemsize
         stored = [file.get_slice(name) for name, file in self._files.items()]
-        return (
-            4 if any(each.get_dtype() == "F32" and each.get_shape()[1:] for each in stored) else 2
-        )
+        return 4 if any(x.get_dtype() == "F32" and x.get_shape()[1:] for x in stored) else 2
 
     def part(self, count: int, unit: int = 1) -> range:
-        """This rank's share of `count` things that are `unit` wide. It may run past the end."""
+        """Returns this rank's range of `count` items, each `unit` wide. It may pass the end."""
         each = -(-count // self._ranks) * unit
         return range(self._rank * each, (self._rank + 1) * each)
 
     def kv_part(self, heads: int, size: int) -> range:
-        """With fewer heads than ranks, neighbouring ranks hold copies of the same one."""
+        """Returns this rank's range of KV heads, which are replicated if ranks outnumber them."""
         if heads >= self._ranks:
             return self.part(heads, size)
         head = self._rank * heads // self._ranks
@@ -53,7 +56,7 @@ class Weights:
     def matrix(
         self, name: str, shape: list[int], rows: range | None = None, columns: range | None = None
     ) -> Tensor:
-        """In the type that --dtype asks for. It may be a view of the file."""
+        """Returns a slice of a matrix in the type that --dtype asks for. It may view the file."""
         stored = _slice(_slice(self._take(name, shape), 0, rows), 1, columns)
         return stored.to(self._dtype or stored.dtype)
 
@@ -61,10 +64,11 @@ class Weights:
         return _slice(self._take(name, [size]), 0, part).to(torch.float32, copy=True)
 
     def row_parallel_bias(self, name: str, size: int) -> Tensor:
-        """A bias that comes before a sum over the ranks, so all but one of them hold zeros."""
+        """Returns a bias on rank 0 and zeros elsewhere, since an all-reduce follows."""
         return self.vector(name, size) * (self._rank == 0)
 
     def skip(self, *prefixes: str) -> None:
+        """Counts the weights with these prefixes as used."""
         bare = tuple(map(bare_name, prefixes))
         self._unused = {name for name in self._unused if not bare_name(name).startswith(bare)}
 
@@ -88,13 +92,6 @@ class Weights:
             files.update(dict.fromkeys(file.keys(), file))
         return files
 
-    def _by_bare_name(self) -> dict[str, str]:
-        names: dict[str, str] = {}
-        for name in self._files:
-            if (other := names.setdefault(bare_name(name), name)) != name:
-                raise StartupError(f"{self._folder} has one weight twice: {other} and {name}")
-        return names
-
     def _take(self, name: str, shape: list[int]) -> Tensor:
         if name not in self:
             raise StartupError(f"the weight {name} is missing from {self._folder}")
@@ -112,7 +109,7 @@ class Weights:
 
 
 def _slice(tensor: Tensor, dim: int, part: range | None) -> Tensor:
-    """Zeros make up what is past the end, so that every rank has the same shapes."""
+    """Returns a slice, padded with zeros past the end so that every rank has the same shapes."""
     if part is None:
         return tensor
     kept = tensor.movedim(dim, 0)[part.start : part.stop]

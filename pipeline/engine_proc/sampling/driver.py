@@ -38,6 +38,9 @@ class SampleInput(Struct, gc=False):
     failure: Failure | None = None  # the row is sampled like any other, and the token is dropped
 
 
+SampleNow = Callable[[SampleInput], Result]
+
+
 def temperature_of(params: SamplingParams) -> float:
     """Returns the temperature, or 0 if the options make sampling greedy."""
     greedy = params.temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
@@ -48,11 +51,8 @@ class SamplingDriver:
     """Prepares a step's sampling, and turns the sampled tokens into one Result for each chunk."""
 
     def __init__(self, vocab_size: float = math.inf, batch_drafts: bool = False) -> None:
-        """With `batch_drafts`, draft positions are sampled along with the rest where they can be.
-
-        That suits a device on which a round trip costs more than a few wasted rows.
-        """
         self._vocab_size = vocab_size
+        # Samples draft positions up front, where a round trip costs more than a few wasted rows.
         self._batch_drafts = batch_drafts
 
     def prepare(self, chunks: list[Chunk]) -> list[SampleInput]:
@@ -94,19 +94,17 @@ class SamplingDriver:
         chunks: list[Chunk],
         inputs: list[SampleInput],
         sampled: list[Result],
-        sample_now: Callable[[SampleInput], Result],
+        sample_now: SampleNow,
         prompt_logprobs: Mapping[Request, list[TokenLogprobs | None]],
     ) -> list[Result]:
         """Returns each chunk's result, with its accepted drafts and its prompt's logprobs.
 
         `sample_now` is called for a draft position that is reached and is not among `inputs`.
         """
-        known: dict[object, Result] = {
-            (each.request, each.draft) if each.draft else each.request: (
-                Result(failure=each.failure) if each.failure else result
-            )
-            for each, result in zip(inputs, sampled, strict=True)
-        }
+        known: dict[object, Result] = {}
+        for sample, result in zip(inputs, sampled, strict=True):
+            key = (sample.request, sample.draft) if sample.draft else sample.request
+            known[key] = Result(failure=sample.failure) if sample.failure else result
         results = []
         for chunk in chunks:
             result = known[chunk.request] if chunk.samples else Result()
@@ -120,13 +118,9 @@ class SamplingDriver:
         return results
 
     def _verify_drafts(
-        self,
-        chunk: Chunk,
-        first: Result,
-        known: Mapping[object, Result],
-        sample_now: Callable[[SampleInput], Result],
+        self, chunk: Chunk, first: Result, known: dict[object, Result], sample_now: SampleNow
     ) -> Result:
-        """Samples one position after another, as plain steps would, while the drafts are right.
+        """Samples one position after another, as plain steps would, while they match the drafts.
 
         Accepted drafts join the request's tokens meanwhile, for the penalties and the grammar, and
         are taken off again for the scheduler to commit. The grammar never sees a rejected draft.

@@ -1,4 +1,4 @@
-"""Holds a request's output to its grammar, with masks from the grammar workers."""
+"""Structured output: each request's token masks, which the grammar workers compute."""
 
 import logging
 import threading
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pipeline.grammars.client import GrammarClient
 from pipeline.grammars.protocol import Advance, Failed, Invalid, Lost, Mask, Open, OverLimit
 from pipeline.messages.base import Failure
-from pipeline.messages.requests import SamplingParams
 from pipeline.planning.model_info import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -19,21 +18,21 @@ MESSAGE_SECONDS = 0.0001  # about what it costs to ask a worker for a mask
 
 
 class GrammarError(Exception):
-    """There is no mask: the grammar met a limit, or the guide is `late`."""
+    """There is no mask: the grammar failed or met a limit, or the mask is late."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class GrammarMatcher:
-    """One request's masks."""
+    """One request's grammar state. It is `ready` when the next mask or a failure has arrived."""
 
     def __init__(self, matchers: "GrammarMatchers", open_job: Open, prompt_length: int) -> None:
         self.open_job = open_job  # with all the output so far, to replay it in another worker
         self.mask: bytes | None = None
         self.failure: Failure | None = None
         self.late = False  # a step went on without its mask. The engine resets this
-        self.seconds = 0.0  # for a mask, as a running mean
+        self.seconds = 0.0  # to compute a mask, as a moving average
         self._matchers = matchers
         self._prompt_length = prompt_length
 
@@ -46,7 +45,7 @@ class GrammarMatcher:
         return self.seconds > SLOW_SECONDS
 
     def can_schedule(self, tokens: Sequence[int], in_flight: int) -> bool:
-        """Whether a step can take the request now."""
+        """Returns whether the next mask is ready, or will be soon enough for the next step."""
         self.prefetch(tokens)
         if self.ready and not in_flight:
             return True
@@ -61,7 +60,7 @@ class GrammarMatcher:
             self._matchers.send(Advance(self.open_job.id, new))
 
     def allowed(self, tokens: Sequence[int]) -> bytes:
-        """One bit for each token that may follow these, the lowest first."""
+        """Returns the next token's mask, the lowest bit first, or raises GrammarError."""
         if not (self.failure or self.late):
             self.prefetch(tokens)
             self._matchers.wait_for(self)
@@ -72,10 +71,10 @@ class GrammarMatcher:
 
 
 class GrammarMatchers:
-    """The guides of an engine. Both its loop and the thread that draws tokens use them."""
+    """An engine's matchers. Both the engine's loop and the sampling thread use them."""
 
     def __init__(self, model: ModelInfo) -> None:
-        self._client = GrammarClient(model)
+        self.client = GrammarClient(model)
         self._open: dict[str, GrammarMatcher] = {}
         self._lock = threading.RLock()
         self.begin_step()
@@ -84,47 +83,34 @@ class GrammarMatchers:
     def in_use(self) -> bool:
         return bool(self._open)
 
-    def preload(self) -> None:
-        self._client.start()
-
-    def open(
-        self,
-        id: str,
-        tenant: str,
-        sampling: SamplingParams,
-        tokens: Sequence[int],
-        prompt_length: int,
-    ) -> GrammarMatcher:
-        """The guide is `answered` once its grammar is compiled, and any output replayed."""
-        assert sampling.grammar
-        output = list(tokens[prompt_length:])
-        open_job = Open(id, tenant, sampling.grammar, sampling.stop_token_ids, output)
+    def open(self, job: Open, prompt_length: int) -> GrammarMatcher:
+        """Returns a matcher, ready once its grammar is compiled and any output is replayed."""
         with self._lock:
-            matcher = self._open[id] = GrammarMatcher(self, open_job, prompt_length)
-            self._client.send(open_job)
+            matcher = self._open[job.id] = GrammarMatcher(self, job, prompt_length)
+            self.client.send(job)
         return matcher
 
     def close(self, id: str) -> None:
         with self._lock:
             if matcher := self._open.pop(id, None):
                 matcher.failure = "error"  # a step in flight may still ask for its mask
-                self._client.close(id)
+                self.client.close(id)
 
     def send(self, job: Advance) -> None:
         with self._lock:
             if job.id in self._open:  # the other thread may have just closed it
-                self._client.send(job)
+                self.client.send(job)
 
     def begin_step(self) -> None:
         self._wait_left, self._reserved = STEP_WAIT_SECONDS, 0.0
 
     def reserve(self, seconds: float) -> bool:
-        """Whether the next step can afford to wait for another mask that should take this long."""
+        """Returns whether the next step can afford to wait this long for another mask."""
         self._reserved += seconds
         return self._reserved < STEP_WAIT_SECONDS / 2
 
     def wait_for(self, matcher: GrammarMatcher) -> None:
-        """Until it is answered, or the step has waited for long enough."""
+        """Waits until the matcher is ready, or the step's time for waiting is spent."""
         with self._lock:
             while not matcher.ready:
                 began = time.monotonic()
@@ -136,7 +122,7 @@ class GrammarMatchers:
     def poll(self, seconds: float = 0.0) -> None:
         """Sends the jobs that are queued, and takes the replies that come within this time."""
         with self._lock:
-            for reply in self._client.receive(seconds):
+            for reply in self.client.receive(seconds):
                 if not (matcher := self._open.get(reply.id)):
                     continue
                 match reply:
@@ -144,7 +130,7 @@ class GrammarMatchers:
                         matcher.seconds += (cpu_seconds - matcher.seconds) / 4
                         matcher.mask = bits
                     case Lost():
-                        self._client.send(matcher.open_job)
+                        self.client.send(matcher.open_job)
                     case Invalid(id, cause) | OverLimit(id, cause):
                         log.debug("the grammar of request %s failed: %s", id, cause)
                         matcher.failure = "grammar"

@@ -1,7 +1,8 @@
-"""A pass's logits as the host sees them: perhaps a summary at once, and whole rows on request."""
+"""A forward pass's logits on the host, and the logprobs computed from them."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,14 @@ from pipeline.messages.requests import SamplingParams
 
 Floats = NDArray[np.float32]
 
-KernelInput = tuple[Floats, SamplingParams, float]  # with a uniform number
-# From each to a token, or to -1.
-Sampler = Callable[[Sequence[KernelInput]], list[int]]
+KernelInput = tuple[Floats, SamplingParams, float]  # the last is the uniform number
+Sampler = Callable[[Sequence[KernelInput]], list[int]]  # gives -1 for logits that are not finite
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's floor; JSON has no infinity
 
 
 class Candidates(NamedTuple):
-    """Every token whose logit is above `floor`, by id. The masses count the best token as 1."""
+    """The tokens with logits above `floor`, by id. The masses are softmax sums, the best as 1."""
 
     ids: NDArray[np.intp]
     logits: Floats
@@ -29,32 +29,26 @@ class Candidates(NamedTuple):
     tempered_mass: float
 
 
+@dataclass(eq=False)
 class Logits:
-    def __init__(
-        self,
-        fetch: Callable[[], Floats],
-        summary: Floats | None = None,
-        best: list[int] | None = None,
-        sample: Sampler | None = None,
-    ) -> None:
-        """`summary` is what backends/graph.py computes: [ranks, rows, K logits, K ids, 2 sums].
+    """One pass's logits. Full rows are fetched only if the device's shortcuts are not enough."""
 
-        The CPU's kernels give each row's `best` token, or -1, and have a faster way to `draw`.
-        """
-        self.best = best
-        self.sample = sample
-        self._fetch = fetch
-        self._summary = summary
-        self._whole: Floats | None = None
+    fetch: Callable[[], Floats]
+    summary: Floats | None = None  # from static/graph.py: [ranks, rows, K logits + K ids + 2 sums]
+    best: list[int] | None = None  # from the CPU's kernels: each row's greedy token, or -1
+    sample: Sampler | None = None  # the CPU's sampling kernel
+    _whole: Floats | None = None
 
     def whole(self, row: int) -> Floats:
+        """Returns a full row of logits. The first call fetches every row."""
         if self._whole is None:
-            self._whole = self._fetch()
+            self._whole = self.fetch()
         logits: Floats = self._whole[row]
         return logits
 
     def candidates(self, row: int, temperature: float) -> Candidates | None:
-        if self._summary is None or not np.isfinite(summary := self._summary[:, row]).all():
+        """Returns a row's top tokens from the summary, or None if it has none to give."""
+        if self.summary is None or not np.isfinite(summary := self.summary[:, row]).all():
             return None
         logits, ids = np.split(summary[:, :-2], 2, axis=1)
         # At or below a rank's last candidate, there may be tokens that did not make its list.
@@ -67,20 +61,20 @@ class Logits:
         by_id = ids[certain][order].astype(np.intp), logits[certain][order]
         return Candidates(*by_id, floor, float(mass), float(tempered))
 
-    def logprobs_of(self, row: int, token: int, named: Sequence[int]) -> TokenLogprobs | None:
-        """With these tokens as the alternatives."""
+    def logprobs_of(self, row: int, token: int, ids: Sequence[int]) -> TokenLogprobs | None:
+        """Returns the token's logprob, with `ids` in place of the top tokens."""
         logits = self.whole(row)
-        if not (score := self.logprobs(row, token, 0)):
+        if not (result := self.logprobs(row, token, 0)):
             return None
-        total = float(logits[token]) - score.logprob
-        score.top = [(id, max(float(logits[id]) - total, LOWEST_LOGPROB)) for id in named]
-        return score
+        total = float(logits[token]) - result.logprob
+        result.top = [(id, max(float(logits[id]) - total, LOWEST_LOGPROB)) for id in ids]
+        return result
 
     def logprobs(self, row: int, token: int, alternatives: int) -> TokenLogprobs | None:
-        """None if the logits are not finite."""
-        few = self.candidates(row, 1.0)
-        if few and token in few.ids and len(few.ids) >= alternatives:
-            ids, logits, mass = few.ids, few.logits, few.mass
+        """Returns the token's logprob and the top ones, or None if the logits are not finite."""
+        known = self.candidates(row, 1.0)
+        if known and token in known.ids and len(known.ids) >= alternatives:
+            ids, logits, mass = known.ids, known.logits, known.mass
         else:
             logits = self.whole(row)
             if not math.isfinite(logits.max()):
@@ -92,13 +86,13 @@ class Logits:
         def logprob(index: int) -> float:
             return max(float(logits[index]) - total, LOWEST_LOGPROB)
 
-        top = [(int(ids[index]), logprob(index)) for index in _best(logits, alternatives)]
+        top = [(int(ids[index]), logprob(index)) for index in _top_indices(logits, alternatives)]
         return TokenLogprobs(token, logprob(int(ids.searchsorted(token))), top)
 
 
-def _best(logits: Floats, count: int) -> list[int]:
-    """Indices by falling logit. Of equal ones the first wins, as it does for a greedy draw."""
+def _top_indices(logits: Floats, count: int) -> list[int]:
+    """Returns indices by falling logit. The first wins a tie, as in greedy sampling."""
     if not (count := min(count, len(logits))):
         return []
-    contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return list(contenders[np.argsort(-logits[contenders], kind="stable")[:count]])
+    top = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return list(top[np.argsort(-logits[top], kind="stable")[:count]])

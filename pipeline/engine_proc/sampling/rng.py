@@ -1,15 +1,15 @@
-"""Randomness as a function of seed and position, so that no neighbour or replay can change it."""
+"""Random numbers from a seed and a position, so that batching and replay cannot change them."""
 
 MASK = 2**64 - 1
 
 
 def scramble(seed: int, position: int) -> int:
-    """64 well-mixed bits. The seed is mixed first, so that nearby seeds share no sequence."""
+    """Returns 64 random bits. The seed is mixed first, so that nearby seeds share no sequence."""
     return _mix(_mix(seed) + position)
 
 
 def uniform(seed: int, position: int) -> float:
-    """In [0, 1)."""
+    """Returns a random number in [0, 1)."""
     return (scramble(seed, position) >> 11) / 2**53
 
 

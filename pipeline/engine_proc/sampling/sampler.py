@@ -13,7 +13,7 @@ from pipeline.engine_proc.scheduling.request import Result
 
 log = logging.getLogger(__name__)
 
-# Most samples need only the likely tokens, so those are sorted first. Relative to the likeliest.
+# Most samples need only tokens this likely, relative to the best, so those are sorted first.
 LIKELY = 1e-4
 # What to add to eight logits, for each byte of a grammar's mask.
 _BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -22,8 +22,7 @@ _BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype
 class HostSampler:
     """Samples rows of logits, and fetches a whole row from the device only where it must."""
 
-    def __init__(self) -> None:
-        self.whole_rows = 0  # how many times the device's top candidates were not enough
+    whole_rows = 0  # how many times the device's top candidates were not enough
 
     def sample(self, inputs: list[SampleInput], rows: Sequence[tuple[Logits, int]]) -> list[Result]:
         """Returns a result for each input. `rows` says where each one's logits are."""
@@ -97,7 +96,7 @@ def next_token(logits: Floats, sample: SampleInput, kernel: Sampler | None = Non
 
 
 def next_token_among(candidates: Candidates, sample: SampleInput) -> int | None:
-    """The token that `next_token` would give, or None if that takes the whole row."""
+    """Returns the token that `next_token` would, or None if that needs the whole row."""
     logits = candidates.logits
     if sample.adjustments or sample.mask:
         return None
@@ -109,7 +108,7 @@ def next_token_among(candidates: Candidates, sample: SampleInput) -> int | None:
 
 
 def _sample(weights: Floats, floor: float, mass: float, sample: SampleInput) -> int | None:
-    """Walks one uniform number over the kept tokens, by falling weight and then by id.
+    """Applies top-k, top-p and min-p, then samples by inverse CDF, by falling weight, then id.
 
     The best weight is 1, and `mass` is the sum over the vocabulary. Only weights above `floor` are
     sorted. Returns an index into `weights`, or None if the answer depends on the others.
@@ -119,18 +118,18 @@ def _sample(weights: Floats, floor: float, mass: float, sample: SampleInput) -> 
     whole = floor == 0 or len(ranked) == sampling.top_k
     if not len(ranked) or (sampling.top_k and not whole):
         return None
-    running = ranked.cumsum(dtype=np.float64)
+    cumulative = ranked.cumsum(dtype=np.float64)
     if whole:
-        mass = running[-1]
+        mass = cumulative[-1]
     # Either filter may end past the sorted tokens, and then it does not shorten them.
-    kept = int(running.searchsorted(sampling.top_p * mass)) + 1
+    kept = int(cumulative.searchsorted(sampling.top_p * mass)) + 1
     if sampling.min_p > floor:
         kept = min(kept, int(np.count_nonzero(ranked >= sampling.min_p)))
     if kept <= len(ranked):
-        mass = running[kept - 1]
+        mass = cumulative[kept - 1]
     elif sampling.top_p < 1 or sampling.min_p:
         return None
-    rank = int(running.searchsorted(sample.uniform * mass, side="right"))
+    rank = int(cumulative.searchsorted(sample.uniform * mass, side="right"))
     if rank == len(ranked):
         return None
     equals = np.flatnonzero(weights == ranked[rank])

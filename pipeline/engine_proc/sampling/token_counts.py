@@ -1,4 +1,4 @@
-"""How often each token occurs in a sequence that grows."""
+"""Token counts for the repetition, presence and frequency penalties."""
 
 from array import array
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 class TokenCounts:
-    """Counts from position `start` on. It holds 8 bytes for each distinct token."""
+    """Counts a growing sequence's tokens from `start` on, in 8 bytes for each distinct token."""
 
     def __init__(self, start: int) -> None:
         self._start = self._end = start
@@ -22,14 +22,10 @@ class TokenCounts:
             self._ids, self._counts = (array("i", x.astype("i").tobytes()) for x in (ids, counts))
         else:
             for token in tokens[self._end :]:
-                self._add(token)
+                index = bisect_left(self._ids, token)
+                if index == len(self._ids) or self._ids[index] != token:
+                    self._ids.insert(index, token)
+                    self._counts.insert(index, 0)
+                self._counts[index] += 1
         self._end = len(tokens)
         return np.array(self._ids, np.intp), np.array(self._counts)
-
-    def _add(self, token: int) -> None:
-        index = bisect_left(self._ids, token)
-        if index < len(self._ids) and self._ids[index] == token:
-            self._counts[index] += 1
-        else:
-            self._ids.insert(index, token)
-            self._counts.insert(index, 1)

@@ -1,4 +1,4 @@
-"""Which tokens a model's generation_config.json biases or bans at one position."""
+"""The token biases and bans that a model's generation_config.json sets."""
 
 from array import array
 from collections import defaultdict
@@ -30,6 +30,7 @@ class SequenceBiases:
         self._lengths = sorted(set(map(len, self._after)))
 
     def after(self, tokens: "array[int]") -> list[Biases]:
+        """Returns the biases that apply to the token after these."""
         endings = (tuple(tokens[-length:]) for length in self._lengths if length <= len(tokens))
         return [self._always, *(self._after[each] for each in endings if each in self._after)]
 
@@ -47,7 +48,7 @@ class RuleTables:
         return _summed(self._biases.after(tokens))
 
     def bans(self, tokens: "array[int]", first: bool) -> Biases:
-        """`first` says that the tokens are just the prompt."""
+        """Returns the bans on the next token. `first` says that it is the first of the output."""
         found = self._bans.after(tokens)
         if first:
             found.append(self._first)
@@ -57,9 +58,7 @@ class RuleTables:
         return _summed(found)
 
 
-@lru_cache(maxsize=1)  # an engine serves one model
-def tables_for(rules: TokenRules) -> RuleTables:
-    return RuleTables(rules)
+tables_for = lru_cache(maxsize=1)(RuleTables)  # an engine serves one model
 
 
 def as_arrays(biases: dict[int, float]) -> Biases:
@@ -75,7 +74,7 @@ def _summed(parts: list[Biases]) -> Biases:
 
 
 def _repeating(tokens: NDArray[np.int32], size: int) -> NDArray[np.intp]:
-    """The tokens that would complete an n-gram of that size for a second time."""
+    """Returns the tokens that would complete an n-gram of that size for a second time."""
     ends = np.arange(size - 1, len(tokens))
     for back in range(1, size):
         ends = ends[tokens[ends - back] == tokens[-back]]

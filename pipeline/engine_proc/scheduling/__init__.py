@@ -1,1 +1,1 @@
-"""Continuous batching with chunked prefill."""
+"""Decides which tokens of which requests each step computes."""

@@ -1,10 +1,11 @@
-"""A request as the engine sees it, and the part of one that goes into a step."""
+"""The engine's view of a request, the chunk of it that a step computes, and the step's result."""
 
 from array import array
 from collections.abc import Sequence
 from typing import Self, TypeAlias
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.engine_proc.sampling.grammar import GrammarMatcher
 from pipeline.engine_proc.sampling.token_counts import TokenCounts
@@ -13,33 +14,33 @@ from pipeline.messages.base import Failure, FinishReason
 from pipeline.messages.outputs import Output, TokenLogprobs
 from pipeline.messages.requests import SamplingParams, ScoreTokens, Submit
 
-# Stands for a token that an unfinished step is still choosing. The back end fills in its value.
+# A placeholder for a token that a step in flight is sampling. The back end fills in its value.
 IN_FLIGHT = -1
 
 Table: TypeAlias = "array[int]"  # a request's blocks, in order
 
 
 class Request:
-    """Tokens known and tokens computed. A step narrows the gap, whatever caused it."""
+    """One sequence's scheduling state: its tokens, how many have KV, and its block tables."""
 
     def __init__(self, id: str, prompt: Sequence[int], sampling: SamplingParams) -> None:
         self.id = id
         self.sampling = sampling
         self.adjusts_logits = sampling.adjusts_logits
-        self.ids_to_score: Sequence[int] = ()  # the alternatives, in place of the likeliest
+        self.ids_to_score: Sequence[int] = ()  # get logprobs, in place of the top tokens
         self.tenant = ""
         self.cache_salt = ""
-        self.probe = False
+        self.probe = False  # a health check
         self.prompt_length = len(prompt)
         # The prompt, then the committed output. Choices share one array until they first run.
         self.tokens: array[int] = prompt if isinstance(prompt, array) else array("i", prompt)
         self.tokens_in_flight = 0
         self.steps_in_flight = 0
         self.scheduled = 0  # positions whose KV is computed, or will be by a step in flight
-        self.computed = 0  # those of them whose steps have ended
+        self.computed = 0  # positions whose KV is computed
         self.matcher: GrammarMatcher | None = None
-        self.seen_counts: TokenCounts | None = None  # for the repetition penalty
-        self.output_counts: TokenCounts | None = None  # for the presence and frequency penalties
+        self.seen_counts = TokenCounts(0)  # for the repetition penalty
+        self.output_counts = TokenCounts(len(prompt))  # for the presence and frequency penalties
         self.proposer = NgramProposer()
         self.block_tables: list[Table] = []  # one per cache group; none while it holds no KV
         self.prefix_blocks = 0  # how many of each table's first blocks came from the cache
@@ -47,28 +48,26 @@ class Request:
         self.blocks_sent = 0  # how much of each table the device has
         self.prompt_hashes: list[bytes] = []  # of the prompt's full blocks; choices share the list
         self.output_hashes: list[bytes] = []  # of the blocks after those
-        self.scheduled_at: float | None = None  # until it is reported
+        self.scheduled_at: float | None = None  # cleared once an Output has carried it
         self.cached_tokens: int | None = None  # the prefix-cache hit at its first admission
-        # The positions whose logits are still needed, to score the prompt token that follows.
+        # The positions whose logits are still needed, for the next prompt token's logprob.
         self.prompt_logprobs_due = range(len(prompt) - 1 if sampling.prompt_logprobs else 0)
         self.unsent_logprobs: list[TokenLogprobs] = []
 
     @classmethod
     def from_submit(cls, submit: Submit) -> list[Self]:
-        """One request for each of the message's choices."""
+        """Returns one request for each of the message's choices."""
         requests, prompt, hashes = [], array("i", submit.prompt.token_ids), list[bytes]()
         for choice in submit.choices:
-            request = cls(
-                choice.id, prompt, structs.replace(submit.task.sampling, seed=choice.seed)
-            )
+            request = cls(choice.id, prompt, replace(submit.task.sampling, seed=choice.seed))
             request.prompt_hashes, request.probe = hashes, submit.probe
             request.tenant, request.cache_salt = submit.tenant, submit.prompt.cache_salt
             if isinstance(submit.task, ScoreTokens):
                 request.ids_to_score = submit.task.token_ids
-            if choice.output:  # the prompt's scores went out with the first token
+            if choice.output:  # resumed: the prompt's logprobs went out with the first token
                 request.tokens = prompt + array("i", choice.output)
                 request.prompt_logprobs_due = range(0)
-                request.proposer.pause(len(request.tokens))
+                request.proposer = NgramProposer(resumed_at=len(request.tokens))
             requests.append(request)
         return requests
 
@@ -82,31 +81,22 @@ class Request:
 
     @property
     def num_unscheduled(self) -> int:
-        """Tokens to compute before the next one can be drawn. The last output needs no step."""
+        """Tokens to compute before the next is sampled. The last output token needs no step."""
         num_tokens = len(self.tokens) + self.tokens_in_flight
-        return (
-            num_tokens - self.scheduled
-            if num_tokens < self.prompt_length + (self.sampling.max_tokens or 1)
-            else 0
-        )
+        has_more = num_tokens < self.prompt_length + (self.sampling.max_tokens or 1)
+        return num_tokens - self.scheduled if has_more else 0
 
     def make_output(self, token: int | None, finish: FinishReason | None = None) -> Output:
+        """Returns the Output for a token or a finish, with any logprobs not yet sent."""
         logprobs = None
         if self.unsent_logprobs and finish in (None, "stop", "length", "timeout"):
             logprobs, self.unsent_logprobs = self.unsent_logprobs, []
         scheduled_at, self.scheduled_at = self.scheduled_at, None
         return Output(self.id, token, finish, self.cached_tokens or 0, logprobs, scheduled_at)
 
-    def finish_reason(self) -> FinishReason | None:
-        if self.tokens[-1] in self.sampling.stop_token_ids:
-            return "stop"
-        if len(self.tokens) - self.prompt_length == self.sampling.max_tokens:
-            return "length"
-        return None
 
-
-# A step makes one of each for every request. Structs are the quickest to make, and the collector
-# need not know of them.
+# A step makes one of each for every request. Structs are the quickest to make, and the garbage
+# collector need not track them.
 class Chunk(Struct, gc=False):
     """Consecutive tokens of one request, computed in one step."""
 
@@ -114,32 +104,27 @@ class Chunk(Struct, gc=False):
     start: int
     end: int
     tokens: list[int]
-    samples: bool  # whether it closes the gap, so that the step draws the request's next token
-    prompt_logprobs: range = range(0)  # the positions that score the prompt
-    drafts: int = 0  # how many of the last tokens are guesses
+    samples: bool  # whether it reaches the request's last token, so the step samples the next
+    prompt_logprobs: range = range(0)  # the positions whose logits give the prompt's logprobs
+    drafts: int = 0  # how many of the last tokens are draft tokens
 
     @property
     def outputs(self) -> list[int]:
         """The positions that need logits."""
         return [*self.prompt_logprobs, *range(self.end - self.samples - self.drafts, self.end)]
 
-    @property
-    def takes_drafts(self) -> bool:
-        matcher = self.request.matcher
-        return self.samples and len(self.tokens) == 1 and not (matcher and matcher.slow)
-
     def cut(self, start: int, end: int) -> "Chunk":
-        """One with drafts can be cut only into single tokens."""
-        scored = range(max(start, self.prompt_logprobs.start), min(end, self.prompt_logprobs.stop))
+        """Returns the part in this range. A chunk with drafts is cut only into single tokens."""
+        due = range(max(start, self.prompt_logprobs.start), min(end, self.prompt_logprobs.stop))
         tokens = self.tokens[start - self.start : end - self.start]
         samples = self.samples and end >= self.end - self.drafts
-        return Chunk(self.request, start, start + len(tokens), tokens, samples, scored)
+        return Chunk(self.request, start, start + len(tokens), tokens, samples, due)
 
 
 class Result(Struct, frozen=True, gc=False):
-    """What a step gave for one chunk."""
+    """A step's result for one chunk."""
 
     token: int | None = None
     logprobs: Sequence[TokenLogprobs] = ()
     failure: Failure | None = None
-    accepted: Sequence["Result"] = ()  # one more for each draft that was right
+    accepted: Sequence["Result"] = ()  # the result after each accepted draft token

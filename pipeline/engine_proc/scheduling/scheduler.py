@@ -1,5 +1,6 @@
-"""Decides which tokens each step computes. It holds no tensors and knows no device."""
+"""Continuous batching with chunked prefill. The scheduler holds no tensors and knows no device."""
 
+import math
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -13,34 +14,31 @@ from pipeline.messages.base import FinishReason
 from pipeline.messages.outputs import Output
 from pipeline.planning.limits import Limits
 
-# How far down the queue to look for requests that can pass the first.
+# How far down the queue to look for requests that can overtake the first.
 QUEUE_LOOKAHEAD = 16
-# The streams wait while the host admits requests, so a step hashes and looks up only about this
+# Decoding waits while the host admits requests, so a step hashes and looks up only about this
 # many blocks. The rest of an attempt to admit one request counts as ADMISSION_WORK blocks.
 HOST_BUDGET, ADMISSION_WORK = 12_288, 96
 
 
 class Scheduler:
+    """Spends each step's token budget on decodes, then on prompts, then on draft tokens."""
+
     def __init__(self, limits: Limits) -> None:
+        self.requests: dict[str, Request] = {}  # all that are unfinished
         self._limits = limits
         self._hasher = BlockHasher(limits.block_size)
         self._kv_cache = KVCacheManager(limits, self._hasher)
         self._waiting = FairQueue()
         self._running: dict[str, Request] = {}  # oldest first
-        self._pending_free: set[Request] = (
-            set()
-        )  # no longer running, but a step still uses its blocks
-        self._probes: dict[str, Request] = {}  # never in the queue, and running only when alone
+        self._pending_free: set[Request] = set()  # stopped, but a step still uses their blocks
+        self._probes: dict[str, Request] = {}  # health checks: never queued, and run only alone
         self._free_rows = list(reversed(range(limits.max_num_seqs)))  # of the device's tables
         self._preemptions = self._computed_tokens = self._drafts = self._accepted = 0
-        # The step that is being put together:
+        # The step being scheduled:
         self._chunks: list[Chunk] = []
         self._budget = self._host_budget = 0
         self._out_of_blocks = False
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._running or self._waiting or self._probes)
 
     def stats(self) -> dict[str, int]:
         pool = self._kv_cache.pool
@@ -56,6 +54,7 @@ class Scheduler:
         }
 
     def add(self, request: Request) -> None:
+        self.requests[request.id] = request
         if request.probe:
             self._probes[request.id] = request
             return
@@ -63,18 +62,13 @@ class Scheduler:
         for probe in self._probes.values():
             self._stop(probe)
 
-    def ids(self) -> list[str]:
-        return list(self._running | self._waiting.by_id | self._probes)
-
     def abort(self, request_id: str, reason: FinishReason) -> Output | None:
-        request = self._find(request_id)
+        """Ends a request and returns its last Output, or None if it has already ended."""
+        request = self.requests.get(request_id)
         return self._finish(request, None, reason) if request else None
 
-    def _find(self, id: str) -> Request | None:
-        return self._running.get(id) or self._waiting.by_id.get(id) or self._probes.get(id)
-
     def schedule(self) -> list[Chunk]:
-        """Streams go first, so that a prompt delays them by one step at most."""
+        """Returns the next step. Decodes go first, so a prompt delays them one step at most."""
         self._chunks, self._out_of_blocks = [], False
         self._budget, self._host_budget = self._limits.max_num_batched_tokens, HOST_BUDGET
         self._preempt_for_fairness()
@@ -100,6 +94,7 @@ class Scheduler:
         return self._chunks
 
     def commit(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
+        """Applies a finished step's results to its requests, and returns their outputs."""
         outputs: list[Output] = []
         for chunk, result in zip(chunks, results, strict=True):
             request = chunk.request
@@ -115,21 +110,16 @@ class Scheduler:
                 self._accepted += len(result.accepted)
             if request in self._pending_free:
                 self._release(request)
-        if self._probes:
-            outputs += self._finish_probes(chunks, results)
+        if probes := self._probes:  # a client's successful step proves health at no further cost
+            pairs = zip(chunks, results, strict=True)
+            if not all(chunk.request.probe or result.failure for chunk, result in pairs):
+                outputs += [self._finish(probe, None, "length") for probe in list(probes.values())]
         return outputs
-
-    def _finish_probes(self, chunks: list[Chunk], results: list[Result]) -> list[Output]:
-        """A step that worked for a client shows all that a probe would, and costs nothing more."""
-        pairs = zip(chunks, results, strict=True)
-        if all(chunk.request.probe or result.failure for chunk, result in pairs):
-            return []
-        return [self._finish(probe, None, "length") for probe in list(self._probes.values())]
 
     def _commit_result(
         self, request: Request, start: int, end: int, result: Result, outputs: list[Output]
     ) -> None:
-        if request.id not in self._running and not self._find(request.id):
+        if request.id not in self.requests:
             return
         if result.failure:
             outputs.append(self._finish(request, None, result.failure))
@@ -142,16 +132,18 @@ class Scheduler:
             outputs.append(self._append(request, result.token))
 
     def _append(self, request: Request, token: int) -> Output:
-        if not request.sampling.max_tokens:  # it wanted only the prompt's scores
+        if not request.sampling.max_tokens:  # it wanted only the prompt's logprobs
             del request.unsent_logprobs[request.prompt_length - 1 :]
             return self._finish(request, None, "length")
         request.tokens.append(token)
-        if reason := request.finish_reason():
-            return self._finish(request, token, reason)
+        if token in request.sampling.stop_token_ids:
+            return self._finish(request, token, "stop")
+        if len(request.tokens) - request.prompt_length == request.sampling.max_tokens:
+            return self._finish(request, token, "length")
         return request.make_output(token)
 
     def _decode(self, request: Request) -> None:
-        """`_advance` for one token, which is most of what the host does in a step."""
+        """The fast path of `_schedule_chunk` for one token, which is most of the host's work."""
         start = request.scheduled
         has_room = start % self._limits.block_size and request.id in self._running
         if self._budget and (has_room or self._make_room(request, start + 1)):
@@ -170,12 +162,9 @@ class Scheduler:
         if end > len(request.tokens):
             tokens.append(IN_FLIGHT)
         chunk = Chunk(request, start, end, tokens, samples=end == request.num_tokens)
-        if prompt_logprobs_due := request.prompt_logprobs_due:
-            count = max(0, end - prompt_logprobs_due.start)
-            chunk.prompt_logprobs, request.prompt_logprobs_due = (
-                prompt_logprobs_due[:count],
-                prompt_logprobs_due[count:],
-            )
+        if due := request.prompt_logprobs_due:
+            count = max(0, end - due.start)
+            chunk.prompt_logprobs, request.prompt_logprobs_due = due[:count], due[count:]
         self._add_chunk(chunk)
 
     def _add_chunk(self, chunk: Chunk) -> None:
@@ -188,13 +177,15 @@ class Scheduler:
         self._chunks.append(chunk)
 
     def _add_drafts(self) -> None:
-        """Last, so that guesses take only the rows and the blocks that nothing else wants."""
+        """Adds draft tokens to decodes. It runs last, so drafts get only spare rows and blocks."""
         rows = self._limits.max_rows_with_drafts(max(chunk.end for chunk in self._chunks))
         rows -= self._limits.max_num_batched_tokens - self._budget
         for chunk in self._chunks:
-            request = chunk.request
+            request, matcher = chunk.request, chunk.request.matcher
             left = request.prompt_length + request.sampling.max_tokens - chunk.end - 1
-            if min(rows, left) < 1 or request.id not in self._running or not chunk.takes_drafts:
+            if min(rows, left) < 1 or request.id not in self._running:
+                continue
+            if not chunk.samples or len(chunk.tokens) > 1 or (matcher and matcher.slow):
                 continue
             drafts = request.proposer.propose(request.tokens, min(rows, left))
             if drafts and self._kv_cache.grow(request, chunk.end + len(drafts)):
@@ -205,7 +196,7 @@ class Scheduler:
                 self._drafts += len(drafts)
 
     def _make_room(self, request: Request, length: int) -> bool:
-        """Preempts requests until this one fits, or is preempted itself."""
+        """Preempts requests until `request` has blocks for `length` tokens, or is preempted."""
         while request.id in self._running:
             if self._kv_cache.grow(request, length):
                 return True
@@ -216,15 +207,15 @@ class Scheduler:
         return False
 
     def _preempt_for_fairness(self) -> None:
-        """A tenant need not wait for one that has two more running, whose streams may be long.
+        """Preempts a busy tenant's newest requests if a waiting tenant has two fewer running.
 
-        Requests are preempted only if that makes room, which is taken at once.
+        Nothing is preempted unless that makes room, which the waiting request takes at once.
         """
         if not self._waiting or not self._running or self._pending_free:
             return
-        running = self._running.values()
         if not (request := next(self._admissible(), None)):
             return
+        running = self._running.values()
         counts = count_by_tenant(running)
         if max(counts.values()) <= (keep := counts[request.tenant] + 1):
             return
@@ -245,52 +236,48 @@ class Scheduler:
         self._preemptions += 1
 
     def _admissible(self, preempted: bool = False) -> Iterator[Request]:
-        """Those waiting, in order, less any whose prefix is being prefilled and will be cached.
+        """Yields waiting requests in order, except those whose prefix is being prefilled.
 
-        A long prompt is hashed over several steps, and is left out until that is done.
+        Waiting gives those a cache hit. A long prompt waits while it is hashed over several steps.
         """
         if not self._waiting:
             return
         in_progress = self._hasher.in_progress(self._running.values())
         for request in self._waiting.in_order(self._running.values(), preempted):
             if pending := self._hasher.pending(request):
-                if self._host_budget <= 0:
-                    return
-                self._hasher.advance(request, min(pending, self._host_budget))
+                self._hasher.hash_more(request, min(pending, self._host_budget))
                 self._host_budget -= pending
                 if self._host_budget < 0:
                     return
-            if not (in_progress and self._hasher.would_repeat(request, in_progress)):
-                yield request
-            else:
+            if in_progress and self._hasher.would_repeat(request, in_progress):
                 self._host_budget -= 1
+            else:
+                yield request
 
     def _schedule_short_prompts(self, oldest: Request, others: list[Request]) -> None:
-        """Half of the budget can go to prompts with under half as much left as the oldest."""
+        """Gives up to half of the budget to prompts with under half as much left as the oldest."""
         reserved = min(oldest.num_unscheduled, self._budget - self._budget // 2)
         self._budget -= reserved
         for request in others:
             self._schedule_chunk(request)
-        self._admit_any(self._admissible(), most_unscheduled=oldest.num_unscheduled // 2)
+        self._admit_any(self._admissible(), max_prefill=oldest.num_unscheduled // 2)
         self._budget += reserved
 
     def _admit_waiting(self) -> None:
-        """New requests wait behind one that does not fit, or it might never. Paused ones do not."""
+        """Admits in order. New requests wait behind one that does not fit, or it may starve."""
         while self._can_admit and (request := next(self._admissible(), None)):
             if not self._admit(request):
                 self._admit_any(self._admissible(preempted=True))
                 return
 
-    def _admit_any(
-        self, candidates: Iterator[Request], most_unscheduled: int | None = None
-    ) -> None:
-        """Admits each of the first few that fits."""
+    def _admit_any(self, candidates: Iterator[Request], max_prefill: float = math.inf) -> None:
+        """Admits each of the first few candidates that fits."""
         if not self._can_admit:
             return
         in_progress: dict[int, set[bytes]] = {}  # by the requests that this call admits
         for request in list(islice(candidates, QUEUE_LOOKAHEAD)):
             repeats = self._hasher.would_repeat(request, in_progress)
-            if not repeats and self._admit(request, most_unscheduled):
+            if not repeats and self._admit(request, max_prefill):
                 in_progress = self._hasher.in_progress(self._running.values())
 
     @property
@@ -298,13 +285,12 @@ class Scheduler:
         has_budgets = self._budget > 0 and self._host_budget > 0
         return has_budgets and bool(self._free_rows) and not self._out_of_blocks
 
-    def _admit(self, request: Request, most_unscheduled: int | None = None) -> bool:
+    def _admit(self, request: Request, max_prefill: float = math.inf) -> bool:
         if not self._can_admit or request in self._pending_free:
             return False
         prefix = self._kv_cache.cached_prefix(request)
         self._host_budget -= ADMISSION_WORK + len(prefix[0])
-        num_unscheduled = request.num_tokens - len(prefix[0]) * self._limits.block_size
-        if most_unscheduled is not None and num_unscheduled > most_unscheduled:
+        if request.num_tokens - len(prefix[0]) * self._limits.block_size > max_prefill:
             return False
         if not self._kv_cache.fits(request, prefix, self._running.values()):
             # Cached blocks in half-empty pages can take more room than the whole cache has.
@@ -318,7 +304,7 @@ class Scheduler:
     def _start(self, request: Request, prefix: list[Table]) -> None:
         self._kv_cache.add(request, prefix)
         if not request.has_run:
-            request.tokens = request.tokens[:]  # its own, to add its output to
+            request.tokens = request.tokens[:]  # choices share the prompt's array until now
             request.cached_tokens, request.scheduled_at = request.computed, time.monotonic()
         request.table_row = self._free_rows.pop()
         self._waiting.remove(request)
@@ -333,10 +319,11 @@ class Scheduler:
         self._stop(request)
         self._waiting.remove(request)
         self._probes.pop(request.id, None)
+        del self.requests[request.id]
         return request.make_output(token, reason)
 
     def _release(self, request: Request) -> None:
-        """Frees its blocks, but only after the last step that uses them has ended."""
+        """Frees a request's blocks, but only after the last step that uses them has ended."""
         if request.steps_in_flight:
             self._pending_free.add(request)
             return

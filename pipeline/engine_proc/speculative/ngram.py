@@ -1,28 +1,25 @@
-"""Guesses that a request will go on as it did the last time that it had these tokens."""
+"""Speculative decoding by n-gram lookup in a request's own prompt and output."""
 
 from array import array
 
-# After a repeat of so many tokens, guess so many.
-DRAFT_LENGTHS = ((12, 11), (6, 5), (3, 2))
-MAX_NGRAM = DRAFT_LENGTHS[0][0]
+DRAFT_LENGTHS = {3: 2, 6: 5, 12: 11}  # by the length of the matching n-gram, shortest first
+MAX_NGRAM = max(DRAFT_LENGTHS)
 
 
 class NgramProposer:
-    """One request's. A wrong guess costs rows in a step, so misses make it wait for more proof."""
+    """Proposes one request's drafts. A rejection wastes rows, so it then needs longer matches."""
 
-    def __init__(self) -> None:
-        self._extra_match = 0  # tokens that a repeat must have, beyond the ladder's
-        self._paused_until = 0
-
-    def pause(self, length: int) -> None:
-        """After a crash, which may have come in a draft, so that a second shows its position."""
-        self._paused_until = length + 2 * MAX_NGRAM
+    def __init__(self, resumed_at: int = 0) -> None:
+        self._extra_match = 0  # added to each n-gram length
+        # Drafts pause after a crash, so that a second crash shows its exact position.
+        self._paused_until = resumed_at + 2 * MAX_NGRAM if resumed_at else 0
 
     def propose(self, tokens: "array[int]", limit: int) -> list[int]:
+        """Returns up to `limit` tokens that followed the latest match of the last n tokens."""
         if len(tokens) < self._paused_until:
             return []
         raw, size, found = tokens.tobytes(), tokens.itemsize, (0, 0)
-        for length, count in reversed(DRAFT_LENGTHS):
+        for length, count in DRAFT_LENGTHS.items():
             tail, end = raw[-(length + self._extra_match) * size :], len(raw) - size
             while (at := raw.rfind(tail, 0, end)) > 0 and at % size:
                 end = at + len(tail) - 1
@@ -30,12 +27,10 @@ class NgramProposer:
                 break
             found = (at + len(tail)) // size, min(count, limit)
         start, count = found
-        # A repeat that overlaps the end is a loop, which goes round again.
+        # A match that overlaps the end is a cycle, so the draft repeats it.
         return [tokens[start + n % (len(tokens) - start)] for n in range(count)]
 
     def record(self, accepted: int) -> None:
-        self._extra_match = (
-            max(0, self._extra_match - accepted)
-            if accepted
-            else min(self._extra_match + 1, MAX_NGRAM)
-        )
+        """Shortens the match needed by the number of accepted drafts, or lengthens it if none."""
+        extra = self._extra_match
+        self._extra_match = max(0, extra - accepted) if accepted else min(extra + 1, MAX_NGRAM)
