@@ -14,7 +14,7 @@ TEXTS = {
     "short": "The capital of France is",
     "code": "def fibonacci(n):\n    if n < 2:\n        return n\n",
     "long": STORY * 12,
-    "same start": STORY * 4 + "One morning,",
+    "same prefix": STORY * 4 + "One morning,",
 }
 STEPS = 24
 SAMPLING = {"code": {"temperature": 0.8, "top_p": 0.95, "seed": 5}}
@@ -27,7 +27,7 @@ def prompts(hf_tokenizer):
 
 @pytest.fixture(scope="module")
 def alone(smollm, prompts):
-    """Each prompt by itself, in one chunk, with no cache hit."""
+    """A driver that has run each prompt by itself, in one chunk, with no cache hit."""
     driver = cpu_driver(smollm)
     for name, prompt in prompts.items():
         driver.run(name, prompt, STEPS, tenant=name, **SAMPLING.get(name, {}))
@@ -43,9 +43,11 @@ def together(driver, prompts):
     return driver
 
 
-def scored(driver, name, prompt):
-    driver.run(f"scored {name}", prompt, 1, tenant="scorer", logprobs=0, prompt_logprobs=True)
-    return driver.scores(f"scored {name}")[:-1]
+def prompt_logprobs(driver, prompts):
+    """Returns the logprob of each token of the prompts, in one list."""
+    for name, prompt in prompts.items():
+        driver.run(f"echo {name}", prompt, 1, tenant="echo", logprobs=0, prompt_logprobs=True)
+    return [each.logprob for name in prompts for each in driver.scores(f"echo {name}")[:-1]]
 
 
 def assert_matches_transformers(driver, name, prompt, hf_model):
@@ -74,21 +76,20 @@ def test_logprobs_and_greedy_tokens_equal_transformers(alone, prompts, hf_model,
         pytest.param({"max_steps_in_flight": 2}, id="overlapped"),
     ],
 )
-def test_logits_are_the_same_bits_under_any_schedule(smollm, prompts, alone, options):
+def test_logits_are_bit_identical_under_any_schedule(smollm, prompts, alone, options):
     driver = together(cpu_driver(smollm, **options), prompts)
     for name in prompts:
         assert torch.equal(driver.logits(name), alone.logits(name)), name
         assert driver.tokens(name) == alone.tokens(name)
-    assert driver.cached("same start") >= 64
+    assert driver.cached("same prefix") >= 64
     assert bool(driver.engine.stats()["preemptions"]) == ("blocks" in options)
     assert bool(driver.engine.stats()["accepted_draft_tokens"]) == ("draft_rows" in options)
 
 
 @pytest.mark.slow
-def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
-    exact = [entry.logprob for name in prompts for entry in scored(alone, name, prompts[name])]
+def test_int8_keeps_the_perplexity_and_is_batch_invariant(smollm, prompts, alone):
     quantized = cpu_driver(smollm, format="int8")
-    ours = [entry.logprob for name in prompts for entry in scored(quantized, name, prompts[name])]
+    exact, ours = prompt_logprobs(alone, prompts), prompt_logprobs(quantized, prompts)
     assert 0 < abs(sum(ours) - sum(exact)) / len(exact) < 0.02
     batched = together(cpu_driver(smollm, format="int8", threads=3, blocks=22), prompts)
     for name, prompt in prompts.items():
@@ -97,7 +98,7 @@ def test_int8_keeps_the_perplexity_and_its_own_bits(smollm, prompts, alone):
 
 
 @pytest.mark.slow
-def test_bfloat16_is_nearer_than_transformers_own_and_keeps_its_bits(smollm, prompts, hf_model):
+def test_bfloat16_is_more_exact_than_in_transformers_and_batch_invariant(smollm, prompts, hf_model):
     types = {"format": "paired bfloat16", "cache_dtype": "bfloat16"}
     driver, batched = cpu_driver(smollm, **types), cpu_driver(smollm, threads=3, blocks=22, **types)
     together(batched, prompts)
@@ -105,10 +106,10 @@ def test_bfloat16_is_nearer_than_transformers_own_and_keeps_its_bits(smollm, pro
         driver.run(name, prompt, STEPS, tenant=name, **SAMPLING.get(name, {}))
         assert torch.equal(batched.logits(name), driver.logits(name)), name
     exact, reference = (
-        oracle_logprobs(model, prompts["same start"], driver.tokens("same start"))
+        oracle_logprobs(model, prompts["same prefix"], driver.tokens("same prefix"))
         for model in (hf_model, AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.bfloat16))
     )
-    ours = driver.logits("same start").log_softmax(-1)
+    ours = driver.logits("same prefix").log_softmax(-1)
     assert 1e-3 < (ours - exact).abs().mean() < (reference - exact).abs().mean()
 
 

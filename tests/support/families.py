@@ -93,7 +93,7 @@ FAMILIES = {
 
 
 def write_family(folder, name, dtype=torch.float32, **changes):
-    """Every weight, norm, scale and buffer is random. Token n is spelled " n"."""
+    """Writes a checkpoint with random weights, norms and buffers, whose token n is " n"."""
     kind, options = FAMILIES[name]
     config = kind(**copy.deepcopy(COMMON | options | changes))
     torch.manual_seed(0)
@@ -122,7 +122,7 @@ def prompt_of(length, start=0):
 
 
 def snap_to_int8(folder):
-    """Each row's weights get one size, so that quantizing any slice of them loses nothing."""
+    """Gives each row's weights one magnitude, so that quantizing any slice loses nothing."""
     tensors = load_file(folder / "model.safetensors")
     for name, weight in tensors.items():
         if weight.dim() > 1:

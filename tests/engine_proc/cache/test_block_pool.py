@@ -1,3 +1,5 @@
+"""BlockPool against a plain model of it, under any sequence of calls."""
+
 from collections import Counter
 
 import numpy as np

@@ -32,7 +32,7 @@ ODD = gemma(num_hidden_layers=11, head_dim=96, global_head_dim=160)
 
 
 def bytes_of(arch, length):
-    """What attention reads for a sequence, in bf16."""
+    """Returns the bytes of KV that attention reads for a sequence, in bf16."""
     held = (
         min(length, x.window or length) * x.kv_values_per_token(1)
         for x in arch.layers
@@ -43,7 +43,7 @@ def bytes_of(arch, length):
 
 @pytest.mark.parametrize("arch", [A4B, E2B, ODD], ids=["26B-A4B", "E2B", "odd sizes"])
 @pytest.mark.parametrize("ranks", [1, 2, 8])
-def test_a_page_is_as_large_for_every_group_and_no_two_layers_have_one_place(arch, ranks):
+def test_a_page_is_as_large_for_every_group_and_no_two_layers_share_a_place(arch, ranks):
     layout = KVLayout(arch, ranks)
     widths = [0] * len(layout.specs)
     for layer, place in zip(arch.layers, layout.places, strict=True):

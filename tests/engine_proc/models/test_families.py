@@ -1,3 +1,5 @@
+"""Every model family against transformers, on tiny random checkpoints."""
+
 import json
 
 import pytest
@@ -19,12 +21,12 @@ from tests.support.families import (
 )
 from tests.support.oracle import load_oracle, oracle_logprobs
 
-PROMPTS = {"long": prompt_of(3 * WINDOW + 3), "short": prompt_of(5, 9), "scored": prompt_of(41, 4)}
+PROMPTS = {"long": prompt_of(3 * WINDOW + 3), "short": prompt_of(5, 9), "echoed": prompt_of(41, 4)}
 
 
 def assert_equals_transformers(driver, oracle, prompts=PROMPTS):
     for name, prompt in prompts.items():
-        driver.submit(name, prompt, 12, logprobs=0, prompt_logprobs=name == "scored")
+        driver.submit(name, prompt, 12, logprobs=0, prompt_logprobs=name == "echoed")
     driver.finish()
     for name, prompt in prompts.items():
         whole = prompt + driver.tokens(name)
@@ -32,7 +34,7 @@ def assert_equals_transformers(driver, oracle, prompts=PROMPTS):
         torch.testing.assert_close(
             driver.logits(name).log_softmax(-1), expected[-12:], atol=1e-3, rtol=0
         )
-        count = len(whole) - 1 if name == "scored" else 12
+        count = len(whole) - 1 if name == "echoed" else 12
         chosen = expected[range(len(expected)), whole[1:]][-count:].tolist()
         assert [entry.logprob for entry in driver.scores(name)] == pytest.approx(chosen, abs=1e-3)
 
@@ -66,7 +68,7 @@ def test_int8_equals_transformers_on_weights_that_it_can_hold(tmp_path, name):
 
 
 @pytest.mark.parametrize(("variant", "limits"), [(BEST, {}), (None, {}), (None, static_limits())])
-def test_drafts_change_no_sampled_token_or_score(gemma, variant, limits):
+def test_drafts_change_no_sampled_token_or_logprob(gemma, variant, limits):
     """The bias leaves few tokens, so they repeat."""
     options = {"temperature": 1, "seed": 3, "logprobs": 2, "frequency_penalty": 0.3}
     options["logit_bias"] = {5: 40, 6: 40}
@@ -86,8 +88,8 @@ def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):
         cpu_driver(family[0], blocks=9, max_num_batched_tokens=19),
     )
     for name, prompt in PROMPTS.items():
-        alone.run(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
-        batched.submit(name, prompt, 50, logprobs=2, prompt_logprobs=name == "scored")
+        alone.run(name, prompt, 50, logprobs=2, prompt_logprobs=name == "echoed")
+        batched.submit(name, prompt, 50, logprobs=2, prompt_logprobs=name == "echoed")
     batched.finish()
     for name in PROMPTS:
         assert torch.equal(batched.logits(name), alone.logits(name))
@@ -98,7 +100,7 @@ def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):
 
 
 @pytest.mark.parametrize("full_head_size", [8, 24])
-def test_layers_of_different_widths_take_each_others_pages(tmp_path, full_head_size):
+def test_layers_of_different_widths_reuse_each_others_pages(tmp_path, full_head_size):
     """Prefixes end inside a page, requests are preempted, and every page is used many times."""
     layers = {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]}
     folder = write_family(tmp_path, "gemma4", global_head_dim=full_head_size, **layers)
@@ -113,10 +115,10 @@ def test_layers_of_different_widths_take_each_others_pages(tmp_path, full_head_s
         assert driver.engine.stats()["preemptions"]
 
 
-def test_scoring_resumes_after_a_preemption_in_the_middle_of_a_prompt(gemma):
+def test_prompt_logprobs_resume_after_a_preemption_in_the_middle_of_a_prompt(gemma):
     driver = cpu_driver(gemma[0], blocks=6, max_num_batched_tokens=2, max_num_seqs=2)
     driver.submit("older", prompt_of(2), 60)
-    assert_equals_transformers(driver, gemma[1], {"scored": prompt_of(79)})
+    assert_equals_transformers(driver, gemma[1], {"echoed": prompt_of(79)})
     assert driver.engine.stats()["preemptions"]
 
 

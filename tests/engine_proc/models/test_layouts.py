@@ -15,17 +15,17 @@ HEAD = "lm_head.weight"
 # Each turns the weights of a tied checkpoint, and the name of its embedding, into other weights.
 LAYOUTS = {
     "both": lambda weights, table: weights | {HEAD: weights[table].clone()},
-    "own head": lambda weights, table: weights | {HEAD: weights[table].flip(0)},
+    "untied head": lambda weights, table: weights | {HEAD: weights[table].flip(0)},
     "only head": lambda weights, table: {HEAD if k == table else k: v for k, v in weights.items()},
     "no prefix": lambda weights, _: {k.removeprefix("model."): v for k, v in weights.items()},
     "two prefixes": lambda weights, table: {
-        f"model.{k}": v for k, v in LAYOUTS["own head"](weights, table).items()
+        f"model.{k}": v for k, v in LAYOUTS["untied head"](weights, table).items()
     },
 }
 
 
 def write_layout(folder, family, layout):
-    """Every weight is a shard of its own."""
+    """Writes a checkpoint in this layout, with one shard for each weight."""
     write_family(folder, family, tie_word_embeddings=True)
     weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
@@ -49,12 +49,12 @@ def assert_equals_transformers(folder):
 @pytest.mark.parametrize("family", ["qwen3 moe", "gemma4, multimodal"])
 def test_every_layout_equals_transformers(tmp_path, caplog, family, layout):
     assert_equals_transformers(write_layout(tmp_path, family, LAYOUTS[layout]))
-    untied = layout in ("own head", "two prefixes")
+    untied = layout in ("untied head", "two prefixes")
     assert read_architecture(tmp_path).tied_head != untied
     assert ("lm_head.weight differs and is used" in caplog.text) == untied
 
 
-def test_a_head_that_differs_only_in_its_last_value_is_its_own(tmp_path):
+def test_a_head_that_differs_only_in_its_last_value_is_untied(tmp_path):
     def layout(weights, table):
         head = weights[table].clone()
         head[-1, -1] += 1

@@ -1,3 +1,5 @@
+"""Loading Llama checkpoints of every kind, and refusing broken ones."""
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file

@@ -6,7 +6,8 @@ import pytest
 from pipeline.engine_proc.backends.fake.backend import FakeBackend
 from pipeline.engine_proc.sampling.grammar import GrammarError, GrammarMatchers
 from pipeline.grammars.compiler import GrammarCompiler
-from pipeline.messages.requests import Abort, SamplingParams
+from pipeline.grammars.protocol import Open
+from pipeline.messages.requests import Abort
 from tests.support.engine.harness import Driver, make_limits
 from tests.support.server import paused
 from tests.support.text.tokenizer import load_model
@@ -21,7 +22,7 @@ def compiler(smollm):
 
 
 def start(compiler, **limits):
-    """An engine, and its broker."""
+    """Returns an engine's driver, and its grammar broker's process."""
     others = psutil.Process().children()
     choices = [compiler.tokenizer().tokenize_str(letter)[0] for letter in "abe"]
     driver = Driver(FakeBackend(make_limits(**limits), choices), compiler.model)
@@ -61,12 +62,10 @@ def test_a_grammar_that_fails_ends_only_its_own_request(compiler):
     assert [output.finish for output in driver.outputs["wrong"]] == ["grammar"]
 
 
-def test_a_closed_guide_asks_for_no_mask(compiler):
-    matchers, sampling = (
-        GrammarMatchers(compiler.model),
-        SamplingParams(max_tokens=9, grammar=LETTERS),
-    )
-    closed, other = (matchers.open(id, "", sampling, [5], 1) for id in ("closed", "other"))
+def test_a_closed_matcher_asks_for_no_mask(compiler):
+    matchers = GrammarMatchers(compiler.model)
+    jobs = (Open(id, "", LETTERS, frozenset(), []) for id in ("closed", "other"))
+    closed, other = (matchers.open(job, prompt_length=1) for job in jobs)
     matchers.close("closed")
     closed.prefetch([5, 6])  # as when a step that was in flight is committed
     while not other.ready:

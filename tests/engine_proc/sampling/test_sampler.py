@@ -1,3 +1,5 @@
+"""Sampling on the host and in the CPU's kernels, against transformers."""
+
 import numpy as np
 import pytest
 import torch
@@ -26,7 +28,7 @@ def floats(*values):
 
 @pytest.fixture(scope="module", params=[None, *supported_variants()], ids=lambda v: v and v.name)
 def sampler(request):
-    """numpy's way, and that of each variant of the kernels."""
+    """None for numpy's sampler, or the kernel of each CPU variant."""
     return request.param and Program(request.param, 1, 1).sample
 
 
@@ -38,17 +40,17 @@ def sampler(request):
     top_p=st.sampled_from([1e-9, 0.3, 0.95, 0.99999, 1, 1]),
     min_p=st.sampled_from([0, 0, 1e-6, 0.05, 1]),
 )
-def test_a_draw_walks_the_distribution_of_transformers(sampler, seed, spread, **options):
+def test_a_sample_inverts_the_distribution_of_transformers(sampler, seed, spread, **options):
     logits = np.random.default_rng(seed).normal(0, spread, 2000).astype(np.float32)
-    scores = torch.tensor(logits[None]).double()
+    warped = torch.tensor(logits[None]).double()
     for warper in (
         hf.TemperatureLogitsWarper(options["temperature"]),
         hf.TopKLogitsWarper(options["top_k"] or 2000),
         hf.TopPLogitsWarper(options["top_p"]),
         hf.MinPLogitsWarper(options["min_p"]),
     ):
-        scores = warper(None, scores)
-    probabilities, order = scores[0].softmax(0).sort(descending=True, stable=True)
+        warped = warper(None, warped)
+    probabilities, order = warped[0].softmax(0).sort(descending=True, stable=True)
     for position in range(1, 12):
         rank = torch.searchsorted(probabilities.cumsum(0), uniform(seed, position), right=True)
         sampled = next_token(
@@ -58,7 +60,7 @@ def test_a_draw_walks_the_distribution_of_transformers(sampler, seed, spread, **
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
-def test_draws_follow_the_probabilities_with_ties_and_a_long_tail(sampler, vary):
+def test_samples_follow_the_probabilities_with_ties_and_a_long_tail(sampler, vary):
     weights = floats(1, 0.5, 0.5, *[5e-5] * 20_000)
     counts = np.zeros(4)
     for n in range(1500):

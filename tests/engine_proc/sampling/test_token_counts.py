@@ -1,3 +1,5 @@
+"""The token counts behind the penalties."""
+
 from array import array
 from collections import Counter
 
@@ -11,7 +13,7 @@ from tests.support.oracle import oracle_logprobs
 token_lists = st.lists(st.integers(0, 9), max_size=4)
 
 
-class Watched(array):
+class CountingArray(array):
     """Counts the tokens that are read from it."""
 
     read = 0
@@ -41,7 +43,7 @@ def test_counts_are_right_whether_or_not_drafts_are_committed(prompt, steps):
 
 
 def test_a_step_reads_only_what_it_added():
-    tokens, counts = Watched("i", range(8000)), TokenCounts(0)
+    tokens, counts = CountingArray("i", range(8000)), TokenCounts(0)
     for token in range(7990, 8010):
         tokens.append(token)
         counts.update(tokens)
@@ -63,7 +65,7 @@ def test_penalties_stay_right_through_drafts_preemption_and_resuming(gemma):
     assert driver.run("resumed", prompt, 60, output=output[:25], **options) == output[25:]
     for position, row in enumerate(oracle_logprobs(oracle, prompt, output)):
         counts = Counter(output[:position])
-        scores = {
+        penalized = {
             token: row[token] - 0.2 * counts[token] - 1.5 * (token in counts) for token in bias
         }
-        assert output[position] == max(scores, key=scores.get)
+        assert output[position] == max(penalized, key=penalized.get)

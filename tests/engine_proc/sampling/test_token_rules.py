@@ -1,4 +1,4 @@
-"""A model's own bans and biases, against transformers' generate."""
+"""The bans and biases in generation_config.json, against transformers' generate."""
 
 import json
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ sequences = st.lists(token_ids, min_size=1, max_size=3)
 
 
 def rules_of(folder, config, vocab_size, end_tokens=()):
-    """As the engine gets them."""
+    """Returns a config's TokenRules as the engine receives them."""
     (folder / "generation_config.json").write_text(json.dumps(config))
     _, rules = read_generation_config(folder, vocab_size, frozenset(end_tokens))
     return msgspec.msgpack.decode(msgspec.msgpack.encode(rules), type=TokenRules | None)

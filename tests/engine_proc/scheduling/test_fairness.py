@@ -1,4 +1,4 @@
-"""Who is preempted for whom: tenants' shares, and health probes."""
+"""Preemption for fairness between tenants, and health probes."""
 
 import random
 
@@ -37,7 +37,7 @@ def test_choices_that_share_a_prompt_are_not_preempted_for_its_blocks(in_flight)
 
 @pytest.mark.parametrize("seed", range(60))
 def test_the_fewest_requests_are_preempted_that_make_room_and_otherwise_none(seed):
-    """No request here opens a block after its prompt, so the room is known from the prompts."""
+    """No request here allocates a block after its prompt, so the room is known from the prompts."""
     rng = random.Random(seed)
     per_page, stems = rng.choice([(1,), (1, 2)]), [rng.randint(0, 6) * 2 for _ in range(3)]
     heavy = [(rng.randrange(3), rng.randint(1, 3) * 2) for _ in range(rng.randint(1, 6))]

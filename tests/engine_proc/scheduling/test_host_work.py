@@ -1,4 +1,4 @@
-"""The host's work in a step follows what the step adds. It is counted, not timed."""
+"""The host's work in a step is proportional to what the step adds. It is counted, not timed."""
 
 from hashlib import blake2b
 
@@ -59,12 +59,12 @@ def test_each_choice_gets_what_it_would_alone(windows, per_page):
 
 def test_256_choices_hash_a_long_prompt_once_and_start_a_few_in_each_step(hashes):
     engine, ids = driver(), [str(n) for n in range(256)]
-    engine.submit("stream", [1], 1000, "other")
+    engine.submit("decode", [1], 1000, "other")
     engine.submit_choices(ids, [2] * 32_000, 1)
     started = 0
     for steps in range(1, 100):
         engine.step()
-        assert len(engine.tokens("stream")) == steps
+        assert len(engine.tokens("decode")) == steps
         assert len(engine.outputs) - started <= HOST_BUDGET // 2000 + 2
         started = len(engine.outputs)
     assert all(map(engine.tokens, ids))
@@ -116,7 +116,7 @@ def test_a_decoding_step_sends_the_ranks_nothing_of_a_long_context(windows, per_
 
 @LAYOUTS
 @pytest.mark.parametrize("mode", [{"max_steps_in_flight": 2}, {"draft_rows": 12}], ids=str)
-def test_the_ranks_tables_stay_right_as_rows_change_hands(windows, per_page, mode):
+def test_the_ranks_tables_stay_right_as_rows_are_reused(windows, per_page, mode):
     limits = {"block_size": 4, "max_num_seqs": 3, "max_num_batched_tokens": 20}
     engine = driver(TableCheckingBackend, 30, windows=windows, per_page=per_page, **limits, **mode)
     for n in range(12):

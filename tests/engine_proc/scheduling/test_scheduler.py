@@ -56,7 +56,7 @@ LAYOUTS = [
 
 
 def run_random_traffic(seed, choices=40, drafts=False):
-    """With few choices, tokens repeat, and so drafts are made and some are right."""
+    """Checks each request against a run alone. Few `choices` make tokens repeat, for drafts."""
     rng = random.Random(seed)
     windows, per_page = rng.choice(LAYOUTS)
     budget = rng.choice([1, 3, 8, 50])
@@ -100,19 +100,27 @@ def run_random_traffic(seed, choices=40, drafts=False):
     return stats["preemptions"], sum(map(busy.cached, requests)), stats
 
 
-def test_any_traffic_gives_each_request_what_it_would_get_alone():
-    preemptions, hits, _ = zip(*map(run_random_traffic, range(400)), strict=True)
-    assert sum(map(bool, preemptions)) > 40
-    assert sum(map(bool, hits)) > 200
+def quick_and_slow(quick, total):
+    """Parametrizes a test with the first seeds, and with all of them as a slow test."""
+    everything = pytest.param(total, marks=pytest.mark.slow)
+    return pytest.mark.parametrize("seeds", [quick, everything])
 
 
-def test_drafts_change_no_token_in_any_traffic():
-    all_stats = [run_random_traffic(seed, choices=2, drafts=True)[2] for seed in range(150)]
-    made, right = (
-        sum(x[name] for x in all_stats) for name in ("draft_tokens", "accepted_draft_tokens")
-    )
-    assert 500 < right < made - 500
-    assert sum(bool(x["preemptions"] and x["draft_tokens"]) for x in all_stats) > 5
+@quick_and_slow(50, 400)
+def test_any_traffic_gives_each_request_what_it_would_get_alone(seeds):
+    preemptions, hits, _ = zip(*map(run_random_traffic, range(seeds)), strict=True)
+    assert sum(map(bool, preemptions)) > seeds / 10
+    assert sum(map(bool, hits)) > seeds / 2
+
+
+@quick_and_slow(50, 150)
+def test_drafts_change_no_token_in_any_traffic(seeds):
+    stats = [run_random_traffic(seed, choices=2, drafts=True)[2] for seed in range(seeds)]
+    proposed = sum(each["draft_tokens"] for each in stats)
+    accepted = sum(each["accepted_draft_tokens"] for each in stats)
+    margin = 500 * seeds / 150
+    assert margin < accepted < proposed - margin
+    assert sum(bool(x["preemptions"] and x["draft_tokens"]) for x in stats) > seeds / 30
 
 
 def test_drafts_keep_no_prompt_waiting_and_take_no_second_pass():
@@ -163,9 +171,9 @@ def test_blocks_leave_a_window_and_stay_cached():
     assert engine.cached("b") == 28
 
 
-def test_a_long_prompt_is_chunked_and_holds_up_neither_streams_nor_short_prompts():
+def test_a_long_prompt_is_chunked_and_holds_up_neither_decodes_nor_short_prompts():
     engine = driver(max_num_batched_tokens=21)
-    engine.submit("stream", [1], 50)
+    engine.submit("decode", [1], 50)
     engine.submit("long", [2] * 200, 1)
     engine.submit("longer", [3] * 300, 1)
     engine.step()
@@ -173,22 +181,22 @@ def test_a_long_prompt_is_chunked_and_holds_up_neither_streams_nor_short_prompts
     for _ in range(3):
         engine.step()
     assert engine.backend.steps == [
-        {"stream": 1, "long": 20},
-        {"stream": 1, "short": 10, "long": 10},
-        {"stream": 1, "short": 8, "long": 12},
-        {"stream": 1, "long": 20},
+        {"decode": 1, "long": 20},
+        {"decode": 1, "short": 10, "long": 10},
+        {"decode": 1, "short": 8, "long": 12},
+        {"decode": 1, "long": 20},
     ]
 
 
-def test_the_youngest_is_preempted_and_resumes_before_newer_requests():
+def test_the_newest_is_preempted_and_resumes_before_later_requests():
     engine = driver(blocks=6, max_num_seqs=2)
     for token, id in enumerate(["old", "young", "new"]):
         engine.submit(id, [token] * 4, 16)
     engine.finish()
-    turns = [list(step) for step in engine.backend.steps]
-    assert turns[:9] == [["old", "young"]] * 9
-    assert turns[9:16] == [["old"]] * 7
-    assert turns[16][0] == "young"
+    batches = [list(step) for step in engine.backend.steps]
+    assert batches[:9] == [["old", "young"]] * 9
+    assert batches[9:16] == [["old"]] * 7
+    assert batches[16][0] == "young"
 
 
 def test_blocks_of_an_aborted_request_are_freed_only_when_its_last_step_ends():
@@ -208,10 +216,10 @@ def test_a_request_far_longer_than_its_windows_pool_runs():
     assert small.run("a", [5] * 300, 40) == driver(windows=(8,)).run("a", [5] * 300, 40)
 
 
-def test_on_static_shapes_a_scored_prompt_takes_two_passes_a_step():
+def test_on_static_shapes_prompt_logprobs_take_two_passes_a_step():
     engine = driver(**static_limits(batch=(1, 4)))
-    engine.run("scored", [5] * 20, 1, logprobs=0, prompt_logprobs=True)
-    assert engine.backend.steps == [{"scored": 8}, {"scored": 8}, {"scored": 4}]
+    engine.run("a", [5] * 20, 1, logprobs=0, prompt_logprobs=True)
+    assert engine.backend.steps == [{"a": 8}, {"a": 8}, {"a": 4}]
 
 
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 4}, {"blocks": 40}], ids=str)
@@ -230,7 +238,7 @@ def test_a_light_tenant_does_not_wait_for_a_flood(scarce, in_flight):
     assert all(engine.tokens(f"heavy {n}") == driver().run("a", [n] * 30, 60) for n in range(50))
 
 
-def test_two_floods_share_the_batch_evenly_and_take_turns_at_a_single_seat():
+def test_two_floods_share_the_batch_evenly_and_take_turns_in_a_batch_of_one():
     wide, narrow = driver(max_num_seqs=4), driver(max_num_seqs=1)
     for engine in (wide, narrow):
         for tenant in "ab":
@@ -243,7 +251,7 @@ def test_two_floods_share_the_batch_evenly_and_take_turns_at_a_single_seat():
     assert "".join(id[0] for id in narrow.outputs) == "a" + "ab" * 5 + "b"
 
 
-def test_no_stream_is_paused_for_a_prompt_that_would_still_not_fit():
+def test_no_request_is_preempted_for_a_prompt_that_would_still_not_fit():
     engine = driver(blocks=40)
     for n in range(4):
         engine.submit(f"heavy {n}", [n] * 10, 20, tenant="heavy")
@@ -253,7 +261,7 @@ def test_no_stream_is_paused_for_a_prompt_that_would_still_not_fit():
     assert (engine.engine.stats()["preemptions"], len(engine.tokens("light"))) == (0, 1)
 
 
-def test_the_notes_name_what_is_on_the_device():
+def test_the_in_flight_record_names_what_is_on_the_device():
     engine = driver(max_steps_in_flight=2, max_num_batched_tokens=8)
     engine.submit("prompt", [1] * 20, 1)
     engine.step()
@@ -264,7 +272,7 @@ def test_the_notes_name_what_is_on_the_device():
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.parametrize("windows", [(None,), (None, 6)])
-def test_requests_that_arrive_together_prefill_their_shared_start_once(in_flight, windows):
+def test_requests_that_arrive_together_prefill_their_shared_prefix_once(in_flight, windows):
     engine = driver(max_num_batched_tokens=16, max_steps_in_flight=in_flight, windows=windows)
     prompts = {f"same {n}": [*range(40), n] for n in range(5)} | {"other": [9, 9]}
     for id, prompt in prompts.items():

@@ -26,7 +26,7 @@ NO_TEXT = msgspec.Raw(b"")
 
 
 def make_limits(blocks=256, windows=(None,), per_page=None, specs=None, **changes):
-    """The pool has room for `blocks` in each group, and there is a group for each window."""
+    """Returns Limits with room for `blocks` in each cache group, and a group for each window."""
     specs = specs or [SlidingWindow(each) if each else FullAttention() for each in windows]
     pairs = zip(specs, per_page or [1] * len(specs), strict=True)
     groups = tuple(CacheGroup(spec, -(-blocks // count), count) for spec, count in pairs)
@@ -43,23 +43,25 @@ def make_limits(blocks=256, windows=(None,), per_page=None, specs=None, **change
 
 
 def limits_for(arch, blocks=256, ranks=1, **changes):
+    """Returns Limits with the architecture's cache groups."""
     layout = KVLayout(arch, ranks)
     return make_limits(blocks, per_page=layout.blocks_per_page, specs=layout.specs, **changes)
 
 
 def static_limits(prefill=(8, 32), batch=(1, 4), contexts=(32, 256), **changes):
+    """Returns the changes to Limits that give static shapes."""
     shapes = [*((1, rows) for rows in prefill), *((count, 1) for count in batch)]
     buckets = sorted(Bucket(*shape, context) for shape in shapes for context in contexts)
     return {"buckets": tuple(buckets), "max_model_len": max(contexts)} | changes
 
 
 def next_input(request):
-    """The SampleInput for the request's next token."""
+    """Returns the SampleInput for the request's next token."""
     return SamplingDriver().sample_input(request, len(request.tokens))
 
 
 class RecordingBackend(HostBackend):
-    """Keeps every row of logits that a token was drawn from, by request."""
+    """Keeps every row of logits that a token was sampled from, by request."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -72,9 +74,8 @@ class RecordingBackend(HostBackend):
         }
         results = super().sample_tokens(chunks)
         for chunk, result in zip(chunks, results, strict=True):
-            self.recorded[chunk.request.id] += rows.get(chunk.request, [])[
-                : 1 + len(result.accepted)
-            ]
+            count = 1 + len(result.accepted)
+            self.recorded[chunk.request.id] += rows.get(chunk.request, [])[:count]
         return results
 
 
@@ -88,6 +89,7 @@ def cpu_driver(
     cache_dtype="float32",
     **limits,
 ):
+    """Returns a Driver for a checkpoint on the CPU. With no `variant` it runs on plain torch."""
     arch = read_architecture(folder, rope_scaling)
     limits = limits_for(arch, **limits)
     plan = CpuPlan(limits, variant, threads, format, cache_dtype)
@@ -96,6 +98,8 @@ def cpu_driver(
 
 
 class Driver:
+    """Submits requests to an engine, steps it, and collects each request's outputs."""
+
     def __init__(self, backend, model=None):
         self.backend = backend
         self.in_flight_record = InFlightRecord()
@@ -109,7 +113,7 @@ class Driver:
         self._submit([Choice(id, sampling.seed, [*output])], prompt, sampling, tenant)
 
     def submit_choices(self, ids, prompt, max_tokens, tenant="", **sampling):
-        """Each choice's seed is its index."""
+        """Submits one prompt with several choices. Each choice's seed is its index."""
         choices = [Choice(id, seed) for seed, id in enumerate(ids)]
         self._submit(choices, prompt, SamplingParams(max_tokens=max_tokens, **sampling), tenant)
 
