@@ -50,12 +50,12 @@ def self_test(settings: Settings) -> int:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         scratch = {"model_dir": folder, "artifact_dir": folder}
-        differences, fault = _test(replace(settings, tensor_parallel_size=ranks, **scratch))
+        differences, failure = _run(replace(settings, tensor_parallel_size=ranks, **scratch))
     print(f"{'took':<21}{time.monotonic() - began:.0f} s")
     for case, each in differences.items():
         print(f"{case:<21}{_summary(each)}")
-    print(f"{'result':<21}{f'FAILED: {fault}' if fault else 'PASSED'}")
-    return int(bool(fault))
+    print(f"{'result':<21}{f'FAILED: {failure}' if fault else 'PASSED'}")
+    return int(bool(failure))
 
 
 def main() -> int:
@@ -66,12 +66,12 @@ def main() -> int:
         settings = replace(settings, log_level="warning")
     logs.configure("self-test", settings.log_level, settings.log_format)
     logs.set_title("self-test")
-    if fault := _test(settings)[1]:
-        Path(settings.model_dir, CAUSE_FILE).write_text(fault)
-    return int(bool(fault))
+    if failure := _run(settings)[1]:
+        Path(settings.model_dir, CAUSE_FILE).write_text(failure)
+    return int(bool(failure))
 
 
-def _test(settings: Settings) -> tuple[Differences, str | None]:
+def _run(settings: Settings) -> tuple[Differences, str | None]:
     """Returns the differences, and the fault if any. `model_dir` must be an empty folder."""
     try:
         write_tiny_model(Path(settings.model_dir), settings.ranks)
@@ -134,8 +134,8 @@ def _compare(tested: Settings, reference: Settings) -> Differences:
                 tokens = prompt + [int(token) for token in reply["tokens"][-OUTPUT_TOKENS:]]
                 [expected] = _logprobs(server, [tokens], max_tokens=0, echo=True)
                 # From the end, since a reply may lack the prompt. A first token has no logprob.
-                ours = expected["token_logprobs"][:0:-1]
-                pairs = zip(reply["token_logprobs"][::-1], ours, strict=False)
+                reference_logprobs = expected["token_logprobs"][:0:-1]
+                pairs = zip(reply["token_logprobs"][::-1], reference_logprobs, strict=False)
                 differences[case] += [abs(first - second) for first, second in pairs]
     return differences
 

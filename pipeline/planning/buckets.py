@@ -25,9 +25,9 @@ def plan_buckets(
 ) -> tuple[Bucket, ...]:
     """`token_bytes` is what a position takes in the widest layer's cache."""
     prefills = sorted(settings.prefill_buckets or {min(size, tokens, length) for size in (64, 256)})
-    batches = sorted(settings.batch_buckets or _by_fours(1, sequences))
+    batches = sorted(settings.batch_buckets or _powers_of_four(1, sequences))
     # The longest request must always have a bucket.
-    lengths = [n for n in settings.context_buckets or _by_fours(256, length) if n < length]
+    lengths = [n for n in settings.context_buckets or _powers_of_four(256, length) if n < length]
     buckets = set()
     for context in (-(-n // block_size) * block_size for n in (*lengths, length)):
         buckets |= {Bucket(1, rows, context) for rows in prefills}
@@ -37,5 +37,5 @@ def plan_buckets(
     return tuple(sorted(buckets))
 
 
-def _by_fours(first: int, last: int) -> list[int]:
+def _powers_of_four(first: int, last: int) -> list[int]:
     return [*(first * 4**power for power in range(16) if first * 4**power < last), last]

@@ -20,7 +20,7 @@ from pipeline.platforms.registry import platform_of
 log = logging.getLogger(__name__)
 
 # A default cache that would hold fewer tokens is no use, so the model does not fit.
-FEWEST_TOKENS = 2048
+MIN_CACHE_TOKENS = 2048
 
 
 class MemoryPlan(Struct, frozen=True):
@@ -33,7 +33,7 @@ class MemoryPlan(Struct, frozen=True):
     limits: Limits
 
 
-class InUse(NamedTuple):
+class MemoryUse(NamedTuple):
     """The bytes of some models' weights and KV caches."""
 
     total: int = 0
@@ -41,17 +41,17 @@ class InUse(NamedTuple):
     untouched: int = 0  # of those on the host, which the system still counts as available
 
 
-NOTHING, EVERYTHING = InUse(), InUse(2**62, 2**62)
+NOTHING, EVERYTHING = MemoryUse(), MemoryUse(2**62, 2**62)
 
 
-def combined(uses: Iterable[InUse]) -> InUse:
-    return InUse(*map(sum, zip(*uses, strict=True)))
+def total_use(uses: Iterable[MemoryUse]) -> MemoryUse:
+    return MemoryUse(*map(sum, zip(*uses, strict=True)))
 
 
-def memory_use(settings: Settings, rank_bytes: int) -> InUse:
+def memory_use(settings: Settings, rank_bytes: int) -> MemoryUse:
     """Returns what all of a model's replicas take, if each rank takes `rank_bytes`."""
     total = rank_bytes * settings.data_parallel_size * settings.ranks
-    return InUse(total, total if platform_of(settings).uses_host_memory else 0)
+    return MemoryUse(total, total if platform_of(settings).uses_host_memory else 0)
 
 
 def plan_memory(
@@ -59,8 +59,8 @@ def plan_memory(
     settings: Settings,
     arch: Architecture,
     devices: Devices,
-    used: InUse = NOTHING,
-    reserved: InUse = NOTHING,
+    used: MemoryUse = NOTHING,
+    reserved: MemoryUse = NOTHING,
 ) -> MemoryPlan:
     """Returns the plan for a model beside those in `used`, or raises if it does not fit.
 
@@ -78,7 +78,9 @@ def plan_alone(settings: Settings, arch: Architecture) -> MemoryPlan:
     return plan_memory(config, settings, arch, platform_of(settings).devices(config))
 
 
-def least_use(config: Config, settings: Settings, arch: Architecture, devices: Devices) -> InUse:
+def min_memory_use(
+    config: Config, settings: Settings, arch: Architecture, devices: Devices
+) -> MemoryUse:
     """Returns the least memory with which the model can be loaded."""
     return memory_use(settings, sum(_budget(config, settings, arch, devices, NOTHING, EVERYTHING)))
 
@@ -88,8 +90,8 @@ def _budget(
     settings: Settings,
     arch: Architecture,
     devices: Devices,
-    used: InUse,
-    reserved: InUse,
+    used: MemoryUse,
+    reserved: MemoryUse,
 ) -> tuple[int, int]:
     """Returns the bytes of one rank's weights and of its KV cache. Raises NoRoomError."""
     platform, sizer = platform_of(settings), CacheSizer(settings, arch)
@@ -112,7 +114,7 @@ def _budget(
         share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
         token_bytes = arch.kv_values_per_token() * sizer.value_bytes
         share = platform.default_cache_bytes(min(share, on_device), token_bytes)
-        fewest = sizer.request_bytes(settings.max_model_len or min(sizer.length, FEWEST_TOKENS))
+        fewest = sizer.request_bytes(settings.max_model_len or min(sizer.length, MIN_CACHE_TOKENS))
         least = int(max(fewest, min(share, sizer.request_bytes(sizer.length))))
         usual = int(max(least, min(share, sizer.useful_bytes)))
         room = min(limit - used.total - reserved.total, available - reserved.on_host) - weights

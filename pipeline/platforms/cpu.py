@@ -13,7 +13,7 @@ from pipeline.platforms.base import MAX_STEP_TOKENS, Devices, Placement, Platfor
 log = logging.getLogger(__name__)
 
 
-class CpuCores(Devices):
+class CpuAllocator(Devices):
     """Gives each replica a slice of the cores. Replicas beyond those planned share a slice."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
@@ -23,7 +23,7 @@ class CpuCores(Devices):
         self._planned = sum(each.data_parallel_size for each in planned)
         self._slices: list[list[Core]] = [[]]  # a single slice pins nothing
         if 1 < self._planned <= self._usable and (nodes := machine.numa_nodes()):
-            slices = divide(nodes, self._planned)
+            slices = divide_cores(nodes, self._planned)
             if min(map(len, slices)) >= max(each.ranks for each in planned):
                 self._slices = slices
 
@@ -55,7 +55,7 @@ class CpuCores(Devices):
 
 
 class Cpu(Platform):
-    name, backend, devices = "cpu", "pipeline.engine_proc.backends.cpu.start", CpuCores
+    name, backend, devices = "cpu", "pipeline.engine_proc.backends.cpu.start", CpuAllocator
     accumulates_in_fp32 = ranks_are_processes = uses_host_memory = True
     # With fewer tokens, a step waits for the weights to be read. The engine times the cores, and
     # may then take fewer than were planned.
@@ -75,7 +75,7 @@ class Cpu(Platform):
         )
 
 
-def divide(nodes: list[list[Core]], count: int) -> list[list[Core]]:
+def divide_cores(nodes: list[list[Core]], count: int) -> list[list[Core]]:
     """Returns slices that are whole NUMA nodes or lie within one: remote memory is slower."""
     if count <= len(nodes):
         return [[core for node in nodes[n::count] for core in node] for n in range(count)]

@@ -52,7 +52,7 @@ def why_unusable() -> str | None:
     )
 
 
-class Gpus(Devices):
+class GpuAllocator(Devices):
     """Gives each rank a GPU to idself."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
@@ -87,7 +87,7 @@ class Gpus(Devices):
 
 
 class Cuda(Platform):
-    name, backend, devices = "cuda", "pipeline.engine_proc.backends.cuda", Gpus
+    name, backend, devices = "cuda", "pipeline.engine_proc.backends.cuda", GpuAllocator
     static_shapes = False
     overlaps_steps = accumulates_in_fp32 = ranks_are_processes = True
     driver_version_file = "/sys/module/nvidia/version"

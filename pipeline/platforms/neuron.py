@@ -118,7 +118,7 @@ def check_host_memory(weight_bytes: int, cache_bytes: int, available: int) -> No
         )
 
 
-class NeuronCores(Devices):
+class NeuronAllocator(Devices):
     """Gives each replica consecutive NeuronCores to itself."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
@@ -162,7 +162,7 @@ class NeuronCores(Devices):
 
 
 class Neuron(Platform):
-    name, backend, devices = "neuron", "pipeline.engine_proc.backends.neuron.start", NeuronCores
+    name, backend, devices = "neuron", "pipeline.engine_proc.backends.neuron.start", NeuronAllocator
     own_settings = ("instance_type", "artifact_dir")
     static_shapes = overlaps_steps = True
     sizes_cache_alone = True  # so that `compile` plans what a server will

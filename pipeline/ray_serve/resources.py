@@ -16,7 +16,7 @@ from pipeline.platforms.registry import CPU, PLATFORMS, is_auto, platform_of
 
 ACCELERATORS = [each for each in PLATFORMS.values() if each.ray_resource and each is not CPU]
 # Ray's proxy has the port, and Ray drains a node.
-RAYS_OWN = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address", "client_timeout")
+SET_BY_RAY = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address", "client_timeout")
 
 
 def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
@@ -29,14 +29,16 @@ def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str])
         else read_document({"version": FORMAT_VERSION, **arguments})
     )
     given = from_environment(environment)
-    if taken := [name for name in RAYS_OWN if name in config_file.top_level or name in given]:
+    if taken := [name for name in SET_BY_RAY if name in config_file.top_level or name in given]:
         raise StartupError(f"{taken[0]} cannot be set under Ray, whose own settings decide it")
     config = config_file.to_config(given)
     if not config.models[0].settings.model_dir:
         raise StartupError("the application needs the argument model_dir, models or config")
     if len(config.models) == 1:  # it can take whatever the replica is given
         return config
-    models = tuple(replace(each, settings=_definite(each.settings)) for each in config.models)
+    models = tuple(
+        replace(each, settings=_with_fixed_devices(each.settings)) for each in config.models
+    )
     return Config(config.server, models)
 
 
@@ -86,7 +88,7 @@ def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
     return Config(replace(config.server, port=0, allowed_hosts=("*",)), tuple(models))
 
 
-def _definite(settings: Settings) -> Settings:
+def _with_fixed_devices(settings: Settings) -> Settings:
     """Models that share a replica must each take just what was asked for them."""
     platform = platform_of(settings)
     ranks = settings.tensor_parallel_size or platform.devices_per_chip

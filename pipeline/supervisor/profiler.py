@@ -21,14 +21,12 @@ GATHER_SECONDS = 10.0  # for a process that is in a long step when the profile e
 class Profiler:
     """Has every process record its spans, and merges them into one trace."""
 
-    def __init__(
-        self, send: Callable[[str, Message], None], process_manager: ProcessManager
-    ) -> None:
+    def __init__(self, send: Callable[[str, Message], None], processes: ProcessManager) -> None:
         self._send = send
-        self._process_manager = process_manager
+        self._processes = processes
         self._profile = ""  # the running profile's id
         self._deadline = math.inf
-        self._processes: dict[str, ProfiledProcess] = {}
+        self._profiled: dict[str, ProfiledProcess] = {}
         self._size = 0
 
     def start(self, request: StartProfile) -> Generator[None, None, SupervisorReply]:
@@ -48,7 +46,7 @@ class Profiler:
             self._deadline = 0.0
 
     def handle(self, spans: Spans) -> None:
-        if spans.profile == self._profile and (process := self._processes.get(spans.process)):
+        if spans.profile == self._profile and (process := self._profiled.get(spans.process)):
             process.batches.append(spans.batch)
             process.complete = spans.last
             self._size += len(spans.batch)
@@ -61,7 +59,7 @@ class Profiler:
             if self._size > MAX_SPAN_BYTES:
                 notes.append(f"The profile reached its size limit after {end - start:.1f} s.")
             yield from self._gather(SetProfiling(request.id, False))
-            processes, self._processes = list(self._processes.values()), {}
+            processes, self._profiled = list(self._profiled.values()), {}
             for process in (each for each in processes if not each.complete):
                 state = "does not answer" if process.frozen else "ended"
                 notes.append(f"{process.name} {state}, so its last spans are missing.")
@@ -73,21 +71,21 @@ class Profiler:
             return SupervisorReply(request.id, trace=trace.result())
         finally:
             recorder.stop(SUPERVISOR)
-            self._profile, self._processes = "", {}
+            self._profile, self._profiled = "", {}
 
     def _record(self, message: SetProfiling) -> Iterator[None]:
-        self._processes[SUPERVISOR] = ProfiledProcess(SUPERVISOR, SUPERVISOR, os.getpid())
+        self._profiled[SUPERVISOR] = ProfiledProcess(SUPERVISOR, SUPERVISOR, os.getpid())
         recorder.start(message.profile)
         while True:
-            for child in self._process_manager.children:  # some start during the profile
-                if child.ready and child.name not in self._processes:
+            for child in self._processes.children:  # some start during the profile
+                if child.ready and child.name not in self._profiled:
                     identity = child.name, child.role, child.pid, child.worker_id.model
-                    self._processes[child.name] = ProfiledProcess(*identity)
+                    self._profiled[child.name] = ProfiledProcess(*identity)
                     self._send(child.name, message)
             yield
             for spans in recorder.take(SUPERVISOR):
                 self.handle(spans)
-            frontends = [group.name for group in self._process_manager.frontends]
+            frontends = [group.name for group in self._processes.frontends]
             abandoned = frontend_of(message.profile) not in frontends
             if time.monotonic() >= self._deadline or self._size > MAX_SPAN_BYTES or abandoned:
                 self.stop()
@@ -96,12 +94,12 @@ class Profiler:
     def _gather(self, message: SetProfiling) -> Iterator[None]:
         for spans in recorder.stop(SUPERVISOR):
             self.handle(spans)
-        waiting, deadline = self._processes.keys() - {SUPERVISOR}, time.monotonic() + GATHER_SECONDS
+        waiting, deadline = self._profiled.keys() - {SUPERVISOR}, time.monotonic() + GATHER_SECONDS
         for name in waiting:
             self._send(name, message)
         while waiting and time.monotonic() < deadline:
             yield
-            alive = {child.name for child in self._process_manager.children}
-            waiting = {name for name in waiting & alive if not self._processes[name].complete}
+            alive = {child.name for child in self._processes.children}
+            waiting = {name for name in waiting & alive if not self._profiled[name].complete}
         for name in waiting:
-            self._processes[name].frozen = True
+            self._profiled[name].frozen = True

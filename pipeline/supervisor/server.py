@@ -72,27 +72,25 @@ class Server:
         if not settings.api_key and not is_loopback(self._listener):
             log.warning("no --api-key is set, so anyone who can reach --host can use this server")
         self.serving = False
-        self._stop_asked = self._stopping = self._calm = False
-        self._deadline = math.inf  # of the drain
+        self._stop_requested = self._stopping = self._idle = False
+        self._drain_deadline = math.inf  # of the drain
         self._commands: dict[str, Generator[None, None, SupervisorReply | None]] = {}
         self._last_poll = time.monotonic()
 
     @property
     def models(self) -> list[ModelInfo]:
         """Those that are loaded."""
-        return self._model_manager.served
+        return self.models.served
 
     def __enter__(self) -> Self:
         self._folder = SocketFolder()
         self._counters_file = machine.shared_memory(shared_counters.SIZE)
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder.path, SUPERVISOR, ToSupervisor)
-        self._process_manager = ProcessManager(self._mailbox, self._folder.path)
-        self._model_manager = ModelManager(self.config, self._process_manager, self._allocator)
-        self._publisher = StatusPublisher(
-            self._mailbox.send, self._process_manager, self._model_manager
-        )
-        self._profiler = Profiler(self._mailbox.send, self._process_manager)
-        self._oom_guard = OomGuard(self._process_manager)
+        self._processes = ProcessManager(self._mailbox, self._folder.path)
+        self.models = ModelManager(self.config, self._processes, self._allocator)
+        self._publisher = StatusPublisher(self._mailbox.send, self._processes, self.models)
+        self._profiler = Profiler(self._mailbox.send, self._processes)
+        self._oom_guard = OomGuard(self._processes)
         try:
             if self._spot:
                 self._spot.start()
@@ -104,22 +102,22 @@ class Server:
 
     def watch(self) -> None:
         """Keeps the stages running until the server has drained. Raises if it cannot go on."""
-        while self.serving and time.monotonic() < self._deadline:
+        while self.serving and time.monotonic() < self._drain_deadline:
             self._poll()
 
     def stop(self) -> None:
         """Begins to drain, or if called again, ends the drain. Safe in a signal handler."""
-        self._stop_asked = True
+        self._stop_requested = True
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         failed = error is not None and issubclass(error, Exception)
         reason = "A server process failed." if failed else "The server is shutting down."
         try:
             if self.serving:
-                self._process_manager.tell_frontends(Shutdown(reason, failed))
+                self._processes.send_to_frontends(Shutdown(reason, failed))
                 deadline = time.monotonic() + SHUTDOWN_NOTICE_SECONDS
                 for child in (
-                    child for group in self._process_manager.frontends for child in group.children
+                    child for group in self._processes.frontends for child in group.children
                 ):
                     child.wait(deadline - time.monotonic())
             for steps in self._commands.values():
@@ -127,7 +125,7 @@ class Server:
         finally:
             if self._spot:
                 self._spot.stop()
-            self._process_manager.kill()
+            self._processes.kill()
             self._listener.close()
             self._mailbox.close()
             os.close(self._counters_file)
@@ -138,64 +136,60 @@ class Server:
         settings, files = self.config.server, (self._listener.fileno(), self._counters_file)
         for frontend_index in range(settings.frontend_workers):
             frontend_args = FrontendArgs(self.config.models, frontend_index, *files)
-            self._process_manager.add(
+            self._processes.add(
                 [
                     RestartGroup(
-                        [self._process_manager.spec("frontend", None, frontend_index)],
+                        [self._processes.spec("frontend", None, frontend_index)],
                         settings,
                         frontend_args,
                     )
                 ]
             )
-        self._process_manager.poll(0)
-        with closing(self._model_manager.start()) as steps:
+        self._processes.poll(0)
+        with closing(self.models.start()) as steps:
             for _ in steps:
                 self._poll()
-                if self._deadline < math.inf:
+                if self._drain_deadline < math.inf:
                     return
         self.serving = True
-        for group in self._process_manager.frontends:
+        for group in self._processes.frontends:
             group.restartable = True
 
     def _poll(self) -> None:
         while (remaining := self._next_poll - time.monotonic()) > 0.001:
-            parent_pipes = [
-                child.parent_pipe for child in self._process_manager.children if self._calm
-            ]
+            parent_pipes = [child.parent_pipe for child in self._processes.children if self._idle]
             if self._mailbox.wait(remaining, parent_pipes):
-                self._calm = False
+                self._idle = False
             self._receive()
         self._folder.restore()
         self._receive()
         now = time.monotonic()
         # If the whole machine was paused, no child is to blame for its silence.
         with recorder.span("check the processes"):
-            self._process_manager.poll(min(now - self._last_poll, 0.5))
+            self._processes.poll(min(now - self._last_poll, 0.5))
             self._oom_guard.check()
         self._last_poll = now
-        for group in self._process_manager.frontends:
+        for group in self._processes.frontends:
             if group.failure:
                 raise (StageDiedError if self.serving else StartupError)(group.failure)
-        self._model_manager.poll()
-        self._heed_stops(now)
+        self.models.poll()
+        self._update_drain_deadline(now)
         self._run_commands()
-        draining = self._deadline < math.inf
+        draining = self._drain_deadline < math.inf
         self._publisher.publish(draining)
-        self._calm = (
-            self.serving and self._process_manager.ready and not (draining or self._commands)
-        )
+        self._idle = self.serving and self._processes.ready and not (draining or self._commands)
 
     @property
     def _next_poll(self) -> float:
-        calm = self._calm and not self._stop_asked
-        return self._last_poll + (CALM_POLL_SECONDS if calm else POLL_SECONDS)
+        idle = self._idle and not self._stop_requested
+        return self._last_poll + (CALM_POLL_SECONDS if idle else POLL_SECONDS)
 
     def _receive(self) -> None:
         for message in self._mailbox.receive():
-            self._calm &= isinstance(message, Heartbeat | FrontendStatus)
+            self._idle &= isinstance(message, Heartbeat | FrontendStatus)
             match message:
                 case ModelCommand(id):
-                    self._commands[id] = self._model_manager.execute(message)
+                    self._commands[id] = self.models.execute(message)
                 case PutResponse(id) | GetResponse(id):
                     self._mailbox.send(frontend_of(id), self._store.handle(message))
                 case StartProfile(id):
@@ -208,12 +202,12 @@ class Server:
                 case Spans():
                     self._profiler.handle(message)
                 case InstanceFailed(_, number):
-                    for instance in self._model_manager.instances:
+                    for instance in self.models.instances:
                         if instance.number == number:
-                            cause = self._process_manager.latest_cause
+                            cause = self._processes.latest_cause
                             instance.broken = f"not even one token gets through: {cause}"
                 case _:
-                    self._process_manager.handle(message)
+                    self._processes.handle(message)
 
     def _run_commands(self) -> None:
         for id, steps in list(self._commands.items()):
@@ -227,14 +221,14 @@ class Server:
             del self._commands[id]
             self._mailbox.send(frontend_of(id), reply)
 
-    def _heed_stops(self, now: float) -> None:
+    def _update_drain_deadline(self, now: float) -> None:
         if self._spot:
-            self._deadline = min(self._deadline, self._spot.deadline)
-        if self._stop_asked:
+            self._drain_deadline = min(self._drain_deadline, self._spot.deadline)
+        if self._stop_requested:
             grace = 0.0 if self._stopping else self.config.server.grace_seconds
-            self._deadline = min(self._deadline, now + grace)
-            self._stop_asked, self._stopping = False, True
-        if self._deadline < math.inf:
+            self._drain_deadline = min(self._drain_deadline, now + grace)
+            self._stop_requested, self._stopping = False, True
+        if self._drain_deadline < math.inf:
             self._profiler.stop()
-        if all(each.drained for each in self._process_manager.progress()):
-            self._deadline = 0.0
+        if all(each.drained for each in self._processes.frontend_statuses()):
+            self._drain_deadline = 0.0

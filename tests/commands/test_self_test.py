@@ -20,5 +20,5 @@ NEAR = [0.02] * 99 + [0.7]  # one token took another expert
 def test_each_case_is_judged_by_itself(monkeypatch, dtype, differences, failed):
     monkeypatch.setattr(self_test, "write_tiny_model", lambda *_: None)
     monkeypatch.setattr(self_test, "_compare", lambda *_: differences)
-    _, fault = self_test._test(Settings(device="neuron", dtype=dtype))
-    assert f"on {failed}:" in fault if failed else fault is None
+    _, failure = self_test._run(Settings(device="neuron", dtype=dtype))
+    assert f"on {failed}:" in failure if failed else failure is None

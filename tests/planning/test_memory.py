@@ -7,7 +7,7 @@ from pipeline.checkpoint.families import read_architecture
 from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import ModelDoesNotFitError
 from pipeline.machine import GIB
-from pipeline.planning.memory import InUse, least_use, memory_use, plan_memory
+from pipeline.planning.memory import MemoryUse, memory_use, min_memory_use, plan_memory
 from pipeline.platforms.base import Devices
 from pipeline.supervisor.models.placement import DeviceAllocator
 
@@ -24,7 +24,7 @@ def sized(smollm):
         devices = DeviceAllocator(config).devices(settings)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "available_memory", lambda: available * GIB)
-            plan = plan_memory(config, settings, arch, devices, InUse(*(n * GIB for n in used)))
+            plan = plan_memory(config, settings, arch, devices, MemoryUse(*(n * GIB for n in used)))
         return plan, memory_use(settings, plan.weight_bytes + plan.cache_bytes).total / GIB, arch
 
     return run
@@ -67,8 +67,10 @@ def test_only_models_on_the_host_reserve_its_memory(sized, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 20 * GIB)
     config = Config.of_one_model(first := Settings(device="cpu"))
     for device, cache in (("fake", alone.cache_bytes / GIB), ("cpu", 5 - 2 * WEIGHTS)):
-        reserved = least_use(config, Settings(device=device, kv_cache_gb=15), arch, Devices(config))
-        plan = plan_memory(config, first, arch, Devices(config), InUse(), reserved)
+        reserved = min_memory_use(
+            config, Settings(device=device, kv_cache_gb=15), arch, Devices(config)
+        )
+        plan = plan_memory(config, first, arch, Devices(config), MemoryUse(), reserved)
         assert plan.cache_bytes / GIB == pytest.approx(cache, rel=0.01)
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pipeline import machine
 from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import ModelDoesNotFitError
-from pipeline.platforms.cpu import divide
+from pipeline.platforms.cpu import divide_cores
 from pipeline.supervisor.models.placement import DeviceAllocator
 
 
@@ -47,7 +47,7 @@ def variable(placements, name):
 @given(st.lists(st.integers(1, 24), min_size=1, max_size=4), st.data())
 def test_slices_cover_the_cores_once_and_none_has_part_of_two_nodes(sizes, data):
     nodes, count = nodes_of(*sizes), data.draw(st.integers(1, sum(sizes)))
-    slices = [set(each) for each in divide(nodes, count)]
+    slices = [set(each) for each in divide_cores(nodes, count)]
     assert len(slices) == count
     assert all(slices)
     assert sum(map(len, slices)) == len(set().union(*slices)) == sum(sizes)

@@ -40,7 +40,7 @@ def process_manager(monkeypatch):
         return subprocess.Popen(["sleep", "600"], stdin=subprocess.PIPE, process_group=0, **options)
 
     monkeypatch.setattr(child, "spawn", spawn)
-    monkeypatch.setattr(restart_group, "BACK_OFF", (0.0,))
+    monkeypatch.setattr(restart_group, "BACKOFF_SECONDS", (0.0,))
     folder = SocketFolder()
     with closing(Mailbox(folder.path, SUPERVISOR, ToSupervisor)) as mailbox:
         yield (made := ProcessManager(mailbox, folder.path))

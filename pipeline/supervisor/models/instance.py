@@ -7,7 +7,7 @@ import psutil
 from pipeline import machine
 from pipeline.config import Settings
 from pipeline.messages.status import Capacity, InstanceStatus, ReplicaStatus
-from pipeline.planning.memory import InUse, MemoryPlan, memory_use
+from pipeline.planning.memory import MemoryPlan, MemoryUse, memory_use
 from pipeline.planning.model_info import ModelInfo
 from pipeline.platforms.base import Placement
 from pipeline.platforms.registry import platform_of
@@ -26,7 +26,7 @@ class ModelInstance:
         model: ModelInfo,
         plan: MemoryPlan,
         placements: list[Placement],
-        process_manager: ProcessManager,
+        processes: ProcessManager,
     ) -> None:
         self.number = number
         self.model = model
@@ -41,19 +41,19 @@ class ModelInstance:
         # The engine is the first rank. On Neuron it drives the others too.
         ranks = settings.ranks - 1 if platform_of(settings).ranks_are_processes else 0
         for replica, placement in enumerate(placements):
-            specs = [process_manager.spec("engine", name, replica)]
-            specs += [process_manager.spec("rank", name, replica * ranks + n) for n in range(ranks)]
+            specs = [processes.spec("engine", name, replica)]
+            specs += [processes.spec("rank", name, replica * ranks + n) for n in range(ranks)]
             engine = RestartGroup(specs, settings, model, replica, placement, plan)
-            engine.partner = RestartGroup(
-                [process_manager.spec("detokenizer", name, replica)],
+            engine.peer = RestartGroup(
+                [processes.spec("detokenizer", name, replica)],
                 settings,
                 model,
                 replica,
-                partner=engine,
+                peer=engine,
             )
-            self._replicas.append((engine, engine.partner))
+            self._replicas.append((engine, engine.peer))
         self._tokenizers = [
-            RestartGroup([process_manager.spec("tokenizer", name, index)], settings, model)
+            RestartGroup([processes.spec("tokenizer", name, index)], settings, model)
             for index in range(_tokenizer_count(settings, plan.limits.max_model_len))
         ]
         self.groups = [*(group for pair in self._replicas for group in pair), *self._tokenizers]
@@ -67,7 +67,7 @@ class ModelInstance:
         """Why it cannot serve, if that is for good. Once it has started, one of each will do."""
         if not self.capacity:
             failures = (group.failure for group in self.groups if group.failure)
-            return next(failures, "") or self._disagreement()
+            return next(failures, "") or self._arithmetic_mismatch()
         replicas = [engine.failure or other.failure for engine, other in self._replicas]
         tokenizers = [group.failure for group in self._tokenizers]
         return self.broken or next((each[0] for each in (replicas, tokenizers) if all(each)), "")
@@ -91,7 +91,7 @@ class ModelInstance:
             self.capacity, [x.name for x in self._tokenizers if x.ready], replicas
         )
 
-    def in_use(self) -> InUse:
+    def memory_use(self) -> MemoryUse:
         if not self._planned.on_host:
             return self._planned
         resident = 0
@@ -99,19 +99,19 @@ class ModelInstance:
             with suppress(psutil.Error):
                 memory = psutil.Process(child.pid).memory_info()
                 resident += memory.rss - getattr(memory, "shared", 0)
-        return InUse(self.memory, self.memory, max(0, self.memory - resident))
+        return MemoryUse(self.memory, self.memory, max(0, self.memory - resident))
 
     def _capacities(self) -> list[Capacity]:
         """Those of the engines that have started."""
         children = (child for engine, _ in self._replicas for child in engine.children)
         return [child.capacity for child in children if child.capacity]
 
-    def _disagreement(self) -> str:
+    def _arithmetic_mismatch(self) -> str:
         """Streams move between replicas, and all replicas share one fingerprint."""
         kinds = sorted({f"[{each.arithmetic}]" for each in self._capacities()})
         return f"its replicas differ in arithmetic: {' and '.join(kinds)}" if len(kinds) > 1 else ""
 
 
 def _tokenizer_count(settings: Settings, context: int) -> int:
-    least = 2 if context > LONG_CONTEXT else 1
-    return settings.tokenizer_workers or max(least, min(4, 1 + machine.usable_cores() // 8))
+    minimum = 2 if context > LONG_CONTEXT else 1
+    return settings.tokenizer_workers or max(minimum, min(4, 1 + machine.usable_cores() // 8))

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def naming(model: str, config: Config) -> Iterator[None]:
+def model_errors(model: str, config: Config) -> Iterator[None]:
     """An error must say which of several models it is about, and must not end the others."""
     try:
         try:
@@ -41,7 +41,7 @@ def resolve_models(config: Config) -> Config:
     for each in config.models:
         names = each.settings.served_model_name or (default_name(each.settings.model_dir),)
         settings = replace(each.settings, served_model_name=names, api_key=server.api_key)
-        with naming(names[0], config):
+        with model_errors(names[0], config):
             models.append(replace(each, settings=resolve_device(settings, auto)))
             if not (each.load_at_start or server.admin_key):
                 raise StartupError("load_at_start = false needs --admin-key, to load it later")

@@ -20,25 +20,25 @@ class StatusPublisher:
     def __init__(
         self,
         send: Callable[[str, Message], None],
-        process_manager: ProcessManager,
-        model_manager: ModelManager,
+        processes: ProcessManager,
+        models: ModelManager,
     ) -> None:
         self._send = send
-        self._process_manager = process_manager
-        self._model_manager = model_manager
+        self._processes = processes
+        self._models = models
         self._latest = Status()
         self._started_at = time.monotonic()
         self._due = 0.0
 
     def publish(self, draining: bool) -> None:
-        model_manager, latest = self._model_manager, self._latest
-        opened = [instance for instance in model_manager.instances if instance.capacity]
+        models, latest = self._models, self._latest
+        opened = [instance for instance in models.instances if instance.capacity]
         status = Status(
-            revision=model_manager.revision,
-            started=model_manager.started,
+            revision=models.revision,
+            started=models.started,
             draining=draining,
-            frontends=[group.name for group in self._process_manager.frontends],
-            models=model_manager.statuses(),
+            frontends=[group.name for group in self._processes.frontends],
+            models=models.statuses(),
             instances={instance.number: instance.status() for instance in opened},
         )
         if status == latest and time.monotonic() < self._due:
@@ -46,9 +46,9 @@ class StatusPublisher:
         self._latest, self._due = status, time.monotonic() + REPEAT_SECONDS
         status = msgspec.structs.replace(
             status,
-            processes=self._process_manager.processes(),
-            supervisor=self._process_manager.supervisor(),
-            totals=list(self._process_manager.totals.items()),
+            processes=self._processes.processes(),
+            supervisor=self._processes.supervisor(),
+            totals=list(self._processes.totals.items()),
             started_at=self._started_at,
         )
         for frontend in status.frontends:

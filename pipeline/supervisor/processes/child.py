@@ -50,8 +50,8 @@ class ChildProcess:
         self.failure: str | None = None  # its own report, after which it waits to be ended
         self.load: dict[str, int] = {}
         self.capacity: Capacity | None = None  # an engine's
-        self.partner: str | None = None  # whom an engine or a detokenizer takes for the other
-        self.progress: FrontendStatus | None = None  # a frontend's
+        self.peer: str | None = None  # whom an engine or a detokenizer takes for the other
+        self.frontend_status: FrontendStatus | None = None  # a frontend's
         # In seconds that the supervisor was there to see:
         self.age = self.silence = self._stopped = self._unbound = 0.0
         self._settings = args.settings
@@ -98,14 +98,14 @@ class ChildProcess:
         match message:
             case Ready(_, capacity):
                 self.ready, self.capacity = True, capacity
-            case PeerUpdated(_, partner):
-                self.partner = partner
+            case PeerUpdated(_, peer):
+                self.peer = peer
             case Heartbeat(_, load, busy_seconds):
                 self.load = load
                 counters = load if self.role == "engine" else {}
                 self.counters.report(busy_seconds=busy_seconds, **counters)
             case FrontendStatus():
-                self.progress = message
+                self.frontend_status = message
             case ProcessFailed(_, cause):
                 self.failure = cause
 

@@ -39,7 +39,9 @@ class ProcessManager:
     def __init__(self, mailbox: Mailbox[ToSupervisor], folder: str) -> None:
         self.latest_cause = ""  # of a death
         self.totals: Totals = defaultdict(dict)
-        self._own_counters = ProcessCounters(self.totals, WorkerId("supervisor"), os.getpid())
+        self._supervisor_counters = ProcessCounters(
+            self.totals, WorkerId("supervisor"), os.getpid()
+        )
         self._mailbox = mailbox
         self._folder = folder
         self._groups: list[RestartGroup] = []
@@ -75,16 +77,16 @@ class ProcessManager:
             self._kill(group)
             self._groups.remove(group)
         self._mailbox.remove(*names)
-        self.tell_frontends(ProcessesRemoved(names))
+        self.send_to_frontends(ProcessesRemoved(names))
 
-    def tell_frontends(self, message: Message) -> None:
+    def send_to_frontends(self, message: Message) -> None:
         for group in self.frontends:
             self._mailbox.send(group.name, message)
 
-    def progress(self) -> list[FrontendStatus]:
+    def frontend_statuses(self) -> list[FrontendStatus]:
         """Each frontend's latest word. One that has not spoken yet has heard nothing."""
         return [
-            next((child.progress for child in group.children), None)
+            next((child.frontend_status for child in group.children), None)
             or FrontendStatus("", -1, [], False)
             for group in self.frontends
         ]
@@ -96,8 +98,8 @@ class ProcessManager:
                     child.handle(group.check_arithmetic(message))
 
     def poll(self, elapsed: float) -> None:
-        self._own_counters.sample()
-        self._own_counters.report(busy_seconds=time.thread_time())
+        self._supervisor_counters.sample()
+        self._supervisor_counters.report(busy_seconds=time.thread_time())
         self._reap()
         for group in self._groups:
             deaths = [x.check(elapsed, self._mailbox.is_bound(x.name)) for x in group.children]
@@ -106,7 +108,7 @@ class ProcessManager:
                 self._replace(group, death)
             if (
                 not group.children
-                and time.monotonic() >= group.due
+                and time.monotonic() >= group.restart_at
                 and not self.is_exiting([group])
             ):
                 self._start(group)
@@ -133,7 +135,7 @@ class ProcessManager:
         return listed
 
     def supervisor(self) -> ProcessStatus:
-        memory = self._own_counters.memory_bytes
+        memory = self._supervisor_counters.memory_bytes
         return ProcessStatus("supervisor", os.getpid(), None, None, 0, {}, 0, memory)
 
     def kill(self) -> None:
@@ -161,7 +163,7 @@ class ProcessManager:
 
     def _start(self, group: RestartGroup) -> None:
         peers: dict[Role, list[str]] = {role: [] for role in get_args(Role)}
-        for name, role in (group.names | (group.partner.names if group.partner else {})).items():
+        for name, role in (group.names | (group.peer.names if group.peer else {})).items():
             peers[role].append(name)
         # A first start may compile for hours. A later one finds that work done.
         start_timeout = 2 * group.first_start_seconds + group.settings.step_timeout
@@ -178,7 +180,7 @@ class ProcessManager:
                     task = ProcessArgs(
                         *place,
                         group.settings,
-                        group.subject,
+                        group.role_args,
                         in_flight_file,
                         ranks_file,
                         group.memory_plan,
@@ -189,12 +191,12 @@ class ProcessManager:
         except OSError as error:
             self._replace(group, Death(f"cannot start the {group.specs[0].role}: {error}"))
         else:
-            group.children[0].partner = group.partner.name if group.partner else None
+            group.children[0].peer = group.peer.name if group.peer else None
 
     def _replace(self, group: RestartGroup, death: Death) -> None:
         self.latest_cause = group.cause = death.cause
         dead, in_flight = group.names, group.children[0].in_flight if group.children else {}
-        delay = group.count_death()
+        delay = group.record_death()
         self._kill(group)
         for totals in (self.totals[spec.worker_id] for spec in group.specs):
             totals["restarts"] = totals.get("restarts", 0) + 1
@@ -204,8 +206,10 @@ class ProcessManager:
             log.error("%s is still down: %s", group.name, death.cause)
         self._mailbox.remove(*dead)
         for (name, role), successor in zip(dead.items(), group.names, strict=True):
-            news = ProcessReplaced(role, name, successor, in_flight, death.from_outside)
-            self.tell_frontends(news)  # even one that has yet to start: it has statuses waiting
+            notice = ProcessReplaced(role, name, successor, in_flight, death.from_outside)
+            self.send_to_frontends(
+                notice
+            )  # even one that has yet to start: it has statuses waiting
             for survivor in self.children:
                 if survivor.role != "frontend":
-                    self._mailbox.send(survivor.name, news)
+                    self._mailbox.send(survivor.name, notice)

@@ -18,8 +18,8 @@ MARGIN_BYTES = 128 << 20
 
 
 class OomGuard:
-    def __init__(self, process_manager: ProcessManager, root: Path = Path("/")) -> None:
-        self._process_manager = process_manager
+    def __init__(self, processes: ProcessManager, root: Path = Path("/")) -> None:
+        self._processes = processes
         self._cgroups = machine.oom_group_limits(root)
         if self._cgroups:
             log.info(
@@ -29,13 +29,13 @@ class OomGuard:
 
     def check(self) -> None:
         """Restarts the largest stage if memory is about to run out."""
-        if self._process_manager.is_exiting():  # its memory is about to come back
+        if self._processes.is_exiting():  # its memory is about to come back
             return
         for cgroup in self._cgroups:
             limit, used = machine.unreclaimable_memory(cgroup)
             if limit - used < min(limit * MARGIN_SHARE, MARGIN_BYTES):
                 sizes = f"{used / machine.GIB:.2f} of its {limit / machine.GIB:.2f} GiB"
-                self._process_manager.restart_largest(
+                self._processes.restart_largest(
                     f"was ended because the container was using {sizes}"
                 )
                 return

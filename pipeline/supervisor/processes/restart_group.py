@@ -17,12 +17,12 @@ from pipeline.platforms.base import Placement
 from pipeline.supervisor.processes.child import ChildProcess
 
 # Seconds before a restart, by the number of early deaths in a row before this one.
-BACK_OFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
+BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
 # A process that lives this long, or gets to work on a request, has not died early.
-SETTLED_SECONDS = 10.0
+STABLE_SECONDS = 10.0
 MAX_FAILED_STARTS = 6
 # After that, if its model can do without it, it is tried again at this interval.
-LAST_RESORT_SECONDS = 30.0
+SLOW_RETRY_SECONDS = 30.0
 
 
 class WorkerSpec(NamedTuple):
@@ -35,20 +35,18 @@ class WorkerSpec(NamedTuple):
 class RestartGroup:
     specs: list[WorkerSpec]
     settings: Settings
-    subject: ModelInfo | FrontendArgs
+    role_args: ModelInfo | FrontendArgs
     replica: int | None = None
     placement: Placement = field(default_factory=Placement)
     memory_plan: MemoryPlan | None = None  # an engine's
-    partner: "RestartGroup | None" = field(
-        default=None, repr=False
-    )  # the other half of its replica
+    peer: "RestartGroup | None" = field(default=None, repr=False)  # the other half of its replica
     restartable: bool = False  # a failure during the first start is not retried
     arithmetic: str | None = None  # what an engine must report when it restarts
     children: list[ChildProcess] = field(default_factory=list)  # none while a restart waits
     restarts: int = 0
     failed_starts: int = 0  # in a row
     cause: str = ""  # of the latest death
-    due: float = 0.0
+    restart_at: float = 0.0
     first_start_seconds: float = math.inf
     _early_deaths: int = 0
 
@@ -69,7 +67,7 @@ class RestartGroup:
     @property
     def paired(self) -> bool:
         """Whether it is ready, and knows its partner by its present name."""
-        return bool(self.ready and self.partner and self.children[0].partner == self.partner.name)
+        return bool(self.ready and self.peer and self.children[0].peer == self.peer.name)
 
     @property
     def failure(self) -> str:
@@ -94,15 +92,15 @@ class RestartGroup:
                 )
         return message
 
-    def count_death(self) -> float:
+    def record_death(self) -> float:
         """Schedules the restart, and returns the seconds until then."""
         self.failed_starts = 0 if self.ready else self.failed_starts + 1
-        if self.ready and (self.children[0].has_worked or self.children[0].age > SETTLED_SECONDS):
+        if self.ready and (self.children[0].has_worked or self.children[0].age > STABLE_SECONDS):
             self._early_deaths = 0
-        delay = BACK_OFF[min(self._early_deaths, len(BACK_OFF) - 1)]
+        delay = BACKOFF_SECONDS[min(self._early_deaths, len(BACKOFF_SECONDS) - 1)]
         self._early_deaths += 1
         self.restarts += 1
         if self.failure:
-            delay = LAST_RESORT_SECONDS if self.restartable else math.inf
-        self.due = time.monotonic() + delay
+            delay = SLOW_RETRY_SECONDS if self.restartable else math.inf
+        self.restart_at = time.monotonic() + delay
         return delay

@@ -9,7 +9,7 @@ import psutil
 from pipeline.messages.status import WorkerId
 
 # Of a stage's gauges, those that go down as well as up.
-LEVELS = {"waiting", "running", "batch_size", "kv_blocks", "kv_blocks_used"}
+GAUGES = {"waiting", "running", "batch_size", "kv_blocks", "kv_blocks_used"}
 SAMPLE_SECONDS = 0.5
 
 Totals = defaultdict[WorkerId, dict[str, float]]
@@ -27,7 +27,7 @@ class ProcessCounters:
 
     def report(self, **counters: float) -> None:
         """Each is counted from the process's start."""
-        for name in counters.keys() - LEVELS:
+        for name in counters.keys() - GAUGES:
             if (growth := counters[name] - self._reported.get(name, 0)) > 0:
                 self._totals[name] = self._totals.get(name, 0) + growth
                 self._reported[name] = counters[name]
