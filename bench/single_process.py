@@ -33,9 +33,9 @@ from pipeline.messages.status import (
     Status,
 )
 from pipeline.planning.memory import plan_memory
+from pipeline.platforms.registry import create_allocators
 from pipeline.storage import in_flight
 from pipeline.supervisor.listener import listen, local_url
-from pipeline.supervisor.models.placement import DeviceAllocator
 from pipeline.supervisor.models.resolve import find_model, resolve_models
 from pipeline.tokenizer_proc.__main__ import main as tokenizer
 
@@ -50,44 +50,40 @@ STAGES: dict[Role, tuple[Callable[[ProcessArgs, Mailbox[Any]], None], Any]] = {
 def main(folder: str) -> None:
     config = resolve_models(parse_command(sys.argv[1:], {}).config)
     settings, model = find_model(config.models[0].settings)
-    allocator = DeviceAllocator(config)
-    plan = plan_memory(config, settings, model.architecture, allocator.devices(settings))
+    allocator = create_allocators(config)[settings.device]
+    plan = plan_memory(config, settings, model.architecture, allocator)
     os.environ.update(allocator.allocate(settings, [], [])[0].environment)
     listener = listen(settings.host, settings.port)
     frontend_args = FrontendArgs(config.models, 0, listener.fileno(), -1)
     peers: dict[Role, list[str]] = {role: [role] for role in STAGES}
+    peers["rank"] = []
     for role, (run, accepts) in STAGES.items():
-        subject, file = (
-            frontend_args if role == "frontend" else model,
-            machine.shared_memory(in_flight.SIZE),
-        )
-        task = ProcessArgs(
-            role, role, peers | {"rank": []}, folder, settings, subject, file, -1, plan
-        )
-        threading.Thread(
-            target=run, args=[task, Mailbox(folder, role, accepts)], daemon=True
-        ).start()
+        role_args = frontend_args if role == "frontend" else model
+        file = machine.shared_memory(in_flight.SIZE)
+        args = ProcessArgs(role, role, peers, folder, settings, role_args, file, -1, plan)
+        inbox: Mailbox[Any] = Mailbox(folder, role, accepts)
+        threading.Thread(target=run, args=[args, inbox], daemon=True).start()
 
     mailbox: Mailbox[ToSupervisor] = Mailbox(folder, SUPERVISOR, ToSupervisor)
-    status, loads, announced = Status(frontends=["frontend"]), {}, False
+    status, stats, announced = Status(frontends=["frontend"]), {}, False
     while True:
         mailbox.wait(0.1)
         for message in mailbox.receive():
             match message:
-                case Heartbeat(name, load):
-                    loads[name] = load
+                case Heartbeat(name, reported):
+                    stats[name] = reported
                 case Ready(_, Capacity() as capacity):
                     replica = ReplicaStatus("engine", "detokenizer", "ready")
                     status.instances = {1: InstanceStatus(capacity, ["tokenizer"], [replica])}
                     status.models = {model.names[0]: ModelStatus("loaded", 1)}
                     status.started, status.revision = True, 1
-                    found = ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model)))
-                    mailbox.send("frontend", found)
+                    loaded = ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model)))
+                    mailbox.send("frontend", loaded)
                 case FrontendStatus(_, 1) if not announced:
                     print(f"Serving at {local_url(listener, 'http')}/v1", flush=True)
                     announced = True
         status.processes = [
-            ProcessStatus(x, os.getpid(), None, 0, 0, loads.get(x, {})) for x in STAGES
+            ProcessStatus(x, os.getpid(), None, 0, 0, stats.get(x, {})) for x in STAGES
         ]
         mailbox.send("frontend", status)
 

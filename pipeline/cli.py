@@ -33,7 +33,7 @@ def _run(arguments: Sequence[str]) -> int:
     _on_stop_signals(lambda number, _: os._exit(128 + number))
     try:
         if arguments and arguments[0] == "profile":
-            logs.set_title("profile")  # which hides the key
+            logs.set_title("profile")  # hides a key on the command line from `ps`
             _on_stop_signals(signal.default_int_handler)
             return profile(arguments[1:])
         command = parse_command(arguments, os.environ)
@@ -48,8 +48,8 @@ def _run(arguments: Sequence[str]) -> int:
             _on_stop_signals(signal.default_int_handler)
             return self_test(config.server)
         # Of several models, those for other devices have nothing to compile or plan.
-        every = [each.settings for each in config.models]
-        models = list(filter(may_use_neuron, every)) or every
+        configured = [each.settings for each in config.models]
+        models = list(filter(may_use_neuron, configured)) or configured
         if command.name == "doctor":
             return doctor(models)
         folders = [locate_model(each.model_dir) for each in models]
@@ -69,7 +69,7 @@ def _serve(config: Config) -> int:
     _on_stop_signals(lambda *_: server.stop())
     with server:
         if server.serving:
-            print(banner(server.url, server.models, server.config), flush=True)
+            print(banner(server.url, server.models.served, server.config), flush=True)
         server.watch()
     return 0
 

@@ -13,6 +13,7 @@ else:
 
 Name = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
+Workers = Annotated[int, Meta(ge=1, le=64)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Timeout = Annotated[float, Meta(ge=1, le=1e7)]  # several heartbeats, at least
 Gibibytes = Annotated[float, Meta(gt=0, le=2**20)]
@@ -32,7 +33,7 @@ def about(description: str) -> Meta:
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
-    """Each model has its own. None means that it is worked out from the machine and the model."""
+    """The settings of one model. None means that the machine and the model decide the value."""
 
     model_dir: Annotated[str, about("a Hugging Face folder, a hub id, or id@revision")] = ""
     served_model_name: Annotated[
@@ -75,28 +76,24 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         about("the ranks that share the model (default: 1, or on Neuron the most known to work)"),
     ] = None
     data_parallel_size: Annotated[
-        int, Meta(ge=1, le=256), about("the replicas: engines that each hold the whole model")
+        int, Meta(ge=1, le=256), about("the number of replicas, each with the whole model")
     ] = 1
-    static_shapes: Annotated[bool, about("pad every pass to a bucket, as Neuron and XLA do")] = (
-        False
-    )
-    prefill_buckets: Annotated[tuple[Count, ...], about("the tokens in a pass over a prompt")] = ()
-    batch_buckets: Annotated[tuple[Count, ...], about("the requests in a decoding pass")] = ()
-    context_buckets: Annotated[tuple[Count, ...], about("the positions that a pass reads")] = ()
+    static_shapes: Annotated[bool, about("pad passes to buckets, as on Neuron and XLA")] = False
+    prefill_buckets: Annotated[tuple[Count, ...], about("bucket sizes for prefill tokens")] = ()
+    batch_buckets: Annotated[tuple[Count, ...], about("bucket sizes for decode batches")] = ()
+    context_buckets: Annotated[tuple[Count, ...], about("bucket sizes for context length")] = ()
     instance_type: Annotated[
         Name | None, about("the EC2 instance to compile or plan for (default: this one)")
     ] = None
     artifact_dir: Annotated[
         Name | None, about("where compiled Neuron models are kept (default: in ~/.cache)")
     ] = None
-    tokenizer_workers: Annotated[
-        Annotated[int, Meta(ge=1, le=64)] | None, about("the number of tokenizer processes")
-    ] = None
+    tokenizer_workers: Annotated[Workers | None, about("the number of tokenizers")] = None
     chat_template: Annotated[
         Name | None, about("a Jinja file, or the template itself, to replace the model's")
     ] = None
     truncate_states: Annotated[
-        bool, about("cut a /v1/systemone state that is too long, in place of refusing it")
+        bool, about("truncate a /v1/systemone state that is too long, instead of refusing it")
     ] = False
     max_queue: Annotated[
         int,
@@ -109,9 +106,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     request_timeout: Annotated[
         Seconds | None, about("seconds after which a generation ends with what it has")
     ] = None
-    step_timeout: Annotated[
-        Timeout, about("seconds in one step after which the engine is restarted")
-    ] = 300.0
+    step_timeout: Annotated[Timeout, about("seconds in one step before the engine restarts")] = (
+        300.0
+    )
     fake_step_ms: Annotated[
         float, Meta(ge=0, le=3_600_000), about("how long a step takes on the fake device")
     ] = 0.0
@@ -127,13 +124,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):
-    """One model's, and those of the whole server."""
+    """One model's settings, together with those of the whole server."""
 
     host: Annotated[Name, about("the IPv4 or IPv6 address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("the port; 0 takes a free one")] = 8080
-    frontend_workers: Annotated[
-        int, Meta(ge=1, le=64), about("the number of HTTP processes, all on one port")
-    ] = 1
+    frontend_workers: Annotated[Workers, about("the number of HTTP processes, all on one port")] = 1
     memory_limit_gb: Annotated[
         Gibibytes | None, about("the most GiB for the weights and KV caches of all loaded models")
     ] = None
@@ -143,25 +138,21 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     client_timeout: Annotated[
         Seconds, about("seconds that a client may take to send a request, or go without reading")
     ] = 60.0
-    freeze_timeout: Annotated[
-        Timeout, about("seconds of silence after which a stage is restarted")
-    ] = 10.0
+    freeze_timeout: Annotated[Timeout, about("seconds of silence before a stage restarts")] = 10.0
     grace_seconds: Annotated[
         float, Meta(ge=0, le=1e7), about("how long open requests get to finish after a stop signal")
     ] = 25.0
     spot_drain: Annotated[bool, about("drain and stop on an EC2 spot interruption notice")] = False
     spot_address: Annotated[
-        Name | None, about("where --spot-drain asks (default: EC2's instance metadata service)")
+        Name | None, about("what --spot-drain polls (default: EC2's instance metadata service)")
     ] = None
     api_key: Annotated[
-        tuple[Name, ...], about("keys, one of which a client must send; a value is never split")
+        tuple[Name, ...], about("API keys, one of which a client must send; never split")
     ] = ()
     api_key_file: Annotated[Name | None, about("a file of more keys, one on each line")] = None
-    admin_key: Annotated[Name | None, about("the key that opens /admin")] = None
-    requests_per_minute: Annotated[Rate | None, about("a limit for each key")] = None
-    tokens_per_minute: Annotated[
-        Rate | None, about("a limit for each key, on prompts and output together")
-    ] = None
+    admin_key: Annotated[Name | None, about("the key that /admin requires")] = None
+    requests_per_minute: Annotated[Rate | None, about("requests allowed for each key")] = None
+    tokens_per_minute: Annotated[Rate | None, about("prompt and output tokens for each key")] = None
     share_prefix_cache: Annotated[bool, about("let keys use each other's cached prefixes")] = False
     cors_origins: Annotated[
         tuple[Name, ...], about("the origins of the web pages that may call the server, or *")
@@ -171,15 +162,11 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         about("more host names that a loopback server with no API key answers to, or *"),
     ] = ()
     tls_cert: Annotated[Name | None, about("a PEM certificate chain, to serve HTTPS")] = None
-    tls_key: Annotated[Name | None, about("its private key, unless that is in the same file")] = (
-        None
-    )
+    tls_key: Annotated[Name | None, about("the private key, if it is not in --tls-cert")] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], about("the least severe messages to log")
     ] = "info"
-    log_format: Annotated[Literal["text", "json"], about("how each line of the log is written")] = (
-        "text"
-    )
+    log_format: Annotated[Literal["text", "json"], about("the format of log lines")] = "text"
     open_metrics: Annotated[bool, about("let /metrics be read without a key")] = False
 
 
@@ -195,6 +182,8 @@ class ModelEntry(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
+    """The server's settings, and its models."""
+
     server: Settings
     models: tuple[ModelEntry, ...]
 

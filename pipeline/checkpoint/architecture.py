@@ -10,7 +10,9 @@ Activation = Literal["silu", "gelu"]
 
 
 class Layer(Struct, frozen=True, kw_only=True):
-    window: int | None
+    """One decoder layer's attention and MLP."""
+
+    window: int | None  # of sliding-window attention
     head_size: int
     kv_heads: int
     rope: Rope
@@ -20,11 +22,13 @@ class Layer(Struct, frozen=True, kw_only=True):
     kv_source: int | None = None  # the earlier layer whose keys and values it reads
 
     def kv_values_per_token(self, ranks: int) -> int:
-        """On each rank, which holds at least one head."""
+        """Returns the K and V values that a token adds on one rank, which has at least one head."""
         return 2 * max(1, self.kv_heads // ranks) * self.head_size
 
 
 class Experts(Struct, frozen=True, kw_only=True):
+    """The sizes of a mixture of experts."""
+
     count: int
     active: int
     size: int
@@ -32,6 +36,8 @@ class Experts(Struct, frozen=True, kw_only=True):
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
+    """A decoder-only model's sizes and options, as read from config.json."""
+
     network: Literal["llama", "gemma4"]  # the definition in engine_proc/models that runs it
     prefix: str = "model"  # of the text model's weights
     foreign_prefixes: tuple[str, ...] = ()  # of a multimodal wrapper's other weights
@@ -55,7 +61,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     logit_cap: float | None = None
 
     def splits_into(self, ranks: int) -> bool:
-        """Heads and experts stay whole, and a KV head can be replicated. The rest is padded."""
+        """Returns whether the heads and experts divide evenly. A KV head can be replicated."""
         return (
             self.heads % ranks == 0
             and all(x.kv_heads % ranks == 0 or ranks % x.kv_heads == 0 for x in self.layers)
@@ -63,11 +69,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         )
 
     def kv_values_per_token(self, ranks: int = 1) -> int:
-        """Returns the numbers that one token adds to one rank's KV cache, over all layers."""
+        """Returns the values that one token adds to one rank's KV cache, over all layers."""
         return sum(x.kv_values_per_token(ranks) for x in self.layers if x.kv_source is None)
 
     def parameters(self, ranks: int = 1) -> int:
-        """On each rank, in the matrices, which is nearly all of them."""
+        """Returns one rank's parameters. It counts the matrices, which hold nearly all of them."""
         hidden, extra = self.hidden_size, self.layer_embedding_size
         table_width = hidden * (1 if self.tied_head else 2) + extra * len(self.layers)
         total = -(-self.vocab_size // ranks) * table_width

@@ -1,4 +1,4 @@
-"""`doctor`: what this host has of Neuron, and what a model would take on each core."""
+"""`doctor`: checks this host's Neuron SDK and cores, and estimates a model's memory on each."""
 
 import logging
 import platform
@@ -17,25 +17,16 @@ from pipeline.planning.memory import MemoryPlan, plan_alone
 from pipeline.planning.parallel import parallel_sizes, resolve_for_model
 from pipeline.platforms import neuron
 from pipeline.platforms.neuron import CORE_BYTES, INSTANCES, RESERVED_BYTES, SDK_VERSIONS
-from pipeline.platforms.registry import resolve_for_neuron
+from pipeline.platforms.registry import BUCKET_SETTINGS, resolve_for_neuron
 
 SYSTEM_BYTES = 2 * GIB  # of host memory, for the system and the server itself
-# The flags that a plan depends on, beside those that the advice always names.
-PLANNED = (
-    "dtype",
-    "quantization",
-    "speculative",
-    "rope_scaling",
-    "max_num_batched_tokens",
-    "kv_cache_gb",
-    "prefill_buckets",
-    "batch_buckets",
-    "context_buckets",
-)
+# The settings that a plan depends on, beside those that the suggested command always has.
+MODEL_SETTINGS = ("dtype", "quantization", "speculative", "rope_scaling")
+SIZE_SETTINGS = ("max_num_batched_tokens", "kv_cache_gb", *BUCKET_SETTINGS)
 
 
 def doctor(models: list[Settings]) -> int:
-    """With models, the exit status says whether each fits. Without, whether this host is ready."""
+    """Returns the exit status: 0 if every model fits or, with no model, if this host is ready."""
     ready = report_host()
     if not models[0].model_dir:
         if not ready:
@@ -46,6 +37,7 @@ def doctor(models: list[Settings]) -> int:
 
 
 def report_host() -> bool:
+    """Prints the SDK's versions and the cores. Returns whether this host can serve on Neuron."""
     installed, cores = neuron.installed_versions(), len(neuron.visible_cores())
     wrong = [name for name in installed if not neuron.is_expected(name, installed[name])]
     rows = {"python": platform.python_version(), "system": platform.platform()}
@@ -89,11 +81,11 @@ def _report_fit(settings: Settings) -> bool:
     if chosen not in plans:
         print(f"\nIt does not fit on {chosen} cores.")
         return False
-    _advise(replace(settings, tensor_parallel_size=chosen), plans[chosen])
+    _suggest_command(replace(settings, tensor_parallel_size=chosen), plans[chosen])
     return True
 
 
-def _advise(settings: Settings, plan: MemoryPlan) -> None:
+def _suggest_command(settings: Settings, plan: MemoryPlan) -> None:
     if instance := INSTANCES.get(settings.instance_type or ""):
         available = (instance.host_gib * GIB - SYSTEM_BYTES) // settings.data_parallel_size
         neuron.check_host_memory(plan.weight_bytes * settings.ranks, plan.cache_bytes, available)
@@ -104,7 +96,7 @@ def _advise(settings: Settings, plan: MemoryPlan) -> None:
         "data_parallel_size": settings.data_parallel_size > 1 and settings.data_parallel_size,
         "max_model_len": plan.limits.max_model_len,
         "max_num_seqs": plan.limits.max_num_seqs,
-    } | {name: getattr(settings, name) for name in PLANNED}
+    } | {name: getattr(settings, name) for name in MODEL_SETTINGS + SIZE_SETTINGS}
     words = [PROGRAM]
     for name, value in flags.items():
         if value and value not in ("auto", "none"):
@@ -113,6 +105,5 @@ def _advise(settings: Settings, plan: MemoryPlan) -> None:
     print(f"\nIn {plan.dtype}, with {len(plan.limits.buckets)} buckets to compile:\n")
     print(f"  {shlex.join(words)}")
     if not neuron.is_reported(settings.instance_type, settings.ranks):
-        print(
-            f"\nNo one has reported {settings.ranks} cores to work on inf2: try --self-test first."
-        )
+        untested = f"No one has reported {settings.ranks} cores to work on inf2"
+        print(f"\n{untested}: try --self-test first.")

@@ -3,16 +3,15 @@
 `doctor --self-test` prints its report. An engine runs this module before a device's first use.
 """
 
-import json
 import secrets
 import statistics
 import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import msgspec
 from msgspec.structs import replace
 
@@ -30,7 +29,8 @@ from pipeline.supervisor.server import Server
 # The first is long enough for the GPU's tiling for prompts.
 PROMPTS = [[n * 337 % 32768 for n in range(length)] for length in (270, 40, 3)]
 OUTPUT_TOKENS = 16
-# In order, each with its prompts and whether their tokens are scored too.
+BUCKETS = {"prefill_buckets": (32,), "batch_buckets": (1, 4), "context_buckets": (CONTEXT,)}
+# In order, each with its prompts and whether it asks for their logprobs too.
 CASES = {
     "one request": (PROMPTS[:1], False),
     "a cached batch": (PROMPTS, False),
@@ -54,12 +54,12 @@ def self_test(settings: Settings) -> int:
     print(f"{'took':<21}{time.monotonic() - began:.0f} s")
     for case, each in differences.items():
         print(f"{case:<21}{_summary(each)}")
-    print(f"{'result':<21}{f'FAILED: {failure}' if fault else 'PASSED'}")
+    print(f"{'result':<21}{f'FAILED: {failure}' if failure else 'PASSED'}")
     return int(bool(failure))
 
 
 def main() -> int:
-    """For backends/self_test.py, which sends the settings and reads the cause of a failure."""
+    """Runs the test for an engine, which sends the settings and reads the cause of a failure."""
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
     die_with_parent(leftovers=settings.model_dir)
     if settings.log_level == "info":  # its servers' lines would pass for the real one's
@@ -72,11 +72,11 @@ def main() -> int:
 
 
 def _run(settings: Settings) -> tuple[Differences, str | None]:
-    """Returns the differences, and the fault if any. `model_dir` must be an empty folder."""
+    """Returns the differences, and any failure. `model_dir` must be an empty folder."""
     try:
         write_tiny_model(Path(settings.model_dir), settings.ranks)
         differences = _compare(*_tested_and_reference(settings))
-    except (StartupError, StageDiedError, OSError) as error:
+    except (StartupError, StageDiedError, OSError, httpx2.HTTPError) as error:
         return {}, str(error)
     in_fp32 = settings.dtype in ("auto", "float32") and not settings.weight_format.bits
     for case, each in differences.items():
@@ -109,13 +109,7 @@ def _tested_and_reference(settings: Settings) -> tuple[Settings, Settings]:
     if platform.static_shapes is False:
         tested = replace(tested, max_num_batched_tokens=CONTEXT)
     else:
-        tested = replace(
-            tested,
-            static_shapes=True,
-            prefill_buckets=(32,),
-            batch_buckets=(1, 4),
-            context_buckets=(CONTEXT,),
-        )
+        tested = replace(tested, static_shapes=True, **BUCKETS)
     if "artifact_dir" in platform.own_settings:
         tested = replace(tested, artifact_dir=settings.artifact_dir)
     return tested, replace(common, device=CPU.name)
@@ -142,13 +136,10 @@ def _compare(tested: Settings, reference: Settings) -> Differences:
 
 def _logprobs(server: Server, prompts: list[list[int]], **options: object) -> list[Any]:
     body = {"prompt": prompts, "logprobs": 0, "temperature": 1, "seed": 0} | options
-    [key] = server.config.server.api_key
-    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    headers = {"Authorization": f"Bearer {server.config.server.api_key[0]}"}
     url = f"{server.url}/v1/completions"
-    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(request, timeout=600) as reply:
-        return [choice["logprobs"] for choice in json.load(reply)["choices"]]
+    reply = httpx2.post(url, json=body, headers=headers, timeout=600, trust_env=False)
+    return [choice["logprobs"] for choice in reply.raise_for_status().json()["choices"]]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every child process shares: how it starts, how it ends, and the loop around a stage."""
+"""How a child process starts and exits, and the message loop that runs a stage."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ Outgoing = Iterable[tuple[str, Message]]
 
 
 class FrontendArgs(msgspec.Struct, frozen=True, tag=True):
-    """What a frontend needs, in place of a model."""
+    """The arguments that a frontend gets in place of a ModelInfo."""
 
     models: tuple[ModelEntry, ...]
     frontend_index: int  # among the frontends
@@ -44,11 +44,11 @@ class FrontendArgs(msgspec.Struct, frozen=True, tag=True):
 
 
 class ProcessArgs(msgspec.Struct, frozen=True):
-    """What the supervisor tells a new child."""
+    """The arguments that the supervisor passes to a new child."""
 
     role: Role
     name: str
-    peers: dict[Role, list[str]]  # in its own replica
+    peers: dict[Role, list[str]]  # the processes of its replica
     socket_folder: str
     settings: Settings
     subject: ModelInfo | FrontendArgs
@@ -71,12 +71,12 @@ class ProcessArgs(msgspec.Struct, frozen=True):
 
     @property
     def rendezvous(self) -> str:
-        """Where tensor-parallel ranks find each other."""
+        """The file through which tensor-parallel ranks find each other."""
         return f"/proc/self/fd/{self.ranks_file}"
 
 
 class Stage(Generic[Incoming]):
-    """Turns messages into messages, each with the name of its destination. Knows no sockets."""
+    """A process's logic, with no sockets. It returns messages, each with its destination's name."""
 
     # While it is busy, how long it handles messages before it returns to `work`.
     intake_seconds = math.inf
@@ -93,15 +93,15 @@ class Stage(Generic[Incoming]):
         return ()
 
     def stats(self) -> dict[str, int]:
-        """Gauges for /status."""
+        """Returns the gauges and counters for /status."""
         return {}
 
     def set_profiling(self, message: SetProfiling) -> None:
-        """A profile has begun, or is about to end."""
+        """Is called when a profile has begun, or is about to end."""
 
 
 def serve(stage: Stage[Incoming], mailbox: Mailbox[Incoming], name: str) -> None:
-    """Heartbeats come from the loop itself, so they stop when it does."""
+    """Runs a stage for ever. The loop itself sends the heartbeats, so they stop if it freezes."""
     next_heartbeat, began, waited = 0.0, time.monotonic(), 0.0
 
     def send(outgoing: Outgoing) -> None:
@@ -138,14 +138,12 @@ def send_heartbeat(mailbox: Mailbox[Any], heartbeat: Heartbeat) -> None:
 
 
 def set_profiling(
-    mailbox: Mailbox[Any],
-    message: SetProfiling,
-    name: str,
-    while_recording: Callable[[SetProfiling], None],
+    mailbox: Mailbox[Any], message: SetProfiling, name: str, hook: Callable[[SetProfiling], None]
 ) -> None:
+    """Starts recording spans, or stops and sends the rest to the supervisor."""
     if message.on:
         recorder.start(message.profile)
-    while_recording(message)
+    hook(message)  # while the recorder is on, since it may add spans
     for spans in () if message.on else recorder.stop(name):
         mailbox.send(SUPERVISOR, spans)
 
@@ -164,6 +162,7 @@ class _ChildMailbox(Mailbox[Any]):
 
 
 def run_child(accepts: Any, main: Callable[[ProcessArgs, Mailbox[Any]], None]) -> None:
+    """Reads a child's arguments, runs `main`, and reports any failure to the supervisor."""
     # A service manager signals every process at once. The supervisor decides the order.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -183,11 +182,11 @@ def run_child(accepts: Any, main: Callable[[ProcessArgs, Mailbox[Any]], None]) -
         log.exception("unexpected failure")
         cause = f"the {args.role} failed: {error!r}"
     mailbox.send(SUPERVISOR, ProcessFailed(args.name, cause))
-    parent_pipe.join()  # exiting could overtake the message, so wait to be ended
+    parent_pipe.join()  # exiting could overtake the message, so wait to be killed
 
 
 def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
-    """Starts a module with what `die_with_parent` needs: a pipe, and a process group of its own.
+    """Starts a module with what `die_with_parent` needs: a pipe, and a new process group.
 
     The group also keeps Ctrl-C from reaching it.
     """
@@ -201,7 +200,7 @@ def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subpro
 
 
 def die_with_parent(leftovers: str | None = None) -> threading.Thread:
-    """Standard input is a pipe from the parent, which closes however that process ends."""
+    """Starts a thread that kills this process group when stdin, the parent's pipe, closes."""
 
     def watch() -> None:
         os.read(sys.stdin.fileno(), 1)

@@ -30,7 +30,7 @@ class Mailbox(Generic[Incoming]):
     """A process's ZeroMQ sockets. Processes address each other by name, within one folder."""
 
     def __init__(self, folder: str, name: str, accepts: Any) -> None:
-        self._folder = folder
+        self.folder = folder
         self._context = zmq.Context()
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(accepts)
         self._encoder = msgspec.msgpack.Encoder()
@@ -113,7 +113,7 @@ class Mailbox(Generic[Incoming]):
         Senders keep their messages and retry meanwhile. The old listener is not unbound, since
         that would close its connections. Only the supervisor recreates the folder.
         """
-        if self.is_bound(self._name) or not _is_private(self._folder):
+        if self.is_bound(self._name) or not _is_private(self.folder):
             return
         try:
             self._inbox.bind(f"ipc://{self._path(self._name)}")
@@ -122,7 +122,7 @@ class Mailbox(Generic[Incoming]):
                 raise
 
     def _path(self, name: str) -> str:
-        return f"{self._folder}/{name}"
+        return f"{self.folder}/{name}"
 
 
 def _is_private(folder: str) -> bool:

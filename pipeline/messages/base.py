@@ -8,7 +8,7 @@ Role = Literal["frontend", "tokenizer", "engine", "rank", "detokenizer"]
 Failure = Literal["not_finite", "grammar", "error"]  # of one request
 # "broken_call": the model ended its reply, and a tool call in it is not whole or names no tool.
 FinishReason = Literal["stop", "length", "timeout", "broken_call", "abort", Failure]
-# The requests that a stage is working on, each with how far its output has got.
+# The requests that a stage is working on, each with its output's length so far.
 InFlight = dict[str, int]
 # Whether a reply begins in the model's reasoning, may begin with some, or has none.
 Reasoning = Literal["open", "possible", "none"]
@@ -16,7 +16,7 @@ PartKind = Literal["reasoning", "text", "call", "arguments"]
 
 
 def request_id(frontend: str, instance: int, serial: int) -> str:
-    """Replies are routed by the id: to the frontend that made it, and to its copy of a model."""
+    """Returns an id that routes replies to the frontend, and there to the model instance."""
     return f"{frontend}/{instance}/{serial}"
 
 

@@ -16,7 +16,7 @@ class Ready(Message):
 
 
 class PeerUpdated(Message):
-    """An engine or a detokenizer has heard of the other's replacement."""
+    """An engine or a detokenizer now sends to the other's replacement."""
 
     process: str
     partner: str
@@ -34,6 +34,8 @@ class Heartbeat(Message):
 
 
 class Spans(Message):
+    """A batch of one process's profiling spans."""
+
     process: str
     profile: str
     batch: bytes  # as in telemetry/spans.py
@@ -44,6 +46,8 @@ class Spans(Message):
 
 
 class FrontendStatus(Message):
+    """A frontend's acknowledgement of a Status, and how far it has drained."""
+
     process: str
     revision: int  # of the latest Status that it has acted on
     busy_instances: list[int]
@@ -51,7 +55,7 @@ class FrontendStatus(Message):
 
 
 class InstanceFailed(Message):
-    """Not even one token gets through this copy."""
+    """A model instance cannot generate even one token."""
 
     process: str
     instance: int
@@ -65,7 +69,7 @@ class ModelCommand(Message):
 
 class StoredResponse(Record):
     response: bytes  # JSON, as is the history
-    history: bytes  # the conversation that a later request can go on from
+    history: bytes  # the conversation that a later request can continue
 
 
 class PutResponse(Message):
@@ -97,7 +101,7 @@ class EndProfile(Message):
 
 
 class Evict(Message):
-    """The model's queue is over its bound, and this tenant has the most in it."""
+    """Asks to drop a queued request: the model's queue is full, and this tenant has the most."""
 
     model: str
     tenant: int
@@ -113,11 +117,11 @@ class ProcessReplaced(Message):
     dead: str
     successor: str
     in_flight: InFlight
-    from_outside: bool = False  # as far as can be told, it did not cause its own death
+    from_outside: bool = False  # it was stopped or killed, so no request is to blame
 
 
 class SetProfiling(Message):
-    """Begin to record spans, or end."""
+    """Starts or stops the recording of spans."""
 
     profile: str
     on: bool
@@ -128,7 +132,7 @@ class SetProfiling(Message):
 
 
 class SupervisorReply(Message):
-    """To a Question, unless that is Refused."""
+    """The reply to a SupervisorRequest that succeeded. A failure is a Refused."""
 
     id: str
     stored: StoredResponse | None = None
@@ -137,10 +141,10 @@ class SupervisorReply(Message):
 
 
 class ModelLoaded(Message):
-    """A copy is one load of a model, with processes of its own. A reload makes a second."""
+    """Describes a new model instance. A reload starts a second instance beside the first."""
 
     instance: int
-    model: Raw  # the Model
+    model: Raw  # a ModelInfo
 
 
 class ProcessesRemoved(Message):

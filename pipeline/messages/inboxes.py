@@ -1,42 +1,23 @@
 """The messages that each kind of process accepts."""
 
-from pipeline.messages.control import (
-    EndProfile,
-    Evict,
-    FrontendStatus,
-    Heartbeat,
-    InstanceFailed,
-    ModelLoaded,
-    PeerUpdated,
-    ProcessesRemoved,
-    ProcessFailed,
-    ProcessReplaced,
-    Ready,
-    SetProfiling,
-    Shutdown,
-    Spans,
-    SupervisorReply,
-    SupervisorRequest,
-)
+from pipeline.messages import control
+from pipeline.messages.control import FrontendStatus, ProcessFailed, ProcessReplaced, SetProfiling
 from pipeline.messages.outputs import Deltas, StepOutput
 from pipeline.messages.passes import LoadModel, PassInputs
 from pipeline.messages.requests import Abort, Submit
 from pipeline.messages.status import Status
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
-ToTokenizer = Tokenize | Abort | ProcessReplaced | SetProfiling
-ToEngine = Submit | Abort | ProcessReplaced | SetProfiling
-ToRank = LoadModel | PassInputs | ProcessReplaced | SetProfiling
-ToDetokenizer = StepOutput | ProcessReplaced | SetProfiling
-FromSupervisor = (
-    SupervisorReply
-    | ModelLoaded
-    | ProcessesRemoved
-    | Status
-    | ProcessReplaced
-    | SetProfiling
-    | Shutdown
-)
-ToFrontend = Tokenized | Refused | Deltas | Evict | FromSupervisor
-FromChild = Ready | PeerUpdated | ProcessFailed | Heartbeat | FrontendStatus
-ToSupervisor = FromChild | Spans | InstanceFailed | SupervisorRequest | EndProfile
+ToAnyChild = ProcessReplaced | SetProfiling
+ToTokenizer = Tokenize | Abort | ToAnyChild
+ToEngine = Submit | Abort | ToAnyChild
+ToRank = LoadModel | PassInputs | ToAnyChild
+ToDetokenizer = StepOutput | ToAnyChild
+
+Replies = Tokenized | Refused | Deltas | control.SupervisorReply
+Updates = Status | control.ModelLoaded | control.ProcessesRemoved | control.Shutdown
+ToFrontend = Replies | Updates | control.Evict | ToAnyChild
+
+FromChild = control.Ready | control.PeerUpdated | control.Heartbeat | ProcessFailed | FrontendStatus
+FromFrontend = control.SupervisorRequest | control.InstanceFailed | control.EndProfile
+ToSupervisor = FromChild | FromFrontend | control.Spans

@@ -6,24 +6,21 @@ from typing import Literal
 
 from msgspec import Raw
 
-from pipeline.messages.base import (
-    FinishReason,
-    Message,
-    PartKind,
-    Record,
-)
+from pipeline.messages.base import FinishReason, Message, PartKind, Record
 
 # Engine to detokenizer
 
 
 class NewSequence(Record):
+    """A sequence that is new to the detokenizer, with any output to replay."""
+
     id: str
     text_options: Raw
     output: list[int] = []
 
 
 class TokenLogprobs(Record):
-    """Log-probabilities from the model's own logits, before any bias, penalty or filter."""
+    """Log-probabilities from the raw logits, before any bias, penalty or filter."""
 
     token: int
     logprob: float
@@ -31,16 +28,14 @@ class TokenLogprobs(Record):
 
 
 class Output(Record, gc=False):
-    """Every Submit ends in exactly one Output with a finish reason."""
+    """A sequence's next token. Exactly one Output of each sequence has a finish reason."""
 
     id: str
     token: int | None
     finish: FinishReason | None = None
     cached_tokens: int = 0
-    logprobs: list[TokenLogprobs] | None = (
-        None  # of this token; the first Output has the prompt's before it
-    )
-    scheduled_at: float | None = None  # the first Output tells when the first step began
+    logprobs: list[TokenLogprobs] | None = None  # in the first Output, the prompt's come first
+    scheduled_at: float | None = None  # in the first Output: when its first step began
 
 
 class StepOutput(Message):
@@ -53,6 +48,8 @@ class StepOutput(Message):
 
 
 class PieceLogprobs(Record):
+    """TokenLogprobs with the tokens decoded to bytes."""
+
     piece: bytes
     offset: int  # in characters, from the start of the reply's text
     logprob: float | None  # a prompt's first token has none
@@ -60,8 +57,10 @@ class PieceLogprobs(Record):
 
 
 class Part(Record, gc=False):
+    """A piece of a reply's reasoning, text or tool calls."""
+
     kind: PartKind
-    text: str  # a call's is its name, and its arguments follow
+    text: str  # for a call, the tool's name; its arguments follow
 
 
 def merge_parts(parts: list[Part]) -> list[Part]:
@@ -73,6 +72,8 @@ def merge_parts(parts: list[Part]) -> list[Part]:
 
 
 class Delta(Record, gc=False):
+    """What one Output adds to a reply, after detokenizing and parsing."""
+
     id: str
     token: int | None
     parts: list[Part]
@@ -85,7 +86,7 @@ class Delta(Record, gc=False):
     # After "opening", the rest of its opening marker is to come, so it cannot be closed yet.
     reasoning: Literal["opening", "open", "closed"] | None = None
     # With `Parsing.logprobs`, the tokens now known to be in the answer's text: for each, the offset
-    # of its score, and its bytes in that text.
+    # of its logprob, and its bytes in that text.
     answer_tokens: list[tuple[int, bytes]] | None = None
 
 

@@ -19,7 +19,7 @@ class TokenRules(Struct, array_like=True, frozen=True, cache_hash=True):
 
 
 class SamplingParams(Record, kw_only=True):
-    """Checked, and with the defaults filled in."""
+    """A request's sampling options, validated and with the defaults filled in."""
 
     max_tokens: int
     min_tokens: int = 0
@@ -32,8 +32,8 @@ class SamplingParams(Record, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    stop_token_ids: frozenset[int] = frozenset()  # with the model's own, unless they are ignored
-    logprobs: int | None = None  # score each token, with this many alternatives
+    stop_token_ids: frozenset[int] = frozenset()  # with the model's EOS, unless it is ignored
+    logprobs: int | None = None  # return logprobs, with this many alternatives
     prompt_logprobs: bool = False
     grammar: str | None = None  # llguidance's, and known to compile
     rules: TokenRules | None = None
@@ -55,29 +55,33 @@ _LOGITS_UNCHANGED = {
 
 
 class Echo(Record):
+    """The prompt, for a reply that begins by repeating it."""
+
     prompt: list[int]
     text: str | None  # as the client wrote it, unless it sent ids
     logprobs: bool
 
 
 class Parsing(Record):
-    """What to look for in a reply."""
+    """Which reasoning and tool calls the detokenizer parses out of a reply."""
 
     reasoning: Reasoning = "none"
     tools: list[str] = []
     must_call: bool = False
     parallel: bool = True
     formatted: bool = False  # any text is held to a constraint, and so has no call inside it
-    # Each tool's JSON Schema, for the formats of calls that do not tell a string from other values.
+    # Each tool's JSON Schema, for the formats of calls that write strings and other values alike.
     schemas: dict[str, str] = {}
     strict: bool = False  # a grammar holds the calls, so text that only resembles one is no call
-    logprobs: bool = False  # the Deltas tell which tokens make up the answer's text
+    logprobs: bool = False  # the Deltas list which tokens make up the answer's text
 
 
 class TextOptions(Record):
+    """A request's options for the detokenizer."""
+
     stop: list[str] = []
     min_tokens: int = 0
-    continues_prompt: bool = True  # false where the output is a text of its own, as in a chat
+    continues_prompt: bool = True  # false where the output is a separate text, as in a chat
     echo: Echo | None = None
     parsing: Parsing | None = None
 
@@ -98,7 +102,7 @@ class Generate(Record, tag=True):
 class ScoreTokens(Record, tag=True):
     """The task of finding the logprobs of some tokens, each as the one after the prompt.
 
-    They come as the alternatives of one Output, whose own token is the likeliest.
+    They come as the top logprobs of one Output, whose token is the likeliest.
     """
 
     token_ids: list[int]

@@ -8,6 +8,8 @@ from pipeline.messages.base import Message, Record, Role
 
 
 class Capacity(Record):
+    """What one engine can hold, as it reports when it is ready."""
+
     max_model_len: int
     max_num_seqs: int
     cached_tokens: int
@@ -15,7 +17,7 @@ class Capacity(Record):
 
 
 class WorkerId(Struct, array_like=True, frozen=True):
-    """A place in the server. It outlasts the processes that hold it, over restarts and reloads."""
+    """A worker's role, model and index. Stable across restarts, so it labels metrics."""
 
     role: Role | Literal["supervisor"]
     model: str | None = None
@@ -48,15 +50,17 @@ class InstanceStatus(Record):
 
 class ModelStatus(Record):
     state: Literal["unloaded", "loading", "loaded", "reloading", "unloading", "failed"]
-    serving: int | None = None  # the copy that takes new requests
-    memory: int = 0  # the bytes of its copies' weights and KV budgets
+    serving: int | None = None  # the instance that takes new requests
+    memory: int = 0  # the bytes of its instances' weights and KV budgets
     error: str | None = None  # why it last failed
     lost: bool = False  # it failed while it was serving
 
 
 class Status(Message, kw_only=True):
+    """The state of every model and process, which frontends route by and show in /status."""
+
     revision: int = 0
-    started: bool = False  # whether the models for the start have been loaded
+    started: bool = False  # whether the models with load_at_start have been loaded
     draining: bool = False
     frontends: list[str] = []
     models: dict[str, ModelStatus] = {}

@@ -11,11 +11,13 @@ from pipeline.messages.base import Message, Reasoning, Record
 class Tool(Record):
     name: str
     description: str
-    parameters: str  # JSON, as is all that has a client's numbers: msgpack's end at 64 bits
+    parameters: str  # JSON, since a client's integers can exceed msgpack's 64 bits
     strict: bool = False
 
 
 class Chat(Struct, tag=True):
+    """A conversation to render with the chat template."""
+
     messages: list[dict[str, Any]]
     tools: list[Tool] = []
     must_call: bool = False
@@ -37,18 +39,22 @@ class Texts(Struct, tag=True):
 
 
 class Ids(Struct, tag=True):
-    """To be turned into text."""
+    """Token ids to decode into text."""
 
     ids: list[int]
 
 
 class Questions(Struct, tag=True):
+    """A /v1/systemone state, and the multiple-choice questions about it."""
+
     state: str
     questions: list[tuple[str, list[str]]]  # each one's text and options
     truncate: bool
 
 
 class Constraint(Record):
+    """A structured-output constraint, to compile into a grammar."""
+
     kind: Literal["json", "regex", "choice", "grammar"]
     source: str  # a schema or a list of choices is in JSON
     field: str  # for errors
@@ -64,7 +70,7 @@ class Tokenize(Message):
 
 
 class Fork(Record):
-    """Where a question's options part ways: the next tokens, each with its options."""
+    """A position where a question's options diverge: the next tokens, each with its options."""
 
     question: int
     branches: dict[int, list[int]]
@@ -84,6 +90,8 @@ class Tokenized(Message):
 
 
 class Refused(Message):
+    """A RequestError from a tokenizer or the supervisor."""
+
     id: str
     message: str
     param: str | None

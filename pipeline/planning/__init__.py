@@ -1,1 +1,1 @@
-"""What a model takes on a device, worked out from its config and the settings alone."""
+"""Plans a model's memory, limits and parallelism from its config and the settings alone."""

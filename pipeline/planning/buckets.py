@@ -1,4 +1,4 @@
-"""Static shapes: the few that a device compiles, and to which every pass is padded."""
+"""Buckets: the few static shapes that a device compiles, to which every pass is padded."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ CONTEXT_COPY_BYTES = 128 << 20
 
 
 class Bucket(NamedTuple):
-    """A prefill bucket has one sequence. A batch bucket has one row for each."""
+    """A pass's shape. A prefill bucket has one sequence, and a batch bucket one row for each."""
 
     sequences: int
     rows: int  # of each sequence
@@ -23,7 +23,7 @@ class Bucket(NamedTuple):
 def plan_buckets(
     settings: Settings, sequences: int, tokens: int, length: int, block_size: int, token_bytes: int
 ) -> tuple[Bucket, ...]:
-    """`token_bytes` is what a position takes in the widest layer's cache."""
+    """Returns the buckets to compile. `token_bytes` is a token's KV size in the widest layer."""
     prefills = sorted(settings.prefill_buckets or {min(size, tokens, length) for size in (64, 256)})
     batches = sorted(settings.batch_buckets or _powers_of_four(1, sequences))
     # The longest request must always have a bucket.

@@ -18,7 +18,7 @@ class FullAttention(Struct, frozen=True, tag=True):
 
 
 class SlidingWindow(Struct, frozen=True, tag=True):
-    """A token attends to the last `window` positions, its own included."""
+    """A token attends to the last `window` positions, including itself."""
 
     window: int
 

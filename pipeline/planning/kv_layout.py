@@ -1,7 +1,7 @@
 """How a model's layers share one pool of KV memory.
 
-The cache is a few tensors, all divided into the same pages. Layers are dealt into cache groups,
-each of layers that are alike and with one layer in each tensor. Any group can take any page. A page
+The cache is a few tensors, all divided into the same pages. Layers are split into cache groups.
+A group's layers are alike, and each is in another tensor. Any group can take any page. A page
 holds one block of the group with the widest layers, or several of a narrower one.
 """
 
@@ -14,14 +14,14 @@ from pipeline.planning.cache_spec import cache_spec
 
 
 class Place(NamedTuple):
-    """Where a layer's keys and values are."""
+    """The cache group and the tensor that hold a layer's keys and values."""
 
     group: int
     tensor: int
 
 
 class KVLayout:
-    """The groups and places are the same for any number of ranks. The sizes are one rank's."""
+    """Each layer's place in the cache, which is the same on all ranks, and one rank's sizes."""
 
     def __init__(self, arch: Architecture, ranks: int = 1) -> None:
         alike = defaultdict(list)
@@ -39,7 +39,7 @@ class KVLayout:
         firsts = [arch.layers[index] for index in storing[:: self.tensors]]
         widths = [layer.kv_values_per_token(ranks) for layer in firsts]
         common = math.lcm(*widths)
-        self.page_width = self.tensors * common  # a page has this times a block's size in numbers
+        self.page_width = self.tensors * common  # values in a page, divided by the block size
         # For each group:
         self.specs = list(map(cache_spec, firsts))
         self.blocks_per_page = [common // width for width in widths]

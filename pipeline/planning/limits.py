@@ -1,4 +1,4 @@
-"""What an engine can take: the size of its KV cache, its steps and its requests."""
+"""An engine's limits: the size of its KV cache, its steps and its requests."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -18,8 +18,8 @@ class CacheGroup(NamedTuple):
 
     @classmethod
     def sized(cls, spec: CacheSpec, blocks_per_page: int, length: int, in_flight: int) -> Self:
-        """Returns the group for requests of `length` tokens, so many of them in running steps."""
-        page = blocks_per_page * BLOCK_SIZE  # which a window can begin at the very end of
+        """Returns the group for requests of `length` tokens, `in_flight` in running steps."""
+        page = blocks_per_page * BLOCK_SIZE  # a window can begin at the very end of a page
         return cls(spec, -(-spec.tokens_held(length, in_flight + page) // page), blocks_per_page)
 
     def first_block(self, position: int, block_size: int) -> int:
@@ -29,7 +29,7 @@ class CacheGroup(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a back end can take."""
+    """The sizes that a back end allocates for, and that the scheduler must stay within."""
 
     block_size: int
     pages: int  # of the KV cache, for all the groups
@@ -48,7 +48,7 @@ class Limits:
 
     @property
     def table_shape(self) -> tuple[int, int, int]:
-        """Of a device's block tables: groups, rows and blocks. The last row is for padding."""
+        """The shape of the block tables: groups, rows and blocks. The last row is for padding."""
         return len(self.groups), self.max_num_seqs + 1, -(-self.max_model_len // self.block_size)
 
     @property
@@ -64,11 +64,11 @@ class Limits:
         return replace(self, max_num_batched_tokens=tokens, groups=groups)
 
     def max_prompt_logprobs(self, position: int) -> int:
-        """Prompt tokens to score in one step. In batch buckets they take a pass for every few."""
+        """Returns a step's most prompt logprobs. With buckets, every few take another pass."""
         return 2 * self._widest_batch(position) or self.max_num_batched_tokens
 
     def max_rows_with_drafts(self, position: int) -> int:
-        """No more than one pass takes."""
+        """Returns the most rows for decodes and their draft tokens, which must fit one pass."""
         last = min(position + self.draft_rows, self.max_model_len) - 1
         return min(self.draft_rows, self._widest_batch(last) or self.draft_rows)
 

@@ -14,7 +14,7 @@ from pipeline.errors import ModelDoesNotFitError
 from pipeline.machine import GIB
 from pipeline.planning.limits import Limits
 from pipeline.planning.sizer import CacheSizer, dtype_bytes
-from pipeline.platforms.base import Devices
+from pipeline.platforms.base import DeviceAllocator
 from pipeline.platforms.registry import platform_of
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class MemoryPlan(Struct, frozen=True):
 
 
 class MemoryUse(NamedTuple):
-    """The bytes of some models' weights and KV caches."""
+    """The bytes that some models' weights and KV caches take."""
 
     total: int = 0
     on_host: int = 0
@@ -58,7 +58,7 @@ def plan_memory(
     config: Config,
     settings: Settings,
     arch: Architecture,
-    devices: Devices,
+    allocator: DeviceAllocator,
     used: MemoryUse = NOTHING,
     reserved: MemoryUse = NOTHING,
 ) -> MemoryPlan:
@@ -66,10 +66,9 @@ def plan_memory(
 
     A default KV cache leaves what is `reserved` for the models that load with this one.
     """
-    platform, sizer = platform_of(settings), CacheSizer(settings, arch)
-    weights, cache = _budget(config, settings, arch, devices, used, reserved)
-    dtypes = platform.dtype(settings, arch), platform.kv_dtype(settings, arch)
-    return MemoryPlan(*dtypes, weights, cache, sizer.limits(cache))
+    sizer = CacheSizer(settings, arch)
+    weights, cache = _budget(config, sizer, allocator, used, reserved)
+    return MemoryPlan(sizer.dtype, sizer.kv_dtype, weights, cache, sizer.limits(cache))
 
 
 def plan_alone(settings: Settings, arch: Architecture) -> MemoryPlan:
@@ -79,57 +78,54 @@ def plan_alone(settings: Settings, arch: Architecture) -> MemoryPlan:
 
 
 def min_memory_use(
-    config: Config, settings: Settings, arch: Architecture, devices: Devices
+    config: Config, settings: Settings, arch: Architecture, allocator: DeviceAllocator
 ) -> MemoryUse:
     """Returns the least memory with which the model can be loaded."""
-    return memory_use(settings, sum(_budget(config, settings, arch, devices, NOTHING, EVERYTHING)))
+    weights, cache = _budget(config, CacheSizer(settings, arch), allocator, NOTHING, EVERYTHING)
+    return memory_use(settings, weights + cache)
 
 
 def _budget(
-    config: Config,
-    settings: Settings,
-    arch: Architecture,
-    devices: Devices,
-    used: MemoryUse,
-    reserved: MemoryUse,
+    config: Config, sizer: CacheSizer, device: DeviceAllocator, used: MemoryUse, reserved: MemoryUse
 ) -> tuple[int, int]:
-    """Returns the bytes of one rank's weights and of its KV cache. Raises NoRoomError."""
-    platform, sizer = platform_of(settings), CacheSizer(settings, arch)
+    """Returns the bytes of one rank's weights and KV cache, or raises ModelDoesNotFitError."""
+    settings, arch, platform = sizer.settings, sizer.arch, sizer.platform
     limit, available = (config.server.memory_limit_gb or math.inf) * GIB, math.inf
     if platform.uses_host_memory:
         available = max(0, machine.available_memory() - used.untouched)
-    free, holders = min(limit - used.total, available), settings.data_parallel_size * settings.ranks
-    value_bytes = dtype_bytes(platform.dtype(settings, arch))
+    free = min(limit - used.total, available)
+    all_ranks = settings.data_parallel_size * settings.ranks
+    value_bytes = dtype_bytes(sizer.dtype)
     rank_weights = settings.weight_format.weight_bytes(arch.parameters(settings.ranks), value_bytes)
-    weights, on_device = rank_weights * holders, devices.cache_room(settings, rank_weights)
+    weights, on_device = rank_weights * all_ranks, device.cache_room(settings, rank_weights)
 
     if settings.kv_cache_gb:
         cache = int(settings.kv_cache_gb * GIB)
     elif platform.sizes_cache_alone:
         cache = int(min(on_device, sizer.useful_bytes))
     else:
-        # `least`, below which the context would shrink, and `usual` are the same in any order of
-        # loading. Only `room` depends on the models that came first.
+        # `minimum`, below which the context would shrink, and `usual` do not depend on the order
+        # of loading. Only `room` depends on the models that came first.
         replicas = sum(each.settings.data_parallel_size for each in config.models)
         share = (min(limit, available + used.on_host) - weights) / 2 / replicas / settings.ranks
         token_bytes = arch.kv_values_per_token() * sizer.value_bytes
         share = platform.default_cache_bytes(min(share, on_device), token_bytes)
-        fewest = sizer.request_bytes(settings.max_model_len or min(sizer.length, MIN_CACHE_TOKENS))
-        least = int(max(fewest, min(share, sizer.request_bytes(sizer.length))))
-        usual = int(max(least, min(share, sizer.useful_bytes)))
+        floor = sizer.request_bytes(settings.max_model_len or min(sizer.length, MIN_CACHE_TOKENS))
+        minimum = int(max(floor, min(share, sizer.request_bytes(sizer.length))))
+        usual = int(max(minimum, min(share, sizer.useful_bytes)))
         room = min(limit - used.total - reserved.total, available - reserved.on_host) - weights
-        cache = int(max(least, min(usual, room / holders)))
-        if cache < usual and used.total > 0 and weights + cache * holders <= free:
+        cache = int(max(minimum, min(usual, room / all_ranks)))
+        if cache < usual and used.total > 0 and weights + cache * all_ranks <= free:
             sizes = cache / GIB, usual / GIB
             log.warning("memory is short, so the KV cache is %.2f GiB, not %.2f", *sizes)
 
-    if (needed := weights + cache * holders) > free:
+    if (needed := weights + cache * all_ranks) > free:
         bound = f"the {available / GIB:.2f} GiB of memory that is available"
         if limit - used.total < available:
             bound = f"--memory-limit-gb {limit / GIB:g}, of which {used.total / GIB:.2f} are in use"
         raise ModelDoesNotFitError(
-            f"{weights / GIB:.2f} GiB of weights and {cache * holders / GIB:.2f} GiB of KV cache "
-            f"(--kv-cache-gb), {needed / GIB:.2f} in all, do not fit in {bound}",
+            f"{weights / GIB:.2f} GiB of weights and {cache * all_ranks / GIB:.2f} GiB of KV "
+            f"cache (--kv-cache-gb), {needed / GIB:.2f} in all, do not fit in {bound}",
             "insufficient_memory",
         )
     return rank_weights, cache

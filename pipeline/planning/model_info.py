@@ -1,4 +1,4 @@
-"""What every process knows about the model that is served."""
+"""Reads a model's folder into the description that every process gets."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,17 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from pipeline import VERSION
+from pipeline.checkpoint import files
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.digests import Digest, changed_files, digest_files
 from pipeline.checkpoint.families import FAMILIES, read_architecture
-from pipeline.checkpoint.files import (
-    CONFIG_FILES,
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    read_config,
-    read_json,
-    weight_names,
-)
 from pipeline.checkpoint.generation import SamplingDefaults, read_generation_config
 from pipeline.config import Settings
 from pipeline.errors import StartupError
@@ -31,6 +24,8 @@ from pipeline.text.vocabulary import find_tokens
 
 
 class ModelInfo(Struct, frozen=True, tag=True):
+    """A served model's architecture, special tokens, chat format and file digests."""
+
     folder: str
     names: tuple[str, ...]
     architecture: Architecture
@@ -46,28 +41,25 @@ class ModelInfo(Struct, frozen=True, tag=True):
     weight_files: tuple[str, ...]
     template_files: tuple[str, ...]  # where a template is looked for, unless a flag gave it
     has_logits: bool  # false on the fake device
-    tool_template: str | None = None  # for chats with tools, if the model has one of its own
+    tool_template: str | None = None  # for chats with tools, if the model has a separate one
 
     def check_files(self, role: Role) -> None:
-        """Raises StartupError if a file that this stage depends on has other content by now.
+        """Raises StartupError if a file that this stage depends on has changed.
 
-        It would go on with open streams, and beside other stages, as another model.
+        Otherwise a restarted stage would continue open streams with another model.
         """
         self.check_tokenizer()
         if role in ("engine", "rank"):
-            self._check("the config files", CONFIG_FILES)
-            self.check_weights()
+            self._check("the config files", files.CONFIG_FILES)
+            self._check("the weights", self.weight_files, _weight_names(Path(self.folder)))
         else:
             self._check("the template files", self.template_files)
 
     def check_tokenizer(self) -> None:
-        self._check("the tokenizer files", TOKENIZER_FILES)
-
-    def check_weights(self) -> None:
-        self._check("the weights", self.weight_files, _weight_names(Path(self.folder)))
+        self._check("the tokenizer files", files.TOKENIZER_FILES)
 
     def _check(self, what: str, names: Sequence[str], now: Sequence[str] | None = None) -> None:
-        """`now` is what would be read in place of `names`, if that can differ."""
+        """Compares digests. `now` lists the files that would be read today, if not `names`."""
         loaded = {name: self.digests[name] for name in names if name in self.digests}
         found = digest_files(Path(self.folder), names if now is None else now, loaded)
         if changed := changed_files(loaded, found):
@@ -81,32 +73,33 @@ class _EndTokens(Struct):
     text_config: "_EndTokens | None" = None
 
     def ids(self) -> list[int]:
-        own = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-        return own + (self.text_config.ids() if self.text_config else [])
+        ids = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+        return ids + (self.text_config.ids() if self.text_config else [])
 
 
 def read_model(folder: Path, default_name: str, settings: Settings) -> ModelInfo:
     # Digests come before reading, so that a stage's check finds a change between the two.
-    template_files = TEMPLATE_FILES if settings.chat_template is None else ()
-    digests = digest_files(folder, CONFIG_FILES + TOKENIZER_FILES + template_files)
+    template_files = files.TEMPLATE_FILES if settings.chat_template is None else ()
+    digests = digest_files(folder, files.CONFIG_FILES + files.TOKENIZER_FILES + template_files)
     architecture = read_architecture(folder, settings.rope_scaling)
     template, tool_template = read_chat_templates(folder, settings.chat_template)
     special = read_special_tokens(folder)
     found = find_tokens(folder, special.values())
     tokens = {text: id for text, id in found.items() if id < architecture.vocab_size}
-    # Three files can each name some, and chat models often need the one that the others lack.
+    # Three files can each name end tokens, and chat models often need all of them.
     ends = [tokens[text] for text in (special.get("eos_token"), GEMMA_RESULT) if text in tokens]
-    for name in CONFIG_FILES:
-        ends += read_config(folder / name, _EndTokens).ids()
+    for name in files.CONFIG_FILES:
+        ends += files.read_config(folder / name, _EndTokens).ids()
     end_tokens = frozenset(token for token in ends if 0 <= token < architecture.vocab_size)
     defaults, rules = read_generation_config(folder, architecture.vocab_size, end_tokens)
     weights = _weight_names(folder)
     digests |= digest_files(folder, weights)  # last, so that no refusal waits for it
+    model_type = files.read_json(folder / "config.json", dict[str, Any])["model_type"]
     return ModelInfo(
         folder=str(folder.resolve()),
         names=tuple(dict.fromkeys(settings.served_model_name)) or (default_name,),
         architecture=architecture,
-        class_name=FAMILIES[read_json(folder / "config.json", dict[str, Any])["model_type"]].name,
+        class_name=FAMILIES[model_type].name,
         eos_token_ids=end_tokens,
         defaults=defaults,
         rules=rules,
@@ -124,7 +117,7 @@ def read_model(folder: Path, default_name: str, settings: Settings) -> ModelInfo
 
 def _weight_names(folder: Path) -> list[str]:
     try:
-        return weight_names(folder)
+        return files.weight_names(folder)
     except StartupError:  # the engine reports it, unless its device needs no weights
         return []
 
@@ -134,6 +127,6 @@ def _fingerprint(
 ) -> str:
     numerics = settings.device, settings.dtype, settings.tensor_parallel_size, settings.rope_scaling
     modes = settings.static_shapes, settings.quantization
-    files = {name: digest.content for name, digest in digests.items()}
-    digest = hashlib.sha256(repr((VERSION, templates, numerics, modes, files)).encode())
+    contents = {name: digest.content for name, digest in digests.items()}
+    digest = hashlib.sha256(repr((VERSION, templates, numerics, modes, contents)).encode())
     return f"fp_{digest.hexdigest()[:12]}"

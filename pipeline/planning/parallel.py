@@ -10,9 +10,8 @@ from pipeline.platforms.registry import platform_of
 
 def parallel_sizes(settings: Settings, arch: Architecture, *, here: bool = True) -> list[int]:
     """Returns the sizes that suit the model and the devices, `here` or on --instance-type."""
-    return list(
-        filter(arch.splits_into, platform_of(settings).parallel_sizes(settings, arch, here))
-    )
+    sizes = platform_of(settings).parallel_sizes(settings, arch, here)
+    return [size for size in sizes if arch.splits_into(size)]
 
 
 def resolve_for_model(settings: Settings, arch: Architecture, *, here: bool = True) -> Settings:

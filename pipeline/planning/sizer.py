@@ -1,4 +1,4 @@
-"""From the settings, the model and the room for a KV cache to an engine's limits."""
+"""Derives an engine's limits from the settings, the model and the size of the KV cache."""
 
 import logging
 from bisect import bisect_right
@@ -7,7 +7,7 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Settings
 from pipeline.errors import StartupError
 from pipeline.machine import GIB
-from pipeline.planning.buckets import Bucket, plan_buckets
+from pipeline.planning.buckets import plan_buckets
 from pipeline.planning.kv_layout import KVLayout
 from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
 from pipeline.platforms.registry import platform_of
@@ -30,30 +30,27 @@ def max_num_seqs(settings: Settings) -> int:
 
 
 class CacheSizer:
-    """Works out what requests can ask of one rank's KV cache, and the limits that a cache sets."""
+    """Computes how much of one rank's KV cache requests need, and the limits that a cache sets."""
 
     def __init__(self, settings: Settings, arch: Architecture) -> None:
-        self._settings, self._arch = settings, arch
-        self._platform = platform = platform_of(settings)
-        length, step_sizes, sequences = (
-            arch.max_positions,
-            platform.step_tokens,
-            max_num_seqs(settings),
-        )
+        self.settings, self.arch = settings, arch
+        self.platform = platform = platform_of(settings)
+        self.dtype = platform.dtype(settings, arch)
+        self.kv_dtype = platform.kv_dtype(settings, arch)
+        length, step_sizes = arch.max_positions, platform.step_tokens
         if platform.pads(settings):
             length = min(length, max([STATIC_LENGTH, *settings.context_buckets]))
             step_sizes = [max([STATIC_TOKENS, *settings.prefill_buckets])]
         self.length = settings.max_model_len or length
         # Every running request gets a token in every step.
-        self._step_sizes = [
-            settings.max_num_batched_tokens or max(n, sequences) for n in step_sizes
-        ]
+        sequences, given = max_num_seqs(settings), settings.max_num_batched_tokens
+        self._step_sizes = [given or max(size, sequences) for size in step_sizes]
         self._sequences = min(sequences, self._step_sizes[0])
         self._drafts = settings.speculative != "none"
         # A draft needs the token before it.
         self._steps_in_flight = 2 if platform.overlaps_steps and not self._drafts else 1
         self._layout = KVLayout(arch, settings.ranks)
-        self.value_bytes = dtype_bytes(platform.kv_dtype(settings, arch))
+        self.value_bytes = dtype_bytes(self.kv_dtype)
         self._page_bytes = self._layout.page_width * BLOCK_SIZE * self.value_bytes
 
     def request_bytes(self, length: int, step_tokens: int | None = None) -> int:
@@ -68,7 +65,7 @@ class CacheSizer:
 
     def limits(self, cache_bytes: int) -> Limits:
         """Returns the limits with a cache of this size, which may shorten a default context."""
-        settings, length = self._settings, self.length
+        settings, length = self.settings, self.length
         # With sliding windows a larger step takes more of the cache, and the context comes first.
         affordable = max(cache_bytes, self.request_bytes(length, self._step_sizes[0]))
         tokens = max(n for n in self._step_sizes if self.request_bytes(length, n) <= affordable)
@@ -84,12 +81,10 @@ class CacheSizer:
             log.warning("%s; requests are limited to %d tokens", shortage, fits)
             length = fits
 
-        buckets: tuple[Bucket, ...] = ()
-        if self._platform.pads(settings):
-            widest = max(layer.kv_values_per_token(settings.ranks) for layer in self._arch.layers)
-            sizes = (self._sequences, tokens, length, BLOCK_SIZE, widest * self.value_bytes)
-            buckets = plan_buckets(settings, *sizes)
-        rows = max((each.sequences for each in buckets), default=self._platform.draft_rows)
+        widest = max(layer.kv_values_per_token(settings.ranks) for layer in self.arch.layers)
+        sizes = self._sequences, tokens, length, BLOCK_SIZE, widest * self.value_bytes
+        buckets = plan_buckets(settings, *sizes) if self.platform.pads(settings) else ()
+        rows = max((each.sequences for each in buckets), default=self.platform.draft_rows)
         return Limits(
             block_size=BLOCK_SIZE,
             pages=cache_bytes // self._page_bytes,

@@ -14,14 +14,13 @@ MAX_STEP_TOKENS = 2048
 class Placement(NamedTuple):
     """Where one replica's engine runs."""
 
-    platform: str = ""
-    devices: Sequence[int] = ()  # NeuronCores, GPUs, or the number of a slice of the CPU
+    devices: Sequence[int | str] = ()  # NeuronCores, GPUs' UUIDs, or the number of a CPU slice
     environment: Mapping[str, str] = {}
     cpus: frozenset[int] = frozenset()  # to pin the engine to, if any
 
 
-class Devices:
-    """One server's devices of a platform. This base class has none to share out."""
+class DeviceAllocator:
+    """Shares out a platform's devices among replicas. This base class has none to share."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
         """Runs before the supervisor's loop begins, so it may be slow."""
@@ -44,9 +43,9 @@ class Platform:
     # The module with `create_backend`, and with `load_worker` if ranks are processes. Only the
     # engine imports it.
     backend: str
-    devices = Devices
+    devices = DeviceAllocator
     formats = frozenset({UNQUANTIZED, INT8})
-    own_settings: tuple[str, ...] = ()  # those that every other platform refuses
+    own_settings: tuple[str, ...] = ()  # settings that every other platform refuses
 
     static_shapes: bool | None = None  # always, never, or as --static-shapes says
     overlaps_steps = False  # the engine prepares a step while the one before it runs
@@ -60,7 +59,7 @@ class Platform:
     # Defaults for the flags, where shapes are not static:
     max_num_seqs = 64
     step_tokens: Sequence[int] = (MAX_STEP_TOKENS,)  # the largest that the KV cache affords is used
-    draft_rows = 12  # past about this many rows, a draft costs as much as a certain token
+    draft_rows = 12  # past about this many rows, a draft token costs as much as a real one
 
     ray_resource = ""  # what Ray calls one device
     devices_per_chip = 1

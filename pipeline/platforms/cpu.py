@@ -8,12 +8,12 @@ from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Config, Settings
 from pipeline.machine import Core
-from pipeline.platforms.base import MAX_STEP_TOKENS, Devices, Placement, Platform
+from pipeline.platforms.base import MAX_STEP_TOKENS, DeviceAllocator, Placement, Platform
 
 log = logging.getLogger(__name__)
 
 
-class CpuAllocator(Devices):
+class CpuAllocator(DeviceAllocator):
     """Gives each replica a slice of the cores. Replicas beyond those planned share a slice."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
@@ -32,25 +32,19 @@ class CpuAllocator(Devices):
     ) -> list[Placement]:
         users = Counter(each.devices[0] for each in taken)
         replicas = max(self._planned, users.total() + settings.data_parallel_size)
-        chosen, placements = os.environ.get("OMP_NUM_THREADS", ""), []
+        override, placements = os.environ.get("OMP_NUM_THREADS", ""), []
         for _ in range(settings.data_parallel_size):
             number = min(range(len(self._slices)), key=users.__getitem__)
             users[number] += 1
             cores = min(len(self._slices[number]) or self._usable, self._usable // replicas)
             # A larger share can spare a core for the text stages.
             threads = max(1, (cores - 1 if cores > 4 else cores) // settings.ranks)
-            threads = (int(chosen) if chosen.isdecimal() else 0) or threads
+            threads = (int(override) if override.isdecimal() else 0) or threads
             cpus = frozenset(cpu for core in self._slices[number] for cpu in core)
-            placements.append(
-                Placement(Cpu.name, [number], {"OMP_NUM_THREADS": str(threads)}, cpus)
-            )
+            placements.append(Placement([number], {"OMP_NUM_THREADS": str(threads)}, cpus))
         if replicas > len(self._slices):
-            log.warning(
-                "%s has no CPU cores to itself: %d replicas share %d, and slow each other down",
-                settings.served_model_name[0],
-                replicas,
-                self._usable,
-            )
+            sharing = f"{replicas} replicas share {self._usable}, and slow each other down"
+            log.warning("%s has no CPU cores to itself: %s", settings.served_model_name[0], sharing)
         return placements
 
 
@@ -68,11 +62,10 @@ class Cpu(Platform):
 
     def kv_dtype(self, settings: Settings, arch: Architecture) -> str:
         """Returns bfloat16 only if --dtype asks for it, and the CPU can multiply it."""
-        avx512 = os.environ.get("ATEN_CPU_CAPABILITY", "avx512") == "avx512"
         wanted = settings.dtype == "bfloat16" and not settings.static_shapes
-        return (
-            "bfloat16" if wanted and avx512 and "avx512_bf16" in machine.cpu_flags() else "float32"
-        )
+        avx512 = os.environ.get("ATEN_CPU_CAPABILITY", "avx512") == "avx512"
+        use_bf16 = wanted and avx512 and "avx512_bf16" in machine.cpu_flags()
+        return "bfloat16" if use_bf16 else "float32"
 
 
 def divide_cores(nodes: list[list[Core]], count: int) -> list[list[Core]]:

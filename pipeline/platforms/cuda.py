@@ -3,42 +3,34 @@
 import os
 import subprocess
 import sys
-from typing import NamedTuple
 
 from pipeline.config import Config, Settings
 from pipeline.errors import ModelDoesNotFitError, StartupError
 from pipeline.machine import GIB
-from pipeline.platforms.base import Devices, Placement, Platform
+from pipeline.platforms.base import DeviceAllocator, Placement, Platform
 
 USABLE_SHARE = 0.85  # of a GPU's memory. The rest is for CUDA, the graphs and a pass's scratch
 QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
 
 
-class Gpu(NamedTuple):
-    uuid: str  # unlike an index, it means the same to every library
-    memory: int
-
-
-def visible_gpus() -> list[Gpu]:
-    """Returns the GPUs that this process may use. Raises StartupError if there are none."""
+def visible_gpus() -> dict[str, int]:
+    """Returns the memory of each usable GPU by UUID, which all libraries agree on, or raises."""
     try:
-        listed = subprocess.run(
-            QUERY, capture_output=True, text=True, check=True, timeout=60
-        ).stdout
-        rows = [line.split(", ") for line in listed.splitlines()]
-        gpus = {index: Gpu(uuid, int(mib) << 20) for index, uuid, mib in rows if mib.isdigit()}
+        query = subprocess.run(QUERY, capture_output=True, text=True, check=True, timeout=60)
+        rows = [line.split(", ") for line in query.stdout.splitlines()]
+        gpus = {index: (uuid, int(mib) << 20) for index, uuid, mib in rows if mib.isdigit()}
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise StartupError(f"--device cuda: nvidia-smi cannot list the GPUs: {error}") from None
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus))
-    visible = [
-        gpu
+    visible = {
+        uuid: memory
         for name in filter(None, chosen.replace(" ", "").split(","))
-        for index, gpu in gpus.items()
-        if name == index or gpu.uuid.startswith(name)
-    ]
+        for index, (uuid, memory) in gpus.items()
+        if name == index or uuid.startswith(name)
+    }
     if not visible:
         raise StartupError(f"--device cuda: of {len(gpus)} GPUs, CUDA_VISIBLE_DEVICES names none")
-    return list(dict.fromkeys(visible))
+    return visible
 
 
 def why_unusable() -> str | None:
@@ -47,13 +39,12 @@ def why_unusable() -> str | None:
     command = [sys.executable, "-P", "-m", Cuda.backend]
     check = subprocess.run(command, env=os.environ | path, stderr=subprocess.PIPE, errors="replace")
     cause = check.stderr.strip().rpartition("\n")[2]
-    return (
-        (cause or f"the check ended with status {check.returncode}") if check.returncode else None
-    )
+    status = check.returncode
+    return (cause or f"the check ended with status {status}") if status else None
 
 
-class GpuAllocator(Devices):
-    """Gives each rank a GPU to idself."""
+class GpuAllocator(DeviceAllocator):
+    """Gives each rank a GPU to itself."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
         self._gpus = visible_gpus()  # once, since nvidia-smi can take a minute
@@ -61,22 +52,18 @@ class GpuAllocator(Devices):
     def allocate(
         self, settings: Settings, taken: list[Placement], leaving: list[Placement]
     ) -> list[Placement]:
-        replicas, ranks, gpus = settings.data_parallel_size, settings.ranks, self._gpus
-        used = {number for each in taken + leaving for number in each.devices}
-        free = [number for number in range(len(gpus)) if number not in used]
+        replicas, ranks = settings.data_parallel_size, settings.ranks
+        used = {uuid for each in taken + leaving for uuid in each.devices}
+        free = [uuid for uuid in self._gpus if uuid not in used]
         if len(free) < replicas * ranks:
-            raise ModelDoesNotFitError(
-                f"{replicas} x {ranks} GPUs are needed, and of the {len(gpus)} visible, "
-                f"{len(free)} are free",
-                "insufficient_cores",
-            )
-        return [
-            Placement(Cuda.name, ids, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n].uuid for n in ids)})
-            for ids in (free[first : first + ranks] for first in range(0, replicas * ranks, ranks))
-        ]
+            supply = f"of the {len(self._gpus)} visible, {len(free)} are free"
+            message = f"{replicas} x {ranks} GPUs are needed, and {supply}"
+            raise ModelDoesNotFitError(message, "insufficient_cores")
+        groups = (free[first : first + ranks] for first in range(0, replicas * ranks, ranks))
+        return [Placement(uuids, {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}) for uuids in groups]
 
     def cache_room(self, settings: Settings, weight_bytes: int) -> float:
-        usable = int(USABLE_SHARE * min(gpu.memory for gpu in self._gpus))
+        usable = int(USABLE_SHARE * min(self._gpus.values()))
         if weight_bytes + (cache_gb := settings.kv_cache_gb or 0) * GIB >= usable:
             raise ModelDoesNotFitError(
                 f"{weight_bytes / GIB:.2f} GiB of weights and {cache_gb:.2f} GiB of --kv-cache-gb "
@@ -95,5 +82,5 @@ class Cuda(Platform):
     ray_resource = "GPU"
 
     def resolve(self, settings: Settings) -> Settings:
-        visible_gpus()
+        visible_gpus()  # raises if there are none
         return settings

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.config import Config, Settings
 from pipeline.errors import ModelDoesNotFitError, StartupError
 from pipeline.machine import GIB
-from pipeline.platforms.base import Devices, Placement, Platform
+from pipeline.platforms.base import DeviceAllocator, Placement, Platform
 
 log = logging.getLogger(__name__)
 
@@ -40,30 +41,28 @@ CORE_BYTES = 16 * GIB
 RESERVED_BYTES = 4 * GIB
 
 
-class Instance(NamedTuple):
+class InstanceType(NamedTuple):
     cores: int
     host_gib: int
 
 
 INSTANCES = {
-    "inf2.xlarge": Instance(2, 16),
-    "inf2.8xlarge": Instance(2, 128),
-    "inf2.24xlarge": Instance(12, 384),
-    "inf2.48xlarge": Instance(24, 768),
-    "trn1.2xlarge": Instance(2, 32),
-    "trn1.32xlarge": Instance(32, 512),
-    "trn1n.32xlarge": Instance(32, 512),
+    "inf2.xlarge": InstanceType(2, 16),
+    "inf2.8xlarge": InstanceType(2, 128),
+    "inf2.24xlarge": InstanceType(12, 384),
+    "inf2.48xlarge": InstanceType(24, 768),
+    "trn1.2xlarge": InstanceType(2, 32),
+    "trn1.32xlarge": InstanceType(32, 512),
+    "trn1n.32xlarge": InstanceType(32, 512),
 }
 
 
 def installed_versions() -> dict[str, str | None]:
-    def version(name: str) -> str | None:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            return None
-
-    return {name: version(name) for name in SDK_VERSIONS}
+    versions: dict[str, str | None] = dict.fromkeys(SDK_VERSIONS)
+    for name in versions:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def is_expected(name: str, version: str | None) -> bool:
@@ -75,7 +74,7 @@ def chips(root: Path = Path("/")) -> int:
 
 
 def visible_cores(root: Path = Path("/")) -> list[int]:
-    """The runtime's own variables narrow what the chips offer."""
+    """Returns the NeuronCores that the chips offer, narrowed by the runtime's variables."""
     listed = os.environ.get("NEURON_RT_VISIBLE_CORES", "").replace(" ", "")
     counted = os.environ.get("NEURON_RT_NUM_CORES", "")
     if not re.fullmatch(r"(\d+(-\d+)?(,|$))*", listed) or not re.fullmatch(r"\d*", counted):
@@ -89,7 +88,7 @@ def visible_cores(root: Path = Path("/")) -> list[int]:
 
 
 def this_instance_type(root: Path = Path("/")) -> str | None:
-    """EC2 puts it in the firmware's tables. None unless it is one with Neuron chips."""
+    """Returns the EC2 instance type from the firmware's tables, if it has Neuron chips."""
     try:
         name = (root / "sys/class/dmi/id/product_name").read_text().strip()
     except OSError:
@@ -97,15 +96,8 @@ def this_instance_type(root: Path = Path("/")) -> str | None:
     return name if re.match(r"(inf|trn)\d", name) else None
 
 
-def group_sizes(instance_type: str | None, cores: int) -> list[int]:
-    """The numbers of cores that the runtime can join."""
-    if (instance_type or "").startswith("trn1"):
-        return [size for size in (1, 2, 8, 16, 32) if size <= cores]
-    return [1, *range(2, cores + 1, 2)]
-
-
 def is_reported(instance_type: str | None, size: int) -> bool:
-    """On inf2 the runtime should take any even size, but only these are known to have run."""
+    """Returns whether a size is known to have run. On inf2, any even size should work too."""
     return (instance_type or "").startswith("trn1") or size in (1, 2, 8, 24)
 
 
@@ -118,7 +110,7 @@ def check_host_memory(weight_bytes: int, cache_bytes: int, available: int) -> No
         )
 
 
-class NeuronAllocator(Devices):
+class NeuronAllocator(DeviceAllocator):
     """Gives each replica consecutive NeuronCores to itself."""
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
@@ -147,7 +139,7 @@ class NeuronAllocator(Devices):
             if self._alone and not os.environ.get("NEURON_RT_VISIBLE_CORES"):
                 # The runtime then finds free cores, so another server can share the host.
                 variable = {"NEURON_RT_NUM_CORES": str(ranks)}
-            placements.append(Placement(Neuron.name, cores, variable))
+            placements.append(Placement(cores, variable))
         return placements
 
     def cache_room(self, settings: Settings, weight_bytes: int) -> float:
@@ -191,12 +183,13 @@ class Neuron(Platform):
         # With neither to go by, allow what the largest instance would.
         cores = ((visible or named) if here else (named or visible)) or 32
         if replicas > 1 and cores // replicas < settings.ranks:
-            raise ModelDoesNotFitError(
-                f"{replicas} replicas of {settings.ranks} NeuronCores need "
-                f"{replicas * settings.ranks}, and there are {cores}",
-                "insufficient_cores",
-            )
-        return group_sizes(settings.instance_type, cores // replicas)
+            needs = f"{settings.ranks} NeuronCores need {replicas * settings.ranks}"
+            message = f"{replicas} replicas of {needs}, and there are {cores}"
+            raise ModelDoesNotFitError(message, "insufficient_cores")
+        # The numbers of cores that the runtime can join:
+        if (settings.instance_type or "").startswith("trn1"):
+            return [size for size in (1, 2, 8, 16, 32) if size <= cores // replicas]
+        return [1, *range(2, cores // replicas + 1, 2)]
 
     def default_ranks(self, settings: Settings, sizes: Sequence[int]) -> int:
         if not (settings.instance_type or visible_cores()):

@@ -1,14 +1,14 @@
-"""Finds a model's platform, and refuses the settings that it cannot obey, before any download."""
+"""Finds a model's platform, and refuses unsupported settings before any download."""
 
 import logging
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pipeline.config import Settings, flag_for
+from pipeline.config import Config, Settings, flag_for
 from pipeline.errors import StartupError
 from pipeline.platforms import cuda, neuron
-from pipeline.platforms.base import Platform
+from pipeline.platforms.base import DeviceAllocator, Platform
 from pipeline.platforms.cpu import Cpu
 from pipeline.platforms.fake import Fake
 from pipeline.platforms.xla import Xla
@@ -71,6 +71,12 @@ def resolve_device(settings: Settings, auto: Platform | None = None) -> Settings
     if settings.weight_format not in platform.formats:
         refuse(["quantization"], f"{settings.quantization} is not for --device {platform.name}")
     return platform.resolve(settings)
+
+
+def create_allocators(config: Config, cpu_limit: int | None = None) -> dict[str, DeviceAllocator]:
+    """Returns an allocator for each platform that the models use, by the value of --device."""
+    names = {each.settings.device for each in config.models}
+    return {name: PLATFORMS[name].devices(config, cpu_limit) for name in names}
 
 
 def may_use_neuron(settings: Settings) -> bool:

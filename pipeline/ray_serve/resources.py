@@ -1,4 +1,4 @@
-"""From the settings to what a replica asks Ray for, and from what it gets back to the settings."""
+"""Maps the settings to a replica's Ray resources, and the granted resources back to settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,14 +20,12 @@ SET_BY_RAY = ("host", "port", "tls_cert", "tls_key", "spot_drain", "spot_address
 
 
 def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
+    """Returns the config that the application's arguments and the environment describe."""
     if "config" in arguments and len(arguments) > 1:
         raise StartupError("give the application either `config` or settings, and not both")
     path = arguments.get("config") or (not arguments and config_path(environment))
-    config_file = (
-        read_config_file(str(path))
-        if path
-        else read_document({"version": FORMAT_VERSION, **arguments})
-    )
+    inline = {"version": FORMAT_VERSION, **arguments}
+    config_file = read_config_file(str(path)) if path else read_document(inline)
     given = from_environment(environment)
     if taken := [name for name in SET_BY_RAY if name in config_file.top_level or name in given]:
         raise StartupError(f"{taken[0]} cannot be set under Ray, whose own settings decide it")
@@ -43,22 +41,11 @@ def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str])
 
 
 def deployment_options(config: Config) -> dict[str, Any]:
-    """Defaults. A Serve config's `deployments` section overrides them."""
+    """Returns the deployment's defaults, which a Serve config's `deployments` section overrides."""
 
-    def needed(platform: Platform) -> int:
-        """For the models that are loaded at start, and for any one of the others by itself."""
-        cores = {
-            index: (each.tensor_parallel_size or platform.devices_per_chip)
-            * each.data_parallel_size
-            for index, each in enumerate(models)
-            if platform_of(each) is platform
-        }
-        at_start = sum(count for n, count in cores.items() if config.models[n].load_at_start)
-        return max([at_start, *cores.values()])
-
-    models = [each.settings for each in config.models]
-    actor: dict[str, Any] = {"num_cpus": max(1, needed(CPU))}
-    resources = {each.ray_resource: count for each in ACCELERATORS if (count := needed(each))}
+    models = [replace(each.settings, batch_buckets=()) for each in config.models]  # not counted
+    actor: dict[str, Any] = {"num_cpus": max(1, _devices_needed(config, CPU))}
+    resources = {x.ray_resource: n for x in ACCELERATORS if (n := _devices_needed(config, x))}
     if "GPU" in resources:
         actor["num_gpus"] = resources.pop("GPU")
     if resources:
@@ -74,7 +61,7 @@ def deployment_options(config: Config) -> dict[str, Any]:
 
 
 def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
-    """Ray lists a replica's chips in the runtime's variable. With none, it must leave them all."""
+    """Returns the config for a replica, which may use only the accelerators that Ray granted."""
     offered, models = [each for each in ACCELERATORS if granted.get(each.ray_resource)], []
     for each in config.models:
         platform = platform_of(each.settings)
@@ -88,8 +75,19 @@ def as_granted(config: Config, granted: Mapping[str, float]) -> Config:
     return Config(replace(config.server, port=0, allowed_hosts=("*",)), tuple(models))
 
 
+def _devices_needed(config: Config, platform: Platform) -> int:
+    """Returns enough for the models that load at start, and for any other model by itself."""
+    at_start = largest = 0
+    for each in config.models:
+        if platform_of(settings := _with_fixed_devices(each.settings)) is platform:
+            count = settings.ranks * settings.data_parallel_size
+            at_start += count if each.load_at_start else 0
+            largest = max(largest, count)
+    return max(at_start, largest)
+
+
 def _with_fixed_devices(settings: Settings) -> Settings:
-    """Models that share a replica must each take just what was asked for them."""
+    """Fixes the device and the ranks, so a model in a shared replica takes only its part."""
     platform = platform_of(settings)
     ranks = settings.tensor_parallel_size or platform.devices_per_chip
     return replace(settings, device=platform.name, tensor_parallel_size=ranks)

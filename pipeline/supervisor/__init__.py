@@ -1,1 +1,1 @@
-"""The supervisor: finds the model, starts the stages, and ends them. It carries no tokens."""
+"""The supervisor: loads the models, and starts and restarts processes. It carries no tokens."""

@@ -20,10 +20,10 @@ HOST_NAME = re.compile(r"\*|[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
 def resolve_access(settings: Settings) -> Settings:
     """Returns settings with the file's keys added, and origins and host names normalized."""
-    admin = [settings.admin_key] if settings.admin_key else []
-    for flag, given in (("--api-key", settings.api_key), ("--admin-key", admin)):
-        for key in given:
-            _check_key(key, flag)
+    for key in settings.api_key:
+        _check_key(key, "--api-key")
+    if settings.admin_key:
+        _check_key(settings.admin_key, "--admin-key")
     if any("," in key or " " in key for key in settings.api_key):
         log.warning("an API key has a comma or a space: it is one key, not a list of them")
     from_file = _read_keys(settings.api_key_file) if settings.api_key_file else []

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import ipaddress
 import os
 import resource
 import socket
@@ -26,10 +25,6 @@ def listen(host: str, port: int) -> socket.socket:
         reason = os.strerror(error.errno) if error.errno else error
         hint = "; stop the other server, or give --port" if error.errno == errno.EADDRINUSE else ""
         raise StartupError(f"cannot listen on {host} port {port}: {reason}{hint}") from None
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def local_url(listener: socket.socket, scheme: str) -> str:

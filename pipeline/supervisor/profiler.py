@@ -3,11 +3,11 @@
 import math
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 from pipeline.errors import RequestError
 from pipeline.ipc.stage import SUPERVISOR
-from pipeline.messages.base import Message, frontend_of
+from pipeline.messages.base import frontend_of
 from pipeline.messages.control import SetProfiling, Spans, StartProfile, SupervisorReply
 from pipeline.supervisor.background import in_thread
 from pipeline.supervisor.processes.manager import ProcessManager
@@ -21,8 +21,7 @@ GATHER_SECONDS = 10.0  # for a process that is in a long step when the profile e
 class Profiler:
     """Has every process record its spans, and merges them into one trace."""
 
-    def __init__(self, send: Callable[[str, Message], None], processes: ProcessManager) -> None:
-        self._send = send
+    def __init__(self, processes: ProcessManager) -> None:
         self._processes = processes
         self._profile = ""  # the running profile's id
         self._deadline = math.inf
@@ -60,9 +59,10 @@ class Profiler:
                 notes.append(f"The profile reached its size limit after {end - start:.1f} s.")
             yield from self._gather(SetProfiling(request.id, False))
             processes, self._profiled = list(self._profiled.values()), {}
-            for process in (each for each in processes if not each.complete):
-                state = "does not answer" if process.frozen else "ended"
-                notes.append(f"{process.name} {state}, so its last spans are missing.")
+            for process in processes:
+                if not process.complete:
+                    state = "does not answer" if process.frozen else "ended"
+                    notes.append(f"{process.name} {state}, so its last spans are missing.")
             trace = in_thread(build_trace, processes, start, end, notes)
             while not trace.done():
                 yield
@@ -81,7 +81,7 @@ class Profiler:
                 if child.ready and child.name not in self._profiled:
                     identity = child.name, child.role, child.pid, child.worker_id.model
                     self._profiled[child.name] = ProfiledProcess(*identity)
-                    self._send(child.name, message)
+                    self._processes.mailbox.send(child.name, message)
             yield
             for spans in recorder.take(SUPERVISOR):
                 self.handle(spans)
@@ -96,7 +96,7 @@ class Profiler:
             self.handle(spans)
         waiting, deadline = self._profiled.keys() - {SUPERVISOR}, time.monotonic() + GATHER_SECONDS
         for name in waiting:
-            self._send(name, message)
+            self._processes.mailbox.send(name, message)
         while waiting and time.monotonic() < deadline:
             yield
             alive = {child.name for child in self._processes.children}

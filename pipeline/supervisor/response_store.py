@@ -20,7 +20,11 @@ class ResponseStore:
         tenant, id = request.tenant, request.response_id
         if isinstance(request, PutResponse):
             if _size(request.stored) <= self._capacity:
-                self._put(tenant, id, request.stored)
+                self._by_tenant[tenant][id] = request.stored
+                self._sizes[tenant] += _size(request.stored)
+            while self._sizes.total() > self._capacity:
+                [(largest, _)] = self._sizes.most_common(1)
+                self._delete(largest, next(iter(self._by_tenant[largest])))
             return SupervisorReply(request.id, saved=id in self._by_tenant[tenant])
         if stored := self._by_tenant[tenant].get(id):
             self._by_tenant[tenant].move_to_end(id)
@@ -29,13 +33,6 @@ class ResponseStore:
             if not request.with_history:
                 stored = StoredResponse(stored.response, b"")
         return SupervisorReply(request.id, stored)
-
-    def _put(self, tenant: str, id: str, stored: StoredResponse) -> None:
-        self._by_tenant[tenant][id] = stored
-        self._sizes[tenant] += _size(stored)
-        while self._sizes.total() > self._capacity:
-            [(largest, _)] = self._sizes.most_common(1)
-            self._delete(largest, next(iter(self._by_tenant[largest])))
 
     def _delete(self, tenant: str, id: str) -> None:
         self._sizes[tenant] -= _size(self._by_tenant[tenant].pop(id))

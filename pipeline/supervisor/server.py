@@ -1,4 +1,4 @@
-"""A server's life. Usable as a library: it installs no signal handlers, and port 0 works."""
+"""The supervisor's main loop. Usable as a library: it sets no signal handlers, and port 0 works."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Generator
 from contextlib import closing
+from ipaddress import ip_address
 from typing import Self
 
 from pipeline import machine
@@ -13,28 +14,15 @@ from pipeline.config import Config
 from pipeline.errors import RequestError, StageDiedError, StartupError
 from pipeline.ipc.stage import SUPERVISOR, FrontendArgs
 from pipeline.ipc.transport import Mailbox
+from pipeline.messages import control
 from pipeline.messages.base import frontend_of
-from pipeline.messages.control import (
-    EndProfile,
-    FrontendStatus,
-    GetResponse,
-    Heartbeat,
-    InstanceFailed,
-    ModelCommand,
-    PutResponse,
-    Shutdown,
-    Spans,
-    StartProfile,
-    SupervisorReply,
-)
 from pipeline.messages.inboxes import ToSupervisor
 from pipeline.messages.tokenize import Refused
-from pipeline.planning.model_info import ModelInfo
+from pipeline.platforms.registry import create_allocators
 from pipeline.storage import shared_counters
 from pipeline.supervisor.credentials import resolve_access
-from pipeline.supervisor.listener import is_loopback, listen, local_url
+from pipeline.supervisor.listener import listen, local_url
 from pipeline.supervisor.models.manager import ModelManager
-from pipeline.supervisor.models.placement import DeviceAllocator
 from pipeline.supervisor.models.resolve import resolve_models
 from pipeline.supervisor.models.status import StatusPublisher
 from pipeline.supervisor.processes.manager import ProcessManager
@@ -49,47 +37,44 @@ from pipeline.telemetry.spans import recorder
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.025
-# While nothing changes. On a small machine, each poll takes a core from the kernels.
+# While the supervisor is idle. On a small machine, each poll takes a core from the kernels.
 CALM_POLL_SECONDS = 0.1
-# How long the frontends get to tell their clients that the server is ending.
+# How long the frontends get to notify their clients of a shutdown.
 SHUTDOWN_NOTICE_SECONDS = 3.0
 
 
 class Server:
-    """Creating one takes the port. Entering it returns once it is serving, or has been stopped."""
+    """A whole server. Creating it takes the port, and entering it waits until it serves or stops.
+
+    `cpu_limit` is a number of cores that a scheduler has granted and does not enforce.
+    """
 
     def __init__(self, config: Config, cpu_limit: int | None = None) -> None:
-        """`cpu_limit` is the cores that a scheduler has granted it without enforcing that."""
         settings = resolve_access(config.server)
         self.config = resolve_models(Config(settings, config.models))
-        self._allocator = DeviceAllocator(self.config, cpu_limit)
+        self._allocators = create_allocators(self.config, cpu_limit)
         self._store = ResponseStore(int(settings.response_store_mb * 2**20))
         if settings.spot_address and not settings.spot_drain:
             raise StartupError("--spot-address needs --spot-drain")
         self._spot = SpotWatcher(settings.spot_address) if settings.spot_drain else None
         self._listener = listen(settings.host, settings.port)
         self.url = local_url(self._listener, "https" if settings.tls_cert else "http")
-        if not settings.api_key and not is_loopback(self._listener):
+        if not settings.api_key and not ip_address(self._listener.getsockname()[0]).is_loopback:
             log.warning("no --api-key is set, so anyone who can reach --host can use this server")
         self.serving = False
         self._stop_requested = self._stopping = self._idle = False
-        self._drain_deadline = math.inf  # of the drain
-        self._commands: dict[str, Generator[None, None, SupervisorReply | None]] = {}
+        self._drain_deadline = math.inf
+        self._commands: dict[str, Generator[None, None, control.SupervisorReply | None]] = {}
         self._last_poll = time.monotonic()
-
-    @property
-    def models(self) -> list[ModelInfo]:
-        """Those that are loaded."""
-        return self.models.served
 
     def __enter__(self) -> Self:
         self._folder = SocketFolder()
         self._counters_file = machine.shared_memory(shared_counters.SIZE)
         self._mailbox: Mailbox[ToSupervisor] = Mailbox(self._folder.path, SUPERVISOR, ToSupervisor)
-        self._processes = ProcessManager(self._mailbox, self._folder.path)
-        self.models = ModelManager(self.config, self._processes, self._allocator)
-        self._publisher = StatusPublisher(self._mailbox.send, self._processes, self.models)
-        self._profiler = Profiler(self._mailbox.send, self._processes)
+        self._processes = ProcessManager(self._mailbox)
+        self.models = ModelManager(self.config, self._processes, self._allocators)
+        self._publisher = StatusPublisher(self._processes, self.models)
+        self._profiler = Profiler(self._processes)
         self._oom_guard = OomGuard(self._processes)
         try:
             if self._spot:
@@ -114,12 +99,11 @@ class Server:
         reason = "A server process failed." if failed else "The server is shutting down."
         try:
             if self.serving:
-                self._processes.send_to_frontends(Shutdown(reason, failed))
+                self._processes.send_to_frontends(control.Shutdown(reason, failed))
                 deadline = time.monotonic() + SHUTDOWN_NOTICE_SECONDS
-                for child in (
-                    child for group in self._processes.frontends for child in group.children
-                ):
-                    child.wait(deadline - time.monotonic())
+                for child in self._processes.children:
+                    if child.role == "frontend":
+                        child.wait_until(deadline)
             for steps in self._commands.values():
                 steps.close()
         finally:
@@ -132,19 +116,12 @@ class Server:
             self._folder.remove()
 
     def _start(self) -> None:
-        """The frontends come first, so that the port answers while the models are found."""
+        """Starts the frontends first, so that the port answers while the models load."""
         settings, files = self.config.server, (self._listener.fileno(), self._counters_file)
-        for frontend_index in range(settings.frontend_workers):
-            frontend_args = FrontendArgs(self.config.models, frontend_index, *files)
-            self._processes.add(
-                [
-                    RestartGroup(
-                        [self._processes.spec("frontend", None, frontend_index)],
-                        settings,
-                        frontend_args,
-                    )
-                ]
-            )
+        for index in range(settings.frontend_workers):
+            spec = self._processes.spec("frontend", None, index)
+            args = FrontendArgs(self.config.models, index, *files)
+            self._processes.add([RestartGroup([spec], settings, args)])
         self._processes.poll(0)
         with closing(self.models.start()) as steps:
             for _ in steps:
@@ -157,8 +134,8 @@ class Server:
 
     def _poll(self) -> None:
         while (remaining := self._next_poll - time.monotonic()) > 0.001:
-            parent_pipes = [child.parent_pipe for child in self._processes.children if self._idle]
-            if self._mailbox.wait(remaining, parent_pipes):
+            pipes = [child.parent_pipe.fileno() for child in self._processes.children if self._idle]
+            if self._mailbox.wait(remaining, pipes):  # a child has died
                 self._idle = False
             self._receive()
         self._folder.restore()
@@ -186,22 +163,22 @@ class Server:
 
     def _receive(self) -> None:
         for message in self._mailbox.receive():
-            self._idle &= isinstance(message, Heartbeat | FrontendStatus)
+            self._idle &= isinstance(message, control.Heartbeat | control.FrontendStatus)
             match message:
-                case ModelCommand(id):
+                case control.ModelCommand(id):
                     self._commands[id] = self.models.execute(message)
-                case PutResponse(id) | GetResponse(id):
+                case control.PutResponse(id) | control.GetResponse(id):
                     self._mailbox.send(frontend_of(id), self._store.handle(message))
-                case StartProfile(id):
+                case control.StartProfile(id):
                     try:
                         self._commands[id] = self._profiler.start(message)
                     except RequestError as error:
                         self._mailbox.send(frontend_of(id), Refused.because(id, error))
-                case EndProfile(profile):
+                case control.EndProfile(profile):
                     self._profiler.stop(profile)
-                case Spans():
+                case control.Spans():
                     self._profiler.handle(message)
-                case InstanceFailed(_, number):
+                case control.InstanceFailed(_, number):
                     for instance in self.models.instances:
                         if instance.number == number:
                             cause = self._processes.latest_cause
@@ -210,12 +187,13 @@ class Server:
                     self._processes.handle(message)
 
     def _run_commands(self) -> None:
+        """Advances each admin command by one step, and replies for those that have ended."""
         for id, steps in list(self._commands.items()):
             try:
                 next(steps)
                 continue
             except StopIteration as end:
-                reply: SupervisorReply | Refused = end.value or SupervisorReply(id)
+                reply = end.value or control.SupervisorReply(id)
             except RequestError as error:
                 reply = Refused.because(id, error)
             del self._commands[id]

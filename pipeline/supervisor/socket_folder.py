@@ -29,24 +29,21 @@ class SocketFolder:
         Raises StageDiedError if this path can no longer be a private folder.
         """
         try:
-            self._restore()
+            if not os.path.lexists(self.path):
+                os.makedirs(self.path, 0o700, exist_ok=True)
+                log.warning("the socket folder %s was removed, and has been made again", self.path)
+            found = os.lstat(self.path)
+            if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+                cause = f"the socket folder {self.path} was replaced by something else"
+                raise StageDiedError(cause)
+            if stat.S_IMODE(found.st_mode) != 0o700:
+                os.chmod(self.path, 0o700)
+            self._give_up_at = math.inf
         except OSError as error:
             self._give_up_at = min(self._give_up_at, time.monotonic() + RETRY_SECONDS)
             if time.monotonic() > self._give_up_at:
                 cause = f"the socket folder {self.path} cannot be made again: {error.strerror}"
                 raise StageDiedError(cause) from None
-        else:
-            self._give_up_at = math.inf
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-
-    def _restore(self) -> None:
-        if not os.path.lexists(self.path):
-            os.makedirs(self.path, 0o700, exist_ok=True)
-            log.warning("the socket folder %s was removed, and has been made again", self.path)
-        found = os.lstat(self.path)
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-            raise StageDiedError(f"the socket folder {self.path} was replaced by something else")
-        if stat.S_IMODE(found.st_mode) != 0o700:
-            os.chmod(self.path, 0o700)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 DEFAULT_ADDRESS = "http://169.254.169.254"
 POLL_SECONDS = 5.0
 TIMEOUT_SECONDS = 2.0
-MARGIN_SECONDS = 5.0  # the drain ends this long before the instance does, so clients are told
+MARGIN_SECONDS = 5.0  # the drain ends this long before the instance does, so clients get an error
 
 
 class _Notice(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""The self-test's verdict."""
+"""When the self-test passes or fails."""
 
 import pytest
 
@@ -17,7 +17,7 @@ NEAR = [0.02] * 99 + [0.7]  # one token took another expert
         ("float32", {"prompts": [1e-5] * 99 + [2e-3], "decoding": [1e-5] * 16}, "prompts"),
     ],
 )
-def test_each_case_is_judged_by_itself(monkeypatch, dtype, differences, failed):
+def test_each_case_is_checked_separately(monkeypatch, dtype, differences, failed):
     monkeypatch.setattr(self_test, "write_tiny_model", lambda *_: None)
     monkeypatch.setattr(self_test, "_compare", lambda *_: differences)
     _, failure = self_test._run(Settings(device="neuron", dtype=dtype))

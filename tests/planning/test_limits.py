@@ -41,7 +41,7 @@ def test_a_small_cache_shortens_the_default_context_and_says_so(plan, caplog):
 @pytest.mark.parametrize(
     "flags", [{"max_model_len": 1025, "kv_cache_gb": 1}, {"kv_cache_gb": 1e-9}]
 )
-def test_a_cache_too_small_for_what_was_asked_is_refused(plan, flags):
+def test_a_cache_too_small_for_the_requested_context_is_refused(plan, flags):
     with pytest.raises(StartupError, match="--kv-cache-gb"):
         plan(**flags)
 
@@ -51,7 +51,7 @@ def test_every_running_request_fits_in_a_step(plan):
     assert plan(max_num_batched_tokens=8).max_num_seqs == 8
 
 
-def test_a_window_needs_pages_for_its_own_size_and_not_the_contexts(smollm):
+def test_a_window_needs_pages_for_its_size_and_not_the_context(smollm):
     arch = read_architecture(smollm)
     arch = replace(arch, layers=(replace(arch.layers[0], window=256), arch.layers[0]))
     limits = limits_of(arch, 1024, device="neuron", speculative="ngram")

@@ -8,8 +8,8 @@ from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import ModelDoesNotFitError
 from pipeline.machine import GIB
 from pipeline.planning.memory import MemoryUse, memory_use, min_memory_use, plan_memory
-from pipeline.platforms.base import Devices
-from pipeline.supervisor.models.placement import DeviceAllocator
+from pipeline.platforms.base import DeviceAllocator
+from pipeline.platforms.registry import create_allocators
 
 WEIGHTS, CONTEXT = 0.2505, 0.3516  # GiB, for SmolLM2-135M and one request of 8,192 tokens
 
@@ -21,7 +21,7 @@ def sized(smollm):
     def run(used=(), models=1, available=20, **flags):
         settings = Settings(model_dir="m", **{"device": "cpu"} | flags)
         config = Config(settings, (ModelEntry(settings),) * models)
-        devices = DeviceAllocator(config).devices(settings)
+        devices = create_allocators(config)[settings.device]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(machine, "available_memory", lambda: available * GIB)
             plan = plan_memory(config, settings, arch, devices, MemoryUse(*(n * GIB for n in used)))
@@ -37,7 +37,7 @@ def sized(smollm):
         ({"memory_limit_gb": 4}, (4 - WEIGHTS) / 2),
         ({"data_parallel_size": 2, "models": 2}, (20 - 2 * WEIGHTS) / 8),
         ({"models": 2, "used": (5, 5, 5)}, (20 - WEIGHTS) / 4),  # the same, loaded second
-        ({"memory_limit_gb": 4, "used": (3, 3, 3)}, 1 - WEIGHTS),  # it gives way
+        ({"memory_limit_gb": 4, "used": (3, 3, 3)}, 1 - WEIGHTS),  # it shrinks to fit
         ({"max_model_len": 512}, 64 * CONTEXT / 16),  # no more than its requests can use
         ({"device": "fake", "available": 0}, 90),
     ],
@@ -57,7 +57,7 @@ def test_the_default_cache(sized, case, cache):
         ({"memory_limit_gb": 1, "device": "neuron"}, "--memory-limit-gb 1,"),
     ],
 )
-def test_what_does_not_fit(sized, case, numbers):
+def test_a_model_that_does_not_fit_is_refused(sized, case, numbers):
     with pytest.raises(ModelDoesNotFitError, match=numbers):
         sized(**case)
 
@@ -68,9 +68,9 @@ def test_only_models_on_the_host_reserve_its_memory(sized, monkeypatch):
     config = Config.of_one_model(first := Settings(device="cpu"))
     for device, cache in (("fake", alone.cache_bytes / GIB), ("cpu", 5 - 2 * WEIGHTS)):
         reserved = min_memory_use(
-            config, Settings(device=device, kv_cache_gb=15), arch, Devices(config)
+            config, Settings(device=device, kv_cache_gb=15), arch, DeviceAllocator(config)
         )
-        plan = plan_memory(config, first, arch, Devices(config), MemoryUse(), reserved)
+        plan = plan_memory(config, first, arch, DeviceAllocator(config), MemoryUse(), reserved)
         assert plan.cache_bytes / GIB == pytest.approx(cache, rel=0.01)
 
 
@@ -83,7 +83,7 @@ def test_a_gpus_cache_is_what_it_has_left(sized, four_gpus):
 
 
 @given(st.floats(0.1, 50), st.floats(0, 1), st.integers(1, 4), st.sampled_from([None, 100, 8192]))
-def test_what_is_let_in_keeps_the_limit_and_can_start(sized, limit, full, replicas, length):
+def test_an_accepted_plan_is_within_the_limit_and_can_start(sized, limit, full, replicas, length):
     flags = {"memory_limit_gb": limit, "data_parallel_size": replicas, "max_model_len": length}
     try:
         plan, needed, _ = sized((full * limit, 0, 0), **flags)

@@ -70,7 +70,7 @@ def test_configs_read_as_in_transformers(tmp_path, config):
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )
-def test_what_is_not_implemented_is_named(folder, changes, cause):
+def test_an_unsupported_option_is_named(folder, changes, cause):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(StartupError, match=cause):
         read(folder)
@@ -100,15 +100,15 @@ def test_the_template_is_found_wherever_transformers_keeps_it(folder):
 
 
 def test_the_template_flag_takes_a_file_or_a_template(folder):
-    (folder / "mine").write_text("{{ 1 }}")
-    assert read(folder, chat_template=str(folder / "mine")).chat_template == "{{ 1 }}"
+    (folder / "custom").write_text("{{ 1 }}")
+    assert read(folder, chat_template=str(folder / "custom")).chat_template == "{{ 1 }}"
     assert read(folder, chat_template="{{ 2 }}" * 999).chat_template == "{{ 2 }}" * 999
     with pytest.raises(StartupError, match=r"--chat-template 'typo\.jinja'"):
         read(folder, chat_template="typo.jinja")
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
-def test_a_cut_file_is_named(folder, name):
+def test_a_truncated_file_is_named(folder, name):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()))[:-9])
     with pytest.raises(StartupError, match=name):
         read(folder)

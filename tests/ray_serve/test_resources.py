@@ -1,4 +1,4 @@
-"""What needs no Ray. tests/ray has the cluster."""
+"""The tests that need no Ray. tests/ray has the cluster."""
 
 import pytest
 
@@ -23,12 +23,17 @@ def neuron(**table):
         ({"models": {"a": neuron(), "b": neuron(load_at_start=False)}}, {"neuron_cores": 2}),
     ],
 )
-def test_what_a_replica_asks_for(arguments, actor):
+def test_the_resources_that_a_replica_requests(arguments, actor):
     options = deployment_options(read_arguments(arguments, {}))["ray_actor_options"]
     assert options.get("resources", options) == actor
 
 
-def test_models_that_share_a_replica_take_what_was_asked_for_them():
+def test_batch_buckets_do_not_change_how_many_requests_ray_sends():
+    config = read_arguments(neuron(batch_buckets=[1, 4]), {})
+    assert deployment_options(config)["max_ongoing_requests"] == 64
+
+
+def test_models_that_share_a_replica_take_only_their_requested_devices():
     config = read_arguments({"version": 1, "models": {7: neuron(), "b": {"model_dir": "m"}}}, {})
     granted = as_granted(config, {"neuron_cores": 8}).models
     assert [(x.name, x.settings.device, x.settings.ranks) for x in granted] == [
@@ -58,6 +63,6 @@ def test_a_replica_takes_no_chip_that_it_was_not_given():
         ({"model_dir": "m"}, {"PIPELINE_TLS_CERT": "x"}, "tls_cert cannot be set under Ray"),
     ],
 )
-def test_what_cannot_take_effect_is_refused(arguments, variables, cause):
+def test_settings_that_cannot_take_effect_are_refused(arguments, variables, cause):
     with pytest.raises(StartupError, match=cause):
         read_arguments(arguments, variables)

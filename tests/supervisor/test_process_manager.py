@@ -1,4 +1,4 @@
-"""The supervisor's side of a restart. The children are real processes that never speak."""
+"""The supervisor's side of a restart. The children are real processes that send nothing."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from pipeline.config import Settings
+from pipeline.config import Config, ModelEntry, Settings
 from pipeline.ipc.stage import SUPERVISOR
 from pipeline.ipc.transport import Mailbox
 from pipeline.messages.control import Heartbeat, Ready
@@ -18,7 +18,9 @@ from pipeline.messages.status import Capacity
 from pipeline.planning.memory import plan_alone
 from pipeline.planning.model_info import read_model
 from pipeline.platforms.base import Placement
+from pipeline.platforms.registry import create_allocators
 from pipeline.supervisor.models.instance import ModelInstance
+from pipeline.supervisor.models.manager import ModelManager
 from pipeline.supervisor.processes import child, restart_group
 from pipeline.supervisor.processes import manager as manager_module
 from pipeline.supervisor.processes.manager import ProcessManager
@@ -43,7 +45,7 @@ def process_manager(monkeypatch):
     monkeypatch.setattr(restart_group, "BACKOFF_SECONDS", (0.0,))
     folder = SocketFolder()
     with closing(Mailbox(folder.path, SUPERVISOR, ToSupervisor)) as mailbox:
-        yield (made := ProcessManager(mailbox, folder.path))
+        yield (made := ProcessManager(mailbox))
         made.kill()
     folder.remove()
 
@@ -53,7 +55,7 @@ def ready(name, arithmetic):
 
 
 def start(process_manager, model, *arithmetics):
-    """Returns a model with a replica for each arithmetic, whose processes have said Ready."""
+    """Returns a model with a replica for each arithmetic, whose processes have sent Ready."""
     instance = ModelInstance(
         1,
         SETTINGS,
@@ -78,6 +80,16 @@ def restart(process_manager, engine):
     eventually(lambda: process_manager.poll(0) or (engine.name != name and engine.children))
 
 
+def test_an_allocator_sees_only_the_placements_on_its_platform(process_manager, smollm):
+    settings = replace(SETTINGS, model_dir=str(smollm), kv_cache_gb=0.5)
+    entries = [replace(settings, device=x, served_model_name=(x,)) for x in ("fake", "cpu")]
+    config = Config(settings, tuple(map(ModelEntry, entries)))
+    models = ModelManager(config, process_manager, create_allocators(config))
+    with closing(models.start()) as steps:
+        eventually(lambda: next(steps) or models.instances)
+        assert [list(each.placements[0].devices) for each in models.instances] == [[], [0]]
+
+
 def test_replicas_must_agree_in_arithmetic(process_manager, model):
     assert start(process_manager, model, "avx2", "avx2").failure == ""
     instance = start(process_manager, model, "avx2", "torch")
@@ -85,7 +97,7 @@ def test_replicas_must_agree_in_arithmetic(process_manager, model):
 
 
 def test_a_restarted_engine_must_have_the_same_arithmetic(process_manager, model):
-    (instance := start(process_manager, model, "avx2")).open()
+    (instance := start(process_manager, model, "avx2")).mark_started()
     engine = instance.groups[0]
     restart(process_manager, engine)
     process_manager.handle(ready(engine.name, "avx2"))
@@ -102,15 +114,15 @@ def test_a_restarted_engine_must_have_the_same_arithmetic(process_manager, model
     assert "it was [avx2], and is now [torch]" in instance.failure
 
 
-def test_a_child_that_does_not_read_its_long_assignment_blocks_nothing(process_manager, model):
+def test_a_child_that_does_not_read_its_large_arguments_blocks_nothing(process_manager, model):
     assert start(process_manager, replace(model, chat_template="x" * 2**21), "avx2").ready
 
 
 @pytest.mark.parametrize("exits", [True, False])
-def test_a_killed_child_that_lingers_delays_only_its_own_restart(
+def test_a_killed_child_that_lingers_delays_only_its_restart(
     process_manager, model, monkeypatch, caplog, exits
 ):
-    (instance := start(process_manager, model, "avx2")).open()
+    (instance := start(process_manager, model, "avx2")).mark_started()
     engine, _, tokenizer = instance.groups
     stuck = engine.children[0]
     with monkeypatch.context() as patch:
@@ -129,11 +141,11 @@ def test_a_killed_child_that_lingers_delays_only_its_own_restart(
     assert engine.children
 
 
-def test_a_child_that_speaks_and_has_no_socket_is_restarted(process_manager, model):
-    (instance := start(process_manager, model, "avx2")).open()
+def test_a_child_that_sends_heartbeats_and_has_no_socket_is_restarted(process_manager, model):
+    (instance := start(process_manager, model, "avx2")).mark_started()
     engine, detokenizer, tokenizer = instance.groups
     for each in (engine, detokenizer):
-        open(f"{process_manager._folder}/{each.name}", "w").close()
+        open(f"{process_manager.mailbox.folder}/{each.name}", "w").close()
     for _ in range(int(SETTINGS.freeze_timeout / 0.25) + 1):
         for each in instance.groups:
             process_manager.handle(Heartbeat(each.name, {}))
@@ -164,7 +176,7 @@ def test_the_largest_stage_is_restarted_before_the_kernel_would_kill_all(
     files = {"memory.oom.group": "1", "memory.swap.max": "0", "memory.max": "6400"}
     for name, text in (files | {"memory.stat": "anon 6200\nshmem 150"} | changes).items():
         (cgroup / name).write_text(text + "\n")
-    (instance := start(process_manager, model, "avx2")).open()
+    (instance := start(process_manager, model, "avx2")).mark_started()
     instance.groups[1].children[0].counters.memory_bytes = 2**40
     OomGuard(process_manager, tmp_path).check()
     assert [each.restarts for each in instance.groups] == [0, restarts, 0]

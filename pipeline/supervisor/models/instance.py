@@ -1,4 +1,4 @@
-"""One load of a model: its tokenizers, and its replicas, each an engine and a detokenizer."""
+"""One loaded instance of a model, and the processes that serve it."""
 
 from contextlib import suppress
 
@@ -19,6 +19,8 @@ LONG_CONTEXT = 16384
 
 
 class ModelInstance:
+    """A model's tokenizers and its replicas, each of which is an engine and a detokenizer."""
+
     def __init__(
         self,
         number: int,
@@ -28,14 +30,13 @@ class ModelInstance:
         placements: list[Placement],
         processes: ProcessManager,
     ) -> None:
-        self.number = number
-        self.model = model
+        self.number, self.model = number, model
+        self.device, self.placements = settings.device, placements
         self._planned = memory_use(settings, plan.weight_bytes + plan.cache_bytes)
-        self.memory = self._planned.total
-        self.placements = placements
+        self.memory_bytes = self._planned.total
         self.capacity: Capacity | None = None  # known once it has started
         self.retired_at: int | None = None  # the revision from which it gets no new requests
-        self.broken = ""
+        self.broken = ""  # why a frontend found that it cannot generate
         self._replicas: list[tuple[RestartGroup, RestartGroup]] = []
         name = model.names[0]
         # The engine is the first rank. On Neuron it drives the others too.
@@ -44,18 +45,13 @@ class ModelInstance:
             specs = [processes.spec("engine", name, replica)]
             specs += [processes.spec("rank", name, replica * ranks + n) for n in range(ranks)]
             engine = RestartGroup(specs, settings, model, replica, placement, plan)
-            engine.peer = RestartGroup(
-                [processes.spec("detokenizer", name, replica)],
-                settings,
-                model,
-                replica,
-                peer=engine,
-            )
+            specs = [processes.spec("detokenizer", name, replica)]
+            engine.peer = RestartGroup(specs, settings, model, replica, peer=engine)
             self._replicas.append((engine, engine.peer))
-        self._tokenizers = [
-            RestartGroup([processes.spec("tokenizer", name, index)], settings, model)
-            for index in range(_tokenizer_count(settings, plan.limits.max_model_len))
-        ]
+        minimum = 2 if plan.limits.max_model_len > LONG_CONTEXT else 1
+        count = settings.tokenizer_workers or max(minimum, min(4, 1 + machine.usable_cores() // 8))
+        specs = [processes.spec("tokenizer", name, index) for index in range(count)]
+        self._tokenizers = [RestartGroup([spec], settings, model) for spec in specs]
         self.groups = [*(group for pair in self._replicas for group in pair), *self._tokenizers]
 
     @property
@@ -64,16 +60,16 @@ class ModelInstance:
 
     @property
     def failure(self) -> str:
-        """Why it cannot serve, if that is for good. Once it has started, one of each will do."""
+        """Why it can never serve, or "". Once started, it needs one replica and one tokenizer."""
         if not self.capacity:
             failures = (group.failure for group in self.groups if group.failure)
             return next(failures, "") or self._arithmetic_mismatch()
-        replicas = [engine.failure or other.failure for engine, other in self._replicas]
+        replicas = [engine.failure or detokenizer.failure for engine, detokenizer in self._replicas]
         tokenizers = [group.failure for group in self._tokenizers]
         return self.broken or next((each[0] for each in (replicas, tokenizers) if all(each)), "")
 
-    def open(self) -> None:
-        """Once it is ready. From now on, what dies is restarted."""
+    def mark_started(self) -> None:
+        """Records the capacity of a ready instance. From now on, dead processes are restarted."""
         self.capacity = min(self._capacities(), key=lambda each: each.max_model_len)
         for group in self.groups:
             group.restartable, group.arithmetic = True, self.capacity.arithmetic
@@ -87,31 +83,24 @@ class ModelInstance:
                 replica.state = "ready"
             elif any(group.failed_starts and not group.ready for group in pair):
                 replica.state = "failing"
-        return InstanceStatus(
-            self.capacity, [x.name for x in self._tokenizers if x.ready], replicas
-        )
+        tokenizers = [group.name for group in self._tokenizers if group.ready]
+        return InstanceStatus(self.capacity, tokenizers, replicas)
 
     def memory_use(self) -> MemoryUse:
+        """Returns the planned use, with the part that the engines have not touched yet."""
         if not self._planned.on_host:
             return self._planned
         resident = 0
         for child in (child for engine, _ in self._replicas for child in engine.children):
             with suppress(psutil.Error):
                 memory = psutil.Process(child.pid).memory_info()
-                resident += memory.rss - getattr(memory, "shared", 0)
-        return MemoryUse(self.memory, self.memory, max(0, self.memory - resident))
+                resident += memory.rss - memory.shared
+        return self._planned._replace(untouched=max(0, self.memory_bytes - resident))
 
     def _capacities(self) -> list[Capacity]:
-        """Those of the engines that have started."""
-        children = (child for engine, _ in self._replicas for child in engine.children)
-        return [child.capacity for child in children if child.capacity]
+        return [x.capacity for engine, _ in self._replicas for x in engine.children if x.capacity]
 
     def _arithmetic_mismatch(self) -> str:
-        """Streams move between replicas, and all replicas share one fingerprint."""
+        # Streams move between replicas, and all replicas share one fingerprint.
         kinds = sorted({f"[{each.arithmetic}]" for each in self._capacities()})
         return f"its replicas differ in arithmetic: {' and '.join(kinds)}" if len(kinds) > 1 else ""
-
-
-def _tokenizer_count(settings: Settings, context: int) -> int:
-    minimum = 2 if context > LONG_CONTEXT else 1
-    return settings.tokenizer_workers or max(minimum, min(4, 1 + machine.usable_cores() // 8))

@@ -1,12 +1,11 @@
-"""The declared models: which are loaded, and the steps that load, replace and unload them.
+"""Loads, reloads and unloads the configured models.
 
-Those steps are generators. They yield while they wait, so that the supervisor's loop goes on.
+These operations are generators, which yield while they wait so that the supervisor's loop goes on.
 """
 
 import itertools
 import logging
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future
+from collections.abc import Generator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
@@ -16,9 +15,9 @@ from pipeline.messages.control import ModelCommand
 from pipeline.messages.status import ModelStatus
 from pipeline.planning.memory import MemoryUse, min_memory_use, plan_memory, total_use
 from pipeline.planning.model_info import ModelInfo
+from pipeline.platforms.base import DeviceAllocator
 from pipeline.supervisor.background import in_thread
 from pipeline.supervisor.models.instance import ModelInstance
-from pipeline.supervisor.models.placement import DeviceAllocator
 from pipeline.supervisor.models.resolve import find_model, model_errors
 from pipeline.supervisor.processes.manager import ProcessManager
 
@@ -33,33 +32,36 @@ class _ModelState:
     instances: list[ModelInstance] = field(default_factory=list)  # starting, serving or draining
     serving: ModelInstance | None = None
     loading: bool = False
-    cancelled: bool = False  # the load that is under way
+    cancelled: bool = False  # an unload came during the load
     error: str | None = None
     lost: str = ""  # why it failed while it was serving
 
+    def end_loading(self) -> None:
+        self.loading = self.cancelled = False
+
     def status(self) -> ModelStatus:
-        status = ModelStatus(
-            "failed" if self.error else "unloaded", error=self.error, lost=bool(self.lost)
-        )
-        status.memory = sum(instance.memory for instance in self.instances)
+        memory = sum(instance.memory_bytes for instance in self.instances)
+        status = ModelStatus("unloaded", memory=memory, error=self.error, lost=bool(self.lost))
         if self.serving:
             status.state = "reloading" if self.loading else "loaded"
             status.serving = self.serving.number
         elif self.loading or self.instances:
             status.state = "loading" if self.loading else "unloading"
+        elif self.error:
+            status.state = "failed"
         return status
 
 
 class ModelManager:
+    """Holds every model's instances, and decides which of them takes new requests."""
+
     def __init__(
-        self, config: Config, processes: ProcessManager, allocator: DeviceAllocator
+        self, config: Config, processes: ProcessManager, allocators: dict[str, DeviceAllocator]
     ) -> None:
-        self.revision = 0  # grows whenever requests must go elsewhere
+        self.revision = 0  # grows whenever the routing of requests changes
         self.started = False
-        self._config = config
-        self._processes = processes
-        self._allocator = allocator
-        self._states = {each.name: _ModelState(each) for each in config.models}
+        self._config, self._processes, self._allocators = config, processes, allocators
+        self._states = {entry.name: _ModelState(entry) for entry in config.models}
         self._numbers = itertools.count(1)
 
     @property
@@ -74,13 +76,13 @@ class ModelManager:
         return {name: state.status() for name, state in self._states.items()}
 
     def start(self) -> Steps:
-        """Raises StartupError if a model for the start cannot be loaded."""
-        yield from self._load([s for s in self._states.values() if s.entry.load_at_start])
+        """Loads the models that have `load_at_start`, or raises StartupError."""
+        yield from self._load([each for each in self._states.values() if each.entry.load_at_start])
         self.started = True
         yield from self._sync_frontends()
 
     def execute(self, command: ModelCommand) -> Steps:
-        """Ends once every frontend has the outcome. Raises RequestError."""
+        """Runs an admin command, until every frontend has the outcome. Raises RequestError."""
         state = self._states[command.model]
         if not self.started or (state.loading and command.action != "unload"):
             message = f"{'The model' if state.loading else 'The server'} is already loading."
@@ -88,7 +90,7 @@ class ModelManager:
         if command.action == "load" and state.serving:
             yield from self._sync_frontends()
             return
-        old = list(state.instances)
+        old = set(state.instances)
         if command.action == "unload":
             state.cancelled, state.error = state.loading, None
             self._set_serving(state, None)
@@ -96,16 +98,16 @@ class ModelManager:
             try:
                 yield from self._load([state])
             except StartupError as error:
-                raise self._load_error(state, error) from None
-        while command.action != "load" and (state.cancelled or set(old) & set(state.instances)):
+                raise _load_error(state, error) from None
+        while command.action != "load" and (state.cancelled or old & set(state.instances)):
             yield
         while self._processes.is_exiting([group for instance in old for group in instance.groups]):
             yield
         yield from self._sync_frontends()
 
     def poll(self) -> None:
-        """Removes the copies that have drained or failed. Raises if the last model is lost."""
-        statuses = self._processes.frontend_statuses()
+        """Removes the instances that have drained or failed. Raises if the last model is lost."""
+        frontends = self._processes.frontend_statuses()
         for name, state in self._states.items():
             for instance in [each for each in state.instances if each.capacity]:
                 if failure := instance.failure:
@@ -115,46 +117,40 @@ class ModelManager:
                         self._raise_if_all_lost(ignoring=instance)
                         log.error("%s has failed, and is unloaded: %s", name, failure)
                     self._remove(state, instance)
-                elif instance.retired_at and all(
-                    each.revision >= instance.retired_at
-                    and instance.number not in each.busy_instances
-                    for each in statuses
+                elif (retired_at := instance.retired_at) and all(
+                    each.revision >= retired_at and instance.number not in each.busy_instances
+                    for each in frontends
                 ):
-                    log.info("%s: a copy has drained, and is unloaded", name)
+                    log.info("%s: an instance has drained, and is unloaded", name)
                     self._remove(state, instance)
         self._raise_if_all_lost()
 
     def _raise_if_all_lost(self, ignoring: ModelInstance | None = None) -> None:
         states = self._states.values()
         lost = next((state.lost for state in states if state.lost), None)
-        if (
-            lost
-            and not any(state.loading for state in states)
-            and set(self.instances) <= {ignoring}
-        ):
+        if lost and not any(each.loading for each in states) and set(self.instances) <= {ignoring}:
             raise StageDiedError(lost)
 
     def _load(self, states: list[_ModelState]) -> Steps:
-        """All are placed, in order, before any starts. If one fails, none is left."""
+        """Places all the models, in order, before any starts. If one fails, all are removed."""
         instances: dict[_ModelState, ModelInstance] = {}
         with ExitStack() as always, ExitStack() as on_failure:
             for state in states:
                 state.loading, state.error = True, None
-                always.callback(_settle, state)
-            found = {state: in_thread(find_model, state.entry.settings) for state in states}
+                always.callback(state.end_loading)
+            found = [in_thread(find_model, state.entry.settings) for state in states]
             # A killed process keeps its memory and its device until it has exited.
-            while not all(each.done() for each in found.values()) or self._processes.is_exiting():
+            while not all(each.done() for each in found) or self._processes.is_exiting():
                 yield from _yield_unless_cancelled(states)
-            for state in states[:1]:  # its fault comes first, though nothing is kept for it
+            minimums = []  # each model leaves room for the later ones, so the first needs none
+            for index, state in enumerate(states):
                 with model_errors(state.entry.name, self._config):
-                    found[state].result()
-            minimum = {state: self._min_memory_use(state, found[state]) for state in states[1:]}
-            for state in states:
-                minimum.pop(state, None)
+                    settings, model = found[index].result()
+                    minimums.append(self._min_use(settings, model) if index else MemoryUse())
+            for index, state in enumerate(states):
                 with model_errors(state.entry.name, self._config):
-                    instances[state] = self._place(
-                        state, *found[state].result(), total_use(minimum.values())
-                    )
+                    reserved = total_use(minimums[index + 1 :])
+                    instances[state] = self._place(state, *found[index].result(), reserved)
                 on_failure.callback(self._remove, state, instances[state])
             while not all(instance.ready for instance in instances.values()):
                 yield from _yield_unless_cancelled(states)
@@ -164,42 +160,29 @@ class ModelManager:
                             raise StartupError(failure)
             on_failure.pop_all()
         for state, instance in instances.items():
-            instance.open()
+            instance.mark_started()
             self._set_serving(state, instance)
-            log.log(
-                logging.INFO if self.started else logging.DEBUG, "%s is loaded", state.entry.name
-            )
+            (log.info if self.started else log.debug)("%s is loaded", state.entry.name)
 
-    def _min_memory_use(
-        self, state: _ModelState, found: Future[tuple[Settings, ModelInfo]]
-    ) -> MemoryUse:
-        """The memory that the models before it must leave. Placing it will report any fault."""
-        with model_errors(state.entry.name, self._config):
-            settings, model = found.result()
-            with suppress(ModelDoesNotFitError):
-                return min_memory_use(
-                    self._config, settings, model.architecture, self._allocator.devices(settings)
-                )
+    def _min_use(self, settings: Settings, model: ModelInfo) -> MemoryUse:
+        allocator = self._allocators[settings.device]
+        with suppress(ModelDoesNotFitError):  # placing the model will report it
+            return min_memory_use(self._config, settings, model.architecture, allocator)
         return MemoryUse()
 
     def _place(
         self, state: _ModelState, settings: Settings, model: ModelInfo, reserved: MemoryUse
     ) -> ModelInstance:
+        """Plans a new instance's memory, allocates its devices, and adds its processes."""
+        allocator = self._allocators[settings.device]
         used = total_use(instance.memory_use() for instance in self.instances)
-        devices = self._allocator.devices(settings)
-        plan = plan_memory(self._config, settings, model.architecture, devices, used, reserved)
-        taken = [
-            placement
-            for x in self.instances
-            if x not in state.instances
-            for placement in x.placements
-        ]
-        placements = self._allocator.allocate(
-            settings, taken, [b for x in state.instances for b in x.placements]
-        )
-        instance = ModelInstance(
-            next(self._numbers), settings, model, plan, placements, self._processes
-        )
+        plan = plan_memory(self._config, settings, model.architecture, allocator, used, reserved)
+        others = [x for x in self.instances if x.device == settings.device]
+        taken = [each for x in others if x not in state.instances for each in x.placements]
+        leaving = [each for x in state.instances for each in x.placements]
+        placements = allocator.allocate(settings, taken, leaving)
+        number = next(self._numbers)
+        instance = ModelInstance(number, settings, model, plan, placements, self._processes)
         state.instances.append(instance)
         self._processes.add(instance.groups)
         return instance
@@ -215,28 +198,27 @@ class ModelManager:
         self._processes.remove(instance.groups)
 
     def _sync_frontends(self) -> Steps:
+        """Waits until every frontend has acted on the current status."""
         self.revision = revision = self.revision + 1
         while any(each.revision < revision for each in self._processes.frontend_statuses()):
             yield
 
-    def _load_error(self, state: _ModelState, error: StartupError) -> RequestError:
-        name, cause = state.entry.name, error.__cause__ or error
-        log.error("%s could not be loaded: %s", name, cause)
-        message = f"The model {name!r} could not be loaded: {cause}."
-        if not isinstance(cause, ModelDoesNotFitError):
-            state.error = str(cause)
-            return RequestError(message, status=500, code="model_load_failed")
-        if state.serving:
-            message = f"There is no room for a second copy of {name!r}: {cause}. The first still "
-            message += "serves. Unload and then load it, which refuses its requests meanwhile."
-        return RequestError(message, status=507, code=cause.code)
+
+def _load_error(state: _ModelState, error: StartupError) -> RequestError:
+    """Logs a failed load, and returns the error for the admin who asked for it."""
+    name, cause = state.entry.name, error.__cause__ or error
+    log.error("%s could not be loaded: %s", name, cause)
+    message = f"The model {name!r} could not be loaded: {cause}."
+    if not isinstance(cause, ModelDoesNotFitError):
+        state.error = str(cause)
+        return RequestError(message, status=500, code="model_load_failed")
+    if state.serving:
+        message = f"There is no room for a second copy of {name!r}: {cause}. The first still "
+        message += "serves. Unload and then load it, which refuses its requests meanwhile."
+    return RequestError(message, status=507, code=cause.code)
 
 
-def _settle(state: _ModelState) -> None:
-    state.loading = state.cancelled = False
-
-
-def _yield_unless_cancelled(states: list[_ModelState]) -> Iterator[None]:
+def _yield_unless_cancelled(states: list[_ModelState]) -> Steps:
     yield
     if any(state.cancelled for state in states):
         raise RequestError("The model was unloaded meanwhile.", status=409, code="model_unloaded")

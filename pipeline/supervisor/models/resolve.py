@@ -1,4 +1,4 @@
-"""Settles each model's name, device and ranks, and refuses flags that could not take effect."""
+"""Resolves each model's name, device and ranks, and refuses flags that could not take effect."""
 
 import logging
 from collections.abc import Iterator
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def model_errors(model: str, config: Config) -> Iterator[None]:
-    """An error must say which of several models it is about, and must not end the others."""
+    """Turns any error into a StartupError, which names the model if there are several."""
     try:
         try:
             yield
         except StartupError:
             raise
-        except Exception as error:
+        except Exception as error:  # it must not take the other models down
             log.exception("unexpected failure")
             raise StartupError(f"its files could not be used: {error!r}") from None
     except StartupError as error:
@@ -35,7 +35,7 @@ def model_errors(model: str, config: Config) -> Iterator[None]:
 
 
 def resolve_models(config: Config) -> Config:
-    """Gives each its name and its device. Needs none of their files."""
+    """Returns the config with each model's name and device filled in. Reads no model file."""
     server, models = config.server, []
     auto = detect_platform([each.settings for each in config.models])
     for each in config.models:
@@ -51,10 +51,9 @@ def resolve_models(config: Config) -> Config:
 
 
 def find_model(settings: Settings) -> tuple[Settings, ModelInfo]:
-    """Downloads it if need be, and settles what depends on it."""
-    folder = locate_model(
-        settings.model_dir, "weights" if platform_of(settings).has_logits else "text"
-    )
+    """Downloads the model if need be. Returns its final settings, and its description."""
+    needs_weights = platform_of(settings).has_logits
+    folder = locate_model(settings.model_dir, "weights" if needs_weights else "text")
     model = read_model(folder, settings.served_model_name[0], settings)
-    msgspec.msgpack.encode(model)  # fails here, and not later, on a number that no message holds
+    msgspec.msgpack.encode(model)  # fails here, and not later, on a number too large for msgpack
     return resolve_for_model(settings, model.architecture), model

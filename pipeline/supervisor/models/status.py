@@ -1,59 +1,48 @@
-"""Keeps the frontends up to date."""
+"""Publishes the server's status to the frontends."""
 
 import time
-from collections.abc import Callable
 
 import msgspec
 
-from pipeline.messages.base import Message
 from pipeline.messages.control import ModelLoaded
 from pipeline.messages.status import Status
 from pipeline.supervisor.models.manager import ModelManager
 from pipeline.supervisor.processes.manager import ProcessManager
 
-# What decides where requests go is sent at once. The gauges are sent at the first poll after this
-# long, which also shows a frontend that it has a supervisor.
+# A change that affects routing is sent at once. The gauges are sent at the first poll after this
+# long, which also shows a frontend that its supervisor is alive.
 REPEAT_SECONDS = 0.09
 
 
 class StatusPublisher:
-    def __init__(
-        self,
-        send: Callable[[str, Message], None],
-        processes: ProcessManager,
-        models: ModelManager,
-    ) -> None:
-        self._send = send
-        self._processes = processes
-        self._models = models
+    """Sends each frontend the Status, and the ModelInfo of any instance that is new to it."""
+
+    def __init__(self, processes: ProcessManager, models: ModelManager) -> None:
+        self._processes, self._models = processes, models
         self._latest = Status()
         self._started_at = time.monotonic()
         self._due = 0.0
 
     def publish(self, draining: bool) -> None:
-        models, latest = self._models, self._latest
-        opened = [instance for instance in models.instances if instance.capacity]
+        processes, models, latest = self._processes, self._models, self._latest
+        started = [instance for instance in models.instances if instance.capacity]
         status = Status(
             revision=models.revision,
             started=models.started,
             draining=draining,
-            frontends=[group.name for group in self._processes.frontends],
+            frontends=[group.name for group in processes.frontends],
             models=models.statuses(),
-            instances={instance.number: instance.status() for instance in opened},
+            instances={instance.number: instance.status() for instance in started},
+            started_at=self._started_at,
         )
         if status == latest and time.monotonic() < self._due:
             return
-        self._latest, self._due = status, time.monotonic() + REPEAT_SECONDS
-        status = msgspec.structs.replace(
-            status,
-            processes=self._processes.processes(),
-            supervisor=self._processes.supervisor(),
-            totals=list(self._processes.totals.items()),
-            started_at=self._started_at,
-        )
+        self._latest, self._due = msgspec.structs.replace(status), time.monotonic() + REPEAT_SECONDS
+        status.processes, status.supervisor = processes.statuses(), processes.supervisor_status()
+        status.totals = list(processes.totals.items())
         for frontend in status.frontends:
-            for instance in opened:
+            for instance in started:
                 if frontend not in latest.frontends or instance.number not in latest.instances:
                     model = msgspec.Raw(msgspec.msgpack.encode(instance.model))
-                    self._send(frontend, ModelLoaded(instance.number, model))
-            self._send(frontend, status)
+                    processes.mailbox.send(frontend, ModelLoaded(instance.number, model))
+            processes.mailbox.send(frontend, status)

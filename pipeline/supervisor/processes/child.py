@@ -1,9 +1,10 @@
-"""One child process, and whether it is dead or frozen."""
+"""Starts one child process, and detects that it is dead or frozen."""
 
 import contextlib
 import os
 import signal
 import subprocess
+import time
 from typing import NamedTuple
 
 import msgspec
@@ -25,18 +26,20 @@ MODULES: dict[Role, str] = {
     "rank": "pipeline.engine_proc.worker",
     "detokenizer": "pipeline.detok_proc",
 }
-
-
 # How many times --freeze-timeout a text stage may spend on one request, which can be megabytes.
 TEXT_TIMEOUT_FACTOR = 3
 
 
 class Death(NamedTuple):
+    """Why a process must be replaced."""
+
     cause: str
-    from_outside: bool = False  # it was stopped, or killed and not for its memory
+    from_outside: bool = False  # it was stopped, or killed by other than the OOM killer
 
 
 class ChildProcess:
+    """A process that starts when this is created, with its latest reports."""
+
     def __init__(
         self,
         args: ProcessArgs,
@@ -47,23 +50,21 @@ class ChildProcess:
     ) -> None:
         self.name, self.role, self.worker_id = args.name, args.role, worker_id
         self.ready = False
-        self.failure: str | None = None  # its own report, after which it waits to be ended
-        self.load: dict[str, int] = {}
+        self.failure: str | None = None  # as it reported, after which it waits to be killed
+        self.stats: dict[str, int] = {}
         self.capacity: Capacity | None = None  # an engine's
-        self.peer: str | None = None  # whom an engine or a detokenizer takes for the other
-        self.frontend_status: FrontendStatus | None = None  # a frontend's
-        # In seconds that the supervisor was there to see:
+        self.peer: str | None = None  # an engine's detokenizer or the reverse, as it knows it
+        self.frontend_status: FrontendStatus | None = None
+        # In seconds, not counting any time for which the supervisor itself was paused:
         self.age = self.silence = self._stopped = self._unbound = 0.0
         self._settings = args.settings
         self._start_timeout = start_timeout
-        self._in_flight_record = args.open_in_flight_record()
+        self.in_flight_record = args.open_in_flight_record()
         self.in_flight: InFlight = {}  # as of the latest check
         self._oom_kills = machine.oom_kills()
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-        files = [args.in_flight_file]
-        if args.ranks_file >= 0:
-            files.append(args.ranks_file)
+        files = [file for file in (args.in_flight_file, args.ranks_file) if file >= 0]
         if isinstance(frontend_args := args.subject, FrontendArgs):
             files += [frontend_args.listener, frontend_args.counters_file]
         environment = {**quiet, **os.environ, **placement.environment}
@@ -79,19 +80,11 @@ class ChildProcess:
             with contextlib.suppress(OSError):  # the container's CPUs can have changed
                 os.sched_setaffinity(self.pid, placement.cpus)
         assert self._process.stdin
-        self._parent_pipe = self._process.stdin  # the child ends itself when this closes
+        # The child exits when this pipe closes, and the pipe loses its reader when the child dies.
+        self.parent_pipe = self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `check` will report it
-            self._parent_pipe.write(b"%d\n" % descriptor)
-            self._parent_pipe.flush()
-
-    @property
-    def has_worked(self) -> bool:
-        return self._in_flight_record.written
-
-    @property
-    def parent_pipe(self) -> int:
-        """A pipe that loses its reader when the child dies."""
-        return self._parent_pipe.fileno()
+            self.parent_pipe.write(b"%d\n" % descriptor)
+            self.parent_pipe.flush()
 
     def handle(self, message: FromChild) -> None:
         self.silence = 0.0
@@ -100,9 +93,9 @@ class ChildProcess:
                 self.ready, self.capacity = True, capacity
             case PeerUpdated(_, peer):
                 self.peer = peer
-            case Heartbeat(_, load, busy_seconds):
-                self.load = load
-                counters = load if self.role == "engine" else {}
+            case Heartbeat(_, stats, busy_seconds):
+                self.stats = stats
+                counters = stats if self.role == "engine" else {}
                 self.counters.report(busy_seconds=busy_seconds, **counters)
             case FrontendStatus():
                 self.frontend_status = message
@@ -110,12 +103,12 @@ class ChildProcess:
                 self.failure = cause
 
     def check(self, elapsed: float, bound: bool) -> Death | None:
-        """Why it must be replaced, if it must. `bound` is whether its socket is in the folder."""
+        """Returns why it must be replaced, or None. `bound` is whether its socket file exists."""
         self.age += elapsed
         self.silence += elapsed
         self.counters.sample()
         code = self._process.poll()
-        in_flight, self.in_flight = self.in_flight, self._in_flight_record.read()
+        in_flight, self.in_flight = self.in_flight, self.in_flight_record.read()
         if in_flight != self.in_flight:  # a long step has ended, and its heartbeat is yet to come
             self.silence = 0.0
         if self.failure:
@@ -124,9 +117,8 @@ class ChildProcess:
             outcome = f"exited with status {code}"
             if code < 0:
                 outcome = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            return self.death(
-                outcome, code == -signal.SIGKILL and machine.oom_kills() == self._oom_kills
-            )
+            from_outside = code == -signal.SIGKILL and machine.oom_kills() == self._oom_kills
+            return self.death(outcome, from_outside)
         self._stopped = self._stopped + elapsed if self._is_stopped() else 0.0
         if self._stopped > self._settings.freeze_timeout:
             return self.death(f"was stopped for {self._stopped:.0f} s", from_outside=True)
@@ -148,10 +140,10 @@ class ChildProcess:
         return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
     def _timeout(self) -> float:
-        """How long it may be silent. A step can rightly take long, and so can a start."""
+        """Returns how long it may be silent, which is longer during a step or a start."""
         if not self.ready:
             return self._start_timeout
-        if self.role == "rank":  # the engine is in the same step, and is judged for it
+        if self.role == "rank":  # the engine is in the same step, and times out first
             return self._settings.step_timeout + self._settings.freeze_timeout
         if not self.in_flight:
             return self._settings.freeze_timeout
@@ -162,18 +154,18 @@ class ChildProcess:
     def death(self, outcome: str, from_outside: bool = False) -> Death:
         return Death(f"the {self.role} (pid {self.pid}) {outcome}", from_outside)
 
-    def wait(self, seconds: float) -> None:
+    def wait_until(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
+            self._process.wait(deadline - time.monotonic())
 
     @property
     def exited(self) -> bool:
         return self._process.poll() is not None
 
     def kill(self) -> None:
-        """Does not wait: a process that is in a driver call can take any time to exit."""
+        """Sends SIGKILL, and does not wait: a process in a driver call may never exit."""
         if not self.exited:
             os.killpg(self.pid, signal.SIGKILL)
         with contextlib.suppress(BrokenPipeError):
-            self._parent_pipe.close()
-        self._in_flight_record.close()
+            self.parent_pipe.close()
+        self.in_flight_record.close()

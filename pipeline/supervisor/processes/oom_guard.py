@@ -1,4 +1,4 @@
-"""Acts before the kernel does, where running out of memory would kill the whole server.
+"""Prevents an out-of-memory kill that would take the whole server.
 
 With cgroup v2's memory.oom.group, which Kubernetes sets, the kernel kills every process of the
 container, and so the supervisor could restart nothing.
@@ -18,6 +18,8 @@ MARGIN_BYTES = 128 << 20
 
 
 class OomGuard:
+    """Restarts the largest stage when the container is about to run out of memory."""
+
     def __init__(self, processes: ProcessManager, root: Path = Path("/")) -> None:
         self._processes = processes
         self._cgroups = machine.oom_group_limits(root)
@@ -28,14 +30,12 @@ class OomGuard:
             )
 
     def check(self) -> None:
-        """Restarts the largest stage if memory is about to run out."""
         if self._processes.is_exiting():  # its memory is about to come back
             return
         for cgroup in self._cgroups:
             limit, used = machine.unreclaimable_memory(cgroup)
             if limit - used < min(limit * MARGIN_SHARE, MARGIN_BYTES):
                 sizes = f"{used / machine.GIB:.2f} of its {limit / machine.GIB:.2f} GiB"
-                self._processes.restart_largest(
-                    f"was ended because the container was using {sizes}"
-                )
+                outcome = f"was ended because the container was using {sizes}"
+                self._processes.restart_largest(outcome)
                 return

@@ -1,4 +1,4 @@
-"""Processes that start and restart together: a stage, or an engine with its ranks."""
+"""Groups of processes that restart together, and the backoff between their restarts."""
 
 import math
 import time
@@ -21,18 +21,22 @@ BACKOFF_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0)
 # A process that lives this long, or gets to work on a request, has not died early.
 STABLE_SECONDS = 10.0
 MAX_FAILED_STARTS = 6
-# After that, if its model can do without it, it is tried again at this interval.
+# After that, if its model can do without it, it is retried at this interval.
 SLOW_RETRY_SECONDS = 30.0
 
 
 class WorkerSpec(NamedTuple):
+    """One process of a restart group."""
+
     worker_id: WorkerId
     role: Role
-    number: int  # in its name, and so never used again
+    number: int  # part of the process's name, so never reused
 
 
 @dataclass(eq=False)
 class RestartGroup:
+    """One stage, or an engine with its ranks. If one process dies, all are restarted."""
+
     specs: list[WorkerSpec]
     settings: Settings
     role_args: ModelInfo | FrontendArgs
@@ -56,7 +60,7 @@ class RestartGroup:
 
     @property
     def names(self) -> dict[str, Role]:
-        """New for each restart, so that nothing meant for a dead process reaches its successor."""
+        """Roles by name. Each restart has new names, so no successor gets a stale message."""
         suffix = f".{self.restarts}" if self.restarts else ""
         return {f"{role}-{number}{suffix}": role for _, role, number in self.specs}
 
@@ -66,12 +70,12 @@ class RestartGroup:
 
     @property
     def paired(self) -> bool:
-        """Whether it is ready, and knows its partner by its present name."""
+        """Whether it is ready, and knows its peer's current name."""
         return bool(self.ready and self.peer and self.children[0].peer == self.peer.name)
 
     @property
     def failure(self) -> str:
-        """Why it cannot be counted on to come back, if that is so."""
+        """Why it is not expected to come back, or ""."""
         if not self.restartable:
             return self.cause
         if self.failed_starts >= MAX_FAILED_STARTS and not self.ready:
@@ -85,17 +89,16 @@ class RestartGroup:
         """
         match message:
             case Ready(name, Capacity(arithmetic=new)) if self.arithmetic not in (None, new):
-                return ProcessFailed(
-                    name,
-                    "the engine's arithmetic has changed since the model was loaded: "
-                    f"it was [{self.arithmetic}], and is now [{new}]",
-                )
+                cause = "the engine's arithmetic has changed since the model was loaded"
+                change = f"it was [{self.arithmetic}], and is now [{new}]"
+                return ProcessFailed(name, f"{cause}: {change}")
         return message
 
     def record_death(self) -> float:
         """Schedules the restart, and returns the seconds until then."""
         self.failed_starts = 0 if self.ready else self.failed_starts + 1
-        if self.ready and (self.children[0].has_worked or self.children[0].age > STABLE_SECONDS):
+        first = self.children[0] if self.ready else None
+        if first and (first.in_flight_record.written or first.age > STABLE_SECONDS):
             self._early_deaths = 0
         delay = BACKOFF_SECONDS[min(self._early_deaths, len(BACKOFF_SECONDS) - 1)]
         self._early_deaths += 1

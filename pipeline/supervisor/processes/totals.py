@@ -1,4 +1,4 @@
-"""Each post's counters, over all the processes that have held it."""
+"""Each worker's counters, summed over its restarts."""
 
 import time
 from collections import defaultdict
@@ -8,7 +8,7 @@ import psutil
 
 from pipeline.messages.status import WorkerId
 
-# Of a stage's gauges, those that go down as well as up.
+# The stats that go down as well as up, and so are not summed.
 GAUGES = {"waiting", "running", "batch_size", "kv_blocks", "kv_blocks_used"}
 SAMPLE_SECONDS = 0.5
 
@@ -16,7 +16,7 @@ Totals = defaultdict[WorkerId, dict[str, float]]
 
 
 class ProcessCounters:
-    """One process's part in them."""
+    """Adds one process's counters to its worker's totals."""
 
     def __init__(self, totals: Totals, worker_id: WorkerId, pid: int) -> None:
         self.memory_bytes = 0
@@ -26,14 +26,14 @@ class ProcessCounters:
         self._due = 0.0
 
     def report(self, **counters: float) -> None:
-        """Each is counted from the process's start."""
+        """Adds the growth of these counters, which count from the process's start."""
         for name in counters.keys() - GAUGES:
             if (growth := counters[name] - self._reported.get(name, 0)) > 0:
                 self._totals[name] = self._totals.get(name, 0) + growth
                 self._reported[name] = counters[name]
 
     def sample(self) -> None:
-        """From outside, so that a frozen process still shows."""
+        """Reads the CPU time and memory from the OS, which works for a frozen process too."""
         if (now := time.monotonic()) >= self._due:
             self._due = now + SAMPLE_SECONDS
             with suppress(psutil.Error):

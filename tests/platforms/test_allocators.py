@@ -6,7 +6,7 @@ from pipeline import machine
 from pipeline.config import Config, ModelEntry, Settings
 from pipeline.errors import ModelDoesNotFitError
 from pipeline.platforms.cpu import divide_cores
-from pipeline.supervisor.models.placement import DeviceAllocator
+from pipeline.platforms.registry import create_allocators
 
 
 def nodes_of(*sizes):
@@ -29,13 +29,12 @@ def place(monkeypatch):
             monkeypatch.setenv(name, variables.get(name, ""))
         monkeypatch.setattr(machine, "numa_nodes", lambda: nodes_of(*nodes))
         monkeypatch.setattr(machine, "usable_cores", lambda: min(quota, sum(nodes)))
-        allocator, placements = (
-            DeviceAllocator(Config(models[0], tuple(map(ModelEntry, models)))),
-            [],
-        )
-        for settings in models:
-            placements += allocator.allocate(settings, placements, [])
-        return allocator, placements
+        allocators = create_allocators(Config(models[0], tuple(map(ModelEntry, models))))
+        taken = {device: [] for device in allocators}
+        for each in models:
+            taken[each.device] += allocators[each.device].allocate(each, taken[each.device], [])
+        devices = dict.fromkeys(each.device for each in models)
+        return allocators[models[0].device], [x for device in devices for x in taken[device]]
 
     return run
 
@@ -85,7 +84,7 @@ def test_too_few_cores_are_shared_with_a_warning(place, caplog):
     assert "3 replicas share 2" in caplog.text
 
 
-def test_a_reload_takes_over_its_cpu_cores_and_a_newcomer_shares(place, caplog):
+def test_a_reload_takes_over_its_cpu_cores_and_a_new_model_shares(place, caplog):
     allocator, placements = place(model("cpu"), model("cpu"))
     assert allocator.allocate(model("cpu"), placements[:1], placements[1:]) == placements[1:]
     assert not caplog.text
