@@ -62,6 +62,8 @@ class InstanceFailed(Message):
 
 
 class ModelCommand(Message):
+    """An admin's request to load, unload or reload a model."""
+
     id: str
     action: Literal["load", "unload", "reload"]
     model: str

@@ -39,6 +39,8 @@ class Output(Record, gc=False):
 
 
 class StepOutput(Message):
+    """One engine step's results, for all of its sequences."""
+
     engine: str
     opened: list[NewSequence]
     outputs: list[Output]
@@ -80,7 +82,7 @@ class Delta(Record, gc=False):
     cached_tokens: int
     finish: FinishReason | None = None
     logprobs: list[PieceLogprobs] | None = None
-    stop_string: str | None = None  # the one that ended it
+    stop_string: str | None = None  # the stop string that ended the reply
     scheduled_at: float | None = None
     # The token is part of the reasoning: "open" if that goes on after it, "closed" if it ends it.
     # After "opening", the rest of its opening marker is to come, so it cannot be closed yet.

@@ -6,7 +6,7 @@ from pipeline.messages.base import Message, Record
 
 
 class LoadModel(Message):
-    plan: Raw  # the back end's own description of what to allocate
+    plan: Raw  # the back end's description of what to allocate
 
 
 class TableUpdate(Record, gc=False):

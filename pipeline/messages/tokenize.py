@@ -77,6 +77,8 @@ class Fork(Record):
 
 
 class Tokenized(Message):
+    """A tokenizer's reply: the prompts' token ids, and any compiled grammar."""
+
     id: str
     prompts: list[list[int]] = []
     reasoning: Reasoning = "none"

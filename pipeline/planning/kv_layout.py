@@ -1,7 +1,7 @@
 """How a model's layers share one pool of KV memory.
 
 The cache is a few tensors, all divided into the same pages. Layers are split into cache groups.
-A group's layers are alike, and each is in another tensor. Any group can take any page. A page
+A group's layers are alike, and each is in a different tensor. Any group can take any page. A page
 holds one block of the group with the widest layers, or several of a narrower one.
 """
 
