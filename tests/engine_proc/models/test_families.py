@@ -39,7 +39,12 @@ def assert_equals_transformers(driver, oracle, prompts=PROMPTS):
         assert [entry.logprob for entry in driver.scores(name)] == pytest.approx(chosen, abs=1e-3)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+# Small variations on other entries of FAMILIES, which the quick tests leave out.
+VARIATIONS = ("linear rope", "yarn, tuned", "mistral, no window", "qwen3 moe, some dense", "gemma4")
+PARAMS = [pytest.param(x, marks=pytest.mark.slow) if x in VARIATIONS else x for x in FAMILIES]
+
+
+@pytest.fixture(scope="module", params=PARAMS)
 def family(request, tmp_path_factory):
     folder = write_family(tmp_path_factory.mktemp("family"), request.param)
     return folder, load_oracle(folder)
