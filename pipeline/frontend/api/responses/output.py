@@ -1,191 +1,135 @@
 """The kinds of item in a response's output, each with the events that build it."""
 
 from collections.abc import Iterator
-from typing import ClassVar
 
-import msgspec
+from msgspec import Raw
 
 from pipeline.frontend.api.common.chat import Json, is_object
 from pipeline.frontend.api.responses.store import item_id
 from pipeline.frontend.api.responses.tools import TOOL_SEARCH, Callee, custom_input
 from pipeline.frontend.http.handlers import new_id
 
+# For each type of part: the item's list that has it, and the names of its part and text events.
+PARTS = {
+    "output_text": ("content", "content_part", "output_text"),
+    "reasoning_text": ("content", "content_part", "reasoning_text"),
+    "summary_text": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
+}
+# For each type of tool: the prefix of a call's id, and the call's type.
+CALLS = {
+    "function": ("fc", "function_call"),
+    "custom": ("ctc", "custom_tool_call"),
+    TOOL_SEARCH: ("tsc", "tool_search_call"),
+}
+
 
 def response_event(name: str, /, **fields: object) -> Json:
     return {"type": f"response.{name}", **fields}
 
 
-class OutputItem:
+class _Item:
     """An item that is being streamed. Events share its dict: encode each before taking the next."""
 
-    prefix: ClassVar[str]  # of its id
-    has_status = True  # whether OpenAI's type has `status`. An incomplete item always has it
-
-    def __init__(self, response_id: str, index: int, **fields: object) -> None:
-        self.item: Json = {"id": item_id(self.prefix, response_id, index), **fields}
-        self.item["status"] = "in_progress"
+    def __init__(self, prefix: str, response_id: str, index: int, **fields: object) -> None:
+        id = item_id(prefix, response_id, index)
+        self.item: Json = {"id": id, **fields, "status": "in_progress"}
         self._index = index
         self._texts: list[str] = []
 
-    def open(self) -> Iterator[Json]:
-        yield response_event("output_item.added", output_index=self._index, item=self.item)
-        yield from self._opened()
-
-    def add(self, text: str) -> Iterator[Json]:
-        self._texts.append(text)
-        yield from self._deltas(text)
-
-    def refresh(self) -> None:
-        """Puts the text so far in the item."""
-        self._fill("".join(self._texts))
-
-    def close(self, cut_short: bool) -> Iterator[Json]:
-        self._fill(text := "".join(self._texts))
-        yield from self._closed(text)
-        self.item["status"] = "completed" if self._is_whole(text, cut_short) else "incomplete"
-        if self.item["status"] == "completed" and not self.has_status:
-            del self.item["status"]
-        yield response_event("output_item.done", output_index=self._index, item=self.item)
+    def _item_event(self, stage: str) -> Json:
+        return response_event(f"output_item.{stage}", output_index=self._index, item=self.item)
 
     def _event(self, name: str, **fields: object) -> Json:
         return response_event(name, item_id=self.item["id"], output_index=self._index, **fields)
 
-    def _fill(self, text: str) -> None:
-        raise NotImplementedError
 
-    def _opened(self) -> list[Json]:
-        return []
+class TextItem(_Item):
+    """The assistant's message, or its reasoning. Each of its parts has the whole text."""
 
-    def _deltas(self, text: str) -> list[Json]:
-        return []
+    def __init__(self, response_id: str, index: int, part_types: list[str]) -> None:
+        self._parts = {kind: PARTS[kind] for kind in part_types}
+        self._is_message = "output_text" in part_types
+        place = response_id, index
+        if self._is_message:
+            super().__init__("msg", *place, type="message", role="assistant", content=[])
+        else:
+            super().__init__("rs", *place, type="reasoning", summary=[], content=[])
 
-    def _closed(self, text: str) -> list[Json]:
-        return []
+    def open(self) -> Iterator[Json]:
+        yield self._item_event("added")
+        self.refresh()
+        yield from self._part_events("added")
 
-    def _is_whole(self, text: str, cut_short: bool) -> bool:
-        return not cut_short
+    def add(self, text: str) -> Iterator[Json]:
+        self._texts.append(text)
+        yield from self._text_events("delta", delta=text)
 
+    def refresh(self) -> str:
+        """Puts the text so far in the item, and returns the text."""
+        text = "".join(self._texts)
+        constants: Json = {"annotations": [], "logprobs": []} if self._is_message else {}
+        for kind, (key, _, _) in self._parts.items():
+            self.item[key] = [{"type": kind, "text": text, **constants}]
+        return text
 
-class _TextItem(OutputItem):
-    # For each list that holds the text: its part's type, and the names of its part and text events.
-    lists: dict[str, tuple[str, str, str]]
-    part_fields: ClassVar[Json] = {}  # constants in each part
-    text_fields: ClassVar[Json] = {}  # constants in each text event
+    def close(self, cut_short: bool) -> Iterator[Json]:
+        yield from self._text_events("done", text=self.refresh())
+        yield from self._part_events("done")
+        self.item["status"] = "incomplete" if cut_short else "completed"
+        yield self._item_event("done")
 
-    def _fill(self, text: str) -> None:
-        for key, (kind, _, _) in self.lists.items():
-            self.item[key] = [{"type": kind, "text": text, **self.part_fields}]
+    def _part_events(self, stage: str) -> Iterator[Json]:
+        for key, name, _ in self._parts.values():
+            yield self._event(f"{name}.{stage}", **{f"{key}_index": 0}, part=self.item[key][0])
 
-    def _opened(self) -> list[Json]:
-        self._fill("")
-        return self._part_events("added")
-
-    def _deltas(self, text: str) -> list[Json]:
-        return self._text_events("delta", delta=text)
-
-    def _closed(self, text: str) -> list[Json]:
-        return self._text_events("done", text=text) + self._part_events("done")
-
-    def _part_events(self, stage: str) -> list[Json]:
-        return [
-            self._event(f"{name}.{stage}", **{f"{key}_index": 0}, part=self.item[key][0])
-            for key, (_, name, _) in self.lists.items()
-        ]
-
-    def _text_events(self, stage: str, **fields: object) -> list[Json]:
-        return [
-            self._event(f"{name}.{stage}", **{f"{key}_index": 0}, **fields, **self.text_fields)
-            for key, (_, _, name) in self.lists.items()
-        ]
+    def _text_events(self, stage: str, **fields: object) -> Iterator[Json]:
+        if self._is_message:
+            fields["logprobs"] = []
+        for key, _, name in self._parts.values():
+            yield self._event(f"{name}.{stage}", **{f"{key}_index": 0}, **fields)
 
 
-class Message(_TextItem):
-    """The assistant's text."""
-
-    prefix = "msg"
-    part_fields: ClassVar[Json] = {"annotations": [], "logprobs": []}
-    text_fields: ClassVar[Json] = {"logprobs": []}
-
-    def __init__(self, response_id: str, index: int) -> None:
-        super().__init__(response_id, index, type="message", role="assistant", content=[])
-        self.lists = {"content": ("output_text", "content_part", "output_text")}
-
-
-class Reasoning(_TextItem):
-    """The model's reasoning. It can also be the summary, since some clients read only that."""
-
-    prefix = "rs"
-
-    def __init__(self, response_id: str, index: int, summarized: bool) -> None:
-        super().__init__(response_id, index, type="reasoning", summary=[], content=[])
-        self.lists = {"content": ("reasoning_text", "content_part", "reasoning_text")}
-        if summarized:
-            names = "summary_text", "reasoning_summary_part", "reasoning_summary_text"
-            self.lists["summary"] = names
-
-
-class _Call(OutputItem):
-    type: ClassVar[str]
+class CallItem(_Item):
+    """A call to a function, a custom tool or the tool search."""
 
     def __init__(self, response_id: str, index: int, callee: Callee) -> None:
-        super().__init__(response_id, index, type=self.type, call_id=new_id("call_"))
-        self.item |= self._address(callee)
-        self._fill("")
+        self._tool_type = callee.type
+        prefix, kind = CALLS[callee.type]
+        super().__init__(prefix, response_id, index, type=kind, call_id=new_id("call_"))
+        name = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+        self.item |= {"execution": "client"} if callee.type == TOOL_SEARCH else name
 
-    def _address(self, callee: Callee) -> Json:
-        return {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+    def open(self) -> Iterator[Json]:
+        self.refresh()
+        yield self._item_event("added")
 
-    def _is_whole(self, text: str, cut_short: bool) -> bool:
-        return is_object(text)
+    def add(self, text: str) -> Iterator[Json]:
+        self._texts.append(text)
+        if self._tool_type == "function":
+            yield self._event("function_call_arguments.delta", delta=text)
 
+    def refresh(self) -> str:
+        """Puts the arguments so far in the item, and returns them as the model wrote them."""
+        text = "".join(self._texts)
+        if self._tool_type == "custom":
+            self.item["input"] = custom_input(text) or ""
+        elif self._tool_type == TOOL_SEARCH and is_object(text):
+            # A raw newline would end the event's line. JSON has them only between its values.
+            self.item["arguments"] = Raw(text.replace("\n", " ").replace("\r", " ").encode())
+        else:
+            self.item["arguments"] = text
+        return text
 
-class _FunctionCall(_Call):
-    prefix = "fc"
-    type = "function_call"
-
-    def _fill(self, text: str) -> None:
-        self.item["arguments"] = text
-
-    def _deltas(self, text: str) -> list[Json]:
-        return [self._event("function_call_arguments.delta", delta=text)]
-
-    def _closed(self, text: str) -> list[Json]:
-        return [self._event("function_call_arguments.done", arguments=text)]
-
-
-class _CustomCall(_Call):
-    """A custom tool's call. Its input is inside the model's JSON, so it is sent once complete."""
-
-    prefix = "ctc"
-    type = "custom_tool_call"
-    has_status = False
-
-    def _fill(self, text: str) -> None:
-        self.item["input"] = custom_input(text) or ""
-
-    def _closed(self, text: str) -> list[Json]:
-        if custom_input(text) is None:
-            self.item["input"] = text
-        return [
-            self._event("custom_tool_call_input.delta", delta=self.item["input"]),
-            self._event("custom_tool_call_input.done", input=self.item["input"]),
-        ]
-
-    def _is_whole(self, text: str, cut_short: bool) -> bool:
-        return custom_input(text) is not None
-
-
-class _SearchCall(_Call):
-    prefix = "tsc"
-    type = "tool_search_call"
-
-    def _address(self, callee: Callee) -> Json:
-        return {"execution": "client"}
-
-    def _fill(self, text: str) -> None:
-        # A raw newline would end the event's line. JSON has them only between its values.
-        one_line = text.replace("\n", " ").replace("\r", " ")
-        self.item["arguments"] = msgspec.Raw(one_line.encode()) if is_object(text) else text
-
-
-CALLS = {"function": _FunctionCall, "custom": _CustomCall, TOOL_SEARCH: _SearchCall}
+    def close(self, cut_short: bool) -> Iterator[Json]:
+        text = self.refresh()
+        self.item["status"] = "completed" if is_object(text) else "incomplete"
+        if self._tool_type == "function":
+            yield self._event("function_call_arguments.done", arguments=text)
+        elif self._tool_type == "custom":  # its input is inside the JSON, and so is sent only now
+            if custom_input(text) is None:
+                self.item |= {"input": text, "status": "incomplete"}
+            else:
+                del self.item["status"]  # OpenAI's type has none
+            yield self._event("custom_tool_call_input.delta", delta=self.item["input"])
+            yield self._event("custom_tool_call_input.done", input=self.item["input"])
+        yield self._item_event("done")

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai.replies import error_body
-from pipeline.frontend.api.responses import output
-from pipeline.frontend.api.responses.output import OutputItem, response_event
+from pipeline.frontend.api.responses.output import CallItem, TextItem, response_event
 from pipeline.frontend.api.responses.requests import ResponsesBody
 from pipeline.frontend.api.responses.tools import ToolSet
 from pipeline.frontend.http.handlers import new_id
@@ -17,18 +16,13 @@ from pipeline.frontend.requests.stream import Event, Stream, Usage
 from pipeline.messages.outputs import Part
 
 ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
+Save = Callable[[Json], Awaitable[None]]  # stores a response that has ended
 
 
 class Reply:
     """Builds one response by its events. A reply that is not streamed discards them."""
 
-    def __init__(
-        self,
-        body: ResponsesBody,
-        model: str,
-        tools: ToolSet,
-        on_end: Callable[[Json], Awaitable[None]],
-    ) -> None:
+    def __init__(self, body: ResponsesBody, model: str, tools: ToolSet, save: Save) -> None:
         self._output: list[Json] = []
         self.response: Json = {
             "id": new_id("resp_"),
@@ -46,12 +40,13 @@ class Reply:
             "tools": [tool.echo() for tool in body.tools or () if not tool.hosted],
         }
         self._tools = tools
-        reasoning = body.reasoning
-        self._summarized = bool(reasoning and (reasoning.summary or reasoning.generate_summary))
-        self._on_end = on_end
+        self._reasoning_parts = ["reasoning_text"]
+        if body.reasoning and (body.reasoning.summary or body.reasoning.generate_summary):
+            self._reasoning_parts.append("summary_text")  # some clients read only the summary
+        self._save = save
         self._numbers = itertools.count()
-        self._item: OutputItem | None = None  # the open one
-        self._kind: str | None = None  # of the parts that it takes
+        self._item: TextItem | CallItem | None = None  # the open item
+        self._kind: str | None = None  # of the parts that the open item takes
 
     async def whole(self, reply: Event, usage: Usage) -> Json:
         list(self._changes(reply))
@@ -104,21 +99,19 @@ class Reply:
         if change.finish and self._item:
             yield from self._item.close(change.cut_short)
 
-    def _new_item(self, part: Part) -> OutputItem:
+    def _new_item(self, part: Part) -> TextItem | CallItem:
         place = self.response["id"], len(self._output)
         if part.kind == "call":
-            callee = self._tools.callees[part.text]
-            return output.CALLS[callee.type](*place, callee)
-        if part.kind == "reasoning":
-            return output.Reasoning(*place, self._summarized)
-        return output.Message(*place)
+            return CallItem(*place, self._tools.callees[part.text])
+        part_types = self._reasoning_parts if part.kind == "reasoning" else ["output_text"]
+        return TextItem(*place, part_types)
 
     async def _end(self, last: Event, usage: Usage) -> None:
         self.response |= {"status": "completed", "usage": _usage(usage)}
         if last.cut_short or any(item.get("status") == "incomplete" for item in self._output):
             reason = "timeout" if last.finish == "timeout" else "max_output_tokens"
             self.response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
-        await self._on_end(self.response)
+        await self._save(self.response)
 
 
 def _usage(usage: Usage) -> Json:

@@ -90,15 +90,15 @@ class ResponsesBody(Options, kw_only=True):
         count = next((n for n, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
         systems = [*filter(None, [self.instructions]), *(turn["content"] for turn in turns[:count])]
         system = [{"role": "system", "content": "\n\n".join(systems)}] if systems else []
-        variables = chat.thinking_variables((self.reasoning or _Reasoning()).effort)
-        output_format = self.text and self.text.format
-        turns = chat.with_verbosity(system + turns[count:], (self.text or _Text()).verbosity)
+        reasoning, text = self.reasoning or _Reasoning(), self.text or _Text()
+        variables = chat.thinking_variables(reasoning.effort)
+        turns = chat.with_verbosity(system + turns[count:], text.verbosity)
         return Generation(
             prompts=self._with_tools(Chat(turns, variables=chat.as_json(variables)), tools),
             options=self.single(),
             max_tokens=self.max_output_tokens,
-            constraint=output_format.constraint("text.format") if output_format else None,
-            reasoning_budget=self.reasoning.max_tokens if self.reasoning else None,
+            constraint=text.format.constraint("text.format") if text.format else None,
+            reasoning_budget=reasoning.max_tokens,
             prompt_field="input",
             max_tokens_field="max_output_tokens",
         )
