@@ -17,6 +17,7 @@ from pipeline.frontend.http.handlers import json_response
 
 # They describe one connection, not the message.
 HOP_BY_HOP = frozenset(b"connection keep-alive transfer-encoding te upgrade expect".split())
+Header = tuple[bytes, bytes]
 
 
 class Relay:
@@ -55,11 +56,7 @@ class Relay:
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         query = scope["query_string"].decode("latin-1")
         url = URL(f"{self._url.with_path(path)}?{query}", encoded=True)
-        headers = [
-            (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in _end_to_end(scope["headers"])
-            if name != b"content-length"
-        ]
+        headers = Headers(raw=_end_to_end(scope["headers"], without=b"content-length")).items()
         try:
             if checks_host((scope.get("server") or [""])[0], self._settings):
                 check_host(Headers(scope=scope), self._settings)
@@ -75,17 +72,16 @@ class Relay:
             await json_response(error_body(error), error.status)(scope, receive, send)
             return
         async with reply:
-            reply_headers = [each for each in _end_to_end(reply.raw_headers) if each[0] != b"date"]
-            await send(
-                {"type": "http.response.start", "status": reply.status, "headers": reply_headers}
-            )
+            passed = _end_to_end(reply.raw_headers, without=b"date")
+            await send({"type": "http.response.start", "status": reply.status, "headers": passed})
             async for piece in reply.content.iter_any():
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body", "body": b""})
 
 
-def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower(), value) for name, value in headers if name.lower() not in HOP_BY_HOP]
+def _end_to_end(headers: Iterable[Header], without: bytes) -> list[Header]:
+    dropped = HOP_BY_HOP | {without}
+    return [(name.lower(), value) for name, value in headers if name.lower() not in dropped]
 
 
 async def _read_body(request: Request) -> bytes:

@@ -32,14 +32,9 @@ class Counter:
     """A Prometheus counter in shared memory, with a fixed set of series."""
 
     def __init__(
-        self,
-        counters: SharedCounters,
-        name: str,
-        help_text: str,
-        labels: Labels,
-        series: Iterable[Labels],
+        self, counters: SharedCounters, name: str, help: str, labels: Labels, series: list[Labels]
     ) -> None:
-        self._name, self._help_text, self._labels = PREFIX + name, help_text, labels
+        self._name, self._help, self._labels = PREFIX + name, help, labels
         self._cells = {values: index for index, values in enumerate(series)}
         self._array = counters.counters(len(self._cells))
 
@@ -47,7 +42,7 @@ class Counter:
         self._array.add(self._cells[values], amount)
 
     def family(self, zeros: bool = True) -> Metric:
-        family = CounterMetricFamily(self._name, self._help_text, labels=self._labels)
+        family = CounterMetricFamily(self._name, self._help, labels=self._labels)
         for values, total in zip(self._cells, self._array.totals(), strict=True):
             if total or zeros:
                 family.add_metric(values, total)
@@ -59,7 +54,7 @@ class Histogram:
     """A Prometheus histogram for each model, in shared memory."""
 
     name: str
-    help_text: str
+    help: str
     bounds: Sequence[float]
     arrays: dict[str, CounterArray]  # by model: a cell for each bound, for +Inf, and for the sum
 
@@ -69,7 +64,7 @@ class Histogram:
         array.add(len(self.bounds) + 1, value * times)
 
     def family(self) -> Metric:
-        family = HistogramMetricFamily(self.name, self.help_text, labels=["model"])
+        family = HistogramMetricFamily(self.name, self.help, labels=["model"])
         bounds = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
         for model, array in self.arrays.items():
             *counts, total = array.totals()
@@ -82,21 +77,17 @@ class RequestMetrics:
     """The counters and histograms of generation requests."""
 
     def __init__(self, counters: SharedCounters, models: list[str]) -> None:
-        def counter(name: str, help_text: str) -> Counter:
-            return Counter(counters, name, help_text, ("model",), zip(models))
+        def counter(name: str, help: str) -> Counter:
+            return Counter(counters, name, help, ("model",), list(zip(models)))
 
-        def histogram(name: str, help_text: str, bounds: Sequence[float] = SECONDS) -> Histogram:
+        def histogram(name: str, help: str, bounds: Sequence[float] = SECONDS) -> Histogram:
             arrays = {model: counters.counters(len(bounds) + 2) for model in models}
-            return Histogram(PREFIX + name, help_text, bounds, arrays)
+            return Histogram(PREFIX + name, help, bounds, arrays)
 
         outcomes = [(outcome, cause) for outcome in CAUSES for cause in CAUSES[outcome].split()]
-        self.requests = Counter(
-            counters,
-            "requests",
-            "Generations that ended, and any request that failed or was refused.",
-            ("model", "outcome", "cause"),
-            [(model, *each) for model in ("", *models) for each in outcomes],
-        )
+        series: list[Labels] = [(model, *each) for model in ("", *models) for each in outcomes]
+        help = "Generations that ended, and any request that failed or was refused."
+        self.requests = Counter(counters, "requests", help, ("model", "outcome", "cause"), series)
         self.tokens = (
             counter("prompt_tokens", "Prompt tokens, as in usage."),
             counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache."),
@@ -120,6 +111,6 @@ class RequestMetrics:
 
 
 def http_counter(counters: SharedCounters, routes: Iterable[str]) -> Counter:
-    help_text = "HTTP requests. 499 is a client that left before the reply began."
-    series = itertools.product(routes, STATUSES)
-    return Counter(counters, "http_requests", help_text, ("route", "status"), series)
+    help = "HTTP requests. 499 is a client that left before the reply began."
+    series: list[Labels] = list(itertools.product(routes, STATUSES))
+    return Counter(counters, "http_requests", help, ("route", "status"), series)

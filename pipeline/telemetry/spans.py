@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ import msgspec
 from pipeline import machine
 from pipeline.messages.base import Message, Record
 from pipeline.messages.control import Spans
-from pipeline.messages.outputs import Delta, Deltas, Output, StepOutput
+from pipeline.messages.outputs import Deltas, StepOutput
 from pipeline.messages.requests import Abort, Choice, Submit
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
 
@@ -124,19 +124,13 @@ class Recorder:
         match message:
             case Tokenize(id) | Tokenized(id) | Refused(id) | Submit([Choice(id), *_]) | Abort(id):
                 self._batch.messages.append(MessageEvent(now, id, kind, sent))
-            case StepOutput(_, _, tokens):
-                self._record_tokens(now, tokens, kind, sent)
-            case Deltas(deltas):
-                self._record_tokens(now, deltas, kind, sent)
+            case StepOutput(_, _, tokens) | Deltas(tokens):
+                # Only each request's first and last token, and one a step. More would hide spans.
+                for each in tokens:
+                    if each.finish or each.scheduled_at or each is tokens[0]:
+                        event = MessageEvent(now, each.id, kind, sent, each.token)
+                        self._batch.messages.append(event)
         return timed
-
-    def _record_tokens(
-        self, now: float, tokens: Sequence[Output | Delta], kind: str, sent: bool
-    ) -> None:
-        """Records each request's first and last token, and one a step. More would hide spans."""
-        for each in tokens:
-            if each.finish or each.scheduled_at or each is tokens[0]:
-                self._batch.messages.append(MessageEvent(now, each.id, kind, sent, each.token))
 
     def _next_batch(self) -> SpanBatch:
         now, cpu, runnable = time.monotonic(), time.process_time(), machine.runnable_seconds()

@@ -46,20 +46,20 @@ class Occupancy(NamedTuple):
 
 def server_metrics(status: Status, state: str) -> Iterator[Metric]:
     connections = sum(each.load.get("connections", 0) for each in status.processes)
-    for name, help_text, value in (
+    for name, help, value in (
         ("up", "1 while /health gives 200.", state == "ok"),
         ("draining", "1 once the server has begun to stop.", state == "draining"),
         ("uptime_seconds", "Since the supervisor started.", time.monotonic() - status.started_at),
         ("http_connections", "Open connections.", connections),
     ):
-        yield GaugeMetricFamily(PREFIX + name, help_text, float(value))
+        yield GaugeMetricFamily(PREFIX + name, help, float(value))
     yield _gauge(f"{PREFIX}build_info", "The version.", ("version",), {(VERSION,): 1})
 
 
 def process_metrics(status: Status) -> Iterator[Metric]:
     labels = WorkerId.__struct_fields__
-    for name, help_text in PROCESS_COUNTERS.items():
-        family = CounterMetricFamily(f"{PREFIX}process_{name}", help_text, labels=labels)
+    for name, help in PROCESS_COUNTERS.items():
+        family = CounterMetricFamily(f"{PREFIX}process_{name}", help, labels=labels)
         for worker_id, totals in status.totals:
             family.add_metric(_labels(worker_id), totals.get(name, 0))
         yield family
@@ -71,10 +71,10 @@ def process_metrics(status: Status) -> Iterator[Metric]:
 
 def engine_metrics(status: Status) -> Iterator[Metric]:
     labels = ("model", "replica")
-    for name, help_text in ENGINE_COUNTERS.items():
+    for name, help in ENGINE_COUNTERS.items():
         scale = 1e6 if name.endswith("_us") else 1
         exported = PREFIX + name.replace("_us", "_seconds")
-        family = CounterMetricFamily(exported, help_text, labels=labels)
+        family = CounterMetricFamily(exported, help, labels=labels)
         for worker_id, totals in status.totals:
             if worker_id.role == "engine":
                 family.add_metric(_labels(worker_id)[1:], totals.get(name, 0) / scale)
@@ -82,8 +82,8 @@ def engine_metrics(status: Status) -> Iterator[Metric]:
     stats = _engine_stats(status, labels)
     sizes = {key: load["batch_size"] for key, load in stats.items()}
     yield _gauge(f"{PREFIX}batch_size", "The requests in the latest step.", labels, sizes)
-    help_text = "The share of KV blocks that open requests hold."
-    yield _gauge(f"{PREFIX}kv_cache_usage_ratio", help_text, labels, _kv_use(stats))
+    help = "The share of KV blocks that open requests hold."
+    yield _gauge(f"{PREFIX}kv_cache_usage_ratio", help, labels, _kv_use(stats))
 
 
 def model_metrics(
@@ -95,9 +95,9 @@ def model_metrics(
     waiting = {(name,): each.waiting(engines[name,]) for name, each in occupancies.items()}
     running = {(name,): each.open - waiting[name,] for name, each in occupancies.items()}
     for name, values in (("waiting", waiting), ("running", running)):
-        help_text = f"Requests that are {name}. Each choice counts."
-        yield _gauge(f"{PREFIX}requests_{name}", help_text, ("model",), values)
-        yield _gauge(f"vllm:num_requests_{name}", help_text, ("model_name",), values)
+        help = f"Requests that are {name}. Each choice counts."
+        yield _gauge(f"{PREFIX}requests_{name}", help, ("model",), values)
+        yield _gauge(f"vllm:num_requests_{name}", help, ("model_name",), values)
     loaded = {(name,): int(name in occupancies) for name in status.models}
     yield _gauge(f"{PREFIX}model_loaded", "1 if it takes requests.", ("model",), loaded)
     yield _gauge("vllm:kv_cache_usage_perc", "KV use, 0 to 1.", ("model_name",), _kv_use(stats))
@@ -122,8 +122,8 @@ def _labels(worker_id: WorkerId) -> Labels:
     return worker_id.role, worker_id.model or "", str(worker_id.index)
 
 
-def _gauge(name: str, help_text: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
-    family = GaugeMetricFamily(name, help_text, labels=labels)
+def _gauge(name: str, help: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(name, help, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)
     return family

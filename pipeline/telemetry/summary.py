@@ -11,7 +11,7 @@ from pipeline.telemetry.trace import ProcessUsage, TraceMetadata
 
 SATURATED = 0.8
 TOP_SPANS = 3
-SHORTEST_SECONDS = 0.01  # a share of less says nothing
+SHORTEST_SECONDS = 0.01  # a share of a shorter time says nothing
 
 
 class _Event(Struct, gc=False):

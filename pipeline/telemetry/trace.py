@@ -73,7 +73,10 @@ def build_trace(
         if process.role == "engine":
             spans += _idle_gaps(spans, since, until)
         spans += [Span(SILENT, LOOP, first, since), Span(SILENT, LOOP, until, last)]
-        events += _process_events(process, len(metadata.processes))
+        name = f"{process.name} ({process.model})" if process.model else process.name
+        header, position = {"ph": "M", "pid": process.pid}, len(metadata.processes)
+        events.append({**header, "name": "process_name", "args": {"name": name}})
+        events.append({**header, "name": "process_sort_index", "args": {"sort_index": position}})
         events += _span_events(process.pid, _within(spans, first, last), start, tids)
         cpu = sum(x.cpu_seconds for x in batches), sum(x.runnable_seconds for x in batches)
         identity = process.name, process.role, process.pid, process.model
@@ -98,12 +101,6 @@ def _within(spans: list[Span], since: float, until: float) -> list[Span]:
     for span in spans:
         span.start, span.end = max(span.start, since), min(span.end, until)
     return sorted((x for x in spans if x.start < x.end), key=lambda x: (x.start, -x.end))
-
-
-def _process_events(process: ProfiledProcess, position: int) -> list[Event]:
-    name = f"{process.name} ({process.model})" if process.model else process.name
-    args: Event = {"process_name": {"name": name}, "process_sort_index": {"sort_index": position}}
-    return [{"ph": "M", "pid": process.pid, "name": x, "args": args[x]} for x in args]
 
 
 def _span_events(
@@ -145,13 +142,8 @@ def _arrows(
             # Chromium binds an arrow only to a span with its time and its category.
             common = {"cat": LOOP, "name": event.message, "id": number, "bp": "e"}
             for phase, (where, end) in (("s", earlier), ("f", (pid, event))):
-                position = {
-                    "ph": phase,
-                    "pid": where,
-                    "tid": where,
-                    "ts": _micros(end.time, origin),
-                }
-                yield common | position | {"args": {"request": request}}
+                position = {"pid": where, "tid": where, "ts": _micros(end.time, origin)}
+                yield {**common, "ph": phase, **position, "args": {"request": request}}
 
 
 def _micros(moment: float, origin: float) -> int:
