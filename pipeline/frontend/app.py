@@ -15,11 +15,10 @@ from pipeline.frontend.api.anthropic.replies import error_body as anthropic_erro
 from pipeline.frontend.api.anthropic.routes import anthropic_routes
 from pipeline.frontend.api.generate import generate_routes
 from pipeline.frontend.api.health import health_routes
-from pipeline.frontend.api.metrics import metrics_response
 from pipeline.frontend.api.openai.replies import error_body
 from pipeline.frontend.api.openai.routes import openai_routes
 from pipeline.frontend.api.responses.routes import responses_routes
-from pipeline.frontend.api.status import describe_server, describe_status
+from pipeline.frontend.api.status import describe_server, describe_status, metrics_response
 from pipeline.frontend.api.systemone import systemone_routes
 from pipeline.frontend.api.ui.routes import ui_routes
 from pipeline.frontend.context import current_context
@@ -32,7 +31,7 @@ from pipeline.storage.shared_counters import SharedCounters
 
 def create_app(
     registry: ModelRegistry, settings: Settings, counters: SharedCounters
-) -> tuple[ASGIApp, MetricsMiddleware]:
+) -> MetricsMiddleware:
     async def status(request: Request) -> Response:
         return json_response(describe_status(registry, may_see_totals(request.user, settings)))
 
@@ -57,7 +56,6 @@ def create_app(
         Route("/metrics", metrics),
         Route("/", index),
     ]
-    middleware = MetricsMiddleware(routes, registry.request_metrics, counters)
     app = Starlette(
         routes=routes,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _error_response),
@@ -82,7 +80,8 @@ def create_app(
         allow_headers=("*",),
         expose_headers=("retry-after", "x-should-retry", *ADDED_HEADERS),
     )
-    return middleware.wrap(with_cors), middleware
+    middleware = MetricsMiddleware(with_cors, routes, registry.request_metrics, counters)
+    return middleware
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -14,17 +14,8 @@ from msgspec.structs import replace
 from pipeline.config import Config
 from pipeline.frontend.app import create_app
 from pipeline.frontend.http.connection import Connection, OpenFiles, limit_unsent
-from pipeline.frontend.http.writes import WriteBatcher
-from pipeline.frontend.routing.dispatch import dispatch_message
 from pipeline.frontend.routing.registry import ModelRegistry
-from pipeline.ipc.stage import (
-    HEARTBEAT_SECONDS,
-    SUPERVISOR,
-    FrontendArgs,
-    ProcessArgs,
-    send_heartbeat,
-    set_profiling,
-)
+from pipeline.ipc import stage
 from pipeline.ipc.transport import Mailbox
 from pipeline.machine import runnable_seconds
 from pipeline.messages.control import FrontendStatus, Heartbeat, Ready, SetProfiling
@@ -39,21 +30,20 @@ class _Server(uvicorn.Server):
     capture_signals = contextlib.nullcontext  # type: ignore[assignment]
 
 
-async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
+async def serve_http(args: stage.ProcessArgs, mailbox: Mailbox[Any]) -> None:
     """Serves HTTP and handles messages until the supervisor says to stop."""
     name, settings, frontend = args.name, args.settings, args.subject
-    assert isinstance(frontend, FrontendArgs)
+    assert isinstance(frontend, stage.FrontendArgs)
     workers = settings.frontend_workers
     counters = SharedCounters(frontend.counters_file, frontend.frontend_index, workers)
     registry = ModelRegistry(name, Config(settings, frontend.models), counters, mailbox.send)
     supervisor = registry.supervisor
     listener = socket.socket(fileno=frontend.listener)
     bound = replace(settings, host=listener.getsockname()[0])  # however --host spelt it
-    app, middleware = create_app(registry, bound, counters)
+    app = create_app(registry, bound, counters)
     Connection.client_timeout = settings.client_timeout
-    Connection.writes = WriteBatcher()
     Connection.open_files = OpenFiles()
-    Connection.record_refusal = middleware.record_refusal
+    Connection.record_refusal = app.record_refusal
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -79,17 +69,17 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
         nonlocal drained
         drained |= supervisor.status.draining and not any(each.busy for each in connections)
         revision = supervisor.status.revision
-        mailbox.send(SUPERVISOR, FrontendStatus(name, revision, registry.busy_instances, drained))
+        supervisor.send(FrontendStatus(name, revision, registry.busy_instances, drained))
 
     def deliver() -> None:
         revision = supervisor.status.revision
         # Only the messages that are here now, or a busy frontend would never serve its sockets.
         for message in list(mailbox.receive()):
             if isinstance(message, SetProfiling):
-                set_profiling(mailbox, message, name, middleware.on_set_profiling)
+                stage.set_profiling(mailbox, message, name, app.on_set_profiling)
             else:
                 with recorder.handling(message):
-                    dispatch_message(registry, message)
+                    registry.handle(message)
         Connection.writes.flush_soon()
         server.should_exit = supervisor.shutdown is not None
         if supervisor.status.revision != revision:
@@ -104,18 +94,18 @@ async def serve_http(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
             os._exit(1)
 
     while not supervisor.status_time:  # or a restarted frontend would say "loading"
-        mailbox.wait(HEARTBEAT_SECONDS)
+        mailbox.wait(stage.HEARTBEAT_SECONDS)
         deliver()
     asyncio.get_running_loop().add_reader(mailbox.fileno(), deliver_or_exit)
     serving = asyncio.create_task(server.serve([listener]))
     gc.freeze()  # a full collection of all that is imported would pause the streams
-    mailbox.send(SUPERVISOR, Ready(name))
+    supervisor.send(Ready(name))
     while not serving.done():
-        middleware.count_open_requests()
+        app.count_open_requests()
         limit_unsent(connections)
         Connection.open_files.make_room()
         stats = registry.stats() | {"connections": len(connections)}
-        send_heartbeat(mailbox, Heartbeat(name, stats, runnable_seconds()))
+        stage.send_heartbeat(mailbox, Heartbeat(name, stats, runnable_seconds()))
         report()
-        await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS)
+        await asyncio.wait([serving], timeout=stage.HEARTBEAT_SECONDS)
     serving.result()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.config import Settings
 from pipeline.errors import RequestError
-from pipeline.frontend.http.json_limits import MAX_DEPTH, check_json_limits
+from pipeline.frontend.http.parsing import MAX_DEPTH, check_json_limits
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.routing.admission import Admission
 from pipeline.frontend.routing.quota import Quota, make_tenants

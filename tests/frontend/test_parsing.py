@@ -12,7 +12,7 @@ from pipeline.frontend.api.anthropic.requests import CountBody, MessagesBody
 from pipeline.frontend.api.generate import GenerateBody
 from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody
 from pipeline.frontend.api.responses.requests import History, ResponsesBody
-from pipeline.frontend.http import json_limits
+from pipeline.frontend.http import parsing
 from pipeline.frontend.http.parsing import parse
 from tests.support.server import HI
 
@@ -177,8 +177,8 @@ texts = st.text('"\\:,[]{}a', max_size=4)
 def test_the_limits_count_structure_and_never_text(value):
     raw = json.dumps(value).encode() + b" " * 999
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_limits, "MAX_MEMBERS", keys_in(value))
-        json_limits.check_json_limits(raw, "It")
-        patch.setattr(json_limits, "MAX_MEMBERS", keys_in(value) - 1)
+        patch.setattr(parsing, "MAX_MEMBERS", keys_in(value))
+        parsing.check_json_limits(raw, "It")
+        patch.setattr(parsing, "MAX_MEMBERS", keys_in(value) - 1)
         with pytest.raises(RequestError, match="keys"):
-            json_limits.check_json_limits(raw, "It")
+            parsing.check_json_limits(raw, "It")

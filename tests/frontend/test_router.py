@@ -5,8 +5,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.frontend.routing.prefix_index import PrefixIndex, prefixes_of
-from pipeline.frontend.routing.router import Router
+from pipeline.frontend.routing.router import PrefixIndex, Router, prefixes_of
 from pipeline.messages.requests import Prompt
 from pipeline.messages.status import Capacity
 from pipeline.storage.shared_counters import SharedCounters

@@ -18,7 +18,6 @@ from pipeline.engine_proc.sampling.grammar import GrammarMatchers
 from pipeline.errors import RequestError
 from pipeline.frontend.api.openai.requests import CompletionBody
 from pipeline.frontend.requests.crash_history import CrashHistory
-from pipeline.frontend.routing.dispatch import dispatch_message
 from pipeline.ipc.stage import SUPERVISOR
 from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.status import ReplicaStatus
@@ -55,7 +54,7 @@ class Pipeline:
             self.start(replica, role)
         self.publish_status()
         for name, frontend in self.frontends.items():
-            dispatch_message(frontend, self.channels[SUPERVISOR, name].pop())
+            frontend.handle(self.channels[SUPERVISOR, name].pop())
 
     def send(self, sender, to, message):
         self.channels[sender, to].append(message)
@@ -113,7 +112,7 @@ class Pipeline:
             self.partners[message.process] = message.partner
             return self.publish_status()
         if actor in self.frontends:
-            return dispatch_message(self.frontends[actor], self.channels[channel].popleft())
+            return self.frontends[actor].handle(self.channels[channel].popleft())
         try:
             stage = self.stages[actor]
             outgoing = stage.handle(self.channels[channel].popleft()) if sender else stage.work()

@@ -7,7 +7,6 @@ import msgspec
 
 from pipeline import machine
 from pipeline.config import Config, Settings
-from pipeline.frontend.routing.dispatch import dispatch_message
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.messages.control import ModelLoaded
 from pipeline.messages.status import Capacity, InstanceStatus, ModelStatus, Status
@@ -28,7 +27,7 @@ def counters_per_frontend(count):
 def make_registry(name, model, send, counters=None, **flags):
     config = Config.of_one_model(Settings(model_dir="m", served_model_name=("m",), **flags))
     registry = ModelRegistry(name, config, counters or SharedCounters(), send)
-    dispatch_message(registry, ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model))))
+    registry.handle(ModelLoaded(1, msgspec.Raw(msgspec.msgpack.encode(model))))
     return registry
 
 

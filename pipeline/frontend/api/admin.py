@@ -14,46 +14,8 @@ from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.status import describe_model
 from pipeline.frontend.http.handlers import json_response
 from pipeline.frontend.routing.registry import ModelRegistry
-from pipeline.messages.control import ModelCommand, StartProfile
+from pipeline.messages.control import EndProfile, ModelCommand, StartProfile
 from pipeline.telemetry.trace import MAX_PROFILE_SECONDS
-
-
-def admin_routes(registry: ModelRegistry) -> list[Route]:
-    def card(name: str) -> Json:
-        return describe_model(registry.supervisor.status, name) | {
-            "error": registry.supervisor.status.models[name].error
-        }
-
-    async def models(request: Request) -> Response:
-        return json_response({"models": [card(name) for name in registry.supervisor.status.models]})
-
-    def route(action: Any) -> Route:
-        async def command(request: Request) -> Response:
-            """Waits for the command. If the client leaves, the supervisor still carries it out."""
-            name = registry.declared_name(request.path_params["name"])
-            registry.supervisor.refuse_if_draining()
-            await registry.supervisor.call(ModelCommand("", action, name))
-            return json_response(card(name))
-
-        return Route(f"/admin/models/{{name:path}}/{action}", command, methods=["POST"])
-
-    async def profile(request: Request) -> Response:
-        if request.method == "DELETE":
-            registry.supervisor.end_profile()
-            return json_response({"ended": True})
-        start = _start_profile(request, registry)
-        registry.supervisor.refuse_if_draining()
-        reply = asyncio.ensure_future(registry.supervisor.call(start))
-        while (await asyncio.wait([reply], timeout=0.1))[1]:
-            if await request.is_disconnected():
-                registry.supervisor.end_profile(start.id)
-        return Response(reply.result().trace, media_type="application/json")
-
-    return [
-        Route("/admin/models", models),
-        *map(route, ("load", "unload", "reload")),
-        Route("/admin/profile", profile, methods=["POST", "DELETE"]),
-    ]
 
 
 class _ProfileQuery(Struct, forbid_unknown_fields=True):
@@ -61,13 +23,49 @@ class _ProfileQuery(Struct, forbid_unknown_fields=True):
     torch: bool = False
 
 
-def _start_profile(request: Request, registry: ModelRegistry) -> StartProfile:
-    if request.headers.get("content-length", "0") not in ("0", "2"):  # an empty object may pass
-        raise RequestError("Give the options in the query, as in /admin/profile?seconds=5.")
-    try:
-        query = msgspec.convert(dict(request.query_params), _ProfileQuery, strict=False)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"The query is not valid: {error!s:.200}.") from None
-    if query.torch and not any(each.model.has_logits for each in registry.serving.values()):
-        raise RequestError("`torch` needs a loaded model that is not on the fake device.", "torch")
-    return StartProfile("", query.seconds, query.torch)
+def admin_routes(registry: ModelRegistry) -> list[Route]:
+    supervisor = registry.supervisor
+
+    def card(name: str) -> Json:
+        status = supervisor.status
+        return describe_model(status, name) | {"error": status.models[name].error}
+
+    async def models(request: Request) -> Response:
+        return json_response({"models": [card(name) for name in supervisor.status.models]})
+
+    def route(action: Any) -> Route:
+        async def command(request: Request) -> Response:
+            """Waits for the command. If the client leaves, the supervisor still carries it out."""
+            name = registry.declared_name(request.path_params["name"])
+            supervisor.refuse_if_draining()
+            await supervisor.call(ModelCommand("", action, name))
+            return json_response(card(name))
+
+        return Route(f"/admin/models/{{name:path}}/{action}", command, methods=["POST"])
+
+    async def profile(request: Request) -> Response:
+        if request.method == "DELETE":
+            supervisor.send(EndProfile(None))
+            return json_response({"ended": True})
+        if request.headers.get("content-length", "0") not in ("0", "2"):  # `{}` may pass
+            raise RequestError("Give the options in the query, as in /admin/profile?seconds=5.")
+        try:
+            query = msgspec.convert(dict(request.query_params), _ProfileQuery, strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"The query is not valid: {error!s:.200}.") from None
+        if query.torch and not any(each.model.has_logits for each in registry.serving.values()):
+            message = "`torch` needs a loaded model that is not on the fake device."
+            raise RequestError(message, "torch")
+        start = StartProfile("", query.seconds, query.torch)
+        supervisor.refuse_if_draining()
+        reply = asyncio.ensure_future(supervisor.call(start))
+        while (await asyncio.wait([reply], timeout=0.1))[1]:
+            if await request.is_disconnected():
+                supervisor.send(EndProfile(start.id))
+        return Response(reply.result().trace, media_type="application/json")
+
+    return [
+        Route("/admin/models", models),
+        *map(route, ("load", "unload", "reload")),
+        Route("/admin/profile", profile, methods=["POST", "DELETE"]),
+    ]

@@ -1,25 +1,39 @@
-"""What `GET /` and `GET /status` say about the server."""
+"""What `GET /`, /status and /metrics say about the server. None waits for another process."""
 
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 from msgspec.structs import replace
+from prometheus_client import generate_latest
+from starlette.responses import Response
 from starlette.routing import Route
 
 from pipeline import VERSION
 from pipeline.config import Settings
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES
-from pipeline.frontend.requests.engine_client import EngineClient
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.machine import GIB
-from pipeline.messages.status import ProcessStatus, Status
+from pipeline.messages.status import Status
+from pipeline.planning.limits import BLOCK_SIZE
+from pipeline.telemetry import request_metrics, status_metrics
 
 
 def describe_server(registry: ModelRegistry, settings: Settings, routes: list[Route]) -> Json:
     """Returns the body of `GET /`, with the first loaded model. /v1/models lists them all."""
-    first = next(iter(registry.serving.values()), None)
-    details = _describe_engine(first) if first else {"model": None, "limits": {}}
-    details["limits"] |= {
+    details: Json = {"model": None}
+    limits: Json = {}
+    if engine := next(iter(registry.serving.values()), None):
+        model, device = engine.model, engine.settings.device
+        details = {"model": model.names[0], "system_fingerprint": engine.fingerprint}
+        details |= {"tool_format": model.chat_format.family, "device": device}
+        limits = {
+            "max_model_len": engine.capacity.max_model_len,
+            "max_num_seqs": engine.capacity.max_num_seqs,
+            "max_queue": engine.settings.max_queue,
+            "request_timeout": engine.settings.request_timeout,
+        }
+    limits |= {
         "max_body_bytes": MAX_BODY_BYTES,
         "requests_per_minute": settings.requests_per_minute,
         "tokens_per_minute": settings.tokens_per_minute,
@@ -31,25 +45,23 @@ def describe_server(registry: ModelRegistry, settings: Settings, routes: list[Ro
         "version": VERSION,
         "status": registry.state,
         **details,
+        "limits": limits,
         "routes": [f"{verb} {path}" for verbs, path in paths for verb in sorted(verbs - {"HEAD"})],
     }
 
 
 def describe_status(registry: ModelRegistry, with_totals: bool) -> Json:
     status = registry.supervisor.status
-    processes = status.processes if with_totals else list(map(_without_tokens, status.processes))
+    processes = []
     load: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for process in processes:
-        if process.load:
-            load[process.role].update(process.load)
+    for process in status.processes:
+        shown = {k: v for k, v in process.load.items() if with_totals or not k.endswith("_tokens")}
+        processes.append(replace(process, load=shown))
+        if shown:
+            load[process.role].update(shown)
     models = [describe_model(status, name) for name in status.models]
     running = {"processes": processes, "supervisor": status.supervisor}
     return {"status": registry.state, "models": models, **running, "load": load}
-
-
-def _without_tokens(process: ProcessStatus) -> ProcessStatus:
-    load = {name: value for name, value in process.load.items() if not name.endswith("_tokens")}
-    return replace(process, load=load)
 
 
 def describe_model(status: Status, name: str) -> Json:
@@ -63,17 +75,17 @@ def describe_model(status: Status, name: str) -> Json:
     }
 
 
-def _describe_engine(engine: EngineClient) -> Json:
-    model, settings = engine.model, engine.settings
-    return {
-        "model": model.names[0],
-        "system_fingerprint": engine.fingerprint,
-        "tool_format": model.chat_format.family,
-        "device": settings.device,
-        "limits": {
-            "max_model_len": engine.capacity.max_model_len,
-            "max_num_seqs": engine.capacity.max_num_seqs,
-            "max_queue": settings.max_queue,
-            "request_timeout": settings.request_timeout,
-        },
-    }
+def metrics_response(registry: ModelRegistry, http_requests: request_metrics.Counter) -> Response:
+    """Returns every metric, in Prometheus's text format."""
+    status = registry.supervisor.status
+    occupancies = {name: engine.occupancy for name, engine in registry.serving.items()}
+    families = [
+        *status_metrics.server_metrics(status, registry.state),
+        http_requests.family(zeros=False),
+        *registry.request_metrics.families(),
+        *status_metrics.model_metrics(status, occupancies, BLOCK_SIZE),
+        *status_metrics.engine_metrics(status),
+        *status_metrics.process_metrics(status),
+    ]
+    text = generate_latest(SimpleNamespace(collect=lambda: families))
+    return Response(text, media_type="text/plain; version=0.0.4")

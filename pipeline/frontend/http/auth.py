@@ -12,6 +12,8 @@ from pipeline.config import Settings
 from pipeline.errors import RequestError
 
 ADMIN, ANYONE = "admin", "anyone"
+NO_KEY = "Send a key in `Authorization: Bearer KEY`."
+CHALLENGE = {"www-authenticate": "Bearer"}
 # Nobody can register a name under these in the public DNS.
 PRIVATE_DOMAINS = (".localhost", ".local", ".internal")
 
@@ -47,16 +49,16 @@ class Access:
             check_host(headers, self._settings)
         key = _key(scope)
         tenant = self._tenants.get(self._digest(key)) if key and self._tenants else None
-        if path == "/admin" or path.startswith("/admin/"):
-            if not self._settings.admin_key:
-                raise _forbidden("/admin is closed: the server has no --admin-key.")
-            if tenant is None:
-                raise _unauthorized(key)
-            if tenant != ADMIN:
-                raise _forbidden("/admin needs the admin key.")
-        elif tenant is None and self._settings.api_key and path not in self._open_paths:
-            raise _unauthorized(key)
-        elif path == "/metrics" and not may_see_totals(tenant or ANYONE, self._settings):
+        for_admin = path == "/admin" or path.startswith("/admin/")
+        if for_admin and not self._settings.admin_key:
+            raise _forbidden("/admin is closed: the server has no --admin-key.")
+        needs_key = for_admin or (self._settings.api_key and path not in self._open_paths)
+        if needs_key and tenant is None:
+            message = "The API key is not valid." if key else NO_KEY
+            raise RequestError(message, status=401, code="invalid_api_key", headers=CHALLENGE)
+        if for_admin and tenant != ADMIN:
+            raise _forbidden("/admin needs the admin key.")
+        if path == "/metrics" and not may_see_totals(tenant or ANYONE, self._settings):
             raise _forbidden("With several keys, /metrics needs the admin key or --open-metrics.")
         return tenant or ANYONE
 
@@ -68,12 +70,6 @@ def _key(scope: Scope) -> bytes:
     headers: dict[bytes, bytes] = dict(scope["headers"])
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     return key.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
-
-
-def _unauthorized(key: bytes) -> RequestError:
-    message = "The API key is not valid." if key else "Send a key in `Authorization: Bearer KEY`."
-    headers = {"www-authenticate": "Bearer"}
-    return RequestError(message, status=401, code="invalid_api_key", headers=headers)
 
 
 def _forbidden(message: str) -> RequestError:

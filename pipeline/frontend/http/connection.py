@@ -35,7 +35,7 @@ class Connection(HttpToolsProtocol):
     """One client's connection. It also lets a stream write to the socket, bypassing ASGI."""
 
     client_timeout: ClassVar[float]
-    writes: ClassVar[WriteBatcher]
+    writes: ClassVar = WriteBatcher()
     open_files: ClassVar["OpenFiles"]
     record_refusal: ClassVar[Callable[[RequestError], None]]
 
@@ -233,8 +233,5 @@ class OpenFiles:
             connection.transport.abort()
         if time.monotonic() >= self._next_warning:
             self._next_warning = time.monotonic() + WARNING_SECONDS
-            log.warning(
-                "near the limit of %d open files (ulimit -n): idle connections are closed, "
-                "and new ones are reset if none is idle",
-                limit,
-            )
+            effect = "idle connections are closed, and new ones are reset if none is idle"
+            log.warning("near the limit of %d open files (ulimit -n): %s", limit, effect)

@@ -13,12 +13,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from pipeline.frontend.http.bodies import budget
+from pipeline.frontend.http.bodies import read_body
 from pipeline.frontend.http.parsing import BodyType, parse
 from pipeline.frontend.http.sse import Channel
 from pipeline.frontend.yielding import yield_if_large
 
-Body = TypeVar("Body")
+Body = TypeVar("Body", bound=msgspec.Struct)
 
 
 def json_response(
@@ -51,20 +51,17 @@ class _JsonEndpoint(Generic[Body]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            async with budget.reading(Request(scope, receive)) as raw:
+            async with read_body(Request(scope, receive)) as raw:
                 body = await parse(raw, self.body_type)
                 del raw  # a stream can last long
                 await yield_if_large()
-                await self._handle(body, scope, receive, send)
-
-    async def _handle(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
-        channel = Channel(send, *scope["direct_write"])
-        work = asyncio.ensure_future(self.handler(body, scope["user"], channel))
-        gone = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            if work.done() and (response := work.result()):
-                await response(scope, receive, send)
-        finally:
-            work.cancel()
-            gone.cancel()
+                channel = Channel(send, *scope["direct_write"])
+                work = asyncio.ensure_future(self.handler(body, scope["user"], channel))
+                gone = asyncio.ensure_future(receive())  # now only a disconnect can come
+                try:
+                    await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+                    if work.done() and (response := work.result()):
+                        await response(scope, receive, send)
+                finally:
+                    work.cancel()
+                    gone.cancel()

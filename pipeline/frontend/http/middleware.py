@@ -3,7 +3,6 @@
 import logging
 import re
 import time
-from collections.abc import Sequence
 
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -30,37 +29,35 @@ class MetricsMiddleware:
     """Tracks the open requests, and logs, counts and traces each when it ends."""
 
     def __init__(
-        self, routes: Sequence[Route], metrics: RequestMetrics, counters: SharedCounters
+        self, app: ASGIApp, routes: list[Route], metrics: RequestMetrics, counters: SharedCounters
     ) -> None:
         self.http_requests = http_counter(counters, [*(x.path_format for x in routes), NO_ROUTE])
-        self._routes = routes
-        self._metrics = metrics
+        self._app, self._routes, self._metrics = app, routes, metrics
         self._open: set[RequestContext] = set()
 
-    def wrap(self, app: ASGIApp) -> ASGIApp:
-        async def observed(scope: Scope, receive: Receive, send: Send) -> None:
-            headers, route = _id_headers(scope), self._route(scope["path"])
-            context = RequestContext(headers[0][1].decode(), scope["method"], route)
-            scope["context"] = context
-            current.set(context)
-            self._open.add(context)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = _id_headers(scope), scope["path"].rstrip("/") or "/"
+        # The route's pattern, and never the path itself, which is a client's text.
+        route = next((x.path_format for x in self._routes if x.path_regex.match(path)), NO_ROUTE)
+        context = RequestContext(headers[0][1].decode(), scope["method"], route)
+        scope["context"] = context
+        current.set(context)
+        self._open.add(context)
 
-            async def timed_send(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    context.status = message["status"]
-                    message["headers"] = [*message["headers"], *headers, _server_timing(context)]
-                elif not message.get("more_body"):  # count it before the client has the reply
-                    self._close(context, scope.get("user"))
-                began = time.monotonic()
-                await send(message)
-                context.blocked += time.monotonic() - began
-
-            try:
-                await app(scope, receive, timed_send)
-            finally:
+        async def timed_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                context.status = message["status"]
+                message["headers"] = [*message["headers"], *headers, _server_timing(context)]
+            elif not message.get("more_body"):  # count it before the client has the reply
                 self._close(context, scope.get("user"))
+            began = time.monotonic()
+            await send(message)
+            context.blocked += time.monotonic() - began
 
-        return observed
+        try:
+            await self._app(scope, receive, timed_send)
+        finally:
+            self._close(context, scope.get("user"))
 
     def record_refusal(self, error: RequestError) -> None:
         """Logs and counts the refusal of bytes that never became a request."""
@@ -78,11 +75,6 @@ class MetricsMiddleware:
         """Traces the requests that are still open when a profile ends."""
         for context in () if message.on else self._open:
             _trace(context, time.monotonic())
-
-    def _route(self, path: str) -> str:
-        """Returns the route's pattern, and never the path itself, which is a client's text."""
-        path = path.rstrip("/") or "/"
-        return next((x.path_format for x in self._routes if x.path_regex.match(path)), NO_ROUTE)
 
     def _count(self, context: RequestContext, closed_at: float = 0.0) -> None:
         metrics, model, stream = self._metrics, context.model, context.stream

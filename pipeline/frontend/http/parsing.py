@@ -1,23 +1,54 @@
-"""Decodes a request's JSON into its body type."""
+"""Checks a request's JSON against limits, and decodes it into its body type."""
 
 import codecs
 import re
 from collections.abc import Callable
+from itertools import accumulate
 from typing import TypeVar, cast
 
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.frontend.http.unknown_fields import check_unknown_fields
+from pipeline.frontend.http.unknown_fields import Fields, check_unknown_fields
 from pipeline.frontend.yielding import yield_if_large
 from pipeline.telemetry.spans import recorder
 
-T = TypeVar("T")
-Fields = dict[str, msgspec.Raw]
+T = TypeVar("T", bound=msgspec.Struct)
 # A body's struct, or a function that picks one by the body's fields.
 BodyType = type[T] | Callable[[Fields], type[T]]
 
+# Each value costs far more to build than its bytes suggest, and streams wait meanwhile.
+MAX_DEPTH = 128
+MAX_CONTAINERS = 250_000
+MAX_STRINGS = 500_000  # keys included
+MAX_MEMBERS = 120_000
+MAX_VALUES = 1_100_000  # a million token ids fit
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
+_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _FLOAT_FOR_INTEGER = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
+
+
+def check_json_limits(raw: bytes | bytearray, subject: str, param: str | None = None) -> None:
+    """Raises RequestError if the JSON, which need not be valid, is over a limit."""
+    if len(raw) <= 2 * MAX_MEMBERS and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
+        return
+
+    def check(count: int, limit: int, things: str) -> None:
+        if count > limit:
+            message = f"{subject} has over the limit of {limit} {things}."
+            raise RequestError(message, param, status=413, code="request_too_large")
+
+    unescaped = bytes(raw).replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE)
+    check(marks.count(b'"') // 2, MAX_STRINGS, "strings")
+    outside = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = outside.translate(None, b":,")
+    check(len(brackets) // 2, MAX_CONTAINERS, "lists and objects")
+    check(outside.count(b":"), MAX_MEMBERS, "keys")
+    check(outside.count(b","), MAX_VALUES, "values")
+    if max(accumulate(map(_STEPS.__getitem__, brackets)), default=0) > MAX_DEPTH:
+        raise RequestError(f"{subject} is nested too deeply: the limit is {MAX_DEPTH}.", param)
 
 
 async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
@@ -29,7 +60,7 @@ async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
         await yield_if_large()
         fields = msgspec.json.decode(raw, type=Fields)
         struct = cast(type[T], body_type if isinstance(body_type, type) else body_type(fields))
-        known = cast(type[msgspec.Struct], struct).__struct_fields__
+        known = struct.__struct_fields__
         check_unknown_fields(fields, known)
         try:
             body = await _decode(raw, struct, strict=True)

@@ -1,85 +1,64 @@
 """Checks the fields of a body that its route does not have. Most pass, and some are refused."""
 
+import json
 from functools import cache
-from typing import Any
 
 import msgspec
 
 from pipeline.errors import RequestError
 
 MAX_FIELDS = 256
+Fields = dict[str, msgspec.Raw]
 
 # Options of OpenAI, Anthropic, vLLM, SGLang, llama.cpp and transformers that change the answer,
-# grouped by the values, beside null, that ask for nothing. A route that implements one is exempt.
-_GROUPS: list[tuple[str, tuple[Any, ...]]] = [
-    (
-        "adapter_id allowed_token_ids assets audio audio_data budget_tokens chat_template "
-        "compaction container conversation custom_logit_processor custom_params do_sample ebnf "
-        "enable_thinking format generation_config guided_choice guided_decoding guided_grammar "
-        "guided_json guided_regex guided_whitespace_pattern image_data input_embeds input_extra "
-        "input_ids input_prefix input_suffix json_schema logprob_token_ids lora_path lora_request "
-        "max_completion_tokens max_length max_new_tokens max_output_tokens max_thinking_tokens "
-        "max_time max_tokens mm_processor_kwargs moderation output_config previous_response_id "
-        "prompt_embeds prompt_logprobs reasoning regex repetition_detection samplers "
-        "sampling_params session_params stop_regex structural_tag structured_outputs text think "
-        "thinking thinking_budget thinking_token_budget thread token_ids_logprob "
-        "truncate_prompt_tokens video_data web_search_options",
-        (),
-    ),
-    (
-        "add_special_tokens background ban_eos_token continue_final_message echo grammar_lazy "
-        "include_stop_str_in_output logprobs no_stop_trim post_sampling_probs return_full_text "
-        "return_hidden_states return_logprob return_token_ids return_tokens_as_token_ids stream "
-        "thinking_forced_open token_healing use_beam_search",
-        (False,),
-    ),
-    (
-        "dry_multiplier dynatemp_range epsilon_cutoff eta_cutoff min_length min_new_tokens "
-        "mirostat mirostat_mode n_indent n_probs no_repeat_ngram_size penalty_alpha "
-        "smoothing_factor top_a top_logprobs xtc_probability",
-        (0,),
-    ),
-    (
-        "bad_words bad_words_ids documents functions images logits_processors lora mcp_servers "
-        "sequence_bias stop_sequences stop_strings stop_words suppress_tokens tools",
-        ([],),
-    ),
-    (
-        "best_of guidance_scale length_penalty n_cmpl num_beams num_return_sequences "
-        "repeat_penalty tfs tfs_z typ_p typical_p",
-        (1,),
-    ),
-    (
-        "adaptive_target n_predict num_predict reasoning_budget repeat_last_n "
-        "thinking_budget_tokens",
-        (-1,),
-    ),
-    (
-        "add_generation_prompt include_reasoning parallel_tool_calls parse_tool_calls "
-        "separate_reasoning skip_special_tokens",
-        (True,),
-    ),
-    ("chat_template_kwargs extra_body options parameters vllm_xargs", ({},)),
-    ("grammar instructions suffix system system_prompt", ("",)),
-    ("function_call tool_choice", ("none", "auto")),
-    ("min_keep", (0, 1)),
-    ("modalities", (["text"],)),
-    ("reasoning_effort", ("none",)),
-    ("reasoning_format", ("auto", "deepseek", "parsed")),
-    ("response_format", ({"type": "text"},)),
-    ("t_max_predict_ms", (0, -1)),
-    ("top_n_sigma", (-1, 0)),
-    ("truncation", ("disabled",)),
-    ("verbosity", ("medium",)),
-]
-NOT_IMPLEMENTED = {name: neutral for names, neutral in _GROUPS for name in names.split()}
+# under the JSON values that ask for nothing, as null always does. A route that has one is exempt.
+_GROUPS = {
+    "null": "adapter_id allowed_token_ids assets audio audio_data budget_tokens chat_template "
+    "compaction container conversation custom_logit_processor custom_params do_sample ebnf "
+    "enable_thinking format generation_config guided_choice guided_decoding guided_grammar "
+    "guided_json guided_regex guided_whitespace_pattern image_data input_embeds input_extra "
+    "input_ids input_prefix input_suffix json_schema logprob_token_ids lora_path lora_request "
+    "max_completion_tokens max_length max_new_tokens max_output_tokens max_thinking_tokens "
+    "max_time max_tokens mm_processor_kwargs moderation output_config previous_response_id "
+    "prompt_embeds prompt_logprobs reasoning regex repetition_detection samplers sampling_params "
+    "session_params stop_regex structural_tag structured_outputs text think thinking "
+    "thinking_budget thinking_token_budget thread token_ids_logprob truncate_prompt_tokens "
+    "video_data web_search_options",
+    "false": "add_special_tokens background ban_eos_token continue_final_message echo "
+    "grammar_lazy include_stop_str_in_output logprobs no_stop_trim post_sampling_probs "
+    "return_full_text return_hidden_states return_logprob return_token_ids "
+    "return_tokens_as_token_ids stream thinking_forced_open token_healing use_beam_search",
+    "0": "dry_multiplier dynatemp_range epsilon_cutoff eta_cutoff min_length min_new_tokens "
+    "mirostat mirostat_mode n_indent n_probs no_repeat_ngram_size penalty_alpha smoothing_factor "
+    "top_a top_logprobs xtc_probability",
+    "[]": "bad_words bad_words_ids documents functions images logits_processors lora mcp_servers "
+    "sequence_bias stop_sequences stop_strings stop_words suppress_tokens tools",
+    "1": "best_of guidance_scale length_penalty n_cmpl num_beams num_return_sequences "
+    "repeat_penalty tfs tfs_z typ_p typical_p",
+    "-1": "adaptive_target n_predict num_predict reasoning_budget repeat_last_n "
+    "thinking_budget_tokens",
+    "true": "add_generation_prompt include_reasoning parallel_tool_calls parse_tool_calls "
+    "separate_reasoning skip_special_tokens",
+    "{}": "chat_template_kwargs extra_body options parameters vllm_xargs",
+    '""': "grammar instructions suffix system system_prompt",
+    '"none", "auto"': "function_call tool_choice",
+    "0, 1": "min_keep",
+    '["text"]': "modalities",
+    '"none"': "reasoning_effort",
+    '"auto", "deepseek", "parsed"': "reasoning_format",
+    '{"type": "text"}': "response_format",
+    "0, -1": "t_max_predict_ms top_n_sigma",
+    '"disabled"': "truncation",
+    '"medium"': "verbosity",
+}
+NOT_IMPLEMENTED = {
+    name: json.loads(f"[{values}]") for values, names in _GROUPS.items() for name in names.split()
+}
 # Real fields that leave the answer as it is, and that are one letter from one of ours.
 _LOOKALIKES = {"speed", "mode", "store"}
 
 
-def check_unknown_fields(
-    fields: dict[str, msgspec.Raw], known: tuple[str, ...], prefix: str = ""
-) -> None:
+def check_unknown_fields(fields: Fields, known: tuple[str, ...], prefix: str = "") -> None:
     """Raises RequestError for an option that would be ignored, or a misspelling of one."""
     if len(fields) > MAX_FIELDS:
         raise RequestError(f"The body has over the limit of {MAX_FIELDS} fields.")
@@ -90,12 +69,12 @@ def check_unknown_fields(
             if not _is_one_of(value, NOT_IMPLEMENTED[name]):
                 message = f"`{prefix}{name}` is not supported."
                 raise RequestError(message, prefix + name, code="unsupported_parameter")
-        elif (intended := _intended_field(name, known)) and not _is_one_of(value, ()):
+        elif (intended := _intended_field(name, known)) and not _is_one_of(value, []):
             message = f"There is no field {prefix + name!r}. Did you mean `{prefix}{intended}`?"
             raise RequestError(message, prefix + name, code="unknown_parameter")
 
 
-def _is_one_of(raw: msgspec.Raw, values: tuple[Any, ...]) -> bool:
+def _is_one_of(raw: msgspec.Raw, values: list[object]) -> bool:
     """Whether the value is null or one of `values`. A huge value is never decoded."""
     try:
         return len(raw) < 200 and msgspec.json.decode(raw) in (None, *values)

@@ -43,9 +43,6 @@ class CrashHistory:
 def keeps_crashing(request: str, role: Role) -> RequestError:
     """Logs and returns a blamed request's error: a 422, since clients and proxies retry a 5xx."""
     log.error("request %s keeps crashing the %s, and is refused", request, role)
-    return RequestError(
-        f"This request crashes or freezes the server's {role} each time. Do not retry it.",
-        status=422,
-        code="request_crashes_server",
-        headers={"x-should-retry": "false"},
-    )
+    message = f"This request crashes or freezes the server's {role} each time. Do not retry it."
+    headers = {"x-should-retry": "false"}
+    return RequestError(message, status=422, code="request_crashes_server", headers=headers)

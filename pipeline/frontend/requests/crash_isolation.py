@@ -10,13 +10,9 @@ from pipeline.frontend.routing.replicas import Replicas
 from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.requests import Generate, Prompt, SamplingParams, Submit, TextOptions
 
+_PLAIN_TEXT = msgspec.Raw(msgspec.msgpack.encode(TextOptions()))
 # A harmless request. It must get through a replica before a request is blamed for crashing it.
-CANARY = Submit(
-    [],
-    Prompt([0]),
-    Generate(SamplingParams(max_tokens=1)),
-    msgspec.Raw(msgspec.msgpack.encode(TextOptions())),
-)
+CANARY = Submit([], Prompt([0]), Generate(SamplingParams(max_tokens=1)), _PLAIN_TEXT)
 
 
 class CrashIsolator:
@@ -59,7 +55,11 @@ class CrashIsolator:
                 retries.remove(sequence)
                 self._on_canary_crash(sequence)
             else:
-                retries.append(self._add_canary(sequence, keeps_crashing(id, death.role)))
+                canary = SequenceState(CANARY, sequence.ticket, 0)
+                canary.crashes = CrashHistory(quarantined=True)
+                self._blamed[canary] = sequence, keeps_crashing(id, death.role)
+                self.quarantined = {canary: None} | self.quarantined
+                retries.append(canary)
         if self.quarantined and self._replicas.isolation_replica is None:
             self._replicas.reserve(replica)
         return retries
@@ -92,12 +92,6 @@ class CrashIsolator:
         if sequence.passed_isolation and len(death.in_flight) > 1 and not death.from_outside:
             # It ran well alone, so the batch is the cause, as when a batch runs out of memory.
             self._replicas.limit_batches(len(death.in_flight) // 2)
-
-    def _add_canary(self, blamed: SequenceState, error: RequestError) -> SequenceState:
-        canary = SequenceState(CANARY, blamed.ticket, 0, crashes=CrashHistory(quarantined=True))
-        self._blamed[canary] = blamed, error
-        self.quarantined = {canary: None} | self.quarantined
-        return canary
 
     def _on_canary_crash(self, canary: SequenceState) -> None:
         """The replica is at fault, so the blamed sequence starts afresh on another replica."""

@@ -43,11 +43,14 @@ FAILURES = {
     "grammar": "This request's schema or grammar became too complex to follow.",
     "error": unexpected_failure().message,
 }
+Send = Callable[[str, Message], None]  # sends a message to the named process
 
 
 class ModelRouting(NamedTuple):
     """What all instances of one model share, across reloads."""
 
+    frontend: str
+    send: Send
     settings: Settings
     admission: Admission
     router: Router
@@ -58,20 +61,13 @@ class EngineClient:
     """Runs requests on one model instance: admits, tokenizes and submits them."""
 
     def __init__(
-        self,
-        frontend: str,
-        instance: int,
-        model: ModelInfo,
-        capacity: Capacity,
-        routing: ModelRouting,
-        send: Callable[[str, Message], None],
+        self, instance: int, model: ModelInfo, capacity: Capacity, routing: ModelRouting
     ) -> None:
         self.model, self.capacity = model, capacity
-        self.settings, self.admission, router, observe_gap = routing
+        self._frontend, send, self.settings, self.admission, router, observe_gap = routing
         digest = hashlib.sha256(f"{model.fingerprint} {capacity.arithmetic}".encode())
         self.fingerprint = f"fp_{digest.hexdigest()[:12]}"  # of the model and the engine's kernels
-        self._frontend, self._instance = frontend, instance
-        self._send = send
+        self._instance, self._send = instance, send
         self._serials = itertools.count()
         self._streams: set[Stream] = set()
         self._replicas = replicas = Replicas(router, instance, capacity)
@@ -131,7 +127,7 @@ class EngineClient:
             if timeout or len(self.settings.api_key) > 1 or self.settings.admin_key:
                 # The request can still expire, or lose its place in the queue to another key.
                 # Clients retry a 504 or a 429 only if that is the reply's status.
-                await stream.started()
+                await stream.until(lambda: stream.begun or stream.keep_alive_due)
             yield stream
 
     def _charge(self, generation: Generation, submits: list[Submit], ticket: Ticket) -> None:

@@ -100,11 +100,10 @@ class Generation(Struct, kw_only=True):
             if choices * size > limit:
                 message = f"`{name}`, times the number of choices, is over {limit} characters."
                 raise RequestError(message, name)
-        if self.constraint or (chat and chat.constrains_calls):
-            for name in ("ignore_eos", "min_tokens"):
-                if getattr(self.options, name):
-                    message = f"`{name}` cannot go with a constraint, which decides the end itself."
-                    raise RequestError(message, name)
-        if self.constraint and chat and chat.ending == "continue":
-            message = f"`{self.constraint.field}` cannot apply to a prefilled assistant message."
-            raise RequestError(message, self.constraint.field)
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(self.options, name) and (constraint or (chat and chat.constrains_calls)):
+                message = f"`{name}` cannot go with a constraint, which decides the end itself."
+                raise RequestError(message, name)
+        if constraint and chat and chat.ending == "continue":
+            message = f"`{constraint.field}` cannot apply to a prefilled assistant message."
+            raise RequestError(message, constraint.field)

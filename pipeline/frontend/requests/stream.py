@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
@@ -62,15 +62,14 @@ class Usage(NamedTuple):
     reasoning_tokens: int  # among the output tokens
 
 
-@dataclass(slots=True)
-class _Choice:
-    parts: list[Part] = field(default_factory=list)  # unread, as are the scores
-    logprobs: list[PieceLogprobs] = field(default_factory=list)
-    # The scores of tokens that are not known to be in the answer's text, by their offsets.
-    undecided: dict[int, PieceLogprobs] = field(default_factory=dict)
+class _Choice(Struct):
+    parts: list[Part] = []  # unread, as are the logprobs
+    logprobs: list[PieceLogprobs] = []
+    # The logprobs of tokens that are not known to be in the answer's text, by their offsets.
+    undecided: dict[int, PieceLogprobs] = {}
     merged: int = 0  # how many of the parts are already merged
     text_bytes: int = 0  # of the parts
-    logprob_count: int = 0  # the entries in the scores
+    logprob_count: int = 0  # the entries in the logprobs
     finish: FinishReason | None = None
     stop_string: str | None = None
     cached_tokens: int | None = None  # of the first attempt: a retry finds its own KV cached
@@ -93,7 +92,7 @@ class Stream:
         # text in an event. Waking the reader costs several times as much.
         self.direct_writers: dict[int, tuple[WriteNow, tuple[bytes, bytes]]] = {}
         self._text_bytes = self._logprobs = 0  # unread
-        self._keep_alive_due = False
+        self.keep_alive_due = False
         self._idle = False  # whether the reader has sent all that it has read
         self._choices_per_prompt = choices_per_prompt
         self._choices = [_Choice() for _ in range(self.choices)]
@@ -130,9 +129,9 @@ class Stream:
                 self.scheduled_at, self.first_token_at = delta.scheduled_at, time.monotonic()
             self.wake()
         if delta.answer_tokens is not None:
-            choice.undecided |= {score.offset: score for score in delta.logprobs or ()}
+            choice.undecided |= {entry.offset: entry for entry in delta.logprobs or ()}
             decided = ((choice.undecided.pop(at), piece) for at, piece in delta.answer_tokens)
-            delta.logprobs = [replace(score, piece=piece) for score, piece in decided]
+            delta.logprobs = [replace(entry, piece=piece) for entry, piece in decided]
         if not (delta.parts or delta.finish or delta.logprobs):
             return
         if not self._count_unread(choice, delta):
@@ -201,7 +200,7 @@ class Stream:
             silent, self.sent = 0 if self.sent else silent_before + 1, False
             timer = later(CHECK_SECONDS, check, silent)
             if silent >= SILENT_CHECKS:
-                self._keep_alive_due = True
+                self.keep_alive_due = True
                 self.wake()
 
         timer = later(CHECK_SECONDS, check, 0)
@@ -209,10 +208,6 @@ class Stream:
             yield
         finally:
             timer.cancel()
-
-    async def started(self) -> None:
-        """Waits for the engine's first answer, or until a keep-alive event is due."""
-        await self.until(lambda: self.begun or self._keep_alive_due)
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         """Yields an Event for each choice with new output, or [] if a keep-alive is due.
@@ -222,13 +217,13 @@ class Stream:
         while self.unfinished or self._unread:
             self._idle = True
             try:
-                await self.until(lambda: self._unread or self._keep_alive_due)
+                await self.until(lambda: self._unread or self.keep_alive_due)
             finally:
                 self._idle = False
             if events := [self._read(index) for index in self._unread]:
                 self._unread.clear()
                 yield events
-            due, self._keep_alive_due = self._keep_alive_due, False
+            due, self.keep_alive_due = self.keep_alive_due, False
             if due and self.unfinished and not self.sent:
                 yield []
 

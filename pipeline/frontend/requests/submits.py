@@ -19,10 +19,9 @@ from pipeline.messages.requests import (
     SamplingParams,
     ScoreTokens,
     Submit,
-    Task,
     TextOptions,
 )
-from pipeline.messages.tokenize import Chat, Texts, Tokenized
+from pipeline.messages.tokenize import Texts, Tokenized
 from pipeline.planning.model_info import ModelInfo
 
 T = TypeVar("T")
@@ -42,13 +41,14 @@ def make_submits(
     """Returns one Submit for each prompt. The tracker gives its choices their ids."""
     submits = []
     for index, ids in enumerate(tokenized.prompts):
-        task: Task
+        task: Generate | ScoreTokens
         if tokenized.forks:
             check_ids(ids, model.architecture.vocab_size, generation.prompt_field)
             task = ScoreTokens(list(tokenized.forks[index].branches))
         else:
             task = Generate(sampling_params(generation, ids, model, max_model_len))
-            _constrain(task.sampling, generation.chat, tokenized, model)
+            if tokenized.grammar:  # a grammar decides the end, whatever the model's minimum
+                task.sampling.grammar, task.sampling.min_tokens = tokenized.grammar, 0
         seeds = (task.sampling.seed + (n << 48) for n in range(generation.options.n or 1))
         choices = [Choice("", seed % 2**64) for seed in seeds]
         options = _text_options(generation, tokenized, index, model.defaults)
@@ -58,21 +58,11 @@ def make_submits(
     return submits
 
 
-def _constrain(
-    sampling: SamplingParams, chat: Chat | None, tokenized: Tokenized, model: ModelInfo
-) -> None:
-    """Adds the request's grammar, and bans tool calls where the request allows none."""
-    if tokenized.grammar:  # a grammar decides the end, whatever the model's minimum
-        sampling.grammar, sampling.min_tokens = tokenized.grammar, 0
-    opening = model.chat_format.tokens.get(model.chat_format.calls.opening)
-    if opening and chat and chat.restricted and not chat.tools:
-        sampling.logit_bias[opening] = BAN
-
-
 def _text_options(
     generation: Generation, tokenized: Tokenized, index: int, defaults: SamplingDefaults
 ) -> TextOptions:
     chat, formatted = generation.chat, generation.constraint is not None
+    with_logprobs = generation.logprobs is not None
     options = TextOptions(
         stop=[*generation.options.stops, *(() if formatted else defaults.stop_strings)],
         min_tokens=generation.options.min_tokens or 0,
@@ -80,8 +70,7 @@ def _text_options(
     )
     if generation.echo:
         given = generation.prompts.texts[index] if isinstance(generation.prompts, Texts) else None
-        options.echo = Echo(tokenized.prompts[index], given, generation.logprobs is not None)
-    with_logprobs = generation.logprobs is not None
+        options.echo = Echo(tokenized.prompts[index], given, with_logprobs)
     if chat and (chat.tools or tokenized.reasoning != "none" or with_logprobs):
         options.parsing = Parsing(
             reasoning=tokenized.reasoning,
@@ -121,18 +110,22 @@ def sampling_params(
     default_min_tokens = min(defaults.min_tokens(len(prompt)), max_tokens)
     check_ids(prompt, vocab_size, generation.prompt_field)
     stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
-    bias = _logit_bias(options.logit_bias or {}, vocab_size)
+    bias = {_biased_id(key): value for key, value in (options.logit_bias or {}).items()}
+    check_ids(list(bias), vocab_size, "logit_bias")
+    chat, opening = generation.chat, model.chat_format.tokens.get(model.chat_format.calls.opening)
+    if opening and chat and chat.restricted and not chat.tools:  # the request allows no calls
+        bias[opening] = BAN
     temperature = _first_set(options.temperature, defaults.temperature, 1.0)
     model_is_greedy = defaults.do_sample is False and options.temperature is None
-    if not _first_set(options.do_sample, None, not model_is_greedy):
+    if not _first_set(options.do_sample, not model_is_greedy):
         temperature = 0.0
     top_k = _first_set(options.top_k, defaults.top_k, 0)
     # A greedy request gets a fixed seed, so that it is repeatable on the fake device too.
     given_seed = None if options.seed == RANDOM_SEED else options.seed
-    seed = _first_set(given_seed, None, secrets.randbits(64) if temperature else 0)
+    seed = _first_set(given_seed, secrets.randbits(64) if temperature else 0)
     return SamplingParams(
         max_tokens=max_tokens,
-        min_tokens=_first_set(options.min_tokens, default_min_tokens, 0),
+        min_tokens=_first_set(options.min_tokens, default_min_tokens),
         temperature=temperature,
         top_k=top_k if 0 < top_k < vocab_size else 0,
         top_p=_first_set(options.top_p, defaults.top_p, 1.0),
@@ -149,11 +142,9 @@ def sampling_params(
     )
 
 
-def _first_set(requested: T | None, model_default: T | None, fallback: T) -> T:
-    """Returns the first that is not None, since an explicit 0 is a value."""
-    if requested is not None:
-        return requested
-    return fallback if model_default is None else model_default
+def _first_set(*values: T | None) -> T:
+    """Returns the first value that is not None, since an explicit 0 is a value."""
+    return next(value for value in values if value is not None)
 
 
 def _max_tokens(
@@ -172,7 +163,7 @@ def _max_tokens(
         detail = f"the prompt's {prompt} tokens leave room for {room}, but `{field}` is {requested}"
         raise context_overflow(max_model_len, detail, field)
     default = defaults.max_tokens(prompt, generation.default_max_tokens or room)
-    limit = _first_set(requested, None, min(room, default))
+    limit = _first_set(requested, min(room, default))
     if (generation.options.min_tokens or 0) > limit:
         raise RequestError(f"`min_tokens` is more than the limit of {limit} tokens.", "min_tokens")
     return limit
@@ -187,10 +178,7 @@ def check_ids(ids: list[int], vocab_size: int, field: str) -> list[int]:
     return ids
 
 
-def _logit_bias(given: dict[str, float], vocab_size: int) -> dict[int, float]:
-    for key in given:
-        if not (key.isascii() and key.isdigit() and len(key) < 20):
-            raise RequestError(f"`logit_bias` key {key[:40]!r} is not a token id.", "logit_bias")
-    bias = {int(key): value for key, value in given.items()}
-    check_ids(list(bias), vocab_size, "logit_bias")
-    return bias
+def _biased_id(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) < 20):
+        raise RequestError(f"`logit_bias` key {key[:40]!r} is not a token id.", "logit_bias")
+    return int(key)

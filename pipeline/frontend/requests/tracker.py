@@ -150,8 +150,7 @@ class RequestTracker:
         self._reschedule()
 
     def close(self) -> None:
-        for sequence in [*self._submitted.values(), *self._pending]:
-            self._drop(sequence)
+        self.remove([*self._submitted.values(), *self._pending])
 
     def _reschedule(self) -> None:
         """Empties the reserved replicas, ends expired sequences, and submits what can run."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.requests.stream import Stream
@@ -23,23 +23,20 @@ class Ticket:
     started: int = 0
 
 
+@dataclass(eq=False)
 class Admission:
-    """One model's queue. `evict_at(frontend, tenant)` has that frontend call `evict_if_full`."""
+    """One model's queue. `_evict_at(frontend, tenant)` has that frontend call `evict_if_full`."""
 
-    def __init__(
-        self,
-        max_queue: int,
-        tenants: dict[str, Tenant],
-        counters: SharedCounters,
-        evict_at: Callable[[int, int], None],
-    ) -> None:
+    _max_queue: int
+    _tenants: dict[str, Tenant]
+    counters: InitVar[SharedCounters]
+    _evict_at: Callable[[int, int], None]
+
+    def __post_init__(self, counters: SharedCounters) -> None:
         self.tickets: set[Ticket] = set()
-        self._max_queue = max_queue
-        self._tenants = tenants
-        self._evict_at = evict_at
         self._choices = counters.gauges(2)
-        self._unstarted = counters.gauges(len(tenants))  # choices, for each tenant
-        self._evictable = counters.gauges(len(tenants))  # the lengths of `_queued`
+        self._unstarted = counters.gauges(len(self._tenants))  # choices, for each tenant
+        self._evictable = counters.gauges(len(self._tenants))  # the lengths of `_queued`
         # Each tenant's requests with no token yet, oldest first.
         self._queued: defaultdict[int, dict[Ticket, None]] = defaultdict(dict)
 

@@ -95,12 +95,11 @@ class Tenant(NamedTuple):
 
 def make_tenants(settings: Settings, counters: SharedCounters) -> dict[str, Tenant]:
     """Returns the tenants by name, each with its rate limits."""
-
-    def tenant(name: str, number: int) -> Tenant:
-        def quota(per_minute: int | None, unit: str) -> Quota:
-            return Quota(None if name == PROBE else per_minute, unit, counters.counters(2))
-
-        requests = quota(settings.requests_per_minute, "requests")
-        return Tenant(name, number, requests, quota(settings.tokens_per_minute, "tokens"))
-
-    return {name: tenant(name, n) for n, name in enumerate([PROBE, *tenant_names(settings)])}
+    tenants = {}
+    for number, name in enumerate([PROBE, *tenant_names(settings)]):
+        requests = Quota(settings.requests_per_minute, "requests", counters.counters(2))
+        tokens = Quota(settings.tokens_per_minute, "tokens", counters.counters(2))
+        if name == PROBE:
+            requests.per_minute = tokens.per_minute = None
+        tenants[name] = Tenant(name, number, requests, tokens)
+    return tenants

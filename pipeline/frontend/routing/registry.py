@@ -1,55 +1,50 @@
 """The models that a frontend serves."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Literal
+
+import msgspec
 
 from pipeline.config import Config
 from pipeline.errors import RequestError
 from pipeline.frontend.context import current_context
-from pipeline.frontend.requests.engine_client import EngineClient, ModelRouting
-from pipeline.frontend.routing import prefix_index
-from pipeline.frontend.routing.admission import Admission, Ticket
+from pipeline.frontend.requests.engine_client import EngineClient, ModelRouting, Send
+from pipeline.frontend.routing.admission import Admission
 from pipeline.frontend.routing.quota import make_tenants
-from pipeline.frontend.routing.router import Router
+from pipeline.frontend.routing.router import INDEX_SLOTS, PrefixIndex, Router
 from pipeline.frontend.routing.supervisor_client import SupervisorClient
-from pipeline.messages.base import Message
-from pipeline.messages.control import Evict
+from pipeline.messages.base import instance_of
+from pipeline.messages.control import Evict, ModelLoaded, ProcessReplaced, Shutdown, SupervisorReply
+from pipeline.messages.inboxes import ToFrontend
+from pipeline.messages.outputs import Deltas
 from pipeline.messages.status import Status
+from pipeline.messages.tokenize import Refused, Tokenized
 from pipeline.planning.model_info import ModelInfo
 from pipeline.storage.shared_counters import SharedCounters
 from pipeline.telemetry.request_metrics import RequestMetrics
 
 
 class ModelRegistry:
-    """Finds the EngineClient for a model's name, as models are loaded and unloaded."""
+    """Finds the EngineClient for a model's name or a message, as models come and go."""
 
-    def __init__(
-        self,
-        frontend: str,
-        config: Config,
-        counters: SharedCounters,
-        send: Callable[[str, Message], None],
-    ) -> None:
+    def __init__(self, frontend: str, config: Config, counters: SharedCounters, send: Send) -> None:
         self.supervisor = SupervisorClient(frontend, send)
         self.instances: dict[int, EngineClient] = {}
-        self.model_infos: dict[int, ModelInfo] = {}  # of instances that no status has listed yet
+        self._model_infos: dict[int, ModelInfo] = {}  # of instances that no status has listed yet
         self.request_metrics = RequestMetrics(counters, [each.name for each in config.models])
         self._frontend = frontend
         self._send = send
         self._aliases: dict[str, str] = {}
         self._routing: dict[str, ModelRouting] = {}
         tenants = make_tenants(config.server, counters)
-        index = prefix_index.PrefixIndex(counters.table(prefix_index.SLOTS))
+        index = PrefixIndex(counters.table(INDEX_SLOTS))
         for model in config.models:
             name, settings = model.name, model.settings
             self._aliases |= dict.fromkeys(settings.served_model_name, name)
-            self._routing[name] = ModelRouting(
-                settings,
-                Admission(settings.max_queue, tenants, counters, partial(self._evict_at, name)),
-                Router(settings.data_parallel_size, counters, index),
-                partial(self.request_metrics.gaps.observe, name),
-            )
+            queue = Admission(settings.max_queue, tenants, counters, partial(self._evict_at, name))
+            router = Router(settings.data_parallel_size, counters, index)
+            observe_gap = partial(self.request_metrics.gaps.observe, name)
+            self._routing[name] = ModelRouting(frontend, send, settings, queue, router, observe_gap)
 
     @property
     def serving(self) -> dict[str, EngineClient]:
@@ -71,16 +66,12 @@ class ModelRegistry:
     def busy_instances(self) -> list[int]:
         return [number for number, engine in self.instances.items() if engine.busy]
 
-    def tickets(self) -> list[Ticket]:
-        """Returns the tickets of this frontend's open requests, for all models."""
-        return [ticket for each in self._routing.values() for ticket in each.admission.tickets]
-
     def stats(self) -> dict[str, int]:
         """Returns the gauges for this frontend's heartbeat."""
         # Frontends' gauges are summed, so only the first reports the queue that all of them share.
         first = self.supervisor.status.frontends[:1] == [self._frontend]
         return {
-            "requests": len(self.tickets()),
+            "requests": sum(len(each.admission.tickets) for each in self._routing.values()),
             "waiting": sum(each.occupancy.queued for each in self.serving.values()) if first else 0,
             "tokenizing": sum(len(each.tokenizers) for each in self.instances.values()),
             "streams": sum(len(each.tracker) for each in self.instances.values()),
@@ -105,16 +96,40 @@ class ModelRegistry:
             raise RequestError(message, "model", status=503, code="model_not_loaded")
         return self.instances[model.serving], requested or name
 
-    def update_instances(self, status: Status) -> None:
+    def handle(self, message: ToFrontend) -> None:
+        """Handles one message. Replies for an instance that has been unloaded are dropped."""
+        match message:
+            case Deltas(deltas):  # from one detokenizer, and so of one instance
+                if engine := self.instances.get(instance_of(deltas[0].id)):
+                    engine.tracker.record(deltas)
+            case Tokenized(id) | Refused(id) if engine := self.instances.get(instance_of(id)):
+                engine.tokenizers.on_reply(message)
+            case SupervisorReply() | Refused():
+                self.supervisor.on_reply(message)
+            case Evict(model, tenant) if engine := self.serving.get(model):
+                engine.admission.evict_if_full(tenant, engine.max_running)
+            case ModelLoaded(instance, model):
+                self._model_infos[instance] = msgspec.msgpack.decode(model, type=ModelInfo)
+            case Status():
+                self.supervisor.on_status(message)
+                self._update_instances(message)
+            case ProcessReplaced():
+                for engine in self.instances.values():
+                    engine.on_process_death(message)
+            case Shutdown():
+                self.supervisor.on_shutdown(message)
+                for routing in self._routing.values():
+                    for ticket in routing.admission.tickets:
+                        ticket.stream.fail(self.supervisor.shutdown_error())
+
+    def _update_instances(self, status: Status) -> None:
         """Creates, updates and closes clients, to match the instances in the status."""
         for number in self.instances.keys() - status.instances.keys():
             self.instances.pop(number).close()
         for number, instance in status.instances.items():
-            if model := self.model_infos.pop(number, None):
+            if model := self._model_infos.pop(number, None):
                 routing = self._routing[model.names[0]]
-                self.instances[number] = EngineClient(
-                    self._frontend, number, model, instance.capacity, routing, self._send
-                )
+                self.instances[number] = EngineClient(number, model, instance.capacity, routing)
             self.instances[number].update(instance)
 
     def _evict_at(self, model: str, frontend_index: int, tenant: int) -> None:

@@ -4,17 +4,12 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 
 from pipeline.errors import RequestError
 from pipeline.ipc.stage import SUPERVISOR
 from pipeline.messages.base import Message, request_id
-from pipeline.messages.control import (
-    EndProfile,
-    ModelCommand,
-    Shutdown,
-    SupervisorReply,
-    SupervisorRequest,
-)
+from pipeline.messages.control import ModelCommand, Shutdown, SupervisorReply, SupervisorRequest
 from pipeline.messages.status import Status
 from pipeline.messages.tokenize import Refused
 
@@ -28,8 +23,8 @@ class SupervisorClient:
         self.status = Status()
         self.status_time = 0.0  # when the latest status arrived
         self.shutdown: Shutdown | None = None
+        self.send = partial(send, SUPERVISOR)
         self._frontend = frontend
-        self._send = send
         self._serials = itertools.count()
         self._pending: dict[str, tuple[Message, asyncio.Future[SupervisorReply | Refused]]] = {}
 
@@ -42,16 +37,13 @@ class SupervisorClient:
         request.id = id = request_id(self._frontend, NO_INSTANCE, next(self._serials))
         self._pending[id] = request, asyncio.get_running_loop().create_future()
         try:
-            self._send(SUPERVISOR, request)
+            self.send(request)
             reply = await self._pending[id][1]
         finally:
             self._pending.pop(id, None)
         if isinstance(reply, Refused):
             raise reply.error()
         return reply
-
-    def end_profile(self, profile: str | None = None) -> None:
-        self._send(SUPERVISOR, EndProfile(profile))
 
     def on_reply(self, reply: SupervisorReply | Refused) -> None:
         if (pending := self._pending.pop(reply.id, None)) and not pending[1].done():

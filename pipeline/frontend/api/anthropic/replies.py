@@ -57,21 +57,19 @@ class Reply:
         return message | {"usage": _usage(stream.usage())}
 
     async def events(self, stream: Stream) -> AsyncIterator[bytes]:
+        empty: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
         opened = False
         try:
             async for batch in stream:
-                events = [] if opened else [self._start(stream.usage())]
+                events: list[Json] = []
+                if not opened:  # only the first token tells how much was cached
+                    usage = _usage(stream.usage()._replace(output_tokens=0))
+                    events.append({"type": "message_start", "message": empty | {"usage": usage}})
                 opened = True
                 events += self._changes(batch[0], stream) if batch else [{"type": "ping"}]
                 yield b"".join(map(named_event, events))
         except RequestError as error:
             yield named_event(error_body(error))
-
-    def _start(self, usage: Usage) -> Json:
-        """Returns `message_start`, which waits for the first token to tell how much was cached."""
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        usage = usage._replace(output_tokens=0)
-        return {"type": "message_start", "message": {**self._head, **empty, "usage": _usage(usage)}}
 
     def _changes(self, change: Event, stream: Stream) -> Iterator[Json]:
         for part in change.parts:
@@ -107,7 +105,7 @@ class Reply:
         return part.kind != "call" and (self._shows_thinking or part.kind != "reasoning")
 
     def _ending(self, last: Event, stream: Stream) -> Json:
-        reason = "end_turn"
+        reason = "tool_use" if any(x["type"] == "tool_use" for x in self._blocks) else "end_turn"
         if last.finish == "timeout":
             reason = "timeout"
         elif last.finish == "length" and stream.output_tokens == stream.context_room:
@@ -116,8 +114,6 @@ class Reply:
             reason = "max_tokens"
         elif last.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-        elif any(block["type"] == "tool_use" for block in self._blocks):
-            reason = "tool_use"
         return {"stop_reason": reason, "stop_sequence": None}
 
 

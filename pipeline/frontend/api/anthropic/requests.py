@@ -1,26 +1,66 @@
-"""The request bodies of the Messages API."""
+"""The request bodies of the Messages API, and their translation to a chat."""
 
 import re
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.anthropic.content import (
-    Content,
-    Conversation,
-    ToolDefinition,
-    count_blocks,
-)
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Effort
+from pipeline.frontend.api.common.chat import Effort, Json
 from pipeline.frontend.api.common.constraints import Format
 from pipeline.frontend.requests.generation import Generation, Options, StopStrings
-from pipeline.messages.tokenize import Chat
+from pipeline.messages.tokenize import Chat, Tool
 
 # Claude Code starts its system prompt with this line. It differs each time, and would leave
 # nothing after it for the prefix cache.
 BILLING = re.compile(r"^x-anthropic-billing-header.*\n?", re.MULTILINE)
+
+
+class ToolDefinition(Struct):
+    """An entry of `tools`."""
+
+    name: str | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Source(Struct):
+    type: str
+    data: str | None = None
+    content: "str | list[Block] | None" = None
+
+
+class _ToolChange(Struct):
+    name: str | None = None  # of one in `tools`
+    definition: ToolDefinition | None = None
+
+
+class Block(Struct):
+    """A content block of any type."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    # Of a tool_use:
+    id: str | None = None
+    name: str | None = None
+    input: Raw = chat.NULL
+    # Of a tool_result:
+    tool_use_id: str | None = None
+    content: "str | list[Block] | None" = None
+    is_error: bool | None = None
+    # Of a document or a search_result:
+    source: str | _Source | None = None
+    title: str | None = None
+    context: str | None = None
+    tool_name: str | None = None  # of a tool_reference
+    tool: _ToolChange | None = None  # of a tool_addition or a tool_removal
+
+
+Content = str | list[Block]
 
 
 class _Message(Struct):
@@ -64,7 +104,7 @@ class CountBody(Options, kw_only=True):
 
     def chat(self) -> Chat:
         contents = [self.system, *(message.content for message in self.messages)]
-        chat.check_items(sum(map(count_blocks, contents)), "messages")
+        chat.check_items(sum(map(_count_blocks, contents)), "messages")
         conversation = Conversation(self.tools or [])
         system = BILLING.sub("", conversation.text(self.system, "system"))
         roles = enumerate(message.role for message in self.messages)
@@ -109,3 +149,99 @@ class MessagesBody(CountBody, kw_only=True):
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             prompt_field="messages",
         )
+
+
+class Conversation:
+    """Turns and tools, built up block by block."""
+
+    def __init__(self, tools: list[ToolDefinition]) -> None:
+        self._turns: list[Json] = []
+        # The model sees deferred tools too, and so needs no hosted search for them.
+        self._tools = [_tool(x) for x in tools if not (x.type or "").startswith("tool_search_tool")]
+        self._added: dict[str, Tool] = {}
+        self._removed: set[str] = set()
+
+    def turns(self) -> list[Json]:
+        texts = ("content", "reasoning_content")
+        return [
+            {key: chat.lines(*value) if key in texts else value for key, value in turn.items()}
+            for turn in self._turns
+        ]
+
+    def tools(self) -> list[Tool]:
+        declared = [tool for tool in self._tools if tool.name not in self._added]
+        return [x for x in (*declared, *self._added.values()) if x.name not in self._removed]
+
+    def add(self, role: str, content: Content, field: str) -> None:
+        for index, block in enumerate(_blocks(content)):
+            self._add_block(role, block, f"{field}[{index}]")
+
+    def text(self, content: Content | None, field: str) -> str:
+        blocks = enumerate(_blocks(content or ""))
+        return "\n".join(self._block_text(block, f"{field}[{index}]") for index, block in blocks)
+
+    def _add_block(self, role: str, block: Block, field: str) -> None:
+        """Adds a block. Consecutive blocks of one role make one turn, even across messages."""
+        turns = self._turns
+        if block.type == "tool_result":
+            text = self.text(block.content, f"{field}.content")
+            text = f"Error: {text}" if block.is_error else text
+            call_id = block.tool_use_id or ""
+            turns.append({"role": "tool", "content": [text], "tool_call_id": call_id})
+            return
+        if not turns or turns[-1]["role"] != role:
+            turns.append({"role": role, "content": []})
+        if block.type in ("tool_use", "thinking") and role != "assistant":
+            message = f"`{field}` is a {block.type} block outside an assistant's turn."
+            raise RequestError(message, field)
+        if block.type == "tool_use":
+            arguments = chat.arguments_text(block.input, field)
+            call = chat.make_call(block.id, block.name or "", arguments, "messages")
+            turns[-1].setdefault("tool_calls", []).append(call)
+        elif block.type == "thinking":
+            turns[-1].setdefault("reasoning_content", []).append(block.thinking)
+        elif block.type != "redacted_thinking":
+            turns[-1]["content"].append(self._block_text(block, field))
+
+    def _block_text(self, block: Block, field: str) -> str:
+        match block.type, block.source:
+            case "text", _ if block.text is not None:
+                return block.text
+            case "document", _Source(type="text" | "content") as source:
+                text = source.data or self.text(source.content, f"{field}.source.content")
+                return chat.lines(block.title, block.context, text)
+            case "search_result", str(source):
+                return chat.lines(block.title, source, self.text(block.content, f"{field}.content"))
+            case "tool_reference", _ if block.tool_name:
+                return f"The tool {block.tool_name} is available."
+            case "tool_addition" | "tool_removal", _ if block.tool:
+                return self._change_tools(block.type == "tool_addition", block.tool, field)
+        raise chat.unsupported_part(block.type, field)
+
+    def _change_tools(self, adds: bool, change: _ToolChange, field: str) -> str:
+        if not (name := change.definition.name if change.definition else change.name):
+            raise RequestError(f"`{field}.tool` has no name.", field)
+        if not adds:
+            self._removed.add(name)
+            return f"The tool {name} is no longer available."
+        self._removed.discard(name)
+        if change.definition:
+            self._added[name] = _tool(change.definition)
+        return f"The tool {name} is available."
+
+
+def _count_blocks(content: Content | None) -> int:
+    """Returns the number of blocks, nested ones included. A string counts as one."""
+    if not isinstance(content, list):
+        return 1
+    sources = (each.source.content for each in content if isinstance(each.source, _Source))
+    return 1 + sum(map(_count_blocks, (*(each.content for each in content), *sources)))
+
+
+def _blocks(content: Content) -> list[Block]:
+    return [Block("text", content)] if isinstance(content, str) else content
+
+
+def _tool(tool: ToolDefinition) -> Tool:
+    kind = "function" if tool.type in (None, "custom") else tool.type or ""
+    return chat.make_tool(kind, tool.name, tool.description, tool.input_schema, tool.strict)

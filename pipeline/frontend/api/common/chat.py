@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.errors import RequestError
-from pipeline.frontend.http.json_limits import check_json_limits
+from pipeline.frontend.http.parsing import check_json_limits
 from pipeline.messages.tokenize import Chat, Tool
 
 Json = dict[str, Any]
@@ -39,11 +39,8 @@ def check_items(count: int, field: str) -> None:
 
 
 def unsupported_part(kind: str, field: str) -> RequestError:
-    return RequestError(
-        f"`{field}` has no text. Its type is {kind[:40]!r}; images, audio and files other than "
-        "text are not supported.",
-        field,
-    )
+    reason = "images, audio and files other than text are not supported"
+    return RequestError(f"`{field}` has no text. Its type is {kind[:40]!r}; {reason}.", field)
 
 
 def file_text(name: str | None, data: str | None, field: str) -> str:

@@ -1,18 +1,25 @@
 """The fields that ask for structured output, under the names that other servers give them too."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json, as_json
-from pipeline.frontend.http.json_limits import check_json_limits
+from pipeline.frontend.http.parsing import check_json_limits
 from pipeline.frontend.requests.generation import Options
 from pipeline.messages.tokenize import Constraint
 
 ANY_OBJECT = {"type": "object"}
-
+Kind = Literal["json", "regex", "choice", "grammar"]
+# For each kind of constraint, its top-level fields.
+FIELDS: dict[Kind, tuple[str, ...]] = {
+    "json": ("guided_json", "json_schema"),
+    "regex": ("guided_regex", "regex"),
+    "choice": ("guided_choice",),
+    "grammar": ("guided_grammar", "grammar", "ebnf"),
+}
 Choices = Annotated[list[str], Meta(min_length=1, max_length=16384)]
 
 
@@ -63,23 +70,14 @@ class ConstrainedOptions(Options, kw_only=True):
         found = [
             self.response_format and self.response_format.constraint("response_format"),
             _given("json", ANY_OBJECT if nested.json_object else None, "structured_outputs"),
-            *(_given(kind, getattr(nested, kind), "structured_outputs") for kind in get_args(Kind)),
-            *(_given(kind, getattr(self, name), name) for name, kind in _FIELDS.items()),
+            *(_given(kind, getattr(nested, kind), "structured_outputs") for kind in FIELDS),
+            *(_given(kind, getattr(self, name), name) for kind in FIELDS for name in FIELDS[kind]),
         ]
         given = [each for each in found if each]
         if len(given) > 1:
             message = f"`{given[0].field}` and `{given[1].field}` are both constraints: give one."
             raise RequestError(message, given[0].field)
         return given[0] if given else None
-
-
-Kind = Literal["json", "regex", "choice", "grammar"]
-_FIELDS: dict[str, Kind] = {
-    **dict.fromkeys(("guided_json", "json_schema"), "json"),
-    **dict.fromkeys(("guided_regex", "regex"), "regex"),
-    "guided_choice": "choice",
-    **dict.fromkeys(("guided_grammar", "grammar", "ebnf"), "grammar"),
-}
 
 
 def _given(kind: Kind, value: Any, field: str) -> Constraint | None:

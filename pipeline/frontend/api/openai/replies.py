@@ -1,20 +1,20 @@
 """The replies and errors of chat and text completions."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from typing import ClassVar
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from msgspec.json import encode
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json
-from pipeline.frontend.api.openai import logprobs
 from pipeline.frontend.api.openai.requests import StreamOptions
 from pipeline.frontend.http.handlers import new_id
 from pipeline.frontend.http.sse import event
 from pipeline.frontend.requests.stream import Event, Stream, Usage, WriteNow
-from pipeline.frontend.yielding import SLICE, yield_to_streams
+from pipeline.frontend.yielding import SLICE, encode_list, yield_to_streams
 from pipeline.messages.outputs import Part, PieceLogprobs
+
+REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and SGLang's and llama.cpp's
 
 
 def error_body(error: RequestError) -> Json:
@@ -24,20 +24,20 @@ def error_body(error: RequestError) -> Json:
     return {"error": details}
 
 
-class _Reply:
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    format_logprobs: Callable[[Sequence[PieceLogprobs]], Awaitable[Json]]
+class CompletionReply:
+    """Builds one text completion, whole or as chunks."""
+
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, model: str, fingerprint: str, with_logprobs: bool) -> None:
         self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
         self._head |= {"model": model, "system_fingerprint": fingerprint}
-        self._scored = with_logprobs
+        self._with_logprobs = with_logprobs
         self._entries = 0  # logprobs formatted since the last yield to other streams
 
-    async def whole(self, choices: list[Event], usage: Usage) -> Json:
-        built = [self.whole_choice(x, await self._logprobs(x, self._scored)) for x in choices]
+    async def whole(self, events: list[Event], usage: Usage) -> Json:
+        built = [self.whole_choice(x, await self._logprobs(x, self._with_logprobs)) for x in events]
         return self._head | {"object": self.whole_object, "choices": built, "usage": _usage(usage)}
 
     async def events(
@@ -81,19 +81,13 @@ class _Reply:
             await yield_to_streams()
         return await self.format_logprobs(choice.logprobs)
 
-    def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
-        raise NotImplementedError
-
-    def chunk_choices(self, change: Event, logprobs: Json | None) -> Iterator[Json]:
-        raise NotImplementedError
-
-
-class CompletionReply(_Reply):
-    """Builds one text completion, whole or as chunks."""
-
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-    format_logprobs = staticmethod(logprobs.for_completion)
+    async def format_logprobs(self, entries: Sequence[PieceLogprobs]) -> Json:
+        return {
+            "tokens": [_token(each.piece) for each in entries],
+            "token_logprobs": [each.logprob for each in entries],
+            "top_logprobs": await encode_list(entries, _alternatives),
+            "text_offset": [each.offset for each in entries],
+        }
 
     def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
         return _choice(choice.choice, choice.finish, logprobs, text=choice.text)
@@ -102,17 +96,26 @@ class CompletionReply(_Reply):
         yield self.whole_choice(change, logprobs)
 
 
-class ChatReply(_Reply):
+class ChatReply(CompletionReply):
     """Builds one chat completion, whole or as chunks."""
 
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    format_logprobs = staticmethod(logprobs.for_chat)
 
     def __init__(self, model: str, fingerprint: str, with_logprobs: bool) -> None:
         super().__init__(model, fingerprint, with_logprobs)
         self._calls: dict[int, int] = {}  # the number so far, for each choice that has begun
+
+    async def format_logprobs(self, entries: Sequence[PieceLogprobs]) -> Json:
+        def token(piece: bytes, logprob: float | None) -> Json:
+            return {"token": _token(piece), "logprob": logprob, "bytes": list(piece)}
+
+        def with_alternatives(entry: PieceLogprobs) -> Json:
+            top = [token(*each) for each in entry.top]
+            return token(entry.piece, entry.logprob) | {"top_logprobs": top}
+
+        return {"content": await encode_list(entries, with_alternatives), "refusal": None}
 
     def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
         calls: list[Json] = []
@@ -124,7 +127,7 @@ class ChatReply(_Reply):
         content = choice.text or (None if calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reasoning := "".join(part.text for part in choice.parts if part.kind == "reasoning"):
-            message |= _reasoning(reasoning)
+            message |= dict.fromkeys(REASONING_FIELDS, reasoning)
         if calls:
             message["tool_calls"] = calls
         return _choice(choice.choice, _reason(choice, len(calls)), logprobs, message=message)
@@ -147,19 +150,33 @@ class ChatReply(_Reply):
         if part.kind == "text":
             return {"content": part.text}
         if part.kind == "reasoning":
-            return _reasoning(part.text)
-        self._calls[choice] += part.kind == "call"
-        call = _call(part.text) if part.kind == "call" else {"function": {"arguments": part.text}}
+            return dict.fromkeys(REASONING_FIELDS, part.text)
+        call: Json = {"function": {"arguments": part.text}}
+        if part.kind == "call":
+            self._calls[choice] += 1
+            call = _call(part.text)
         return {"tool_calls": [{"index": self._calls[choice] - 1} | call]}
+
+
+def _alternatives(entry: PieceLogprobs) -> dict[str, float] | None:
+    """Returns the top logprobs and the token's. Of two spelled alike, the likelier stays."""
+    if entry.logprob is None:
+        return None
+    alternatives: dict[str, float] = {}
+    for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
+        alternatives.setdefault(_token(piece), logprob)
+    return alternatives
+
+
+def _token(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # a replacement mark would make all such tokens alike
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 def _call(name: str) -> Json:
     return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
-
-
-def _reasoning(text: str) -> Json:
-    """Returns the text under vLLM's name, and under the name that SGLang and llama.cpp use."""
-    return {"reasoning": text, "reasoning_content": text}
 
 
 def _reason(last: Event, calls: int) -> str | None:
@@ -168,10 +185,8 @@ def _reason(last: Event, calls: int) -> str | None:
     return "tool_calls" if calls and last.finish == "stop" else last.finish
 
 
-def _choice(
-    index: int, finish: str | None, logprobs: Json | None = None, **content: object
-) -> Json:
-    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish}
+def _choice(index: int, finish: str | None, logprobs: Json | None = None, **fields: object) -> Json:
+    return {"index": index, **fields, "logprobs": logprobs, "finish_reason": finish}
 
 
 def _usage(usage: Usage) -> Json:

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal, cast
 
-import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
 from pipeline.frontend.api.common.chat import Effort, Json
 from pipeline.frontend.api.common.constraints import ConstrainedOptions
-from pipeline.frontend.http.parsing import Fields
+from pipeline.frontend.http.unknown_fields import Fields
 from pipeline.frontend.requests.generation import Generation
 from pipeline.messages.tokenize import Chat, Texts
 
@@ -181,11 +181,13 @@ class ChatBody(_Body, kw_only=True):
         chat.check_items(len(self.messages) + sum(map(len, lists)), "messages")
         turns = [_turn(each, f"messages[{index}]") for index, each in enumerate(self.messages)]
         turns = chat.with_verbosity(turns, self.verbosity)
-        prompt = Chat(turns, ending=self._ending(), variables=chat.as_json(self._variables()))
-        tools = [
-            chat.make_tool(tool.type, *msgspec.structs.astuple(tool.declared))
-            for tool in self.tools or ()
-        ]
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            raise RequestError(message, "continue_final_message")
+        prompt = Chat(turns, variables=chat.as_json(self._variables()))
+        if self.continue_final_message or self.add_generation_prompt is False:
+            prompt.ending = "continue" if self.continue_final_message else "none"
+        tools = [chat.make_tool(tool.type, *astuple(tool.declared)) for tool in self.tools or ()]
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls
         if isinstance(choice, str):
             return chat.with_tools(prompt, tools, choice, None, parallel)
@@ -203,14 +205,6 @@ class ChatBody(_Body, kw_only=True):
         for enabled in (reasoning.enabled, thinks, self.enable_thinking):
             variables |= {} if enabled is None else {"enable_thinking": enabled}
         return variables | (self.chat_template_kwargs or {})
-
-    def _ending(self) -> Literal["reply", "continue", "none"]:
-        if self.continue_final_message and self.add_generation_prompt:
-            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
-            raise RequestError(message, "continue_final_message")
-        if self.continue_final_message:
-            return "continue"
-        return "none" if self.add_generation_prompt is False else "reply"
 
 
 def _turn(message: _Message, field: str) -> Json:

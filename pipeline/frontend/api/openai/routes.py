@@ -47,14 +47,10 @@ def openai_routes(registry: ModelRegistry) -> list[Route]:
     async def models(request: Request) -> Response:
         """Lists only the loaded models, since clients offer whatever is listed."""
         registry.supervisor.refuse_if_starting()
-        cards = [
-            card(each, name) for each in registry.serving.values() for name in each.model.names
-        ]
+        cards = [card(x, name) for x in registry.serving.values() for name in x.model.names]
         day = time.strftime("%Y-%m-%d", time.gmtime(started))
-        for_typesafe = [
-            {"name": x["id"], "description": x["id"], "release_date": day} for x in cards
-        ]
-        return json_response({"object": "list", "data": cards, "models": for_typesafe})
+        typesafe = [{"name": x["id"], "description": x["id"], "release_date": day} for x in cards]
+        return json_response({"object": "list", "data": cards, "models": typesafe})
 
     async def model(request: Request) -> Response:
         return json_response(card(*registry.find(request.path_params["id"])))

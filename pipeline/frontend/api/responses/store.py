@@ -9,7 +9,7 @@ from pipeline.errors import RequestError
 from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.responses.items import Item
 from pipeline.frontend.api.responses.requests import History
-from pipeline.frontend.http.bodies import MAX_BODY_BYTES, budget
+from pipeline.frontend.http.bodies import MAX_BODY_BYTES, charge_budget
 from pipeline.frontend.routing.supervisor_client import SupervisorClient
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
 from pipeline.messages.control import GetResponse, PutResponse, StoredResponse, SupervisorReply
@@ -55,7 +55,7 @@ class ResponseStore:
 
     async def history(self, id: str) -> History:
         if stored := await self._fetch(id, with_history=True):
-            budget.take(len(stored.history) + len(stored.response), self._tenant)
+            charge_budget(len(stored.history) + len(stored.response), self._tenant)
             await yield_if_large()
             return msgspec.json.decode(stored.history, type=History)
         raise _not_found("response", id, "previous_response_id", "previous_response_not_found")
@@ -90,7 +90,7 @@ class ResponseStore:
         if response not in outputs:
             if not (stored := await self._fetch(response)):
                 return None
-            budget.take(len(stored.response), self._tenant)
+            charge_budget(len(stored.response), self._tenant)
             outputs[response] = msgspec.json.decode(stored.response, type=_Output).output
         return outputs[response][index] if index < len(outputs[response]) else None
 

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from importlib.resources import files
+from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -13,8 +13,10 @@ SCRIPTS = ("common.js", "chat.js", "metrics.js", "processes.js", "charts.js", "m
 
 
 def ui_routes() -> list[Route]:
-    style, script = _read("style.css"), "\n".join(map(_read, SCRIPTS))
-    html = _read("page.html").replace("/* style */", style).replace("/* script */", script)
+    paths = map(Path(__file__).with_name, ("page.html", "style.css", *SCRIPTS))
+    html, style, *scripts = (path.read_text(encoding="utf-8") for path in paths)
+    script = "\n".join(scripts)
+    html = html.replace("/* style */", style).replace("/* script */", script)
     policy = (
         "default-src 'none'",
         f"script-src {_hash(script)}",
@@ -32,10 +34,6 @@ def ui_routes() -> list[Route]:
         return HTMLResponse(html, headers=headers)
 
     return [Route("/ui", page)]
-
-
-def _read(name: str) -> str:
-    return files("pipeline.frontend.api.ui").joinpath(name).read_text(encoding="utf-8")
 
 
 def _hash(source: str) -> str:
