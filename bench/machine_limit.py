@@ -57,11 +57,11 @@ def measure_cpu(bfloat16: bool) -> Rates:
         loops.read_all(ctypes.c_void_p(memory[core].data_ptr()), ctypes.c_int64(FLOATS))
         return 4 * FLOATS
 
-    turns = ctypes.c_int64(20_000_000)
+    iterations = ctypes.c_int64(20_000_000)
     return Rates(
         best_rate(read),
-        best_rate(lambda _: multiply(turns)),
-        best_rate(lambda _: loops.multiply_shorts(turns)),
+        best_rate(lambda _: multiply(iterations)),
+        best_rate(lambda _: loops.multiply_shorts(iterations)),
         kv_value_bytes=2 if bfloat16 else 4,
     )
 
@@ -69,7 +69,7 @@ def measure_cpu(bfloat16: bool) -> Rates:
 def measure_gpu() -> Rates:
     """A sum over 2 GiB, and a large product in bfloat16, to which int8 weights are widened too."""
 
-    def least_time(work: Callable[[], object]) -> float:
+    def min_time(work: Callable[[], object]) -> float:
         times = []
         for _ in range(5):
             torch.cuda.synchronize()
@@ -82,11 +82,13 @@ def measure_gpu() -> Rates:
 
     memory = torch.randn(1 << 29, device="cuda")
     square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    products = len(square) ** 3 / least_time(lambda: square @ square)
-    return Rates(memory.nbytes / least_time(memory.sum), products, products, kv_value_bytes=2)
+    multiply_adds = len(square) ** 3 / min_time(lambda: square @ square)
+    return Rates(
+        memory.nbytes / min_time(memory.sum), multiply_adds, multiply_adds, kv_value_bytes=2
+    )
 
 
-def least_seconds(workload: Workload, arch: Architecture, weight_bytes: int, rates: Rates) -> float:
+def min_seconds(workload: Workload, arch: Architecture, weight_bytes: int, rates: Rates) -> float:
     """With every batch full. A step takes its reading or its arithmetic, whichever is longer."""
     bandwidth, floats, integers, kv_value_bytes = rates
     linear = integers if weight_bytes == 1 else floats
@@ -127,7 +129,7 @@ def main() -> None:
     for name in ("single", "batch", "prefill", "prefix"):
         for weights, size in (("16-bit", 2), ("int8", 1)):
             each = NAMED[name]
-            rate = each.requests / least_seconds(each, arch, size, rates)
+            rate = each.requests / min_seconds(each, arch, size, rates)
             taken = rate * (each.shared_tokens + each.prompt_tokens)
             print(f"{name:<10}{weights:<8}{rate * each.output_tokens:>10.1f}{taken:>10.0f}")
 

@@ -21,18 +21,18 @@ def default_text() -> str:
 
 
 def logprobs(url: str, text: str) -> list[float]:
-    scores: list[float] = []
+    values: list[float] = []
     with OpenAI(base_url=f"{url}/v1", api_key="none") as client:
         for start in range(0, len(text), max(WINDOW, len(text) // WINDOWS)):
             prompt = text[start : start + WINDOW]
             reply = client.completions.create(
                 model="", prompt=prompt, echo=True, logprobs=0, max_tokens=0
             )
-            scored = reply.choices[0].logprobs
-            assert scored
-            assert scored.token_logprobs
-            scores += scored.token_logprobs[1:]
-    return scores
+            returned = reply.choices[0].logprobs
+            assert returned
+            assert returned.token_logprobs
+            values += returned.token_logprobs[1:]
+    return values
 
 
 def main() -> None:
@@ -44,11 +44,11 @@ def main() -> None:
     for quantization in ("none", "int8"):
         flags = ["--quantization", quantization, "--log-level", "error", *arguments.flags]
         with local_server.local_server(arguments.model_dir, flags) as server:
-            scores = logprobs(server.url, text)
-        results.append(math.exp(-statistics.fmean(scores)))
+            values = logprobs(server.url, text)
+        results.append(math.exp(-statistics.fmean(values)))
     plain, int8 = results
     print(
-        f"{len(scores)} tokens: {plain:.3f} as stored, {int8:.3f} at int8 ({int8 / plain - 1:+.2%})"
+        f"{len(values)} tokens: {plain:.3f} as stored, {int8:.3f} at int8 ({int8 / plain - 1:+.2%})"
     )
 
 

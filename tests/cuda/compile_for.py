@@ -35,9 +35,9 @@ def launch_all(dtype):
     )
     int8 = CudaOps(CPU, 128, dtype, Collectives(), INT8)
     gate_up, down = torch.ones(2, 1408, 1024), torch.ones(2, 1024, 704)
-    shape = Experts(count=2, active=2, size=704, normalize=True)
+    config = Experts(count=2, active=2, size=704, normalize=True)
     bank = ExpertBank(
-        shape,
+        config,
         range(2),
         ops.linear_weight(gate_up, gate="gelu"),
         ops.linear_weight(down),

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tests.support.engine import no_gpu
+from tests.support.engine import mock_gpu
 
 if not torch.cuda.is_available():
-    no_gpu.interpret()
+    mock_gpu.interpret()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ class Cuda(accuracy.Kernels):
     device = DEVICE
 
     def __init__(self, dtype, int8=False):
-        super().__init__(partial(cuda_ops, dtype, int8, cores=4), dtype, int8)
+        super().__init__(partial(cuda_ops, dtype, int8, num_sms=4), dtype, int8)
 
     def batch(self, inputs, window):
         on_device = GraphInputs(make_limits(accuracy.BLOCKS, (window,), max_num_seqs=1), DEVICE)

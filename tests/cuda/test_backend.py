@@ -30,10 +30,10 @@ def errors(driver, oracle, prompts):
     driver.finish()
     differences = []
     for index, prompt in enumerate(prompts):
-        whole, scores = prompt + driver.tokens(str(index)), driver.scores(str(index))
-        assert len(scores) == (len(prompt) - 1 if index else 0) + STEPS
+        whole, logprobs = prompt + driver.tokens(str(index)), driver.scores(str(index))
+        assert len(logprobs) == (len(prompt) - 1 if index else 0) + STEPS
         expected = oracle_logprobs(oracle, whole[:1], whole[1:])[range(len(whole) - 1), whole[1:]]
-        differences.append(expected[-len(scores) :] - torch.tensor([s.logprob for s in scores]))
+        differences.append(expected[-len(logprobs) :] - torch.tensor([s.logprob for s in logprobs]))
     return torch.cat(differences).abs()
 
 
@@ -45,7 +45,7 @@ def test_every_family_equals_transformers(tmp_path, name):
     assert errors(cuda_driver(folder), load_oracle(folder), [*prompts, prompt_of(3)]).max() < 1e-3
 
 
-def test_layers_of_different_widths_take_each_others_pages(tmp_path):
+def test_layers_of_different_widths_share_pages(tmp_path):
     """The second prompt's cached prefix ends inside a page, and it reuses a page of the first."""
     layers = {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_attention_heads": 2}
     folder = write_family(tmp_path, "gemma4", num_key_value_heads=1, **layers)
@@ -53,7 +53,7 @@ def test_layers_of_different_widths_take_each_others_pages(tmp_path):
     for id, prompt in (("a", prompt_of(55)), ("b", prompt_of(48) + prompt_of(9, 1))):
         tokens = driver.run(id, prompt, STEPS // 2 + 1, logprobs=0)
         expected = oracle_logprobs(oracle, prompt, tokens)[range(len(tokens)), tokens].tolist()
-        assert [score.logprob for score in driver.scores(id)] == pytest.approx(expected, abs=1e-3)
+        assert [entry.logprob for entry in driver.scores(id)] == pytest.approx(expected, abs=1e-3)
     assert driver.cached("b") == 48
 
 
@@ -89,7 +89,7 @@ def small(tmp_path_factory):
         ({"draft_rows": 8, "max_steps_in_flight": 1}, "accepted_draft_tokens"),
     ],
 )
-def test_a_crowd_draws_what_each_would_alone_on_the_cpu(small, limits, gauge):
+def test_batched_requests_sample_as_each_does_alone_on_the_cpu(small, limits, gauge):
     """The bias leaves few tokens, so they repeat, and drafts are tried."""
     few = {"logit_bias": {5: 40, 6: 40}, "frequency_penalty": 0.3, "logprobs": 2}
     jobs = {
@@ -104,16 +104,17 @@ def test_a_crowd_draws_what_each_would_alone_on_the_cpu(small, limits, gauge):
     gpu.finish()
     for name, (prompt, options) in jobs.items():
         assert gpu.tokens(name) == cpu.run(name, prompt, 20, **options)
-    logprobs = [[score.logprob for score in each.scores("penalized")] for each in (gpu, cpu)]
+    logprobs = [[entry.logprob for entry in each.scores("penalized")] for each in (gpu, cpu)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
-    load = gpu.engine.stats()
-    assert load[gauge]
+    stats = gpu.engine.stats()
+    assert stats[gauge]
     assert (
-        load["token_rows"] - load["padding_rows"] == load["computed_tokens"] + load["draft_tokens"]
+        stats["token_rows"] - stats["padding_rows"]
+        == stats["computed_tokens"] + stats["draft_tokens"]
     )
 
 
-def test_drafts_that_are_drawn_together_keep_their_seeds(small):
+def test_draft_tokens_sampled_in_one_batch_keep_their_seeds(small):
     """The drafter is told the next three tokens, and then guesses wrong."""
     options, cpu = {"temperature": 0.6, "seed": 2}, cpu_driver(small)
     gpu = cuda_driver(small, draft_rows=8, max_steps_in_flight=1)
@@ -121,16 +122,18 @@ def test_drafts_that_are_drawn_together_keep_their_seeds(small):
     gpu.submit("a", prompt_of(9), 12, **options)
     gpu.step()
     [request] = gpu.engine._scheduler._running.values()
-    request.proposer.propose = lambda tokens, most: [*expected[len(tokens) - 9 :][:3], 0][:most]
+    request.proposer.propose = lambda tokens, max_rows: [*expected[len(tokens) - 9 :][:3], 0][
+        :max_rows
+    ]
     gpu.finish()
     assert gpu.tokens("a") == expected
     assert gpu.engine.stats()["accepted_draft_tokens"] >= 6
 
 
 @pytest.mark.parametrize("most", [1, 7, 50, 2048, 8200])
-def test_every_number_of_rows_has_a_graph_with_little_padding(most):
-    sizes = graph_sizes(most)
-    assert (sizes[0], sizes[-1]) == (1, most)
+def test_every_number_of_rows_has_a_graph_with_little_padding(max_rows):
+    sizes = graph_sizes(max_rows)
+    assert (sizes[0], sizes[-1]) == (1, max_rows)
     assert len(sizes) < 45
-    for rows in range(33, most + 1):
+    for rows in range(33, max_rows + 1):
         assert rows > 0.8 * min(size for size in sizes if size >= rows)

@@ -10,7 +10,17 @@ import pytest
 
 from tests.support.server import ROOT
 
-KERNELS = {"_norm", "_rope", "_gate", "_attend", "_merge", "_product", "_route", "_mix", "_draw"}
+KERNELS = {
+    "_norm",
+    "_rope",
+    "_gate",
+    "_attend",
+    "_merge",
+    "_matmul",
+    "_route",
+    "_combine",
+    "_sample",
+}
 
 
 # An A10G or an RTX 3090 has the least shared memory of the supported GPUs. 90 is an H100.

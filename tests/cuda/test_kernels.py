@@ -54,7 +54,7 @@ def test_norm(dtype, width, with_residual):
         lambda ops, x, w: ops.norm_heads(x[:, :54].contiguous(), w, 0.1),
     ],
 )
-def test_the_light_operations(dtype, operation):
+def test_rowwise_operations(dtype, operation):
     x, weights = noise(dtype, 3, 2052) * 4, torch.randn(3, 18)
     ours = operation(cuda_ops(dtype), x.to(DEVICE, dtype, copy=True), weights.to(DEVICE))
     assert_near(ours, operation(TORCH, x, weights), dtype)
@@ -78,19 +78,19 @@ def test_int8_matrices(dtype, gate, depth, width):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("count", "active", "mine", "normalize", "int8"),
+    ("count", "active", "local", "normalize", "int8"),
     [
         (1, 1, range(1), True, False),
         (21, 3, range(7, 14), False, False),
         (5, 2, range(5), True, True),
     ],
 )
-def test_experts(dtype, count, active, mine, normalize, int8):
-    shape = Experts(count=count, active=active, size=19, normalize=normalize)
-    gate_up, down = noise(dtype, len(mine), 38, 45) / 8, noise(dtype, len(mine), 45, 19) / 4
+def test_experts(dtype, count, active, local, normalize, int8):
+    config = Experts(count=count, active=active, size=19, normalize=normalize)
+    gate_up, down = noise(dtype, len(local), 38, 45) / 8, noise(dtype, len(local), 45, 19) / 4
     store, ops = TorchOps(dtype, format=INT8 if int8 else UNQUANTIZED), cuda_ops(dtype)
     matrices = store.linear_weight(gate_up, gate="gelu"), store.linear_weight(down)
-    bank = ExpertBank(shape, mine, *matrices, torch.rand(len(mine)))
+    bank = ExpertBank(config, local, *matrices, torch.rand(len(local)))
     for rows in (1, 12, 70):
         x, scores = noise(dtype, rows, 45), torch.rand(rows, count).argsort().float() / 4
         scores[: rows // 2] = scores[0]  # so that some experts get more than a tile
@@ -121,7 +121,7 @@ def test_rope_and_attention_in_any_chunks(dtype, heads, kv_heads, size, window):
         random.Random(0).sample(range(30), 30),
     )
     sequences = [(noise(dtype, n, width), blocks[i::3]) for i, n in enumerate((150, 33, 4))]
-    limits, ops = make_limits(30, (window,), max_num_seqs=3), cuda_ops(dtype, cores=16)
+    limits, ops = make_limits(30, (window,), max_num_seqs=3), cuda_ops(dtype, num_sms=16)
 
     def attend(ops, qkv, cache, batch):
         queries, _ = ops.rope_and_store(qkv, angles.to(qkv.device), cache, layout, batch)

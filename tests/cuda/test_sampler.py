@@ -31,7 +31,7 @@ def varied_logits(rng, count, size):
 
 
 @pytest.mark.parametrize("size", [3, 1003, 9001])
-def test_any_filters_give_the_hosts_token(size):
+def test_filters_match_the_host_sampler(size):
     rng, count = np.random.default_rng(size), 1000 if ON_GPU else 40
     requests = [
         request(
@@ -50,7 +50,7 @@ def test_any_filters_give_the_hosts_token(size):
     assert [result.token for result in sampled(logits, requests)] == expected
 
 
-def test_penalties_masks_and_scores_equal_the_hosts():
+def test_penalties_masks_and_logprobs_match_the_host_sampler():
     rng, requests = np.random.default_rng(0), []
     logits = varied_logits(rng, 48, 203)
     for row in logits:
@@ -82,8 +82,8 @@ def test_penalties_masks_and_scores_equal_the_hosts():
         else:
             assert not result.logprobs
             continue
-        [score] = result.logprobs
-        pairs = [[(each.token, each.logprob), *each.top] for each in (score, expected)]
+        [entry] = result.logprobs
+        pairs = [[(each.token, each.logprob), *each.top] for each in (entry, expected)]
         np.testing.assert_allclose(*pairs, atol=1e-5, rtol=0)
 
 

@@ -1,4 +1,4 @@
-"""`--device auto` and the self-test before a GPU's first use, on the stand-in."""
+"""`--device auto` and the self-test before a GPU's first use, on the mock."""
 
 import os
 from pathlib import Path
@@ -13,8 +13,8 @@ from tests.support.server import ROOT, eventually
 pytestmark = pytest.mark.skipif(ON_GPU, reason="test_server.py runs the self-test on the GPU")
 
 FLAGS = ("--device", "auto", "--max-num-seqs", 2, "--max-num-batched-tokens", 8)
-STAND_IN = {
-    "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).with_name("stand_in"), ROOT])),
+MOCK_GPU = {
+    "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).with_name("mock_site"), ROOT])),
     "CUDA_VISIBLE_DEVICES": "0",
 }
 
@@ -25,22 +25,22 @@ def model(tmp_path, four_gpus):
 
 
 def test_a_gpu_that_disagrees_with_the_cpu_stops_the_start(launch, model, tmp_path):
-    faulty = STAND_IN | fresh_cache(tmp_path) | {"STAND_IN_DRIFT": "0.01"}
+    faulty = MOCK_GPU | fresh_cache(tmp_path) | {"MOCK_DRIFT": "0.01"}
     server = launch(model, *FLAGS, env=faulty)
     assert server.process.wait(230) == 1
     assert "cuda failed its self-test: the device disagrees" in server.log.splitlines()[-1]
 
 
-def test_auto_takes_a_gpu_that_passes(launch, model, tmp_path):
-    server = launch(model, *FLAGS, env=STAND_IN | fresh_cache(tmp_path))
+def test_auto_selects_a_gpu_that_passes(launch, model, tmp_path):
+    server = launch(model, *FLAGS, env=MOCK_GPU | fresh_cache(tmp_path))
     eventually(lambda: "self-test passed" in server.log or server.process.poll() is not None, 200)
     assert server.ready().text(prompt=[5, 6], max_tokens=2)
-    assert "on 1 x stand-in" in server.log
+    assert "on 1 x mock" in server.log
     [record] = (path for path in tmp_path.glob("*/self-tests/*") if not path.suffix)
-    assert "device=cuda, gpu=stand-in, dtype=float32" in record.read_text()
+    assert "device=cuda, gpu=mock, dtype=float32" in record.read_text()
 
 
-def test_auto_leaves_a_gpu_that_is_too_old(launch, model):
-    server = launch(model, *FLAGS, env=STAND_IN | {"STAND_IN_GPU_GENERATION": "7"}).ready()
-    assert "needs an Ampere GPU or later, not stand-in" in server.log
-    assert "x stand-in" not in server.log
+def test_auto_skips_a_gpu_that_is_too_old(launch, model):
+    server = launch(model, *FLAGS, env=MOCK_GPU | {"MOCK_GPU_GENERATION": "7"}).ready()
+    assert "needs an Ampere GPU or later, not mock" in server.log
+    assert "x mock" not in server.log

@@ -1,4 +1,4 @@
-"""The whole server, on a GPU or its stand-in."""
+"""The whole server, on a GPU or its mock."""
 
 import json
 import os
@@ -21,17 +21,17 @@ CUDA = ("--device", "cuda", "--kv-cache-gb", 0.5, "--skip-self-test")  # tests s
 
 @pytest.mark.skipif(ON_GPU, reason="the next test does this on the GPU")
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_server_on_the_stand_in_scores_as_transformers(launch, tmp_path, four_gpus, ranks):
+def test_logprobs_on_the_mock_gpu_match_transformers(launch, tmp_path, four_gpus, ranks):
     folder = write_family(tmp_path / "model", "qwen3 moe", num_hidden_layers=1)
     limits = "--max-num-seqs", 2, "--max-num-batched-tokens", 8, "--tensor-parallel-size", ranks
-    path = os.pathsep.join(map(str, [Path(__file__).with_name("stand_in"), ROOT]))
+    path = os.pathsep.join(map(str, [Path(__file__).with_name("mock_site"), ROOT]))
     server = launch(folder, *CUDA, *limits, env={"PYTHONPATH": path}).ready()
     complete(server, load_oracle(folder), prompt_of(11, 600), echo=True)
-    assert f"float32 on {ranks} x stand-in" in server.log
+    assert f"float32 on {ranks} x mock" in server.log
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=needs_gpus(n)) for n in (1, 2)])
-def test_a_tiny_gemma_scores_as_transformers(launch, gemma, ranks):
+def test_a_tiny_gemmas_logprobs_match_transformers(launch, gemma, ranks):
     server = launch(gemma[0], *CUDA, "--tensor-parallel-size", ranks)
     assert assert_scores_as_transformers(server.ready(), gemma[1])
 

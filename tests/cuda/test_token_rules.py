@@ -14,7 +14,7 @@ RULES = TokenRules(
 )
 
 
-def test_a_models_rules_give_the_hosts_token():
+def test_token_rules_match_the_host_sampler():
     rng, requests = np.random.default_rng(0), []
     logits = rng.normal(size=(32, 8)).astype(np.float32)
     for row in range(len(logits)):

@@ -1,4 +1,4 @@
-"""compile, doctor and the artifacts, against the stand-in."""
+"""compile, doctor and the artifacts, against the mock."""
 
 import json
 import shlex
@@ -73,7 +73,7 @@ def test_an_artifact_from_a_host_with_no_chip_is_reused_and_never_when_stale(
 
 
 def test_a_failed_compilation_says_why_and_keeps_only_its_logs(gemma, tmp_path):
-    environment = sdk_environment(tmp_path) | {"STAND_IN_COMPILER_FAILS": "NCC_PLANTED"}
+    environment = sdk_environment(tmp_path) | {"MOCK_COMPILER_FAILS": "NCC_PLANTED"}
     done = command("compile", "--model-dir", gemma[0], *FLAGS, env=environment)
     assert done.returncode == 1
     assert "NCC_PLANTED" in done.stderr.splitlines()[-1]
@@ -84,13 +84,13 @@ def test_a_failed_compilation_says_why_and_keeps_only_its_logs(gemma, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_compiler_outlives_the_command(launch, gemma, tmp_path, number):
-    environment = sdk_environment(tmp_path) | {"STAND_IN_COMPILER_HANGS": "1"}
+    environment = sdk_environment(tmp_path) | {"MOCK_COMPILER_HANGS": "1"}
     program = [sys.executable, ROOT / "launch.py", "compile"]
     parent = psutil.Process(launch(gemma[0], *FLAGS, env=environment, program=program).process.pid)
     eventually(lambda: any(each.name() == "sleep" for each in parent.children(recursive=True)))
-    family = parent.children(recursive=True)
+    children = parent.children(recursive=True)
     parent.send_signal(number)
-    eventually(lambda: all(is_gone(each.pid) for each in family), 10)
+    eventually(lambda: all(is_gone(each.pid) for each in children), 10)
 
 
 def test_serving_with_no_core_fails_before_it_compiles(launch, gemma, tmp_path):
@@ -164,20 +164,20 @@ def test_doctor_counts_the_hosts_memory(tmp_path):
         (["trn2.48xlarge"], "trn2.48xlarge is not supported"),
     ],
 )
-def test_a_size_that_cannot_work_is_refused_with_those_that_can(big, flags, cause):
+def test_an_unsupported_tensor_parallel_size_is_refused_with_the_valid_sizes(big, flags, cause):
     done = command("doctor", "--model-dir", big, "--instance-type", *flags)
     assert done.returncode == 1
     assert cause in done.stderr
 
 
-def test_the_self_test_passes_on_the_stand_in_and_reports_a_failure(tmp_path):
+def test_the_self_test_passes_on_the_mock_and_reports_a_failure(tmp_path):
     environment = sdk_environment(tmp_path, cores=2)
     done = command("doctor", "--self-test", "--device", "neuron", env=environment)
     assert (done.returncode, done.stdout.split()[-1]) == (0, "PASSED"), done.stderr
     assert "--device neuron --tensor-parallel-size 2" in done.stdout
 
     done = command(
-        "doctor", "--self-test", "--device", "neuron", env=environment | {"STAND_IN_DRIFT": "0.01"}
+        "doctor", "--self-test", "--device", "neuron", env=environment | {"MOCK_DRIFT": "0.01"}
     )
     assert done.returncode == 1
     assert "FAILED: the device disagrees with the CPU" in done.stdout

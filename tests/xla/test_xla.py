@@ -47,7 +47,7 @@ def lower(function, *inputs):
     return hlo, faults
 
 
-def test_served_it_scores_as_transformers_with_no_recompilation_or_fallback(launch, gemma):
+def test_logprobs_match_transformers_with_no_recompilation_or_fallback(launch, gemma):
     server = launch(gemma[0], "--device", "xla", *SMALL_BUCKETS).ready()
     server.assert_becomes_idle()
     warmed = server.load("engine", "xla_compilations")
@@ -86,8 +86,8 @@ def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dty
         (lambda x: x.int() @ x.int(), "an integer product or write"),
     ],
 )
-def test_the_search_finds_planted_faults(planted, fault):
-    assert fault in lower(lambda x: [planted(x)], torch.ones(3, 3))[1]
+def test_the_hlo_check_finds_injected_faults(faulty, fault):
+    assert fault in lower(lambda x: [faulty(x)], torch.ones(3, 3))[1]
 
 
 @pytest.mark.parametrize("flag", ["--dtype=float32", "--dtype=bfloat16", "--quantization=int8"])

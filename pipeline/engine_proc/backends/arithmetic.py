@@ -22,7 +22,7 @@ COMMON_SOURCES = (
 GRAPH_SOURCES = ("backends/static/graph.py",)
 
 
-def describe_arithmetic(settings: Settings, sources: Sequence[str], **own: object) -> str:
+def describe_arithmetic(settings: Settings, sources: Sequence[str], **details: object) -> str:
     """Returns `name=value` pairs: the back end's `own`, and those that all back ends share.
 
     `sources` are patterns for the back end's kernels, which are named by a digest.
@@ -35,5 +35,5 @@ def describe_arithmetic(settings: Settings, sources: Sequence[str], **own: objec
         "numpy": np.__version__,
         "host": torch.backends.cpu.get_cpu_capability(),  # it computes RoPE's table
     }
-    facts = {"device": settings.device} | own | shared
-    return ", ".join(f"{name}={value}" for name, value in facts.items())
+    pairs = {"device": settings.device} | details | shared
+    return ", ".join(f"{name}={value}" for name, value in pairs.items())

@@ -36,12 +36,14 @@ def writable_folder(name: str, executable: bool = False) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        fault = error.strerror
+        reason = error.strerror
     else:
         if not (executable and os.statvfs(folder).f_flag & os.ST_NOEXEC):
             return folder
-        fault = "mounted noexec"
-    log.warning("cannot use %s (%s), so each start repeats this; set XDG_CACHE_HOME", folder, fault)
+        reason = "mounted noexec"
+    log.warning(
+        "cannot use %s (%s), so each start repeats this; set XDG_CACHE_HOME", folder, reason
+    )
     (folder := (_fallback or _temporary_fallback()) / name).mkdir(exist_ok=True)
     return folder
 

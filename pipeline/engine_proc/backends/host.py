@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.inputs import check_inputs, make_inputs
-from pipeline.engine_proc.backends.static.passes import Pass, Passes
+from pipeline.engine_proc.backends.static.passes import Pass, PassSplitter
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.sampling.logits import Logits
@@ -51,26 +51,26 @@ class HostBackend(Backend):
         self.rows: dict[Request, list[tuple[Logits, int]]] = {}
         self._vocab_size = vocab_size
         self._device = device
-        self._passes = Passes(limits.buckets, rectangular)
+        self._splitter = PassSplitter(limits.buckets, rectangular)
         self._thread = ThreadPoolExecutor(1) if limits.max_steps_in_flight > 1 else None
         self._pending: deque[Callable[[], Any]] = deque()  # each step's pass, and then its draws
         self._prompt_logprobs: dict[Request, list[TokenLogprobs | None]] = {}
-        self._latest: dict[Request, int | None] = {}
+        self._last_tokens: dict[Request, int | None] = {}
         self._clock = DeviceClock()
         self._torch_profile = TorchProfile()
         self._driver, self._sampler = SamplingDriver(vocab_size), HostSampler()
 
     def stats(self) -> dict[str, int]:
         fetches = {"draws_from_whole_rows": self._sampler.whole_rows} if self.limits.buckets else {}
-        return self._passes.stats() | self._clock.stats() | fetches
+        return self._splitter.stats() | self._clock.stats() | fetches
 
     def set_profiling(self, message: SetProfiling) -> None:
         self._clock.set_profiling(message)
-        self._torch_profile.ask(message.torch)
+        self._torch_profile.set_enabled(message.torch)
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()
-        passes = self._passes.split(chunks)
+        passes = self._splitter.split(chunks)
         inputs = [make_inputs(each.chunks, self.limits, each.bucket) for each in passes]
         self._pending.append(self._enqueue(self._run_passes, passes, inputs))
 
@@ -90,7 +90,7 @@ class HostBackend(Backend):
             chunks, inputs, sampled, self._sample_now, self._prompt_logprobs
         )
         if self._thread:
-            self._latest = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
+            self._last_tokens = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
         return results
 
     def _sample_now(self, sample: SampleInput) -> Result:
@@ -115,9 +115,9 @@ class HostBackend(Backend):
         result = work(*arguments)
         return lambda: result
 
-    def _run_passes(self, passes: list[Pass], their_inputs: list[PassInputs]) -> None:
+    def _run_passes(self, passes: list[Pass], all_inputs: list[PassInputs]) -> None:
         self.rows, self._prompt_logprobs = defaultdict(list), defaultdict(list)
-        for each, inputs in zip(passes, their_inputs, strict=True):
+        for each, inputs in zip(passes, all_inputs, strict=True):
             if self._thread:
                 self._fill_in_flight(each, inputs)
             with self._clock.working():
@@ -146,7 +146,7 @@ class HostBackend(Backend):
         token_ids, row = inputs.token_ids, 0
         for chunk in each.chunks:
             if chunk.tokens[-1] == IN_FLIGHT:  # a request that has failed has none, and is over
-                token_ids[row + len(chunk.tokens) - 1] = self._latest[chunk.request] or 0
+                token_ids[row + len(chunk.tokens) - 1] = self._last_tokens[chunk.request] or 0
             row += each.bucket.rows if each.bucket else len(chunk.tokens)
 
     def _run(self, inputs: PassInputs) -> Logits:

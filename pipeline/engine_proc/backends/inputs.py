@@ -43,15 +43,17 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
 
     slots: list[int] = []
     for index, spare in enumerate(limits.spare_blocks):
-        its_slots = [spare * size] * row_starts[-1]
+        group_slots = [spare * size] * row_starts[-1]
         for chunk, first_row in zip(chunks, row_starts, strict=False):
             table, start = chunk.request.block_tables[index], chunk.start
             if chunk.end - start == 1:
-                its_slots[first_row] = table[start // size] * size + start % size
+                group_slots[first_row] = table[start // size] * size + start % size
             else:
-                own = [table[at // size] * size + at % size for at in range(start, chunk.end)]
-                its_slots[first_row : first_row + len(own)] = own
-        slots += its_slots
+                chunk_slots = [
+                    table[at // size] * size + at % size for at in range(start, chunk.end)
+                ]
+                group_slots[first_row : first_row + len(chunk_slots)] = chunk_slots
+        slots += group_slots
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_rows += [limits.max_num_seqs] * (len(row_starts) - 1 - len(chunks))
     per_token = {name: _values(field, chunks, bucket) for name, field in TOKEN_FIELDS.items()}
@@ -106,8 +108,10 @@ class DeviceTables:
         self.update(inputs)
         groups, size = self._limits.groups, self._limits.block_size
         starts = [inputs.positions[row] for row in inputs.row_starts[:-1]]
-        firsts = np.array([[each.first_block(at, size) for at in starts] for each in groups], "i")
-        columns = firsts[:, :, None] + np.arange(inputs.table_width)
+        first_blocks = np.array(
+            [[each.first_block(at, size) for at in starts] for each in groups], "i"
+        )
+        columns = first_blocks[:, :, None] + np.arange(inputs.table_width)
         tables = self.blocks[
             np.arange(len(groups))[:, None, None],
             np.array(inputs.table_rows)[:, None],
@@ -123,7 +127,7 @@ class DeviceTables:
             tensor(inputs.temperatures, kind="f"),
             tensor(inputs.slots).view(len(groups), -1),
             torch.from_numpy(tables),
-            torch.from_numpy(firsts * size),
+            torch.from_numpy(first_blocks * size),
         )
 
 

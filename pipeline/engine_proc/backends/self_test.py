@@ -33,19 +33,19 @@ def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
     name = hashlib.sha256(tested.encode()).hexdigest()[:16]
     if settings.skip_self_test or build_cache.find(f"{FOLDER}/{name}"):
         return
-    record = build_cache.writable_folder(FOLDER) / name
-    with FileLock(record.with_suffix(".lock")):  # of replicas that start together, one tests
-        if record.exists():
+    marker = build_cache.writable_folder(FOLDER) / name
+    with FileLock(marker.with_suffix(".lock")):  # of replicas that start together, one tests
+        if marker.exists():
             return
         log.info("running the self-test, once for this build and driver; it can take minutes")
         # A failed Neuron compile leaves its logs beside the artifacts.
-        if cause := _run(replace(settings, dtype=dtype, artifact_dir=str(record.parent))):
+        if cause := _run(replace(settings, dtype=dtype, artifact_dir=str(marker.parent))):
             raise StartupError(
                 f"--device {settings.device} failed its self-test: {cause}. Use --device cpu, or "
                 "serve without the check with --skip-self-test"
             )
-        record.write_text(tested + "\n")
-        log.info("the self-test passed, which is recorded in %s", record)
+        marker.write_text(tested + "\n")
+        log.info("the self-test passed, which is recorded in %s", marker)
 
 
 def _driver_version(settings: Settings) -> str:

@@ -25,7 +25,7 @@ def masked(keep: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:
     return torch.where(keep, x, torch.full_like(x, otherwise))
 
 
-def count_up(count: int, like: Tensor) -> Tensor:
+def arange_like(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
@@ -71,24 +71,24 @@ class TorchOps(Ops):
         return values, indices.to(torch.int32)
 
     def embed(self, table: LinearWeight, first_id: Tensor, batch: Batch) -> Tensor:
-        rows, here = _within(batch.token_ids - first_id, table.width)
+        rows, local = _local_indices(batch.token_ids - first_id, table.width)
         found = table.data.index_select(0, rows)
         if table.scales is not None:
             found = (found.float() * table.scales.index_select(0, rows)[:, None]).to(self.dtype)
-        return masked(here[:, None], found)
+        return masked(local[:, None], found)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.scales is None:
             return self._gated(functional.linear(x, matrix.data, matrix.bias), matrix)
-        product = self._product(x, matrix)
-        return self._gated(product if matrix.bias is None else product + matrix.bias, matrix)
+        out = self._matmul(x, matrix)
+        return self._gated(out if matrix.bias is None else out + matrix.bias, matrix)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
-        wide = total.float()
-        normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + epsilon) * weight
+        fp32 = total.float()
+        normed = fp32 * torch.rsqrt((fp32 * fp32).mean(-1, keepdim=True) + epsilon) * weight
         return normed.to(self.dtype), total
 
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> Tensor:
@@ -111,7 +111,7 @@ class TorchOps(Ops):
         entries = torch.cat([rotated[:, -width:], qkv[:, -width:]], dim=1).view(-1, cache.shape[1])
         rows, rows_each = batch.slots[layout.group], layout.width // cache.shape[1]
         if rows_each > 1:
-            rows = (rows[:, None] * rows_each + count_up(rows_each, rows)).flatten()
+            rows = (rows[:, None] * rows_each + arange_like(rows_each, rows)).flatten()
         return rotated[:, :-width], self.store(cache, rows, entries)
 
     def attention(
@@ -122,7 +122,7 @@ class TorchOps(Ops):
         if layout.window:  # the table begins at the window, so the rest is never seen
             tables = tables[:, : (layout.window + rows - 3) // BLOCK_SIZE + 2]
         length = tables.shape[1] * BLOCK_SIZE
-        key_positions = starts[:, None, None] + count_up(length, tables)
+        key_positions = starts[:, None, None] + arange_like(length, tables)
         distance = batch.positions.view(sequences, rows, 1) - key_positions
         visible = (distance >= 0) & (distance < layout.window) if layout.window else distance >= 0
 
@@ -134,9 +134,9 @@ class TorchOps(Ops):
 
         grouped = queries.reshape(sequences, rows, layout.heads, -1, layout.head_size)
         grouped = grouped.permute(0, 2, 3, 1, 4).flatten(2, 3)
-        mixed = self.attend(grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale)
-        mixed = mixed.reshape(sequences, layout.heads, -1, rows, layout.head_size)
-        return mixed.permute(0, 3, 1, 2, 4).reshape(queries.shape)
+        out = self.attend(grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale)
+        out = out.reshape(sequences, layout.heads, -1, rows, layout.head_size)
+        return out.permute(0, 3, 1, 2, 4).reshape(queries.shape)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float
@@ -150,25 +150,25 @@ class TorchOps(Ops):
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
         count, active = len(bank.scales), bank.config.active
-        shares, chosen = self.top_k(scores.float().softmax(-1), active)
+        weights, chosen = self.top_k(scores.float().softmax(-1), active)
         if bank.config.normalize:
-            shares = shares / shares.sum(-1, keepdim=True)
-        chosen, here = _within(chosen - bank.first, count)
-        shares = masked(here, shares)
+            weights = weights / weights.sum(-1, keepdim=True)
+        chosen, local = _local_indices(chosen - bank.first, count)
+        weights = masked(local, weights)
         if len(x) * active < count:  # fewer weights to read if they are gathered
             chosen = chosen.flatten()
             inputs = x[:, None].expand(-1, active, -1).reshape(len(chosen), 1, -1)
-            inner = self._gated(self._product(inputs, bank.gate_up, chosen), bank.gate_up)
-            outputs = self._product(inner, bank.down, chosen)
-            shares = shares * bank.scales.index_select(0, chosen).view(shares.shape)
-            return (outputs.view(len(x), active, -1) * shares[:, :, None]).sum(1).to(self.dtype)
+            inner = self._gated(self._matmul(inputs, bank.gate_up, chosen), bank.gate_up)
+            outputs = self._matmul(inner, bank.down, chosen)
+            weights = weights * bank.scales.index_select(0, chosen).view(weights.shape)
+            return (outputs.view(len(x), active, -1) * weights[:, :, None]).sum(1).to(self.dtype)
         # Every expert runs on every token, so none is ever dropped for want of capacity.
-        picks = chosen[:, :, None] == count_up(count, chosen)
-        shares = masked(picks, shares[:, :, None].expand(picks.shape)).sum(1) * bank.scales
+        selected = chosen[:, :, None] == arange_like(count, chosen)
+        weights = masked(selected, weights[:, :, None].expand(selected.shape)).sum(1) * bank.scales
         inner = functional.linear(x, bank.gate_up.data.flatten(0, 1).to(self.dtype))
         inner = _scaled(inner.view(len(x), count, -1), bank.gate_up.scales)
-        outputs = self._product(self._gated(inner, bank.gate_up).transpose(0, 1), bank.down)
-        return (outputs * shares.T[:, :, None]).sum(0).to(self.dtype)
+        outputs = self._matmul(self._gated(inner, bank.gate_up).transpose(0, 1), bank.down)
+        return (outputs * weights.T[:, :, None]).sum(0).to(self.dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -192,16 +192,14 @@ class TorchOps(Ops):
             return parts
         return self.ranks.all_reduce(torch.stack(parts).float()).to(self.dtype).unbind()
 
-    def _product(self, x: Tensor, matrix: LinearWeight, chosen: Tensor | None = None) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: LinearWeight, chosen: Tensor | None = None) -> Tensor:
         """With one matrix, or with each of a stack, or with the `chosen` of a stack."""
 
-        def picked(stack: Tensor) -> Tensor:
+        def select(stack: Tensor) -> Tensor:
             return stack if chosen is None else stack.index_select(0, chosen)
 
-        product = x @ picked(matrix.data).to(self.dtype).mT
-        return _scaled(
-            product, None if matrix.scales is None else picked(matrix.scales)[..., None, :]
-        )
+        out = x @ select(matrix.data).to(self.dtype).mT
+        return _scaled(out, None if matrix.scales is None else select(matrix.scales)[..., None, :])
 
     def _gated(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.gate is None:
@@ -220,11 +218,11 @@ class FunctionalOps(TorchOps):
         return cache.index_put((rows,), entries)
 
 
-def _scaled(product: Tensor, scales: Tensor | None) -> Tensor:
-    return product if scales is None else (product.float() * scales).to(product.dtype)
+def _scaled(out: Tensor, scales: Tensor | None) -> Tensor:
+    return out if scales is None else (out.float() * scales).to(out.dtype)
 
 
-def _within(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _local_indices(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The indices with 0 for those out of range, and which were in range."""
     inside = (indices >= 0) & (indices < count)
     return masked(inside, indices), inside

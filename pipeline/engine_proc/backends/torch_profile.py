@@ -20,41 +20,41 @@ STEPS = 8
 
 class TorchProfile:
     def __init__(self) -> None:
-        self._wanted = 0  # steps
+        self._steps_left = 0  # steps
         self._profile: profile | None = None
 
-    def ask(self, wanted: bool) -> None:
-        self._wanted = STEPS if wanted else 0
+    def set_enabled(self, enabled: bool) -> None:
+        self._steps_left = STEPS if enabled else 0
         self._advance()
 
     def before_step(self) -> None:
-        if self._wanted or self._profile:
+        if self._steps_left or self._profile:
             self._advance()
-            self._wanted = max(0, self._wanted - 1)
+            self._steps_left = max(0, self._steps_left - 1)
 
     def _advance(self) -> None:
         """A profile that fails, as on a full disk, must not take the engine with it."""
         try:
-            if self._wanted and not self._profile:
+            if self._steps_left and not self._profile:
                 # Where steps overlap, the passes run in another thread.
                 options = _ExperimentalConfig(profile_all_threads=True)
                 with recorder.span(TORCH):
                     (started := profile(experimental_config=options)).start()
                 self._profile = started
-            elif not self._wanted and (taken := self._profile):
+            elif not self._steps_left and (finished := self._profile):
                 self._profile = None
                 with recorder.span(TORCH):
-                    _export(taken)
+                    _export(finished)
         except Exception as error:
-            self._wanted = 0
+            self._steps_left = 0
             log.warning("torch's profiler failed: %r", error)
             recorder.note(f"torch's profiler failed: {error!r:.200}")
 
 
-def _export(taken: profile) -> None:
-    taken.stop()
+def _export(finished: profile) -> None:
+    finished.stop()
     with tempfile.TemporaryDirectory() as folder:
-        taken.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        finished.export_chrome_trace(str(path := Path(folder, "trace.json")))
         trace: dict[str, Any] = msgspec.json.decode(path.read_bytes())
     origin = trace.get("baseTimeNanoseconds", 0) / 1e9 - (time.time() - time.monotonic())
     for event in trace["traceEvents"]:

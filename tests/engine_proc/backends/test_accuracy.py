@@ -110,8 +110,8 @@ def in_a_kernel(variant, logits, request):
 
 
 def from_a_graphs_summary(logits, request):
-    temperature, shape = request.sampling.temperature, SimpleNamespace(vocab_size=len(logits))
-    network = SimpleNamespace(embedding=SimpleNamespace(first_id=0), arch=shape)
+    temperature, arch = request.sampling.temperature, SimpleNamespace(vocab_size=len(logits))
+    network = SimpleNamespace(embedding=SimpleNamespace(first_id=0), arch=arch)
     graph = SimpleNamespace(network=network, ops=TorchOps())
     summary = StepGraph._summary(graph, logits[None], torch.tensor([temperature]))
     both = Logits(logits[None].numpy, summary.numpy())

@@ -26,7 +26,7 @@ CPU, NEURON = Settings(device="cpu"), Settings(device="neuron")
 PLAN = CpuPlan(make_limits(), build.AVX512, threads=2)
 
 
-def test_each_way_to_round_on_the_cpu_has_its_own():
+def test_each_way_to_round_on_the_cpu_has_a_distinct_description():
     bfloat16 = replace(CPU, dtype="bfloat16")
     paired = PLAN._replace(variant=build.AVX512_BF16, format="paired bfloat16")
     ways = [
@@ -56,7 +56,7 @@ def test_what_changes_only_the_speed_is_left_out(change):
     assert cpu_arithmetic(CPU, PLAN._replace(**change)) == cpu_arithmetic(CPU, PLAN)
 
 
-def test_it_follows_the_kernels_source_and_not_its_place(tmp_path, monkeypatch):
+def test_the_description_depends_on_the_kernel_source_and_not_its_path(tmp_path, monkeypatch):
     before = cpu_arithmetic(CPU, PLAN)
     monkeypatch.setattr(sources, "ENGINE", shutil.copytree(sources.ENGINE, tmp_path / "copy"))
     (tmp_path / "copy/scheduler.py").write_text("")
@@ -72,7 +72,7 @@ def test_every_pattern_names_a_source():
         assert list(sources.ENGINE.glob(pattern)), pattern
 
 
-def test_on_neuron_it_follows_the_type_the_flags_and_the_sdk(monkeypatch):
+def test_the_neuron_description_depends_on_the_dtype_flags_and_sdk(monkeypatch):
     seen = [neuron_arithmetic(NEURON, dtype) for dtype in ("float32", "bfloat16")]
     monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast=all")
     seen.append(neuron_arithmetic(NEURON, "float32"))
@@ -81,7 +81,7 @@ def test_on_neuron_it_follows_the_type_the_flags_and_the_sdk(monkeypatch):
     assert len(set(seen)) == 4
 
 
-def test_a_back_end_describes_the_kernels_that_it_really_got(gemma, monkeypatch):
+def test_a_back_end_describes_the_kernels_that_it_loaded(gemma, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     settings = replace(CPU, kv_cache_gb=0.01, max_model_len=64)
     model = read_model(gemma[0], "m", settings)

@@ -10,7 +10,7 @@ from pipeline.engine_proc.backends.cpu import build, library, start
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
-    """A stand-in for the kernels that compiles at once."""
+    """A mock for the kernels that compiles at once."""
     (tmp_path / "library.cpp").write_text("int answer() { return LANES; }")
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", f"{tmp_path}-cache")

@@ -1,7 +1,7 @@
 from pipeline.engine_proc.backends.cpu.memory import CACHE_LINE, HUGE_PAGE, REGION, Arena
 
 
-def test_large_tensors_reach_their_pages_at_different_times():
+def test_large_tensors_start_at_staggered_page_offsets():
     arena = Arena()
     tensors = [arena.zeros(REGION // 4 + 3) for _ in range(8)]
     offsets = {tensor.data_ptr() % HUGE_PAGE for tensor in tensors}

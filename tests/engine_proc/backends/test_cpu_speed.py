@@ -37,7 +37,7 @@ def test_the_context_does_not_depend_on_the_measured_speed(smollm, window, cache
     assert [plan.max_num_batched_tokens for plan in plans] == steps
 
 
-def test_tries_that_lost_their_core_do_not_lower_the_rate(monkeypatch):
+def test_preempted_timings_do_not_lower_the_rate(monkeypatch):
     def repeat(work, **_):
         work()
         return [0.5, 0.001, 0.25]

@@ -24,7 +24,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 WIDE = build.Variant("portable-wide", 16, "-O1")
 
 
-VARIANTS = [*build.NEEDS, build.AVX512, build.AVX2, build.PORTABLE, WIDE]
+VARIANTS = [*build.REQUIRED_CPU_FLAGS, build.AVX512, build.AVX2, build.PORTABLE, WIDE]
 
 
 @pytest.fixture(params=VARIANTS, ids=lambda v: v.name)
@@ -167,7 +167,7 @@ def test_norm(native, width, with_residual):
 
 
 @pytest.mark.parametrize("width", [1, 127, 256, 1001])
-def test_the_best_token_is_the_first_of_the_largest_and_a_nan_gives_none(native, width):
+def test_argmax_takes_the_first_maximum_and_a_nan_gives_no_token(native, width):
     x, best, ops = torch.randint(-30, 30, (200, width)).float(), torch.zeros(200).long(), native()
     x[0, width // 2], x[1, -1], x[2] = torch.nan, torch.inf, -torch.inf
     ops.program.append("best_tokens", fill(ops.program.buffer(width), x), ops.program.pin(best))
@@ -292,7 +292,7 @@ def test_arithmetic_outside_the_ops_cannot_be_recorded(outside):
         lambda ops, x, y: ops.rope(x, torch.arange(360.0).cos().view(20, 18), as_tensors(STEP)),
     ],
 )
-def test_the_light_operations(native, operation):
+def test_rowwise_operations(native, operation):
     x, y, ops = torch.randn(9, 54) * 8, torch.randn(9, 54), native()
     out = operation(ops, *(fill(ops.program.buffer(54), each) for each in (x, y)))
     ops.program.run(STEP)
@@ -300,15 +300,15 @@ def test_the_light_operations(native, operation):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize(("count", "active", "mine"), [(1, 1, range(1)), (21, 3, range(7, 14))])
-def test_experts(native, count, active, mine, normalize):
-    shape = Experts(count=count, active=active, size=19, normalize=normalize)
-    gate_up, down = torch.randn(len(mine), 38, 45).bfloat16() / 7, torch.randn(len(mine), 45, 19)
-    x, scores, scales = torch.randn(200, 45), torch.randn(200, count), torch.rand(len(mine))
+@pytest.mark.parametrize(("count", "active", "local"), [(1, 1, range(1)), (21, 3, range(7, 14))])
+def test_experts(native, count, active, local, normalize):
+    config = Experts(count=count, active=active, size=19, normalize=normalize)
+    gate_up, down = torch.randn(len(local), 38, 45).bfloat16() / 7, torch.randn(len(local), 45, 19)
+    x, scores, scales = torch.randn(200, 45), torch.randn(200, count), torch.rand(len(local))
 
     def apply(ops, x, scores):
         bank = ExpertBank(
-            shape, mine, ops.linear_weight(gate_up, gate="gelu"), ops.linear_weight(down), scales
+            config, local, ops.linear_weight(gate_up, gate="gelu"), ops.linear_weight(down), scales
         )
         return ops.experts(x, scores, bank)
 

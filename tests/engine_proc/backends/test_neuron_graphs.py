@@ -14,7 +14,7 @@ from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.planning.buckets import Bucket
 from tests.support.engine.harness import Driver, RecordingBackend, limits_for, static_limits
-from tests.support.engine.neuron import STAND_IN
+from tests.support.engine.neuron import MOCK_SDK
 from tests.support.families import prompt_of, snap_to_int8, write_family
 from tests.support.oracle import load_oracle, oracle_logprobs
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.save` is deprecated")
 
 @pytest.fixture
 def sdk(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.syspath_prepend(MOCK_SDK)
     monkeypatch.chdir(tmp_path)
     from pipeline.engine_proc.backends.neuron import sdk
 
@@ -33,7 +33,7 @@ def sdk(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def on_cores(sdk, tmp_path):
+def load_on_neuron(sdk, tmp_path):
     def load(folder, ranks, ops=sdk.NeuronOps, dtype="float32", format=UNQUANTIZED):
         arch = read_architecture(folder)
         limits = limits_for(arch, 20, ranks, **static_limits((16,), (1, 2), (96,)))
@@ -65,49 +65,52 @@ def errors(driver, oracle):
 
 
 @pytest.mark.parametrize("name", ["gemma4 moe", "gemma4, untied", "llama", "qwen2", "qwen3 moe"])
-def test_one_graph_on_eight_ranks_equals_the_unsharded_model(on_cores, tmp_path, name):
+def test_one_graph_on_eight_ranks_equals_the_unsharded_model(load_on_neuron, tmp_path, name):
     folder = write_family(tmp_path / "model", name)
-    assert errors(on_cores(folder, 8)[0], load_oracle(folder)).max() < 1e-3
+    assert errors(load_on_neuron(folder, 8)[0], load_oracle(folder)).max() < 1e-3
 
 
-def test_int8_on_two_ranks(on_cores, tmp_path):
+def test_int8_on_two_ranks(load_on_neuron, tmp_path):
     snap_to_int8(folder := write_family(tmp_path / "model", "gemma4 moe"))
-    assert errors(on_cores(folder, 2, format=INT8)[0], load_oracle(folder)).max() < 1e-3
+    assert errors(load_on_neuron(folder, 2, format=INT8)[0], load_oracle(folder)).max() < 1e-3
 
 
-def test_gathered_experts_on_two_ranks(on_cores, gemma):
-    assert errors(on_cores(gemma[0], 2)[0], gemma[1]).max() < 1e-3
+def test_gathered_experts_on_two_ranks(load_on_neuron, gemma):
+    assert errors(load_on_neuron(gemma[0], 2)[0], gemma[1]).max() < 1e-3
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_graphs_are_about_as_close_as_transformers_in_16_bits(on_cores, gemma, dtype):
+def test_16_bit_graphs_are_about_as_close_as_transformers_in_16_bits(load_on_neuron, gemma, dtype):
     folder, oracle = gemma
     narrow, prompt = load_oracle(folder).to(getattr(torch, dtype)), prompt_of(60)
     theirs = oracle_logprobs(narrow, [1], prompt).float() - oracle_logprobs(oracle, [1], prompt)
-    assert errors(on_cores(folder, 2, dtype=dtype)[0], oracle).median() < 2 * theirs.abs().median()
+    assert (
+        errors(load_on_neuron(folder, 2, dtype=dtype)[0], oracle).median()
+        < 2 * theirs.abs().median()
+    )
 
 
-def test_a_planted_python_rank_is_caught(sdk, on_cores, gemma):
-    class Planted(sdk.NeuronOps):
+def test_a_rank_frozen_by_tracing_is_caught(sdk, load_on_neuron, gemma):
+    class Faulty(sdk.NeuronOps):
         def embed(self, table, first_id, batch):
             rank = 0  # all that Python ever sees, and right if each rank ran its own Python
             return super().embed(table, rank * table.width, batch)
 
-    assert errors(on_cores(gemma[0], 1, Planted)[0], gemma[1]).max() < 1e-3
-    assert errors(on_cores(gemma[0], 2, Planted)[0], gemma[1]).max() > 0.1
+    assert errors(load_on_neuron(gemma[0], 1, Faulty)[0], gemma[1]).max() < 1e-3
+    assert errors(load_on_neuron(gemma[0], 2, Faulty)[0], gemma[1]).max() > 0.1
 
 
-def test_a_planted_frozen_position_is_caught(sdk, on_cores, gemma):
-    class Planted(sdk.NeuronOps):
+def test_a_position_frozen_by_tracing_is_caught(sdk, load_on_neuron, gemma):
+    class Faulty(sdk.NeuronOps):
         def rope(self, queries, angles, batch):
             on_the_host = torch.from_numpy(batch.positions.numpy().copy())
             frozen = batch._replace(per_token=batch.per_token | {"positions": on_the_host})
             return super().rope(queries, angles, frozen)
 
-    assert errors(on_cores(gemma[0], 1, Planted)[0], gemma[1]).max() > 0.1
+    assert errors(load_on_neuron(gemma[0], 1, Faulty)[0], gemma[1]).max() > 0.1
 
 
-def test_a_missing_alias_is_caught(sdk, on_cores, gemma, monkeypatch):
+def test_a_missing_alias_is_caught(sdk, load_on_neuron, gemma, monkeypatch):
     get = sdk._Instance.get
 
     def without_the_last(self, bucket):
@@ -117,20 +120,20 @@ def test_a_missing_alias_is_caught(sdk, on_cores, gemma, monkeypatch):
 
     monkeypatch.setattr(sdk._Instance, "get", without_the_last)
     with pytest.raises(RuntimeError, match=r"missing weight tensor with key caches\.0"):
-        on_cores(gemma[0], 1)
+        load_on_neuron(gemma[0], 1)
 
 
-def test_a_cache_written_in_place_is_caught(sdk, on_cores, gemma):
-    class Planted(sdk.NeuronOps):
+def test_a_cache_written_in_place_is_caught(sdk, load_on_neuron, gemma):
+    class Faulty(sdk.NeuronOps):
         def store(self, cache, slots, entries):
             return cache.index_put_((slots,), entries)
 
     with pytest.raises(AssertionError, match="assigned"):
-        on_cores(gemma[0], 1, Planted)
+        load_on_neuron(gemma[0], 1, Faulty)
 
 
-def test_an_unknown_shape_and_an_index_out_of_range_are_caught(on_cores, gemma):
-    driver, device = on_cores(gemma[0], 1)
+def test_an_unknown_shape_and_an_index_out_of_range_are_caught(load_on_neuron, gemma):
+    driver, device = load_on_neuron(gemma[0], 1)
     with pytest.raises(ValueError, match="not found in input_shape_map"):
         device(make_inputs([], driver.backend.limits, Bucket(3, 1, 96)))
     inputs = make_inputs([], driver.backend.limits, Bucket(2, 1, 96))

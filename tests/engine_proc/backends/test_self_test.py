@@ -1,4 +1,4 @@
-"""When the self-test runs. stress/test_first_use.py and cuda/test_self_test.py run the real one."""
+"""When the self-test runs. The real one runs in tests/stress and tests/cuda."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +32,7 @@ def runs(tmp_path, monkeypatch):
     return tested
 
 
-def test_it_runs_once_for_each_build_and_driver(runs, tmp_path):
+def test_the_self_test_runs_once_for_each_build_and_driver(runs, tmp_path):
     counts = []
     for build, driver in (("a", "1"), ("a", "1"), ("b", "1"), ("a", "2"), ("a", "1")):
         (tmp_path / "driver").write_text(driver)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pipeline.engine_proc.backends.inputs import check_inputs, make_batch, make_inputs
-from pipeline.engine_proc.backends.static.passes import Passes
+from pipeline.engine_proc.backends.static.passes import PassSplitter
 from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
 from pipeline.engine_proc.scheduling.request import Chunk, Request
@@ -22,26 +22,28 @@ from tests.support.families import prompt_of
 LIMITS = make_limits(blocks=20, **static_limits())
 
 
-def chunk_of(start, count, scored=False):
+def chunk_of(start, count, with_logprobs=False):
     request = Request("a", list(range(start + count)), SamplingParams(max_tokens=1))
     request.block_tables = [array("i", range(16))]
-    scores = range(start, start + count - 1) if scored else range(0)
-    return Chunk(request, start, start + count, list(range(start, start + count)), True, scores)
+    positions = range(start, start + count - 1) if with_logprobs else range(0)
+    return Chunk(request, start, start + count, list(range(start, start + count)), True, positions)
 
 
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(1, 100), st.booleans()), max_size=6))
 def test_any_step_becomes_planned_passes_with_every_token_once_and_in_order(specs):
-    chunks, passes = [chunk_of(*spec) for spec in specs], Passes(LIMITS.buckets)
+    chunks, passes = [chunk_of(*spec) for spec in specs], PassSplitter(LIMITS.buckets)
     split = passes.split(chunks)
     for pieces, bucket in split:
         check_inputs(make_inputs(pieces, LIMITS, bucket), LIMITS, 256)
         assert all(len(piece.outputs) <= 1 and piece.end <= bucket.context for piece in pieces)
     for chunk in chunks:
-        own = [piece for each in split for piece in each.chunks if piece.request is chunk.request]
-        assert [token for piece in own for token in piece.tokens] == chunk.tokens
-        assert [position for piece in own for position in piece.outputs] == chunk.outputs
-    load = passes.stats()
-    assert load["token_rows"] - load["padding_rows"] == sum(count for _, count, _ in specs)
+        request_pieces = [
+            piece for each in split for piece in each.chunks if piece.request is chunk.request
+        ]
+        assert [token for piece in request_pieces for token in piece.tokens] == chunk.tokens
+        assert [position for piece in request_pieces for position in piece.outputs] == chunk.outputs
+    stats = passes.stats()
+    assert stats["token_rows"] - stats["padding_rows"] == sum(count for _, count, _ in specs)
 
 
 def test_padding_writes_only_to_the_spare_block():
@@ -94,7 +96,7 @@ def summarized(logits, temperature, ranks, k=16):
     return Logits(lambda: logits[None].copy(), torch.stack(rows)[:, None].numpy())
 
 
-def test_candidates_give_the_token_and_scores_of_the_whole_row_or_say_that_they_cannot():
+def test_candidates_give_the_whole_rows_token_and_logprobs_or_no_token():
     rng, decided = np.random.default_rng(0), 0
     for seed in range(1500):
         logits = rng.normal(0, rng.choice([1, 4]), 400).astype(np.float32)

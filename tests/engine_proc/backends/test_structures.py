@@ -8,7 +8,7 @@ from pipeline.engine_proc.backends.cpu import build, library
 CPP_NAMES = {"StepArgs": "Step"}
 
 
-def test_every_field_has_the_same_offset_in_both():
+def test_every_field_has_the_same_offset_in_ctypes_and_cpp():
     lines = ['#include "library.cpp"']
     for name, structure in vars(library).items():
         if isinstance(structure, type) and issubclass(structure, ctypes.Structure):

@@ -112,11 +112,11 @@ class Kernels:
         return run
 
     def run(self, operation, *inputs):
-        return self.prepare(self.make_ops(), operation, [x.shape[1] for x in inputs])(0, *inputs)
+        return self.prepare(self.make_ops(), operation, [x.config[1] for x in inputs])(0, *inputs)
 
     def linear(self, x, weight, gate=None):
         """The bounds for a matrix. With int8, torch rounds before it scales, and again after."""
-        sums = fp64.product(self.narrowed(x), self.stored(weight)).rounded(self.dtype)
+        sums = fp64.matmul(self.narrowed(x), self.stored(weight)).rounded(self.dtype)
         sums = sums.rounded(self.dtype) if self.int8 else sums
         if not gate:
             return sums
@@ -139,26 +139,26 @@ class MatrixAccuracy:
     def test_experts(self, kernels):
         count, dtype = 5, kernels.dtype
         for name, make, rng in cases():
-            shape = Experts(count=count, active=2, size=12, normalize=rng.random() < 0.5)
+            config = Experts(count=count, active=2, size=12, normalize=rng.random() < 0.5)
             x, gate_up = make(rows := rng.choice([1, 4]), count * 24, 200)
             gate_up = within_range(x, gate_up).view(count, 24, -1).to(kernels.weight_dtype)
             x, down = x.to(dtype), torch.randn(count, 200, 12).to(kernels.weight_dtype)
             # Distinct in any type, and too large for an exponential that is not shifted.
             scores = torch.rand(rows, count).argsort() * rng.choice([1.0, 8.0]) + 120
 
-            def experts(ops, _, x, scores, shape=shape, gate_up=gate_up, down=down):
+            def experts(ops, _, x, scores, config=config, gate_up=gate_up, down=down):
                 matrices = ops.linear_weight(gate_up, gate="silu"), ops.linear_weight(down)
-                bank = ExpertBank(shape, range(count), *matrices, torch.ones(count))
+                bank = ExpertBank(config, range(count), *matrices, torch.ones(count))
                 return ops.experts(x, scores, bank.to(kernels.device))
 
-            shares = scores.double().softmax(1)
-            shares *= shares >= shares.topk(shape.active).values[:, -1:]
-            shares /= shares.sum(1, keepdim=True) if shape.normalize else 1
+            weights = scores.double().softmax(1)
+            weights *= weights >= weights.topk(config.active).values[:, -1:]
+            weights /= weights.sum(1, keepdim=True) if config.normalize else 1
             value = error = 0
-            for share, first, second in zip(shares.T[:, :, None], gate_up, down, strict=True):
+            for weight, first, second in zip(weights.T[:, :, None], gate_up, down, strict=True):
                 out = kernels.linear(kernels.linear(exact(x), first, "silu"), second)
-                value += share * out.value
-                error += share * (out.error + 32 * fp64.ROUNDING * out.value.abs())
+                value += weight * out.value
+                error += weight * (out.error + 32 * fp64.ROUNDING * out.value.abs())
             Bounded(value, error).rounded(dtype).check(kernels.run(experts, x, scores), name)
 
 
@@ -225,8 +225,12 @@ class AttentionAccuracy:
             cache = ops.cache([layout], BLOCKS + 1)
 
             def attend(ops, batch, qkv, cache=cache, layout=layout, size=size, length=length):
-                still = torch.tensor([1.0, 0.0]).repeat_interleave(size // 2).repeat(length, 1)
-                queries, _ = ops.rope_and_store(qkv, still.to(kernels.device), cache, layout, batch)
+                no_rotation = (
+                    torch.tensor([1.0, 0.0]).repeat_interleave(size // 2).repeat(length, 1)
+                )
+                queries, _ = ops.rope_and_store(
+                    qkv, no_rotation.to(kernels.device), cache, layout, batch
+                )
                 return ops.attention(queries, cache, layout, size**-0.5, batch)
 
             run, qkv = kernels.prepare(ops, attend, [3 * size], window), [queries, keys, values]
@@ -250,12 +254,12 @@ class SamplingAccuracy:
             sampling = SamplingParams(
                 max_tokens=1, temperature=temperature, seed=seed, logprobs=0, **filters
             )
-            score = sample(logits.clone(), request := Request("a", [0], sampling))
+            sampled = sample(logits.clone(), request := Request("a", [0], sampling))
 
             ids, starts, ends = fp64.distribution(logits, sampling)
             point = uniform(sampling.seed, len(request.tokens))
             near = (starts - 2e-6 <= point) & (point < ends + 2e-6)
-            assert score.token in ids[near].tolist(), sampling
-            expected = float(logits.double().log_softmax(0)[score.token])
+            assert sampled.token in ids[near].tolist(), sampling
+            expected = float(logits.double().log_softmax(0)[sampled.token])
             error = fp64.sum_error(len(logits)) + 4 * fp64.ROUNDING * abs(expected)
-            assert abs(score.logprob - expected) <= error, (score, expected)
+            assert abs(sampled.logprob - expected) <= error, (sampled, expected)

@@ -39,7 +39,7 @@ def sum_error(count):
     return (3 * math.sqrt(count) + 4) * ROUNDING
 
 
-def product(x, weight):
+def matmul(x, weight):
     weight = weight.double().T
     error = x.error + sum_error(len(weight)) * x.value.abs()
     return Bounded(x.value @ weight, error @ weight.abs())
@@ -76,20 +76,20 @@ def rope(x, angles):
 
 def softmax(scores):
     """A score of minus infinity is masked."""
-    shares, seen = scores.value.softmax(-1), scores.value.isfinite()
-    lags = (scores.value - scores.value.amax(-1, keepdim=True)).abs()
-    own = torch.where(seen, scores.error + 4 * ROUNDING * lags, 0)
-    shift = own + (shares * own.expm1()).sum(-1, keepdim=True).log1p()
-    return Bounded(shares, shares * (shift.expm1() + sum_error(shares.shape[-1])))
+    probs, seen = scores.value.softmax(-1), scores.value.isfinite()
+    gaps = (scores.value - scores.value.amax(-1, keepdim=True)).abs()
+    errors = torch.where(seen, scores.error + 4 * ROUNDING * gaps, 0)
+    shift = errors + (probs * errors.expm1()).sum(-1, keepdim=True).log1p()
+    return Bounded(probs, probs * (shift.expm1() + sum_error(probs.shape[-1])))
 
 
 def attention(queries, keys, values, scale, window, dtype):
     """One head, whose softmax is stored in `dtype`."""
-    scores = product(exact(queries), keys.double() * scale)
+    scores = matmul(exact(queries), keys.double() * scale)
     distance = torch.arange(len(keys))[:, None] - torch.arange(len(keys))
     hidden = (distance < 0) | (distance >= (window or len(keys)))
-    shares = softmax(scores._replace(value=scores.value.masked_fill(hidden, -math.inf)))
-    return product(shares.rounded(dtype), values.T)
+    probs = softmax(scores._replace(value=scores.value.masked_fill(hidden, -math.inf)))
+    return matmul(probs.rounded(dtype), values.T)
 
 
 def distribution(logits, sampling):

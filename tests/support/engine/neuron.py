@@ -1,4 +1,4 @@
-"""Puts the stand-in where the Neuron SDK would be."""
+"""Puts the mock where the Neuron SDK would be."""
 
 import os
 import subprocess
@@ -7,11 +7,11 @@ import sys
 from pipeline.platforms.neuron import SDK_VERSIONS
 from tests.support.server import ROOT
 
-STAND_IN = ROOT / "tests/stand_in"
+MOCK_SDK = ROOT / "tests/mock_neuron_sdk"
 
 
 def sdk_environment(folder, cores=None, **versions):
-    """`folder` gets the packages' metadata, the artifacts and the stand-in's log."""
+    """`folder` gets the packages' metadata, the artifacts and the mock's log."""
     site = folder / "site"
     for name, version in (SDK_VERSIONS | versions).items():
         if name != "torch":
@@ -20,11 +20,11 @@ def sdk_environment(folder, cores=None, **versions):
             )
             (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, (STAND_IN, site))),
+        "PYTHONPATH": os.pathsep.join(map(str, (MOCK_SDK, site))),
         "PIPELINE_ARTIFACT_DIR": str(folder / "artifacts"),
-        "PIPELINE_SKIP_SELF_TEST": "1",  # which stress/test_first_use.py runs
+        "PIPELINE_SKIP_SELF_TEST": "1",  # which stress/test_neuron_self_test.py runs
         "SPT_NOENV": "1",  # or a process's title overwrites the environment that others can read
-        "STAND_IN_LOG": str(folder / "sdk.log"),
+        "MOCK_LOG": str(folder / "sdk.log"),
         "NEURON_RT_VISIBLE_CORES": f"0-{cores - 1}" if cores else "",
     }
 

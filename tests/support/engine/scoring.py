@@ -28,14 +28,14 @@ def assert_rows(expected, tokens, logprobs, alternatives):
 def complete(server, oracle, prompt, echo=False, **options):
     """Returns the output ids and the usage."""
     reply = server.post(COMPLETIONS, prompt=prompt, logprobs=3, max_tokens=10, echo=echo, **options)
-    scored = reply["choices"][0]["logprobs"]
-    tokens = [int(token) for token in scored["tokens"]]
+    returned = reply["choices"][0]["logprobs"]
+    tokens = [int(token) for token in returned["tokens"]]
     whole = tokens if echo else prompt + tokens
     assert (whole[: len(prompt)], len(whole)) == (prompt, len(prompt) + 10)
     skip, first = (1, 1) if echo else (0, len(prompt))
     expected = oracle_logprobs(oracle, whole[:first], whole[first:])
     assert_rows(
-        expected, whole[first:], scored["token_logprobs"][skip:], scored["top_logprobs"][skip:]
+        expected, whole[first:], returned["token_logprobs"][skip:], returned["top_logprobs"][skip:]
     )
     if not options:
         assert whole[-10:] == expected[-10:].argmax(-1).tolist()

@@ -39,7 +39,7 @@ AVX2 = Variant("avx2", 8, "-mavx2 -mfma -mf16c")
 AVX2_VNNI = Variant("avx2-vnni", 8, f"{AVX2.flags} -mavxvnni")
 PORTABLE = Variant("portable", 4, "")
 # What Linux calls the instructions that torch does not report.
-NEEDS = {AVX512_BF16: "avx512_bf16", AVX512_VNNI: "avx512_vnni", AVX2_VNNI: "avx_vnni"}
+REQUIRED_CPU_FLAGS = {AVX512_BF16: "avx512_bf16", AVX512_VNNI: "avx512_vnni", AVX2_VNNI: "avx_vnni"}
 
 
 class BuildError(Exception):
@@ -51,10 +51,17 @@ def supported_variants() -> list[Variant]:
     narrow = [AVX2_VNNI, AVX2]
     wide = {"AVX512": [AVX512_BF16, AVX512_VNNI, AVX512, *narrow], "AVX2": narrow}
     offered, present = wide.get(torch.backends.cpu.get_cpu_capability(), []), cpu_flags()
-    return [*(each for each in offered if each not in NEEDS or NEEDS[each] in present), PORTABLE]
+    return [
+        *(
+            each
+            for each in offered
+            if each not in REQUIRED_CPU_FLAGS or REQUIRED_CPU_FLAGS[each] in present
+        ),
+        PORTABLE,
+    ]
 
 
-def build(variant: Variant, afresh: bool = False) -> Path:
+def build(variant: Variant, rebuild: bool = False) -> Path:
     """The file's name covers the sources and the flags, so a stale build is never loaded."""
     flags = f"{FLAGS} {variant.flags} -DLANES={variant.lanes} -DBLOCK_SIZE={BLOCK_SIZE}".split()
     flags.append(f"-DINT8_GROUP={INT8_GROUP}")
@@ -62,7 +69,7 @@ def build(variant: Variant, afresh: bool = False) -> Path:
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     name = f"{variant.name}-{digest.hexdigest()[:16]}.so"
-    if not afresh and (library := build_cache.find(f"kernels/{name}")):
+    if not rebuild and (library := build_cache.find(f"kernels/{name}")):
         return library
 
     command = [*_compiler(), *flags, str(SOURCES / "library.cpp")]

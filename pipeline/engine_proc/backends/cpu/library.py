@@ -86,7 +86,7 @@ def load_library(variant: Variant) -> ctypes.CDLL:
         try:
             library = _open(build(variant))
         except OSError:  # the cached file is damaged
-            library = _open(build(variant, afresh=True))
+            library = _open(build(variant, rebuild=True))
     except OSError as error:
         raise LoadError(str(error)) from None
     for name, arguments in SIGNATURES.items():

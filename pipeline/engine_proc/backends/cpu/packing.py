@@ -22,10 +22,10 @@ def pack_weight(weight: Tensor, layout: str, lanes: int, gated: bool, arena: Are
     for index, matrix in enumerate(matrices):
         panels = _panels(matrix, lanes, gated)
         for first in range(0, len(panels), step):
-            some = _as_bytes(panels[first : first + step], layout)
+            part = _as_bytes(panels[first : first + step], layout)
             if not len(packed):
-                packed = arena.zeros(len(matrices), len(panels), some.shape[1], dtype=torch.uint8)
-            packed[index, first : first + step] = some
+                packed = arena.zeros(len(matrices), len(panels), part.shape[1], dtype=torch.uint8)
+            packed[index, first : first + step] = part
     return packed
 
 

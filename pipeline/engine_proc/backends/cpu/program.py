@@ -42,7 +42,7 @@ class Program:
         self._max_rows = max_rows
         self._pinned: list[Tensor] = []  # all the memory that the kernels point to
         self._live: dict[int, library.Rows] = {}  # by the id of the tensor that the model holds
-        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
         # Torch code, each with the number of kernels before it.
         self._calls: list[tuple[int, Callable[[library.StepArgs, PassInputs], None]]] = []
         self._last_store = START
@@ -60,10 +60,12 @@ class Program:
         sources = [fields.get(id(each)) or self._view(each) for each in inputs]
         targets, per_output = list(map(self._view, outs)), self.rows(outs[0]).per_output
 
-        def call(step: library.StepArgs, given: PassInputs) -> None:
+        def call(step: library.StepArgs, pass_inputs: PassInputs) -> None:
             count = step.outputs if per_output else step.tokens
             operands = (
-                torch.tensor(given.per_token[x], dtype=torch.int32) if isinstance(x, str) else x
+                torch.tensor(pass_inputs.per_token[x], dtype=torch.int32)
+                if isinstance(x, str)
+                else x
                 for x in sources
             )
             results = function(*(each[:count] for each in operands))
@@ -130,15 +132,15 @@ class Program:
         # Room for whole panels, and an odd number of cache lines so that rows share no cache set.
         stride = -(-width // 32) * 32 + 16
         shape = (self._max_rows * rows_each, stride)
-        spare, live = self._spare[shape], self._live
-        memory = spare.pop() if spare else self.arena.zeros(*shape)
+        free, live = self._free[shape], self._live
+        memory = free.pop() if free else self.arena.zeros(*shape)
         tensor = torch.from_numpy(memory.numpy()[:, :width])
         key = id(tensor)
         live[key] = library.Rows(self.pin(memory), width, stride, per_output)
 
         def recycle() -> None:
             del live[key]
-            spare.append(memory)
+            free.append(memory)
 
         weakref.finalize(tensor, recycle)
         return tensor

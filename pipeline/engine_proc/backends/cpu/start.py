@@ -122,13 +122,15 @@ def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Coll
     program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
         program.append("best_tokens", logits, program.pin(best))
-        own, best_tokens = logits.numpy(), best.numpy()
+        logits_array, best_tokens = logits.numpy(), best.numpy()
 
     def replay(inputs: PassInputs) -> Logits:
         program.run(inputs, tables)
         rows = len(inputs.output_rows)
         if ranks.size == 1:
-            return Logits(lambda: own, best=best_tokens[:rows].tolist(), sample=program.sample)
+            return Logits(
+                lambda: logits_array, best=best_tokens[:rows].tolist(), sample=program.sample
+            )
         shards = ranks.gather(logits[:rows]).unbind()
         return Logits(lambda: join_ranks(shards, arch.vocab_size), sample=program.sample)
 

@@ -27,7 +27,7 @@ from pipeline.planning.limits import Limits
 @dataclass
 class _Step:
     chunks: list[Chunk]
-    marks: list[stream.Mark]  # before and after the pass, and before and after the draws
+    events: list[stream.Mark]  # before and after the pass, and before and after the draws
     rows: dict[Request, int] = field(default_factory=dict)  # each one's first in `logits`
     logits: Tensor = field(default_factory=Tensor)
     prompt_logprobs: list[GpuLogprobs] = field(default_factory=list)
@@ -37,11 +37,14 @@ class _Step:
 
 class CudaBackend(Backend):
     def __init__(
-        self, limits: Limits, device: CudaDevice, share: Callable[[PassInputs], None] | None = None
+        self,
+        limits: Limits,
+        device: CudaDevice,
+        broadcast: Callable[[PassInputs], None] | None = None,
     ) -> None:
         """`share` gives a pass to the other ranks."""
         self.limits = limits
-        self._device, self._share = device, share
+        self._device, self._broadcast = device, broadcast
         self._driver = SamplingDriver(device.vocab_size, batch_drafts=True)
         self._steps: deque[_Step] = deque()
         self._clock, self._torch_profile = DeviceClock(), TorchProfile()
@@ -52,43 +55,41 @@ class CudaBackend(Backend):
         return self._clock.stats(enqueued=bool(self._steps)) | rows
 
     def set_profiling(self, message: SetProfiling) -> None:
-        self._torch_profile.ask(message.torch)
+        self._torch_profile.set_enabled(message.torch)
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()
         inputs, rows, samples = self._inputs(chunks)
-        if self._share:
-            self._share(inputs)
+        if self._broadcast:
+            self._broadcast(inputs)
         step, first = _Step(chunks, [stream.Mark()], rows), 0
-        scored = [
+        prompt_positions = [
             (chunk.request, position) for chunk in chunks for position in chunk.prompt_logprobs
         ]
         for logits in self._device.run(inputs):
             if not first:
                 step.logits = logits[:samples]
             start, first = max(first, samples), first + len(logits)
-            if these := scored[start - samples : first - samples]:
-                tokens = stream.upload(np.array([each.tokens[at + 1] for each, at in these]))
-                alternatives = [each.sampling.logprobs or 0 for each, _ in these]
-                step.prompt_logprobs.append(
-                    GpuLogprobs(logits[-len(these) :], tokens, alternatives)
-                )
-        step.marks.append(stream.Mark())
+            if part := prompt_positions[start - samples : first - samples]:
+                tokens = stream.upload(np.array([each.tokens[at + 1] for each, at in part]))
+                alternatives = [each.sampling.logprobs or 0 for each, _ in part]
+                step.prompt_logprobs.append(GpuLogprobs(logits[-len(part) :], tokens, alternatives))
+        step.events.append(stream.Mark())
         self._steps.append(step)
         size = self._device.size_for(len(inputs.token_ids))
         self._rows, self._padding = self._rows + size, self._padding + size - len(inputs.token_ids)
 
     def sample(self, chunks: list[Chunk]) -> None:
         step = self._steps[-1]
-        step.marks.append(stream.Mark())
+        step.events.append(stream.Mark())
         step.inputs = self._driver.prepare(chunks)
         if step.inputs:
             step.samples = self._enqueue_sampling(step, step.inputs)
-        step.marks.append(stream.Mark())
+        step.events.append(stream.Mark())
 
     def wait(self) -> list[Result]:
         step = self._steps.popleft()
-        before, after, sampling, sampled = step.marks
+        before, after, sampling, sampled = step.events
         with self._clock.host_waiting():
             sampled.wait()
         start = max(before.set_at, self._clock.busy_until)
@@ -107,19 +108,19 @@ class CudaBackend(Backend):
     def _inputs(self, chunks: list[Chunk]) -> tuple[PassInputs, dict[Request, int], int]:
         """The rows to draw from come first. Returns each request's first, and their number."""
         inputs, rows, end = make_inputs(chunks, self.limits), {}, 0
-        to_sample, to_score = list[int](), list[int]()
+        sample_rows, logprob_rows = list[int](), list[int]()
         for chunk in chunks:
             end += len(chunk.tokens)
             if chunk.tokens[-1] == IN_FLIGHT:
                 inputs.token_ids[end - 1] = -1 - self._steps[-1].rows[chunk.request]
             if chunk.samples:
-                rows[chunk.request] = len(to_sample)
-                to_sample += range(end - 1 - chunk.drafts, end)
+                rows[chunk.request] = len(sample_rows)
+                sample_rows += range(end - 1 - chunk.drafts, end)
             if chunk.prompt_logprobs:
-                to_score += [end + position - chunk.end for position in chunk.prompt_logprobs]
-        if to_score:
-            inputs.output_rows = to_sample + to_score
-        return inputs, rows, len(to_sample)
+                logprob_rows += [end + position - chunk.end for position in chunk.prompt_logprobs]
+        if logprob_rows:
+            inputs.output_rows = sample_rows + logprob_rows
+        return inputs, rows, len(sample_rows)
 
     def _enqueue_sampling(self, step: _Step, inputs: list[SampleInput]) -> GpuSamples:
         by_row = {step.rows[each.request] + each.draft: each for each in inputs}

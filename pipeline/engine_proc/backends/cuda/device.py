@@ -17,15 +17,15 @@ from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
 
-FEWEST_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
+MIN_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
 
 
-def graph_sizes(most: int) -> list[int]:
+def graph_sizes(max_rows: int) -> list[int]:
     """Past 32 rows, padding is under a fifth. Below that, reading the weights takes the time."""
     sizes = [1]
-    while (size := sizes[-1]) < most:
+    while (size := sizes[-1]) < max_rows:
         step = size if size < 8 else max(8, 2 ** size.bit_length() // 8)
-        sizes.append(min(size + step, most))
+        sizes.append(min(size + step, max_rows))
     return sizes
 
 
@@ -34,16 +34,18 @@ class CudaDevice:
         self.vocab_size = arch.vocab_size
         self.sizes = graph_sizes(limits.max_num_batched_tokens)
         # The tokens that were last drawn. A token id of -1 - n stands for the nth.
-        most_samples = max(limits.max_num_seqs, limits.draft_rows, FEWEST_HEAD_ROWS)
-        self.sampled = torch.zeros(most_samples, dtype=torch.int32, device=ops.device)
+        max_samples = max(limits.max_num_seqs, limits.draft_rows, MIN_HEAD_ROWS)
+        self.sampled = torch.zeros(max_samples, dtype=torch.int32, device=ops.device)
         self._ranks, self._inputs = ops.ranks, GraphInputs(limits, ops.device)
         self._network = load_network(ops, weights, arch, limits.max_model_len).to(ops.device)
         torch.cuda.empty_cache()  # of the weights in the type that they came in
         self._caches = [ops.cache(each, limits.pages + 1) for each in self._network.cache_layouts]
-        falling = self.sizes[::-1]  # the smaller ones fit in the largest's memory
-        self._graphs = dict(zip(falling, stream.capture(map(self._padding, falling)), strict=True))
+        descending = self.sizes[::-1]  # the smaller ones fit in the largest's memory
+        self._graphs = dict(
+            zip(descending, stream.capture(map(self._padded_pass, descending)), strict=True)
+        )
         self._output_rows = self._inputs.batch(0).output_rows
-        for rows in graph_sizes(min(most_samples, falling[0])):  # loads the head's kernels
+        for rows in graph_sizes(min(max_samples, descending[0])):  # loads the head's kernels
             self._logits(self._graphs[1](), self._output_rows[:rows])
 
     def size_for(self, rows: int) -> int:
@@ -53,19 +55,19 @@ class CudaDevice:
         """Yields the outputs' logits in parts, since a long prompt's would not fit at once."""
         rows, outputs = self.size_for(len(inputs.token_ids)), len(inputs.output_rows)
         self._inputs.fill(inputs, rows)
-        hidden, most = self._graphs[rows](), len(self.sampled)
-        for first in range(0, outputs, most):
-            yield self._logits(hidden, self._output_rows[first : min(first + most, outputs)])
+        hidden, max_rows = self._graphs[rows](), len(self.sampled)
+        for first in range(0, outputs, max_rows):
+            yield self._logits(hidden, self._output_rows[first : min(first + max_rows, outputs)])
 
-    def _padding(self, rows: int) -> stream.Work:
+    def _padded_pass(self, rows: int) -> stream.Work:
         self._inputs.fill(None, rows)
         return partial(self._layers, self._inputs.batch(rows))
 
     def _layers(self, batch: Batch) -> Tensor:
         ids = batch.token_ids
         ids = torch.where(ids < 0, self.sampled[(~ids).clamp_min(0)], ids)
-        first_ranks = self._ranks.gather(ids)[0]  # only that one draws
-        batch = batch._replace(per_token=batch.per_token | {"token_ids": first_ranks})
+        rank0_ids = self._ranks.gather(ids)[0]  # only that one draws
+        batch = batch._replace(per_token=batch.per_token | {"token_ids": rank0_ids})
         return self._network.run_layers(self._network.embed(batch), batch, self._caches)
 
     def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ class GpuLogprobs:
         """Each row has a number of `alternatives`, or has ids `named` in their place."""
         self._alternatives, self._named = alternatives, named or [[]] * len(logits)
         ids = tokens.long().clamp_min(0)[:, None]
-        if most := min(max(alternatives), logits.shape[1]):
-            best = [_best(rows, most) for rows in torch.split(logits, ROWS_AT_ONCE)]
+        if max_count := min(max(alternatives), logits.shape[1]):
+            best = [_top_ids(rows, max_count) for rows in torch.split(logits, ROWS_AT_ONCE)]
             ids = torch.cat([ids, torch.cat(best)], dim=1)
         self._first_named = ids.shape[1]
         if width := max(map(len, self._named)):
@@ -38,21 +38,21 @@ class GpuLogprobs:
 
     def read(self) -> list[TokenLogprobs | None]:
         """None for a row whose logits are not finite."""
-        scores: list[TokenLogprobs | None] = []
+        results: list[TokenLogprobs | None] = []
         rows = self._ids.tolist(), self._logprobs.clamp_min(LOWEST_LOGPROB).tolist()
         for ids, logprobs, count, named in zip(*rows, self._alternatives, self._named, strict=True):
             first, end = 1, min(1 + count, self._first_named)
             if named:
                 first, end = self._first_named, self._first_named + len(named)
             top = list(islice(zip(ids, logprobs, strict=True), first, end))
-            scores.append(
+            results.append(
                 None if math.isnan(logprobs[0]) else TokenLogprobs(ids[0], logprobs[0], top)
             )
-        return scores
+        return results
 
 
-def _best(logits: Tensor, count: int) -> Tensor:
+def _top_ids(logits: Tensor, count: int) -> Tensor:
     """Of equal logits the first wins, as in a greedy draw. torch's top-k does not promise that."""
-    lags = (logits.amax(1, keepdim=True) - logits).abs_().view(torch.int32)
-    keys = lags.long() << 32 | torch.arange(logits.shape[1], device=logits.device)
+    gaps = (logits.amax(1, keepdim=True) - logits).abs_().view(torch.int32)
+    keys = gaps.long() << 32 | torch.arange(logits.shape[1], device=logits.device)
     return keys.topk(count, largest=False).indices

@@ -8,7 +8,7 @@ from torch import Tensor
 from pipeline.checkpoint.architecture import Activation
 from pipeline.checkpoint.quantization import INT8, WeightFormat
 from pipeline.engine_proc.backends.collectives import Collectives
-from pipeline.engine_proc.backends.cuda.kernels import attention, experts, product, rowwise
+from pipeline.engine_proc.backends.cuda.kernels import attention, experts, matmul, rowwise
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.linear import LinearWeight
@@ -21,14 +21,14 @@ class CudaOps(TorchOps):
     def __init__(
         self,
         device: torch.device,
-        cores: int,
+        num_sms: int,
         dtype: torch.dtype,
         ranks: Collectives,
         format: WeightFormat,
     ) -> None:
         super().__init__(dtype, ranks, format)
         self.device = device
-        self._cores = cores
+        self._num_sms = num_sms
         # By default cuBLAS may add partial sums in 16 bits, and NVIDIA's images turn on TF32.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -49,7 +49,7 @@ class CudaOps(TorchOps):
             return super().cache(layouts, pages)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
-        return product.product(x, matrix) if matrix.format == INT8 else super().linear(x, matrix)
+        return matmul.matmul(x, matrix) if matrix.format == INT8 else super().linear(x, matrix)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
@@ -74,7 +74,7 @@ class CudaOps(TorchOps):
     def attention(
         self, queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch
     ) -> Tensor:
-        return attention.attention(queries, cache, layout, scale, batch, self._cores)
+        return attention.attention(queries, cache, layout, scale, batch, self._num_sms)
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
         return experts.experts(x, scores, bank)

@@ -39,7 +39,7 @@ def create_backend(
     require_self_test(settings, dtype, arithmetic)
     workers.load(plan)
     device = load_device(settings, model, plan, workers.rendezvous, 0)
-    with _naming_memory():
+    with _explain_out_of_memory():
         _warm_up(CudaBackend(limits, device, workers.broadcast))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
     backend = CudaBackend(limits, device, workers.broadcast)
@@ -77,7 +77,7 @@ def load_device(
     dtype = getattr(torch, plan.dtype)
     ops = CudaOps(gpu, properties.multi_processor_count, dtype, ranks, settings.weight_format)
     weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
-    with _naming_memory():
+    with _explain_out_of_memory():
         return CudaDevice(ops, weights, model.architecture, plan.limits)
 
 
@@ -96,7 +96,7 @@ def _warm_up(backend: CudaBackend) -> None:
 
 
 @contextmanager
-def _naming_memory() -> Iterator[None]:
+def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -17,7 +17,7 @@ import numpy as np
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.base import Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.fake.script import Script, read_script
-from pipeline.engine_proc.backends.static.passes import Passes
+from pipeline.engine_proc.backends.static.passes import PassSplitter
 from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.sampling.rng import MASK, scramble
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
@@ -49,15 +49,15 @@ class FakeBackend(Backend):
         memory = np.zeros(limits.pages * cells, np.uint64)
         self._arrays = [memory[:: cells // group.blocks_per_page] for group in limits.groups]
         self._hashes = [each.data for each in self._arrays]  # quicker for one block at a time
-        self._latest: dict[str, int] = {}  # the tokens that the previous step drew
+        self._last_tokens: dict[str, int] = {}  # the tokens that the previous step drew
         self._results: deque[list[Result]] = deque()
         self._ends: deque[float] = deque()
         self._driver = SamplingDriver()
         self._clock = DeviceClock()
-        self._passes = Passes(limits.buckets)
+        self._splitter = PassSplitter(limits.buckets)
 
     def stats(self) -> dict[str, int]:
-        return self._passes.stats() | self._clock.stats()
+        return self._splitter.stats() | self._clock.stats()
 
     def set_profiling(self, message: SetProfiling) -> None:
         self._clock.set_profiling(message)
@@ -67,10 +67,10 @@ class FakeBackend(Backend):
         self._clock.record(start, start + self._step_seconds)
         self._ends.append(self._clock.busy_until)
         # A block's hash cannot forget a token, so a draft is written only once it is accepted.
-        certain = [
+        committed = [
             each.cut(each.start, each.end - each.drafts) if each.drafts else each for each in chunks
         ]
-        for chunk in (piece for each in self._passes.split(certain) for piece in each.chunks):
+        for chunk in (piece for each in self._splitter.split(committed) for piece in each.chunks):
             self._write(chunk)
 
     def sample(self, chunks: list[Chunk]) -> None:
@@ -78,7 +78,7 @@ class FakeBackend(Backend):
         sampled = list(map(self._sample, inputs))
         results = self._driver.accept(chunks, inputs, sampled, self._sample, {})
         pairs = zip(chunks, results, strict=True)
-        self._latest = {chunk.request.id: result.token or 0 for chunk, result in pairs}
+        self._last_tokens = {chunk.request.id: result.token or 0 for chunk, result in pairs}
         self._results.append(results)
 
     def wait(self) -> list[Result]:
@@ -90,7 +90,7 @@ class FakeBackend(Backend):
         size = self.limits.block_size
         for hashes, table in zip(self._hashes, chunk.request.block_tables, strict=True):
             for position, token in enumerate(chunk.tokens, chunk.start):
-                value = self._latest[chunk.request.id] if token == IN_FLIGHT else token
+                value = self._last_tokens[chunk.request.id] if token == IN_FLIGHT else token
                 block = table[position // size]
                 earlier = hashes[block] if position % size else scramble(0, position)
                 hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK

@@ -56,7 +56,7 @@ def ensure_artifact(settings: Settings, model_folder: str, plan: NeuronPlan) -> 
     if os.path.exists(folder):
         log.info("using the compiled model in %s", folder)
     else:
-        _say_why_none_fits(root, inputs)
+        _warn_about_mismatches(root, inputs)
         _build(Job(model_folder, plan, settings.log_level, settings.log_format), inputs, folder)
     _verify(folder, inputs)
     return folder / MODEL_FILE
@@ -82,21 +82,21 @@ def _read_manifest(folder: Path) -> Manifest | None:
 def _verify(folder: Path, inputs: dict[str, Any]) -> None:
     manifest, model = _read_manifest(folder), folder / MODEL_FILE
     if manifest is None:
-        fault = f"has no readable {MANIFEST_FILE}"
+        problem = f"has no readable {MANIFEST_FILE}"
     elif manifest.format_version != FORMAT_VERSION:
-        fault = (
+        problem = (
             f"has format version {manifest.format_version}, and this server reads {FORMAT_VERSION}"
         )
     elif manifest.inputs != inputs:
-        fault = f"was compiled for other {_differences(manifest, inputs)}"
+        problem = f"was compiled for other {_differences(manifest, inputs)}"
     elif not model.exists() or _sha256(model) != manifest.model_sha256:
-        fault = f"has a damaged {MODEL_FILE}"
+        problem = f"has a damaged {MODEL_FILE}"
     else:
         return
-    raise StartupError(f"the artifact {folder} {fault}; delete it to compile again")
+    raise StartupError(f"the artifact {folder} {problem}; delete it to compile again")
 
 
-def _say_why_none_fits(root: Path, inputs: dict[str, Any]) -> None:
+def _warn_about_mismatches(root: Path, inputs: dict[str, Any]) -> None:
     """Someone who compiled ahead of time should learn at once why they must wait again."""
     for folder in sorted(root.glob("[!.]*")):
         manifest = _read_manifest(folder)

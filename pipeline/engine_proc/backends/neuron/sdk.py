@@ -27,7 +27,7 @@ except ImportError as error:
 log = logging.getLogger(__name__)
 
 
-class _Cores(Collectives):
+class _TracedCollectives(Collectives):
     """Collectives inside the traced graph."""
 
     def __init__(self, size: int) -> None:
@@ -44,7 +44,7 @@ class _Cores(Collectives):
 
 class NeuronOps(FunctionalOps):
     def __init__(self, dtype: str, ranks: int, format: WeightFormat = UNQUANTIZED) -> None:
-        super().__init__(getattr(torch, dtype), _Cores(ranks), format)
+        super().__init__(getattr(torch, dtype), _TracedCollectives(ranks), format)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """torch.topk lowers to a sort, which the compiler may refuse."""
@@ -60,7 +60,7 @@ class _Instance(BaseModelInstance):  # type: ignore[misc]
     def get(self, bucket_rank: int, **kwargs: object) -> tuple[StepGraph, dict[Tensor, int]]:
         """Tracing replaces the parameters, so the aliases are looked up anew for each bucket."""
         log.info("tracing bucket %d of %d", bucket_rank + 1, self._buckets)
-        caches = enumerate(self.module.caches, StepGraph.CACHES_FROM)
+        caches = enumerate(self.module.caches, StepGraph.FIRST_CACHE_OUTPUT)
         return self.module, {cache: output for output, cache in caches}
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.engine_proc.backends.inputs import DeviceTables
-from pipeline.engine_proc.backends.torch_ops import TorchOps, count_up, masked
+from pipeline.engine_proc.backends.torch_ops import TorchOps, arange_like, masked
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.batch import TOKEN_FIELDS, Batch
 from pipeline.engine_proc.models.linear import parameter
@@ -25,7 +25,7 @@ class StepGraph(nn.Module):
     The logits stay on the device unless the host asks for them.
     """
 
-    CACHES_FROM = 2
+    FIRST_CACHE_OUTPUT = 2
 
     def __init__(self, ops: TorchOps, weights: Weights, arch: Architecture, limits: Limits) -> None:
         super().__init__()
@@ -59,11 +59,13 @@ class StepGraph(nn.Module):
         """
         first_id, width = self.network.embedding.first_id, logits.shape[1]
         if width * self.ops.ranks.size > self.network.arch.vocab_size:
-            real = count_up(width, logits) + first_id < self.network.arch.vocab_size
+            real = arange_like(width, logits) + first_id < self.network.arch.vocab_size
             logits = masked(real[None], logits, -1e30)
         best, ids = self.ops.top_k(logits, min(CANDIDATES, width))
-        lags = logits - best.amax(1, keepdim=True)
-        sums = [each.exp().sum(1, keepdim=True) for each in (lags, lags / temperatures[:, None])]
+        shifted = logits - best.amax(1, keepdim=True)
+        sums = [
+            each.exp().sum(1, keepdim=True) for each in (shifted, shifted / temperatures[:, None])
+        ]
         return self.ops.ranks.gather(torch.cat([best, (ids + first_id).float(), *sums], dim=1))
 
 

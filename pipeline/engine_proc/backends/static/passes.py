@@ -13,7 +13,7 @@ class Pass(NamedTuple):
     bucket: Bucket | None = None
 
 
-class Passes:
+class PassSplitter:
     """With no buckets a step is one pass, or with `rectangular` one for each length of chunk."""
 
     def __init__(self, buckets: tuple[Bucket, ...], rectangular: bool = False) -> None:
@@ -43,14 +43,14 @@ class Passes:
             ):
                 singles += [chunk.cut(at, at + 1) for at in range(chunk.start, chunk.end)]
             else:
-                passes += self._cover(chunk)
-        passes += self._batch(sorted(singles, key=lambda chunk: chunk.end))
+                passes += self._split_prefill(chunk)
+        passes += self._batch_singles(sorted(singles, key=lambda chunk: chunk.end))
         rows = sum(bucket.sequences * bucket.rows for _, bucket in passes if bucket)
         self._rows += rows
         self._padding += rows - sum(len(chunk.tokens) for chunk in chunks)
         return passes
 
-    def _cover(self, chunk: Chunk) -> Iterator[Pass]:
+    def _split_prefill(self, chunk: Chunk) -> Iterator[Pass]:
         """Takes the largest bucket that would be three quarters full, or else the smallest."""
         start, sizes = chunk.start, self._prefill_sizes
         while start < chunk.end:
@@ -63,7 +63,7 @@ class Passes:
             )
             start = piece.end
 
-    def _batch(self, singles: list[Chunk]) -> Iterator[Pass]:
+    def _batch_singles(self, singles: list[Chunk]) -> Iterator[Pass]:
         while singles:
             for count in range(min(len(singles), self._batches[-1].sequences), 0, -1):
                 end = singles[count - 1].end
@@ -77,7 +77,7 @@ class Passes:
 
 def _by_length(chunks: list[Chunk]) -> list[Pass]:
     """Contexts are padded to the longest in a pass, so very different ones are kept apart too."""
-    alike = defaultdict(list)
+    groups = defaultdict(list)
     for chunk in chunks:
-        alike[len(chunk.tokens), chunk.end.bit_length()].append(chunk)
-    return [Pass(group) for group in alike.values()]
+        groups[len(chunk.tokens), chunk.end.bit_length()].append(chunk)
+    return [Pass(group) for group in groups.values()]

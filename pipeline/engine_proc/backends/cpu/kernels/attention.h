@@ -16,7 +16,7 @@ class Attention : public Operation {
   public:
     Attention(Rows queries, Cache cache, float scale, Rows out)
         : queries(queries), out(out), cache(cache), scale(scale),
-          sharing(queries.width / cache.head_size / cache.heads) {}
+          group_size(queries.width / cache.head_size / cache.heads) {}
 
     Index plan(const Step& step, Index) override {
         spans.clear();
@@ -35,25 +35,25 @@ class Attention : public Operation {
         tile.head = task / spans.size();
         Index table = cache.group * step.table_height + step.table_rows[span.sequence];
         tile.table = step.block_tables + table * step.table_width;
-        Index total = span.tokens * sharing;
-        for (Index first = 0; first < total; first += most_rows) {
-            Index height = std::min<Index>(most_rows, total - first);
+        Index total = span.tokens * group_size;
+        for (Index first = 0; first < total; first += max_rows) {
+            Index height = std::min<Index>(max_rows, total - first);
             for (Index r = 0; r < height; r++) {
-                Index row = span.row + (first + r) / sharing;
-                Index column = (tile.head * sharing + (first + r) % sharing) * cache.head_size;
+                Index row = span.row + (first + r) / group_size;
+                Index column = (tile.head * group_size + (first + r) % group_size) * cache.head_size;
                 Index end = step.positions[row] + 1;
                 Index begin = cache.window ? std::max<Index>(0, end - cache.window) : 0;
                 tile.rows[r] = {queries[row] + column, out[row] + column, begin, end};
             }
             tile.begin = tile.rows[0].begin;
             tile.end = tile.rows[height - 1].end;
-            with_constant_rows<most_rows>(height, [&](auto constant) { attend<constant()>(tile); });
+            with_constant_rows<max_rows>(height, [&](auto constant) { attend<constant()>(tile); });
         }
     }
 
   private:
-    static constexpr int most_rows = 6, most_sums = lanes == 16 ? 24 : 12;  // of a tile, in registers
-    static constexpr Index span_tokens = 2 * most_rows;
+    static constexpr int max_rows = 6, max_sums = lanes == 16 ? 24 : 12;  // of a tile, in registers
+    static constexpr Index span_tokens = 2 * max_rows;
 
     struct Span {
         Index sequence, row, tokens;
@@ -64,7 +64,7 @@ class Attention : public Operation {
         Index begin, end;  // the positions that it sees
     };
     struct Tile {
-        Query rows[most_rows];
+        Query rows[max_rows];
         const int32_t* table;
         Index head, begin, end;
     };
@@ -72,7 +72,7 @@ class Attention : public Operation {
     Rows queries, out;
     Cache cache;
     float scale;
-    Index sharing;
+    Index group_size;
     std::vector<Span> spans;
 
     static INLINE Floats accumulate(Words a, Words b, Floats sums) {
@@ -100,7 +100,7 @@ class Attention : public Operation {
 
     template <int Height>
     void attend(const Tile& tile) const {
-        constexpr int width = Height * 4 <= most_sums ? 4 : 2;  // vectors of accumulators per row
+        constexpr int width = Height * 4 <= max_sums ? 4 : 2;  // vectors of accumulators per row
         // Each row has its scores by position, and then its query. An odd number of vectors keeps
         // the rows out of each other's cache sets.
         Index positions = round_up(tile.end, lanes) + width * lanes, stride = (positions + cache.padded_size) | lanes;
@@ -111,7 +111,7 @@ class Attention : public Operation {
         }
         score<Height, width>(tile, vectors, scores, stride);
         for (int r = 0; r < Height; r++) totals[r] = exponentiate(tile, tile.rows[r], scores + r * stride);
-        mix<Height, width>(tile, scores, stride, totals);
+        sum_values<Height, width>(tile, scores, stride, totals);
     }
 
     template <int Height, int Width>
@@ -126,7 +126,7 @@ class Attention : public Operation {
                 keys[v] = cache.keys(tile.table[at / block_size], tile.head) + at % block_size;
                 // Few rows wait for memory, where the values are too. Many rows find those cached.
                 Index next = std::min(at + Width * lanes, last) / block_size;
-                ahead[v] = Height < most_rows ? keys[v] + keys_to_values : cache.keys(tile.table[next], tile.head);
+                ahead[v] = Height < max_rows ? keys[v] + keys_to_values : cache.keys(tile.table[next], tile.head);
                 UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = Floats{};
             }
             for (Index d = 0; d < words; d++) {
@@ -159,7 +159,7 @@ class Attention : public Operation {
     }
 
     template <int Height, int Width>
-    __attribute__((noinline)) void mix(const Tile& tile, const float* weights, Index stride, const float* totals) const {
+    __attribute__((noinline)) void sum_values(const Tile& tile, const float* weights, Index stride, const float* totals) const {
         const Index size = cache.head_size, padded = cache.padded_size;
         for (Index d = 0; d < size; d += Width * lanes) {
             Index columns[Width];
@@ -185,9 +185,9 @@ class Attention : public Operation {
                 add_outer_product(sums, weights + whole_words, stride,
                                   [&](int v) { return load<Words>(values_at(whole_words) + columns[v]) & 0xffff; });
             UNROLLED for (int r = 0; r < Height; r++) {
-                float mixed[Width * lanes];
-                UNROLLED for (int v = 0; v < Width; v++) store(mixed + v * lanes, sums[r][v] / totals[r]);
-                std::copy_n(mixed, std::min(Width * lanes, size - d), tile.rows[r].out + d);
+                float result[Width * lanes];
+                UNROLLED for (int v = 0; v < Width; v++) store(result + v * lanes, sums[r][v] / totals[r]);
+                std::copy_n(result, std::min(Width * lanes, size - d), tile.rows[r].out + d);
             }
         }
     }

@@ -28,16 +28,16 @@ struct Cache {
     // `key` is overwritten.
     void put(Index slot, Index head, float* key, const float* value) const {
         Index block = slot / block_size, offset = slot % block_size, size = head_size;
-        float *its_key = keys(block, head) + offset, *its_value = values(block, head) + offset / packing * padded_size;
+        float *key_out = keys(block, head) + offset, *value_out = values(block, head) + offset / packing * padded_size;
         if (packing == 2) round_to_bfloat16(key, size, key);
-        for (Index word = 0, words = size / packing; word < words; word++) std::memcpy(its_key + word * block_size, key + word, 4);
+        for (Index word = 0, words = size / packing; word < words; word++) std::memcpy(key_out + word * block_size, key + word, 4);
         if (packing == 1) {
-            std::copy_n(value, size, its_value);
+            std::copy_n(value, size, value_out);
             return;
         }
         round_to_bfloat16(value, size, key);
         // Half a word at a time, since another thread may be writing the other half.
-        for (Index i = 0; i < size; i++) std::memcpy((char*)(its_value + i) + offset % 2 * 2, (char*)key + 2 * i, 2);
+        for (Index i = 0; i < size; i++) std::memcpy((char*)(value_out + i) + offset % 2 * 2, (char*)key + 2 * i, 2);
     }
 };
 

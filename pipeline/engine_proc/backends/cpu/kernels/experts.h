@@ -19,7 +19,7 @@ struct Routes {
     struct Route {
         Index expert;  // within the bank, so out of range if another rank has it
         Index row;     // among the sorted rows
-        float share;
+        float weight;
     };
 
     Bank bank;
@@ -28,19 +28,19 @@ struct Routes {
 
     explicit Routes(Bank bank) : bank(bank) {}
 
-    bool is_here(const Route& route) const { return route.expert >= 0 && route.expert < bank.count; }
+    bool is_local(const Route& route) const { return route.expert >= 0 && route.expert < bank.count; }
 
-    void spread(Index token, Rows x, Rows sorted) const {
+    void dispatch(Index token, Rows x, Rows sorted) const {
         for (Index i = token * bank.active; i < (token + 1) * bank.active; i++)
-            if (is_here(routes[i])) std::copy_n(x[token], x.width, sorted[routes[i].row]);
+            if (is_local(routes[i])) std::copy_n(x[token], x.width, sorted[routes[i].row]);
     }
 
     void combine(Index token, Rows sorted, Rows out) const {
         std::fill_n(out[token], out.width, 0.0f);
         for (Index i = token * bank.active; i < (token + 1) * bank.active; i++) {
-            if (!is_here(routes[i])) continue;
-            float share = routes[i].share * bank.scales[routes[i].expert];
-            for (Index k = 0; k < out.width; k++) out[token][k] += share * sorted[routes[i].row][k];
+            if (!is_local(routes[i])) continue;
+            float weight = routes[i].weight * bank.scales[routes[i].expert];
+            for (Index k = 0; k < out.width; k++) out[token][k] += weight * sorted[routes[i].row][k];
         }
     }
 };
@@ -57,10 +57,10 @@ class Router : public Operation {
         for (Index token = 0; token < step.tokens; token++) choose(scores[token]);
         starts.assign(bank.count + 1, 0);
         for (auto& route : routes)
-            if (state->is_here(route)) route.row = starts[route.expert + 1]++;
+            if (state->is_local(route)) route.row = starts[route.expert + 1]++;
         for (Index expert = 0; expert < bank.count; expert++) starts[expert + 1] += starts[expert];
         for (auto& route : routes)
-            if (state->is_here(route)) route.row += starts[route.expert];
+            if (state->is_local(route)) route.row += starts[route.expert];
     }
 
   private:
@@ -69,17 +69,17 @@ class Router : public Operation {
 
     void choose(const float* row) const {
         auto& [bank, routes, starts] = *state;
-        std::vector<float> odds(row, row + scores.width);
-        float largest = *std::max_element(odds.begin(), odds.end()), all = 0, chosen = 0;
-        for (float& each : odds) all += each = std::exp(each - largest);
+        std::vector<float> probs(row, row + scores.width);
+        float largest = *std::max_element(probs.begin(), probs.end()), all = 0, chosen = 0;
+        for (float& each : probs) all += each = std::exp(each - largest);
         for (Index i = 0; i < bank.active; i++) {
-            auto best = std::max_element(odds.begin(), odds.end());
-            routes.push_back({best - odds.begin() - bank.first, 0, *best});
+            auto best = std::max_element(probs.begin(), probs.end());
+            routes.push_back({best - probs.begin() - bank.first, 0, *best});
             chosen += *best;
             *best = -1;
         }
         for (auto route = routes.end() - bank.active; route != routes.end(); ++route)
-            route->share /= bank.normalize ? chosen : all;
+            route->weight /= bank.normalize ? chosen : all;
     }
 };
 
@@ -88,22 +88,22 @@ template <class Format>
 class ExpertLinear : public Operation {
   public:
     ExpertLinear(std::shared_ptr<Routes> state, Rows x, Matrix stack, Rows out)
-        : state(state), product(x, stack, out) {}
+        : state(state), matmul(x, stack, out) {}
 
     Index plan(const Step& step, Index threads) override {
         Index busy = std::min(step.tokens * state->bank.active, state->bank.count);
-        strips = product.strips(1, ceil_div(2 * threads, busy));
+        strips = matmul.strips(1, ceil_div(2 * threads, busy));
         return state->bank.count * strips;
     }
 
     void run(const Step&, Index task) const override {
         Index expert = task / strips, first = state->starts[expert];
         if (Index count = state->starts[expert + 1] - first)
-            product.with_matrix(expert).multiply(first, count, task % strips, strips);
+            matmul.with_matrix(expert).multiply(first, count, task % strips, strips);
     }
 
   private:
     std::shared_ptr<Routes> state;
-    Product<Format> product;
+    Matmul<Format> matmul;
     Index strips = 0;
 };

@@ -88,9 +88,9 @@ EXPORT void append_rope(Program* program, Rows x, const float* angles, Index siz
 EXPORT void append_rope_and_store(Program* program, Rows qkv, const float* angles, Cache cache,
                                   Rows queries) {
     program->append(new Rowwise(queries, [=](const Step& step, Index row) {
-        const float* its_angles = angles + step.positions[row] * cache.head_size;
-        rotate_heads(qkv[row], its_angles, cache.head_size, queries.width, queries[row]);
-        store_in_cache(qkv[row] + queries.width, its_angles, cache, cache.slot(step, row));
+        const float* row_angles = angles + step.positions[row] * cache.head_size;
+        rotate_heads(qkv[row], row_angles, cache.head_size, queries.width, queries[row]);
+        store_in_cache(qkv[row] + queries.width, row_angles, cache, cache.slot(step, row));
     }));
 }
 
@@ -121,7 +121,7 @@ EXPORT void append_experts(Program* program, Rows x, Rows scores, Bank bank, Mat
         });
     };
     program->append(new Router(routes, scores));
-    program->append(new Rowwise(x, [=](const Step&, Index row) { routes->spread(row, x, inputs); }));
+    program->append(new Rowwise(x, [=](const Step&, Index row) { routes->dispatch(row, x, inputs); }));
     multiply(inputs, gate_up, inner);
     multiply(inner, down, outputs);
     program->append(new Rowwise(out, [=](const Step&, Index row) { routes->combine(row, outputs, out); }));

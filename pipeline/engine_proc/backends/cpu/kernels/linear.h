@@ -4,15 +4,15 @@
 #include "matrix.h"
 
 template <class Format>
-class Product {
+class Matmul {
   public:
-    Product(Rows x, Matrix matrix, Rows out) : x(x), out(out), matrix(matrix) {}
+    Matmul(Rows x, Matrix matrix, Rows out) : x(x), out(out), matrix(matrix) {}
 
     // Into how many strips of panels to divide the work on this many rows.
     Index strips(Index rows, Index threads) const {
         Index work = matrix.panel_count * panel_bytes() * ceil_div(rows, tile_rows);
-        Index most = rows > few_rows ? matrix.panel_count : ceil_div(matrix.panel_count, streams);
-        return std::min(most, threads * ceil_div(work, threads * (rows > few_rows ? band_task_bytes : stream_task_bytes)));
+        Index max_strips = rows > few_rows ? matrix.panel_count : ceil_div(matrix.panel_count, streams);
+        return std::min(max_strips, threads * ceil_div(work, threads * (rows > few_rows ? band_task_bytes : stream_task_bytes)));
     }
 
     void multiply(Index first_row, Index count, Index strip, Index strips) const {
@@ -23,9 +23,9 @@ class Product {
             for (Index panel = begin; panel < end; panel++) band(first_row, count, panel);
     }
 
-    // The same product with a later matrix of a stack.
-    Product with_matrix(Index index) const {
-        Product later = *this;
+    // The same matmul with a later matrix of a stack.
+    Matmul with_matrix(Index index) const {
+        Matmul later = *this;
         later.matrix.panels = at(index * matrix.panel_count);
         return later;
     }
@@ -58,18 +58,18 @@ class Product {
     // Each tile prefetches its share of the next panel, so memory works while the cores multiply.
     void band(Index first_row, Index count, Index panel) const {
         bool has_next = panel + 1 < matrix.panel_count;
-        Index tiles = ceil_div(count, tile_rows), pace = has_next ? ceil_div(Format::bytes, tiles) : 0;
+        Index tiles = ceil_div(count, tile_rows), prefetch_step = has_next ? ceil_div(Format::bytes, tiles) : 0;
         for (Index index = 0; index < tiles; index++) {
             Index begin = count * index / tiles, end = count * (index + 1) / tiles;
-            const char* ahead = at(panel + has_next) + std::min(index * pace * panel_bytes() / Format::bytes, panel_bytes());
+            const char* ahead = at(panel + has_next) + std::min(index * prefetch_step * panel_bytes() / Format::bytes, panel_bytes());
             with_constant_rows(end - begin, [&](auto constant) {
-                tile<constant(), 1>(first_row + begin, panel, 0, ahead, pace);
+                tile<constant(), 1>(first_row + begin, panel, 0, ahead, prefetch_step);
             });
         }
     }
 
     template <int Height, int Panels>
-    __attribute__((noinline)) void tile(Index row, Index panel, Index apart, const char* ahead, Index pace) const {
+    __attribute__((noinline)) void tile(Index row, Index panel, Index apart, const char* ahead, Index prefetch_step) const {
         // The results' lines are far away, often in another core, and the stores would wait for them.
         const Index width = matrix.gate != Activation::none ? lanes : panel_width;
         if constexpr (Height > few_rows)
@@ -79,7 +79,7 @@ class Product {
             }
         Floats sums[Height][Panels][2];
         EACH_SUM sums[r][p][v] = Floats{};
-        Format::multiply({x[row], x.stride, matrix.depth, at(panel), apart * panel_bytes(), ahead, pace}, sums);
+        Format::multiply({x[row], x.stride, matrix.depth, at(panel), apart * panel_bytes(), ahead, prefetch_step}, sums);
         UNROLLED for (int r = 0; r < Height; r++)
             UNROLLED for (int p = 0; p < Panels; p++)
                 finish(out[row + r], panel + p * apart, sums[r][p][0], sums[r][p][1]);
@@ -103,26 +103,26 @@ class Product {
 template <class Format>
 class Linear : public Operation {
   public:
-    Linear(Rows x, Matrix matrix, Rows out) : x(x), product(x, matrix, out) {}
+    Linear(Rows x, Matrix matrix, Rows out) : x(x), matmul(x, matrix, out) {}
 
     Index plan(const Step& step, Index threads) override {
         rows = x.count(step);
         if (rows == 0) return 0;
         Index rows_in_cache = std::max<Index>(band_bytes / (x.width * 4), 8 * tile_rows);
         band_rows = ceil_div(rows, ceil_div(rows, rows_in_cache));
-        strips = product.strips(band_rows, threads);
+        strips = matmul.strips(band_rows, threads);
         return strips * ceil_div(rows, band_rows);
     }
 
     void run(const Step&, Index task) const override {
         Index first_row = task / strips * band_rows;
-        product.multiply(first_row, std::min(band_rows, rows - first_row), task % strips, strips);
+        matmul.multiply(first_row, std::min(band_rows, rows - first_row), task % strips, strips);
     }
 
   private:
     static constexpr Index band_bytes = 256 << 10;  // activations that stay in the L2 cache
 
     Rows x;
-    Product<Format> product;
+    Matmul<Format> matmul;
     Index rows = 0, band_rows = 0, strips = 0;
 };

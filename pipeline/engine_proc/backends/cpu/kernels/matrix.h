@@ -21,7 +21,7 @@ struct Operands {
     const char* weights;
     Index apart;        // bytes between the panels of a tile
     const char* ahead;  // what to prefetch, and how far to move that at each turn of the loop
-    Index pace;
+    Index prefetch_step;
 };
 
 #define EACH_SUM                              \
@@ -44,7 +44,7 @@ struct Widened {
 
     template <int Height, int Panels>
     static INLINE void multiply(Operands o, Floats (&sums)[Height][Panels][2]) {
-        for (Index k = 0; k < o.depth; k++, o.weights += bytes, o.ahead += o.pace) {
+        for (Index k = 0; k < o.depth; k++, o.weights += bytes, o.ahead += o.prefetch_step) {
             UNROLLED for (int p = 0; p < Panels; p++) {
                 __builtin_prefetch(o.ahead + p * o.apart);
                 Floats pair[2];
@@ -96,7 +96,7 @@ struct PairedBFloat16 {
 
     template <int Height, int Panels>
     static INLINE void multiply(Operands o, Floats (&sums)[Height][Panels][2]) {
-        for (Index k = 0; k < ceil_div(o.depth, 2); k++, o.weights += bytes, o.ahead += o.pace) {
+        for (Index k = 0; k < ceil_div(o.depth, 2); k++, o.weights += bytes, o.ahead += o.prefetch_step) {
             UNROLLED for (int p = 0; p < Panels; p++)
                 UNROLLED for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(o.ahead + p * o.apart + line);
             EACH_SUM sums[r][p][v] = add_products(sums[r][p][v], load<uint32_t>(o.inputs + r * o.stride + k) + Words{},
@@ -145,24 +145,24 @@ struct Int8 {
     static INLINE void multiply(Operands o, Floats (&sums)[Height][Panels][2]) {
         for (Index first = 0; first < o.depth; first += group, o.inputs += 1 + group / 2) {
             const char* scales = o.weights;
-            o.weights += scale_bytes, o.ahead += o.pace * (scale_bytes / bytes);
-            Ints whole[Height][Panels][2];
-            EACH_SUM whole[r][p][v] = Ints{};
+            o.weights += scale_bytes, o.ahead += o.prefetch_step * (scale_bytes / bytes);
+            Ints int_sums[Height][Panels][2];
+            EACH_SUM int_sums[r][p][v] = Ints{};
             const float *input = o.inputs + 1, *end = input + ceil_div(std::min(group, o.depth - first), 2);
-            for (; input < end; input++, o.weights += bytes, o.ahead += o.pace) {
+            for (; input < end; input++, o.weights += bytes, o.ahead += o.prefetch_step) {
                 UNROLLED for (int p = 0; p < Panels; p++) {
                     __builtin_prefetch(o.ahead + p * o.apart);
                     const char* at = o.weights + p * o.apart;
                     Shorts pair[2] = {load_bytes(at), load_bytes(at + bytes / 2)};
                     UNROLLED for (int r = 0; r < Height; r++) {
                         Words two = load<uint32_t>(input + r * o.stride) + Words{};
-                        UNROLLED for (int v = 0; v < 2; v++) whole[r][p][v] = add_products(whole[r][p][v], two, pair[v]);
+                        UNROLLED for (int v = 0; v < 2; v++) int_sums[r][p][v] = add_products(int_sums[r][p][v], two, pair[v]);
                     }
                 }
             }
             EACH_SUM {
                 Floats scale = load(scales + p * o.apart + v * scale_bytes / 2) * o.inputs[r * o.stride];
-                sums[r][p][v] = multiply_add(__builtin_convertvector(whole[r][p][v], Floats), scale, sums[r][p][v]);
+                sums[r][p][v] = multiply_add(__builtin_convertvector(int_sums[r][p][v], Floats), scale, sums[r][p][v]);
             }
         }
     }

@@ -42,10 +42,10 @@ inline float* scratch(Index floats) {
 }
 
 // Calls `body` with `rows` as a compile-time constant, so that its accumulators are registers.
-template <int Most = tile_rows, class Body>
+template <int Max = tile_rows, class Body>
 INLINE void with_constant_rows(Index rows, Body body) {
-    if (rows == Most)
-        body(std::integral_constant<int, Most>{});
-    else if constexpr (Most > 1)
-        with_constant_rows<Most - 1>(rows, body);
+    if (rows == Max)
+        body(std::integral_constant<int, Max>{});
+    else if constexpr (Max > 1)
+        with_constant_rows<Max - 1>(rows, body);
 }

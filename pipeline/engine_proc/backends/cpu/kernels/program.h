@@ -20,12 +20,12 @@
 class Program {
   public:
     explicit Program(Index threads) : threads(threads), shares(threads) {
-        for (Index self = 1; self < threads; self++) helpers.emplace_back([this, self] { help(self); });
+        for (Index self = 1; self < threads; self++) workers.emplace_back([this, self] { worker_loop(self); });
     }
 
     ~Program() {
-        announce([&] { closing = true; });
-        for (auto& helper : helpers) helper.join();
+        update_and_notify([&] { closing = true; });
+        for (auto& worker : workers) worker.join();
     }
 
     void append(Operation* operation) { operations.emplace_back(operation); }
@@ -43,14 +43,14 @@ class Program {
             first_tasks.push_back(first_tasks.back() + running[index]->plan(step, threads));
         for (Share& share : shares) share.next = 0;
         done = 0;
-        if (first_tasks.back() > 1) announce([&] { current = &step, steps++; });
+        if (first_tasks.back() > 1) update_and_notify([&] { current = &step, steps++; });
         work(step, 0);
         wait_until([&] { return done == first_tasks.back(); });
         {
             std::lock_guard<std::mutex> lock(mutex);
             current = nullptr;
         }
-        wait_until([&] { return helping == 0; });
+        wait_until([&] { return active_workers == 0; });
     }
 
   private:
@@ -63,7 +63,7 @@ class Program {
     std::vector<std::unique_ptr<Operation>> operations;
     const std::unique_ptr<Operation>* running = nullptr;
     std::vector<Index> first_tasks;
-    std::vector<std::thread> helpers;
+    std::vector<std::thread> workers;
 
     std::mutex mutex;  // guards the next four
     std::condition_variable changed;
@@ -72,7 +72,7 @@ class Program {
     bool closing = false;
 
     alignas(64) std::atomic<Index> done{0};
-    alignas(64) std::atomic<Index> helping{0};
+    alignas(64) std::atomic<Index> active_workers{0};
 
     void work(const Step& step, Index self) {
         for (size_t index = 0; index + 1 < first_tasks.size(); index++) {
@@ -92,22 +92,22 @@ class Program {
         }
     }
 
-    void help(Index self) {
+    void worker_loop(Index self) {
         for (Index seen = 0;;) {
             std::unique_lock<std::mutex> lock(mutex);
             changed.wait(lock, [&] { return closing || (current && steps != seen); });
             if (closing) return;
             const Step& step = *current;
             seen = steps;
-            helping++;
+            active_workers++;
             lock.unlock();
             work(step, self);
-            helping--;
+            active_workers--;
         }
     }
 
     template <class Change>
-    void announce(Change change) {
+    void update_and_notify(Change change) {
         {
             std::lock_guard<std::mutex> lock(mutex);
             change();

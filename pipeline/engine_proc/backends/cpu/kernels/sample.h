@@ -20,8 +20,8 @@ inline Index best_token(const float* logits, Index count) {
             unordered |= (Words)(values != values);
             largest[i % 2] = larger(values, largest[i % 2]);
         }
-        Floats own = larger(largest[0], largest[1]);
-        if (any_lane((Words)(own > best))) best = largest_lane(own), first = at;
+        Floats run_max = larger(largest[0], largest[1]);
+        if (any_lane((Words)(run_max > best))) best = largest_lane(run_max), first = at;
     }
     for (; at < count; at++) {
         if (std::isnan(logits[at])) return -1;
@@ -49,16 +49,16 @@ class Ranking {
         for (Index at = 0; at < count; at += lanes)
             store(out + at, exponential((load((at < whole ? logits : out) + at) - best) / temperature));
         // A bucket's weights differ only in their low bits, so one integer holds a count and a sum.
-        uint64_t tallies[bucket_count] = {};
+        uint64_t histogram[bucket_count] = {};
         for (float& weight : weights) {
             uint32_t bits = load<uint32_t>(&weight);
-            tallies[bits >> shift] += (uint64_t(1) << 40) + (bits & ((1 << shift) - 1));
+            histogram[bits >> shift] += (uint64_t(1) << 40) + (bits & ((1 << shift) - 1));
         }
         total = 0;
         for (Index index = bucket_count - 1; index >= 0; index--) {
             uint32_t bits[2] = {uint32_t(index) << shift, uint32_t(index) << shift | 1};
             double base = load<float>(bits), step = load<float>(bits + 1) - base;
-            Index members = tallies[index] >> 40, low = tallies[index] & ((uint64_t(1) << 40) - 1);
+            Index members = histogram[index] >> 40, low = histogram[index] & ((uint64_t(1) << 40) - 1);
             buckets[index] = {members * base + low * step, members};
             total += buckets[index].mass;
         }
@@ -117,8 +117,8 @@ inline Index sample(const SampleInput& input) {
     if (input.top_k) whole = ranking.find([&](Index rank, double) { return rank >= input.top_k; }).mass;
     double kept = whole;
     if (input.top_p < 1 || input.min_p > 0) {
-        Index most = input.min_p > 0 ? ranking.count_from(input.min_p) : input.count;
-        kept = ranking.find([&](Index rank, double mass) { return rank >= most || mass >= input.top_p * whole; }).mass;
+        Index max_count = input.min_p > 0 ? ranking.count_from(input.min_p) : input.count;
+        kept = ranking.find([&](Index rank, double mass) { return rank >= max_count || mass >= input.top_p * whole; }).mass;
     }
     return ranking.find([&](Index, double mass) { return mass > input.uniform * kept; }).token;
 }

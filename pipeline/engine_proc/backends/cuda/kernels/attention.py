@@ -16,7 +16,7 @@ from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.ops import CacheLayout
 from pipeline.planning.limits import BLOCK_SIZE
 
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 DECODING_ROWS = 256  # up to this many are likely to be one for each sequence
 
 
@@ -37,38 +37,38 @@ PROMPT_TILINGS = {
 }
 
 
-def choose_tiling(rows: int, heads: int, size: int, value_bytes: int, cores: int) -> Tiling:
+def choose_tiling(rows: int, heads: int, size: int, value_bytes: int, num_sms: int) -> Tiling:
     """Few rows would leave most of the GPU idle, so their contexts are split among programs."""
     if rows > DECODING_ROWS and value_bytes == 2 and size <= 512:
         return PROMPT_TILINGS[max(size, 64)]
-    splits = triton.next_power_of_2(triton.cdiv(3 * cores, 2 * rows * heads))
+    splits = triton.next_power_of_2(triton.cdiv(3 * num_sms, 2 * rows * heads))
     keys = min(max(16384 // (size * value_bytes), 64 // value_bytes), 64)
-    return Tiling(16, keys, min(splits, MOST_SPLITS), 4, 2 if size * value_bytes <= 1024 else 1)
+    return Tiling(16, keys, min(splits, MAX_SPLITS), 4, 2 if size * value_bytes <= 1024 else 1)
 
 
 def attention(
-    queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch, cores: int
+    queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch, num_sms: int
 ) -> Tensor:
     rows, size, tables = len(queries), layout.head_size, batch.block_tables[layout.group]
     heads, sequences, padded = queries.shape[1] // size, len(tables), _padded(size)
     group = heads // layout.heads
-    tiling = choose_tiling(rows, layout.heads, padded, cache.itemsize, cores)
+    tiling = choose_tiling(rows, layout.heads, padded, cache.itemsize, num_sms)
     tile, splits = max(tiling.queries, _padded(group)), tiling.splits
     out = parts = queries.new_empty(queries.shape)
-    masses = None
+    lse = None
     if splits > 1:
         parts = queries.new_empty(rows, heads, splits, size, dtype=torch.float32)
-        masses = parts.new_empty(rows, heads, splits)
-    most_tiles = min(rows, rows // (tile // group) + sequences)
-    _attend[most_tiles * layout.heads, splits](
-        queries, cache, parts, masses,
+        lse = parts.new_empty(rows, heads, splits)
+    max_tiles = min(rows, rows // (tile // group) + sequences)
+    _attend[max_tiles * layout.heads, splits](
+        queries, cache, parts, lse,
         batch.row_starts, batch.positions, tables, batch.table_rows,
         queries.stride(0), tables.stride(0), sequences, triton.next_power_of_2(sequences),
         layout.heads, group, size, padded, layout.window or 0, scale * math.log2(math.e),
         tile, tiling.keys, BLOCK_SIZE, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
-        _merge[(rows * heads,)](parts, masses, out, splits, size, padded)
+        _merge[(rows * heads,)](parts, lse, out, splits, size, padded)
     return out
 
 
@@ -90,9 +90,9 @@ def _find_tile(
     ends = tl.load(row_starts + each + 1, each < sequences, 0)
     tiles = tl.cdiv(ends - starts, tile_rows)
     from_end = tl.cumsum(tiles, 0) - 1 - index  # a prompt's last tiles are its longest: start them
-    first, mine = starts + from_end * tile_rows, (from_end >= 0) & (from_end < tiles)
-    found = tl.sum(tl.where(mine, (each.to(tl.int64) << 32) + first, 0))
-    end = tl.sum(tl.where(mine, tl.minimum(first + tile_rows, ends), 0))
+    first, in_sequence = starts + from_end * tile_rows, (from_end >= 0) & (from_end < tiles)
+    found = tl.sum(tl.where(in_sequence, (each.to(tl.int64) << 32) + first, 0))
+    end = tl.sum(tl.where(in_sequence, tl.minimum(first + tile_rows, ends), 0))
     return found >> 32, found.to(tl.int32), end
 
 
@@ -101,7 +101,7 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     parts: tl.tensor,
-    masses: tl.tensor,
+    lse: tl.tensor,
     row_starts: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -126,7 +126,7 @@ def _attend(
     if first == end:
         return
     row = first + tl.arange(0, tile) // group
-    real, head = row < end, kv_head * group + tl.arange(0, tile) % group
+    valid, head = row < end, kv_head * group + tl.arange(0, tile) % group
     row, feature = tl.minimum(row, end - 1).to(tl.int64), tl.arange(0, padded)[None, :]
     at = (row * query_stride + head * size)[:, None] + feature
     query = tl.load(queries + at, feature < size, 0.0)
@@ -137,12 +137,12 @@ def _attend(
     low, high = 0, tl.load(positions + end - 1) + 1
     if window:
         low = tl.maximum(tl.load(positions + first) + 1 - window, 0)
-    share = tl.cdiv(high - low, splits * key_tile) * key_tile
-    low += split * share
-    high = tl.minimum(high, low + share)
+    split_length = tl.cdiv(high - low, splits * key_tile) * key_tile
+    low += split * split_length
+    high = tl.minimum(high, low + split_length)
 
-    best, mass = tl.full([tile], -1e30, tl.float32), tl.zeros([tile], tl.float32)
-    mixed = tl.zeros([tile, padded], tl.float32)
+    row_max, mass = tl.full([tile], -1e30, tl.float32), tl.zeros([tile], tl.float32)
+    acc = tl.zeros([tile, padded], tl.float32)
     for start in range(low, high, key_tile):
         key_at = start + tl.arange(0, key_tile)
         block = tl.load(table + key_at // block_size, key_at < high, 0).to(tl.int64)
@@ -155,24 +155,24 @@ def _attend(
             visible &= key_at[None, :] > position - window
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(best, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
-        best, mass = higher, mass * kept + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee"
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, mass = new_max, mass * rescale + tl.sum(weights, 1)
+        acc = tl.dot(
+            weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
         )
 
     part, mass = (row * kv_heads * group + head) * splits + split, tl.where(mass == 0, 1.0, mass)
-    inside = real[:, None] & (feature < size)
-    tl.store(parts + part[:, None] * size + feature, mixed / mass[:, None], inside)
-    if masses is not None:
-        tl.store(masses + part, best + tl.log2(mass), real)
+    inside = valid[:, None] & (feature < size)
+    tl.store(parts + part[:, None] * size + feature, acc / mass[:, None], inside)
+    if lse is not None:
+        tl.store(lse + part, row_max + tl.log2(mass), valid)
 
 
 @triton.jit
 def _merge(
     parts: tl.tensor,
-    masses: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     splits: tl.constexpr,
     size: tl.constexpr,
@@ -182,7 +182,7 @@ def _merge(
     head, feature = tl.program_id(0), tl.arange(0, padded)
     part = head * splits + tl.arange(0, splits)
     each = tl.load(parts + part[:, None] * size + feature[None, :], feature[None, :] < size)
-    logarithms = tl.load(masses + part)
-    weights = tl.exp2(logarithms - tl.max(logarithms))
+    part_lse = tl.load(lse + part)
+    weights = tl.exp2(part_lse - tl.max(part_lse))
     merged = tl.sum(each * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * size + feature, merged, feature < size)

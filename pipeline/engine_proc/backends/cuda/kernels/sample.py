@@ -10,41 +10,41 @@ from torch import Tensor
 BLOCK = 8192
 ONE = tl.constexpr(0x3F800000)  # the best token's weight
 STRIDE = tl.constexpr(4 << 23)  # a factor of 16. Most walks end near the top, so start there
-NEVER = tl.constexpr(2**31 - 1)
+NO_LIMIT = tl.constexpr(2**31 - 1)
 
 
-def sample(logits: Tensor, sample_inputs: Tensor, tokens: Tensor) -> None:
+def sample(logits: Tensor, all_options: Tensor, tokens: Tensor) -> None:
     """A wish is six doubles: row, temperature, top_k, top_p, min_p and a uniform number.
 
     The row's token is written, or -1 if it has no distribution. Its logits are overwritten.
     """
     size = logits.shape[1]
     block = min(triton.next_power_of_2(size), BLOCK)
-    _sample[(len(sample_inputs),)](logits, sample_inputs, tokens, size, block, num_warps=16)
+    _sample[(len(all_options),)](logits, all_options, tokens, size, block, num_warps=16)
 
 
 @triton.jit
 def _sample(
     logits: tl.tensor,
-    sample_inputs: tl.tensor,
+    all_options: tl.tensor,
     tokens: tl.tensor,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    sample_input = sample_inputs + tl.program_id(0) * 6
+    options = all_options + tl.program_id(0) * 6
     index, temperature = (
-        tl.load(sample_input).to(tl.int64),
-        tl.load(sample_input + 1).to(tl.float32),
+        tl.load(options).to(tl.int64),
+        tl.load(options + 1).to(tl.float32),
     )
     row = logits + index * size
     best, token = _best(row, size, block)
     if (temperature > 0) & (token >= 0):
         for start in range(0, size, block):
             id = start + tl.arange(0, block)
-            lags = tl.load(row + id, id < size, -float("inf")) - best
-            tl.store(row + id, tl.exp(lags / temperature), id < size)
+            shifted = tl.load(row + id, id < size, -float("inf")) - best
+            tl.store(row + id, tl.exp(shifted / temperature), id < size)
         tl.debug_barrier()
-        token = _walk(row, sample_input, size, block)
+        token = _select(row, options, size, block)
     tl.store(tokens + index, token)
 
 
@@ -62,26 +62,26 @@ def _best(row: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
-def _walk(
-    row: tl.tensor, sample_input: tl.tensor, size: tl.constexpr, block: tl.constexpr
+def _select(
+    row: tl.tensor, options: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> tl.tensor:
     """Each filter lowers the kept `mass`, and raises `low`, the least weight that is kept."""
     top_k, top_p = (
-        tl.minimum(tl.load(sample_input + 2), size).to(tl.int32),
-        tl.load(sample_input + 3),
+        tl.minimum(tl.load(options + 2), size).to(tl.int32),
+        tl.load(options + 3),
     )
-    min_p, uniform = tl.load(sample_input + 4).to(tl.float32), tl.load(sample_input + 5)
-    mass, count, low, _most = _survey(row, 1, size, block)
+    min_p, uniform = tl.load(options + 4).to(tl.float32), tl.load(options + 5)
+    mass, count, low, _most = _scan(row, 1, size, block)
     if (top_k > 0) & (top_k < count):
-        low, weight, above, passed = _descend(row, low, top_k, mass, size, block)
+        low, weight, above, passed = _bisect(row, low, top_k, mass, size, block)
         mass = above + (top_k - passed) * weight
     if top_p < 1:
-        low, weight, above, passed = _descend(row, low, NEVER, top_p * mass, size, block)
+        low, weight, above, passed = _bisect(row, low, NO_LIMIT, top_p * mass, size, block)
         mass = tl.minimum(mass, above + tl.ceil((top_p * mass - above) / weight) * weight)
     if min_p > 0:
-        likely, count, least, _most = _survey(row, min_p.to(tl.int32, bitcast=True), size, block)
+        likely, count, least, _most = _scan(row, min_p.to(tl.int32, bitcast=True), size, block)
         mass, low = tl.minimum(mass, likely), tl.maximum(low, least)
-    low, weight, above, passed = _descend(row, low, NEVER, uniform * mass, size, block)
+    low, weight, above, passed = _bisect(row, low, NO_LIMIT, uniform * mass, size, block)
 
     # Equal weights go by id.
     to_pass, token = tl.minimum((uniform * mass - above) / weight, size).to(tl.int32), 0
@@ -96,11 +96,11 @@ def _walk(
 
 
 @triton.jit
-def _descend(
+def _bisect(
     row: tl.tensor,
     low: tl.tensor,
-    most_tokens: tl.tensor,
-    most_mass: tl.tensor,
+    max_count: tl.tensor,
+    max_mass: tl.tensor,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
@@ -108,8 +108,8 @@ def _descend(
     high, above, passed = tl.full([], ONE, tl.int32), tl.zeros([], tl.float64), 0
     while low < high:
         pivot = high - tl.minimum((high - low) // 2, STRIDE)
-        mass, count, least, most = _survey(row, pivot, size, block)
-        if (count >= most_tokens) | (mass > most_mass):
+        mass, count, least, most = _scan(row, pivot, size, block)
+        if (count >= max_count) | (mass > max_mass):
             low = least
         else:
             high, above, passed = most, mass, count
@@ -117,7 +117,7 @@ def _descend(
 
 
 @triton.jit
-def _survey(
+def _scan(
     row: tl.tensor, pivot: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The mass, count and least of the weights from `pivot` up, and the largest of the rest."""

@@ -44,13 +44,13 @@ def choose_tiling(rows: int, matrix: LinearWeight, value_bytes: int) -> Tiling:
     return Tiling(128, 64, 128, 4, 3) if rows <= 512 else Tiling(256, 128, 64, 8, 3)
 
 
-def product(x: Tensor, matrix: LinearWeight, routes: Routes | None = None) -> Tensor:
+def matmul(x: Tensor, matrix: LinearWeight, routes: Routes | None = None) -> Tensor:
     """With `routes` the matrix is a stack, and x has a row for each token or each routed row."""
     experts, tokens = routes.rows.shape if routes else (1, len(x))
     rows, lists, counts = (tokens * routes.active, *routes[:2]) if routes else (tokens, None, None)
-    usual = triton.cdiv(rows, experts)
-    tiling, out = choose_tiling(usual, matrix, x.itemsize), x.new_empty(rows, matrix.width)
-    _product[triton.cdiv(usual, tiling.rows), triton.cdiv(matrix.width, tiling.features), experts](
+    mean_rows = triton.cdiv(rows, experts)
+    tiling, out = choose_tiling(mean_rows, matrix, x.itemsize), x.new_empty(rows, matrix.width)
+    _matmul[triton.cdiv(mean_rows, tiling.rows), triton.cdiv(matrix.width, tiling.features), experts](
         x, matrix.data, matrix.scales, matrix.bias, out, lists, counts, tokens,
         rows // len(x), x.shape[1], matrix.width, matrix.gate, *tiling[:3],
         num_warps=tiling.warps, num_stages=tiling.stages,
@@ -68,7 +68,7 @@ def _finish(sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, features: tl.te
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product(
+def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
@@ -92,9 +92,9 @@ def _product(
     features = expert * (width if gate is None else 2 * width) + tl.minimum(column, width - 1)
     for first in range(tl.program_id(0) * row_tile, count, tl.num_programs(0) * row_tile):
         row = first + tl.arange(0, row_tile)
-        real = row < count
+        valid = row < count
         if lists is not None:
-            row = tl.load(lists + expert * tokens + row, real, 0)
+            row = tl.load(lists + expert * tokens + row, valid, 0)
         row = row.to(tl.int64)
         sums = tl.zeros([feature_tile, row_tile], tl.float32)
         ups = tl.zeros([feature_tile, row_tile], tl.float32)
@@ -102,7 +102,7 @@ def _product(
             k = start + tl.arange(0, depth_tile)
             inside = (k < depth) | (depth % depth_tile == 0)
             at = x + (row // rows_per_input * depth)[None, :] + k[:, None]
-            inputs = tl.load(at, real[None, :] & inside[:, None], 0.0)
+            inputs = tl.load(at, valid[None, :] & inside[:, None], 0.0)
             weights = weight + features[:, None] * depth + k[None, :]
             tile = tl.load(weights, inside[None, :], 0).to(inputs.dtype)
             sums = tl.dot(tile, inputs, sums, input_precision="ieee")
@@ -112,5 +112,5 @@ def _product(
         sums = _finish(sums, scales, bias, features)
         if gate is not None:
             sums = activate(sums, gate) * _finish(ups, scales, bias, features + width)
-        wanted = real[None, :] & (column < width)[:, None]
-        tl.store(out + row[None, :] * width + column[:, None], sums, wanted)
+        mask = valid[None, :] & (column < width)[:, None]
+        tl.store(out + row[None, :] * width + column[:, None], sums, mask)

@@ -1,4 +1,4 @@
-"""A strict stand-in for Neuron's tracer and runtime. Only tests put this folder on the path.
+"""A strict mock for Neuron's tracer and runtime. Only tests put this folder on the path.
 
 A graph is captured once, as a list of aten calls with every Python number and every tensor that is
 not a parameter frozen in it. It is replayed on each rank's weights in lockstep. It says nothing of
@@ -28,23 +28,23 @@ FORMATS = {str(each): each for each in (torch.contiguous_format, torch.preserve_
 world_size = None  # while a trace runs
 
 
-def note(event):
-    if path := os.environ.get("STAND_IN_LOG"):
+def log_event(event):
+    if path := os.environ.get("MOCK_LOG"):
         with open(path, "a") as log:
             print(os.getpid(), event, file=log)
 
 
-@torch.library.custom_op("stand_in::all_reduce", mutates_args=())
+@torch.library.custom_op("mock::all_reduce", mutates_args=())
 def all_reduce(x: Tensor) -> Tensor:
     return x.clone()
 
 
-@torch.library.custom_op("stand_in::all_gather", mutates_args=())
+@torch.library.custom_op("mock::all_gather", mutates_args=())
 def all_gather(x: Tensor, dim: int) -> Tensor:
     return torch.cat([x] * world_size, dim)
 
 
-@torch.library.custom_op("stand_in::best", mutates_args=())
+@torch.library.custom_op("mock::best", mutates_args=())
 def best(x: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
     assert x.is_floating_point(), "EVRF013: TopK does not take integers"
     values, indices = x.topk(k, dim)
@@ -121,19 +121,19 @@ def _named(inputs):
 def replay(graph, memories, inputs):
     """`memories` has each rank's weights and state, and the state is updated."""
     ranks = []
-    for memory, its_inputs in zip(memories, inputs, strict=True):
-        assert [each.dtype for each in its_inputs] == graph.input_types, (
+    for memory, rank_inputs in zip(memories, inputs, strict=True):
+        assert [each.dtype for each in rank_inputs] == graph.input_types, (
             "an input has the wrong type"
         )
-        ranks.append(FORMATS | graph.constants | memory | _named(its_inputs))
+        ranks.append(FORMATS | graph.constants | memory | _named(rank_inputs))
 
     for target, arguments, targets in graph.calls:
         operands = [_resolved(arguments, values) for values in ranks]
-        firsts = [its_args[0] for its_args, _ in operands if its_args]
-        if target.startswith("stand_in.all_reduce"):
+        firsts = [args[0] for args, _ in operands if args]
+        if target.startswith("mock.all_reduce"):
             # The variable plays a device that adds wrongly.
-            results = [sum(firsts) + float(os.environ.get("STAND_IN_DRIFT", 0))] * len(ranks)
-        elif target.startswith("stand_in.all_gather"):
+            results = [sum(firsts) + float(os.environ.get("MOCK_DRIFT", 0))] * len(ranks)
+        elif target.startswith("mock.all_gather"):
             results = [torch.cat(firsts, arguments[0][1])] * len(ranks)
         else:
             results = [_call(target, *each) for each in operands]
@@ -182,5 +182,5 @@ class OnDevice:
         self._tensor = tensor
 
     def cpu(self):
-        note(f"transfer {self._tensor.dim()}d")
+        log_event(f"transfer {self._tensor.dim()}d")
         return self._tensor.clone()

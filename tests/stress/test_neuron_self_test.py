@@ -1,4 +1,4 @@
-"""The self-test before Neuron's first use, against the stand-in."""
+"""The self-test before Neuron's first use, against the mock."""
 
 import psutil
 import pytest
@@ -13,15 +13,15 @@ FLAGS += ["--max-model-len", 64, "--tensor-parallel-size", 2, "--dtype", "bfloat
 
 @pytest.fixture
 def environment(tmp_path):
-    own = fresh_cache(tmp_path) | {"PIPELINE_SKIP_SELF_TEST": "0"}
-    return sdk_environment(tmp_path, cores=2) | own
+    overrides = fresh_cache(tmp_path) | {"PIPELINE_SKIP_SELF_TEST": "0"}
+    return sdk_environment(tmp_path, cores=2) | overrides
 
 
 @pytest.mark.timeout(600)
-def test_a_device_that_adds_wrongly_stops_the_start_and_a_pass_is_remembered(
+def test_a_faulty_device_stops_the_start_and_a_passed_self_test_is_cached(
     launch, gemma, environment, tmp_path
 ):
-    faulty = launch(gemma[0], *FLAGS, env=environment | {"STAND_IN_DRIFT": "0.2"})
+    faulty = launch(gemma[0], *FLAGS, env=environment | {"MOCK_DRIFT": "0.2"})
     assert faulty.process.wait(300) == 1
     assert "failed its self-test: the device disagrees with the CPU" in faulty.log.splitlines()[-1]
     assert not (tmp_path / "artifacts").exists()
@@ -37,7 +37,7 @@ def test_a_device_that_adds_wrongly_stops_the_start_and_a_pass_is_remembered(
 def test_a_stop_during_the_self_test_leaves_no_process(launch, gemma, environment, tmp_path):
     server = launch(gemma[0], *FLAGS, env=environment)
     eventually(lambda: (tmp_path / "sdk.log").exists() and sdk_events(tmp_path), 120)
-    family = psutil.Process(server.process.pid).children(recursive=True)
+    children = psutil.Process(server.process.pid).children(recursive=True)
     server.process.terminate()
-    eventually(lambda: all(is_gone(each.pid) for each in family), 30)
+    eventually(lambda: all(is_gone(each.pid) for each in children), 30)
     assert "the self-test passed" not in server.log

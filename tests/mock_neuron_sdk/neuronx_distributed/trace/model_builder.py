@@ -5,9 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import mock_device
 import torch
-
-import stand_in_device
 
 
 class BaseModelInstance:
@@ -61,23 +60,23 @@ class ModelBuilder:
         assert not initialize_model_weights, (
             "that needs the cores, and puts the weights in the file"
         )
-        stand_in_device.note("trace")
+        mock_device.log_event("trace")
         shutil.rmtree(self._workdir, ignore_errors=True)
         Path("log-neuron-cc.txt").touch()  # the compiler litters the current folder
         Path(self._workdir).mkdir()
         Path(self._workdir, "log-neuron-cc.txt").touch()
-        if os.environ.get("STAND_IN_COMPILER_HANGS"):
+        if os.environ.get("MOCK_COMPILER_HANGS"):
             subprocess.run(["sleep", "100"], check=True)
-        if failure := os.environ.get("STAND_IN_COMPILER_FAILS"):
+        if failure := os.environ.get("MOCK_COMPILER_FAILS"):
             raise RuntimeError(failure)
-        graphs, stand_in_device.world_size = {}, self._ranks
+        graphs, mock_device.world_size = {}, self._ranks
         for instance, examples in self._models.values():
             instance.load_module()
             for bucket, example in enumerate(examples):
                 assert _shapes(example) not in graphs, "a later bucket would silently win"
                 module, aliases = instance.get(bucket)
-                graphs[_shapes(example)] = stand_in_device.capture(module, example, aliases)
-        stand_in_device.world_size = None
+                graphs[_shapes(example)] = mock_device.capture(module, example, aliases)
+        mock_device.world_size = None
         structures = {(len(graph.outputs), str(graph.aliases)) for graph in graphs.values()}
         assert len(structures) == 1, "outputs and state are taken from the first bucket alone"
         return Executor(NxDModel(graphs, self._ranks))
@@ -97,7 +96,7 @@ class NxDModel:
         self._graphs, self._ranks, self._memories = graphs, ranks, None
 
     def initialize(self, checkpoint, start_rank_tensor):
-        stand_in_device.note("initialize")
+        mock_device.log_event("initialize")
         assert (start_rank_tensor.dtype, int(start_rank_tensor)) == (torch.int32, 0)
         assert len(checkpoint) == self._ranks
         self._memories = [{} for _ in checkpoint]
@@ -118,7 +117,7 @@ class NxDModel:
         shapes = _shapes(input_collection[0])
         if shapes not in self._graphs:
             raise ValueError(f"Input shape {shapes} not found in input_shape_map")
-        return stand_in_device.replay(self._graphs[shapes], self._memories, input_collection)
+        return mock_device.replay(self._graphs[shapes], self._memories, input_collection)
 
 
 def _shapes(tensors):

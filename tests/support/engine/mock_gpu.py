@@ -25,13 +25,13 @@ def interpret():
     stream.upload, stream.capture, stream.Mark = torch.tensor, list, Reached
 
 
-def pass_for_a_gpu():
+def install_mock_gpu():
     """For an engine or a rank, which then talk through gloo."""
     interpret()
-    major = int(os.environ.get("STAND_IN_GPU_GENERATION", 8))
-    gpu = SimpleNamespace(name="stand-in", major=major, multi_processor_count=1)
+    major = int(os.environ.get("MOCK_GPU_GENERATION", 8))
+    gpu = SimpleNamespace(name="mock", major=major, multi_processor_count=1)
     torch.cuda.is_available, torch.cuda.set_device = lambda: True, lambda _: None
-    torch.cuda.get_device_properties, torch.cuda.get_device_name = lambda _: gpu, lambda: "stand-in"
+    torch.cuda.get_device_properties, torch.cuda.get_device_name = lambda _: gpu, lambda: "mock"
     torch.cuda.device_count = lambda: 1
     from pipeline.engine_proc.backends import collectives, self_test
     from pipeline.engine_proc.backends.cuda import ops, start
@@ -39,6 +39,6 @@ def pass_for_a_gpu():
     start.CudaOps = lambda _, *rest: ops.CudaOps(torch.device("cpu"), *rest)
     collectives.Nccl.library = "gloo"
     self_test.SELF_TEST_MODULE = "short_self_test"
-    if drift := float(os.environ.get("STAND_IN_DRIFT", 0)):  # plays a kernel that is wrong
+    if drift := float(os.environ.get("MOCK_DRIFT", 0)):  # plays a kernel that is wrong
         attention = ops.CudaOps.attention
         ops.CudaOps.attention = lambda *operands: attention(*operands) + drift
