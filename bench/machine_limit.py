@@ -32,7 +32,7 @@ class Rates(NamedTuple):
 
 
 def best_rate(work: Callable[[int], float]) -> float:
-    """`work` runs on every core at once, and returns how much it did."""
+    """Returns the best rate of `work` on all cores at once. `work` returns how much it did."""
     cores, rates = usable_cores(), []
     with ThreadPoolExecutor(cores) as pool:
         for _ in range(15):
@@ -67,7 +67,7 @@ def measure_cpu(bfloat16: bool) -> Rates:
 
 
 def measure_gpu() -> Rates:
-    """A sum over 2 GiB, and a large product in bfloat16, to which int8 weights are widened too."""
+    """Times a sum over 2 GiB, and a large matmul in bfloat16, which int8 weights also use."""
 
     def min_time(work: Callable[[], object]) -> float:
         times = []
@@ -89,7 +89,7 @@ def measure_gpu() -> Rates:
 
 
 def min_seconds(workload: Workload, arch: Architecture, weight_bytes: int, rates: Rates) -> float:
-    """With every batch full. A step takes its reading or its arithmetic, whichever is longer."""
+    """Returns the roofline time with full batches: each step is memory- or compute-bound."""
     bandwidth, floats, integers, kv_value_bytes = rates
     linear = integers if weight_bytes == 1 else floats
     head = arch.vocab_size * arch.hidden_size

@@ -23,7 +23,7 @@ STEPS = 12 if ON_GPU else 3
 
 
 def errors(driver, oracle, prompts):
-    """How far each token's logprob is from transformers'. Prompts after the first are scored."""
+    """Returns each logprob's distance from transformers'. All prompts but one have logprobs."""
     for index, prompt in enumerate(prompts):
         options = {"temperature": 1, "seed": index, "logprobs": 0, "prompt_logprobs": index > 0}
         driver.submit(str(index), prompt, STEPS, **options)
@@ -90,7 +90,7 @@ def small(tmp_path_factory):
     ],
 )
 def test_batched_requests_sample_as_each_does_alone_on_the_cpu(small, limits, gauge):
-    """The bias leaves few tokens, so they repeat, and drafts are tried."""
+    """The bias leaves few tokens, so they repeat, and draft tokens are proposed."""
     few = {"logit_bias": {5: 40, 6: 40}, "frequency_penalty": 0.3, "logprobs": 2}
     jobs = {
         "penalized": ([5, 6, 6] * 4, {"temperature": 1, "seed": 3} | few),
@@ -115,7 +115,7 @@ def test_batched_requests_sample_as_each_does_alone_on_the_cpu(small, limits, ga
 
 
 def test_draft_tokens_sampled_in_one_batch_keep_their_seeds(small):
-    """The drafter is told the next three tokens, and then guesses wrong."""
+    """The proposer drafts the next three tokens correctly, and then a wrong one."""
     options, cpu = {"temperature": 0.6, "seed": 2}, cpu_driver(small)
     gpu = cuda_driver(small, draft_rows=8, max_steps_in_flight=1)
     expected = cpu.run("a", prompt_of(9), 12, **options)

@@ -1,4 +1,4 @@
-"""Draws and scores on the device, against the host's."""
+"""Sampling and logprobs on the GPU, against the host's."""
 
 import math
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""`--device auto` and the self-test before a GPU's first use, on the mock."""
+"""`--device auto` and the self-test at a GPU's first start, on the mock GPU."""
 
 import os
 from pathlib import Path

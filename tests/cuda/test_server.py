@@ -1,4 +1,4 @@
-"""The whole server, on a GPU or its mock."""
+"""The whole server, on a GPU or the mock GPU."""
 
 import json
 import os

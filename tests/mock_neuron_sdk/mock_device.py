@@ -1,4 +1,4 @@
-"""A strict mock for Neuron's tracer and runtime. Only tests put this folder on the path.
+"""A strict mock of Neuron's tracer and runtime. Only tests put this folder on the path.
 
 A graph is captured once, as a list of aten calls with every Python number and every tensor that is
 not a parameter frozen in it. It is replayed on each rank's weights in lockstep. It says nothing of
@@ -52,7 +52,7 @@ def best(x: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
 
 
 class Value:
-    """Stands for a parameter, an input, a constant or a result."""
+    """A placeholder for a parameter, an input, a constant or a result."""
 
     def __init__(self, name):
         self.name = name
@@ -131,7 +131,7 @@ def replay(graph, memories, inputs):
         operands = [_resolved(arguments, values) for values in ranks]
         firsts = [args[0] for args, _ in operands if args]
         if target.startswith("mock.all_reduce"):
-            # The variable plays a device that adds wrongly.
+            # The variable simulates a faulty device.
             results = [sum(firsts) + float(os.environ.get("MOCK_DRIFT", 0))] * len(ranks)
         elif target.startswith("mock.all_gather"):
             results = [torch.cat(firsts, arguments[0][1])] * len(ranks)

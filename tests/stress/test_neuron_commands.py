@@ -1,4 +1,4 @@
-"""compile, doctor and the artifacts, against the mock."""
+"""compile, doctor and the artifacts, against the mock Neuron SDK."""
 
 import json
 import shlex
@@ -30,6 +30,11 @@ GEMMA_26B = {
 }
 
 
+def artifacts(folder):
+    """Returns everything in the artifact folder but the lock file, which stays."""
+    return [path for path in (folder / "artifacts").iterdir() if path.name != ".lock"]
+
+
 def traces(folder):
     return sum(event == "trace" for _, event in sdk_events(folder))
 
@@ -42,7 +47,7 @@ def test_an_artifact_from_a_host_with_no_chip_is_reused_and_never_when_stale(
     done = command(*compile_flags, env=sdk_environment(tmp_path), cwd=here)
     assert done.returncode == 0, done.stderr
     assert "tracing bucket 2 of 2" in done.stderr
-    [artifact] = (tmp_path / "artifacts").iterdir()
+    [artifact] = artifacts(tmp_path)
     assert str(artifact) in done.stdout
     assert sorted(path.name for path in artifact.iterdir()) == ["manifest.json", "model.pt"]
     assert not list(here.iterdir())
@@ -73,11 +78,11 @@ def test_an_artifact_from_a_host_with_no_chip_is_reused_and_never_when_stale(
 
 
 def test_a_failed_compilation_says_why_and_keeps_only_its_logs(gemma, tmp_path):
-    environment = sdk_environment(tmp_path) | {"MOCK_COMPILER_FAILS": "NCC_PLANTED"}
+    environment = sdk_environment(tmp_path) | {"MOCK_COMPILER_FAILS": "NCC_INJECTED"}
     done = command("compile", "--model-dir", gemma[0], *FLAGS, env=environment)
     assert done.returncode == 1
-    assert "NCC_PLANTED" in done.stderr.splitlines()[-1]
-    [kept] = (tmp_path / "artifacts").iterdir()
+    assert "NCC_INJECTED" in done.stderr.splitlines()[-1]
+    [kept] = artifacts(tmp_path)
     assert f"logs are in {kept}" in done.stderr.splitlines()[-1]
     assert [path.name for path in kept.iterdir()] == ["log-neuron-cc.txt"]
 

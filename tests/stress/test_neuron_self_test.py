@@ -1,4 +1,4 @@
-"""The self-test before Neuron's first use, against the mock."""
+"""The self-test at the first start on Neuron, against the mock SDK."""
 
 import psutil
 import pytest

@@ -27,7 +27,7 @@ AVOID = {
     "cumsum": r"reduce-window\(",
     "randomness": r" rng[\w-]*\(",
     "a loop or a call to the host": r" (while|conditional|custom-call)\(",
-    "an integer product or write": r"= [su]\d+\[\S* (dot|scatter|all-reduce|power)\(",
+    "an integer matmul or write": r"= [su]\d+\[\S* (dot|scatter|all-reduce|power)\(",
 }
 
 
@@ -77,13 +77,13 @@ def test_the_lowered_graphs_hold_nothing_that_neuron_refuses(tmp_path, name, dty
 
 
 @pytest.mark.parametrize(
-    ("planted", "fault"),
+    ("faulty", "fault"),
     [
         (lambda x: x.masked_fill(x > 0, -3.5), "fp64"),
         (lambda x: torch.where(x > 0, x, torch.full_like(x, -torch.inf)), "an infinite mask"),
         (lambda x: x.argmax(0), "a 64-bit input or output"),
         (lambda x: x.cumsum(0), "cumsum"),
-        (lambda x: x.int() @ x.int(), "an integer product or write"),
+        (lambda x: x.int() @ x.int(), "an integer matmul or write"),
     ],
 )
 def test_the_hlo_check_finds_injected_faults(faulty, fault):

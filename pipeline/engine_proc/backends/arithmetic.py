@@ -10,30 +10,21 @@ import numpy as np
 import torch
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.sources import source_digest
-
-# Patterns under engine_proc/, for the code that computes logits, samples and scores.
-COMMON_SOURCES = (
-    "models/*.py",
-    "sampling/*.py",
-    "backends/collectives.py",
-    "backends/torch_ops.py",
-)
-GRAPH_SOURCES = ("backends/static/graph.py",)
+from pipeline.engine_proc.backends.sources import MODEL_SOURCES, source_digest
 
 
 def describe_arithmetic(settings: Settings, sources: Sequence[str], **details: object) -> str:
-    """Returns `name=value` pairs: the back end's `own`, and those that all back ends share.
+    """Returns `name=value` pairs: the back end's `details`, and those that all back ends share.
 
     `sources` are patterns for the back end's kernels, which are named by a digest.
     """
     shared = {
         "quantization": settings.quantization,
         "ranks": settings.ranks,
-        "source": source_digest([*COMMON_SOURCES, *sources])[:12],
+        "source": source_digest([*MODEL_SOURCES, "sampling/*.py", *sources])[:12],
         "torch": torch.__version__,
         "numpy": np.__version__,
-        "host": torch.backends.cpu.get_cpu_capability(),  # it computes RoPE's table
+        "host": torch.backends.cpu.get_cpu_capability(),  # the host computes RoPE's table
     }
     pairs = {"device": settings.device} | details | shared
     return ", ".join(f"{name}={value}" for name, value in pairs.items())

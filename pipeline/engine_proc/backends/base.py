@@ -1,4 +1,4 @@
-"""What the engine asks of a device."""
+"""The `Backend` interface that the engine drives, and what all back ends share."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ NOT_FINITE = "the model's logits are not finite: check its weights and --dtype"
 
 
 class Backend(Protocol):
-    """Steps run in order. The first two calls may only enqueue their work, or may block."""
+    """Runs steps on a device, in order. `forward` and `sample` may only enqueue, or may block."""
 
     limits: Limits
     arithmetic: str = ""  # see arithmetic.py. The function that creates a back end sets it
@@ -27,20 +27,20 @@ class Backend(Protocol):
         """Computes and stores the chunks' KV. Block tables must be read before this returns."""
 
     def sample(self, chunks: list[Chunk]) -> None:
-        """Draws from the logits of the latest `forward`. Every earlier step has been committed."""
+        """Samples from the logits of the latest `forward`. Every earlier step is committed."""
 
     def wait(self) -> list[Result]:
-        """The oldest step's results, one for each chunk."""
+        """Waits for the oldest step, and returns a result for each of its chunks."""
 
     def stats(self) -> dict[str, int]:
-        """Gauges for /status."""
+        """Returns the gauges for /status."""
 
     def set_profiling(self, message: SetProfiling) -> None:
-        """A profile has begun, or is about to end."""
+        """Called when a profile has begun, or is about to end."""
 
 
 class WorkerGroup(NamedTuple):
-    """The other ranks, where ranks are processes."""
+    """The worker processes that run the tensor-parallel ranks other than rank 0."""
 
     rendezvous: str
     names: list[str]
@@ -55,7 +55,7 @@ class WorkerGroup(NamedTuple):
 
 
 class DeviceClock:
-    """Divides the time since the first step into the device's work and its waiting."""
+    """Splits the time since the first step into the device's busy time and idle time."""
 
     def __init__(self) -> None:
         self.busy_until = 0.0
@@ -72,7 +72,7 @@ class DeviceClock:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """For a device that runs its pass while this thread waits."""
+        """Times a pass that the device runs while this thread waits."""
         with self.host_waiting():
             self._latest_start, self._working = time.monotonic(), True
             yield
@@ -93,7 +93,7 @@ class DeviceClock:
             recorder.add("pass", DEVICE, self._latest_start, end)
 
     def stats(self, enqueued: bool = False) -> dict[str, int]:
-        """`enqueued` says that there is a pass which is not yet recorded."""
+        """Returns the totals. `enqueued` means that a pass is not yet recorded."""
         idle = self._idle
         if self.busy_until and not (self._working or enqueued):
             idle += max(0, time.monotonic() - self.busy_until)

@@ -1,4 +1,4 @@
-"""Where compiled kernels and self-test results go, even if the cache folder cannot take them."""
+"""The folders for compiled kernels and self-test results, with a fallback for the cache folder."""
 
 import atexit
 import logging
@@ -21,7 +21,7 @@ def fall_back_to(folder: str) -> None:
 
 
 def find(name: str) -> Path | None:
-    """Returns the file of that relative name, from the fallback or else the cache folder."""
+    """Returns the path of `name` in the fallback folder or else the cache folder, if it exists."""
     paths = (root / name for root in (_fallback, cache_folder()) if root)
     return next(filter(os.path.exists, paths), None)
 
@@ -31,25 +31,20 @@ def writable_folder(name: str, executable: bool = False) -> Path:
 
     `executable` is for a library that loads its shared objects straight from there.
     """
+    global _fallback
     folder = cache_folder() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        reason = error.strerror
+        why = error.strerror
     else:
         if not (executable and os.statvfs(folder).f_flag & os.ST_NOEXEC):
             return folder
-        reason = "mounted noexec"
-    log.warning(
-        "cannot use %s (%s), so each start repeats this; set XDG_CACHE_HOME", folder, reason
-    )
-    (folder := (_fallback or _temporary_fallback()) / name).mkdir(exist_ok=True)
+        why = "mounted noexec"
+    log.warning("cannot use %s (%s), so each start repeats this; set XDG_CACHE_HOME", folder, why)
+    if not _fallback:  # this process is not part of a server: a benchmark, for example
+        _fallback = Path(tempfile.mkdtemp(prefix="pipeline-"))
+        atexit.register(shutil.rmtree, _fallback, ignore_errors=True)
+    (folder := _fallback / name).mkdir(exist_ok=True)
     return folder
-
-
-def _temporary_fallback() -> Path:
-    """For a process that is no part of a server, such as a benchmark."""
-    fall_back_to(folder := tempfile.mkdtemp(prefix="pipeline-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

@@ -9,21 +9,21 @@ from torch import Tensor, distributed
 
 
 class Collectives:
-    """One rank by itself."""
+    """The collectives of a single rank, and the base class for those of several."""
 
     size = 1
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's x, stacked in the order of the ranks."""
+        """Returns every rank's x, stacked in rank order."""
         return x[None]
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In the order of the ranks: a ring would sum a row differently in each batch."""
+        """Returns the sum in rank order: a ring would sum a row differently in each batch."""
         return reduce(torch.add, self.gather(x).unbind())
 
 
 class Gloo(Collectives):
-    """Ranks that are processes on this machine. They meet through a file, and talk on loopback."""
+    """Collectives between local processes, which meet through a file and talk on loopback."""
 
     library = "gloo"
 
@@ -46,7 +46,7 @@ class Gloo(Collectives):
 
 
 class Nccl(Gloo):
-    """The same, between GPUs."""
+    """Collectives between GPUs."""
 
     library = "nccl"
 

@@ -1,4 +1,4 @@
-"""The back end around the CPU, XLA and Neuron: it divides a step into passes, and samples here."""
+"""The back end for the CPU, XLA and Neuron: it splits steps into passes and samples on the host."""
 
 import logging
 from array import array
@@ -9,15 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock, WorkerGroup
+from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock
 from pipeline.engine_proc.backends.inputs import check_inputs, make_inputs
 from pipeline.engine_proc.backends.static.passes import Pass, PassSplitter
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
 from pipeline.engine_proc.sampling.logits import Logits
-from pipeline.engine_proc.sampling.sampler import (
-    HostSampler,
-)
+from pipeline.engine_proc.sampling.sampler import HostSampler
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.errors import StartupError
 from pipeline.messages.control import SetProfiling
@@ -32,29 +30,21 @@ T = TypeVar("T")
 Device = Callable[[PassInputs], Logits]
 
 
-def on_every_rank(workers: WorkerGroup, own: Device) -> Device:
-    def run(inputs: PassInputs) -> Logits:
-        workers.broadcast(inputs)
-        return own(inputs)
-
-    return run if workers.names else own
-
-
 class HostBackend(Backend):
-    """Where steps overlap, a thread runs and samples one while the engine prepares the next."""
+    """Drives a `Device`. If steps overlap, a thread runs one while the engine prepares the next."""
 
     def __init__(
         self, limits: Limits, vocab_size: int, device: Device, rectangular: bool = True
     ) -> None:
         self.limits = limits
-        # For the latest step, each request's rows to draw from: one, and one for each draft.
+        # For the latest step, each request's rows of logits: one, plus one per draft token.
         self.rows: dict[Request, list[tuple[Logits, int]]] = {}
         self._vocab_size = vocab_size
         self._device = device
         self._splitter = PassSplitter(limits.buckets, rectangular)
         self._thread = ThreadPoolExecutor(1) if limits.max_steps_in_flight > 1 else None
-        self._pending: deque[Callable[[], Any]] = deque()  # each step's pass, and then its draws
-        self._prompt_logprobs: dict[Request, list[TokenLogprobs | None]] = {}
+        self._pending: deque[Callable[[], Any]] = deque()  # each step's pass, then its sampling
+        self._logprobs: dict[Request, list[TokenLogprobs | None]] = {}  # of prompts
         self._last_tokens: dict[Request, int | None] = {}
         self._clock = DeviceClock()
         self._torch_profile = TorchProfile()
@@ -86,9 +76,7 @@ class HostBackend(Backend):
         """Returns each chunk's result, from the logits of the latest step."""
         inputs = self._driver.prepare(chunks)
         sampled = self._sampler.sample(inputs, [self.rows[x.request][x.draft] for x in inputs])
-        results = self._driver.accept(
-            chunks, inputs, sampled, self._sample_now, self._prompt_logprobs
-        )
+        results = self._driver.accept(chunks, inputs, sampled, self._sample_now, self._logprobs)
         if self._thread:
             self._last_tokens = {c.request: r.token for c, r in zip(chunks, results, strict=True)}
         return results
@@ -97,11 +85,10 @@ class HostBackend(Backend):
         return self._sampler.sample([sample], [self.rows[sample.request][sample.draft]])[0]
 
     def warm_up(self) -> None:
-        """Runs every shape, so that none is compiled, or fails, at a request's expense."""
+        """Runs every bucket, so that no request waits for a compile or meets a startup failure."""
         request = Request("warm-up", [0], SamplingParams(max_tokens=1))
         request.block_tables = [array("i", [0]) for _ in self.limits.groups]
-        buckets = self.limits.buckets
-        if buckets:
+        if buckets := self.limits.buckets:
             log.info("warming up %d buckets: %s", len(buckets), " ".join(map(str, buckets)))
         for bucket in buckets or [None]:
             inputs = make_inputs([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
@@ -116,7 +103,7 @@ class HostBackend(Backend):
         return lambda: result
 
     def _run_passes(self, passes: list[Pass], all_inputs: list[PassInputs]) -> None:
-        self.rows, self._prompt_logprobs = defaultdict(list), defaultdict(list)
+        self.rows, self._logprobs = defaultdict(list), defaultdict(list)
         for each, inputs in zip(passes, all_inputs, strict=True):
             if self._thread:
                 self._fill_in_flight(each, inputs)
@@ -124,9 +111,10 @@ class HostBackend(Backend):
                 logits, row = self._run(inputs), 0
             for chunk in each.chunks:
                 request, first = chunk.request, row
-                if chunk.prompt_logprobs:
-                    self._add_prompt_logprobs(chunk, logits, row)
-                    row += len(chunk.prompt_logprobs)
+                for position in chunk.prompt_logprobs:
+                    token, top = request.tokens[position + 1], request.sampling.logprobs or 0
+                    self._logprobs[request].append(logits.logprobs(row, token, top))
+                    row += 1
                 if chunk.samples:
                     self.rows[request].append((logits, row))
                     row += 1
@@ -136,16 +124,10 @@ class HostBackend(Backend):
                 if each.bucket:
                     row = first + 1
 
-    def _add_prompt_logprobs(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
-        request = chunk.request
-        for row, position in enumerate(chunk.prompt_logprobs, first_row):
-            token, alternatives = request.tokens[position + 1], request.sampling.logprobs
-            self._prompt_logprobs[request].append(logits.logprobs(row, token, alternatives or 0))
-
     def _fill_in_flight(self, each: Pass, inputs: PassInputs) -> None:
         token_ids, row = inputs.token_ids, 0
         for chunk in each.chunks:
-            if chunk.tokens[-1] == IN_FLIGHT:  # a request that has failed has none, and is over
+            if chunk.tokens[-1] == IN_FLIGHT:  # a failed request has no token, and is over
                 token_ids[row + len(chunk.tokens) - 1] = self._last_tokens[chunk.request] or 0
             row += each.bucket.rows if each.bucket else len(chunk.tokens)
 

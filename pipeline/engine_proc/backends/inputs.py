@@ -17,7 +17,7 @@ def make_batch(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None
 
 
 def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = None) -> PassInputs:
-    """The next pass to run: it brings only the blocks that no earlier one did.
+    """Returns the next pass's inputs, with only the table blocks that no earlier pass sent.
 
     In a bucket each sequence has one output row, and padding uses a spare block.
     """
@@ -49,10 +49,8 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
             if chunk.end - start == 1:
                 group_slots[first_row] = table[start // size] * size + start % size
             else:
-                chunk_slots = [
-                    table[at // size] * size + at % size for at in range(start, chunk.end)
-                ]
-                group_slots[first_row : first_row + len(chunk_slots)] = chunk_slots
+                used = [table[at // size] * size + at % size for at in range(start, chunk.end)]
+                group_slots[first_row : first_row + len(used)] = used
         slots += group_slots
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_rows += [limits.max_num_seqs] * (len(row_starts) - 1 - len(chunks))
@@ -72,7 +70,7 @@ def _values(field: TokenField, chunks: list[Chunk], bucket: Bucket | None) -> li
 
 
 def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
-    """The blocks that the device has yet to get, which now count as sent."""
+    """Returns the blocks that the device does not have yet, and marks them as sent."""
     updates = []
     for chunk in chunks:
         request = chunk.request
@@ -80,9 +78,8 @@ def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
             for index, table in enumerate(request.block_tables):
                 window_start = limits.groups[index].first_block(chunk.start, limits.block_size)
                 start = max(request.blocks_sent, window_start)
-                updates.append(
-                    TableUpdate(index, request.table_row, start, table[start:].tobytes())
-                )
+                blocks = table[start:].tobytes()
+                updates.append(TableUpdate(index, request.table_row, start, blocks))
             request.blocks_sent = len(request.block_tables[0])
     return updates
 
@@ -90,7 +87,7 @@ def _take_updates(chunks: list[Chunk], limits: Limits) -> list[TableUpdate]:
 class DeviceTables:
     """One rank's copy of the running requests' block tables, in the host's memory.
 
-    Outside a request's context a row may still name another's blocks, which attention never reads.
+    Past a request's context, its row may hold stale block ids, which attention never reads.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -108,9 +105,7 @@ class DeviceTables:
         self.update(inputs)
         groups, size = self._limits.groups, self._limits.block_size
         starts = [inputs.positions[row] for row in inputs.row_starts[:-1]]
-        first_blocks = np.array(
-            [[each.first_block(at, size) for at in starts] for each in groups], "i"
-        )
+        first_blocks = np.array([[x.first_block(at, size) for at in starts] for x in groups], "i")
         columns = first_blocks[:, :, None] + np.arange(inputs.table_width)
         tables = self.blocks[
             np.arange(len(groups))[:, None, None],
@@ -132,23 +127,21 @@ class DeviceTables:
 
 
 def check_inputs(inputs: PassInputs, limits: Limits, vocab_size: int) -> None:
-    """On the host, since a bad index or shape makes Neuron's runtime fail, and XLA carry on."""
+    """Raises for a bad index or shape, on which Neuron's runtime would fail and XLA carry on."""
     sequences, tokens = len(inputs.row_starts) - 1, len(inputs.token_ids)
     shape = Bucket(sequences, tokens // sequences, inputs.table_width * limits.block_size)
     if shape not in limits.buckets:
         raise ValueError(f"the shape {shape} was not planned")
-    blocks = np.array(limits.spare_blocks)[:, None] + 1
-    updates = ((np.frombuffer(x.blocks, "i"), blocks[x.group]) for x in inputs.table_updates)
-    checks: list[tuple[str, ArrayLike, ArrayLike]] = [
-        *(
-            (name, inputs.per_token[name], [x.end(limits, vocab_size)])
-            for name, x in TOKEN_FIELDS.items()
-        ),
-        ("output_rows", inputs.output_rows, [tokens]),
-        ("slots", inputs.slots, blocks * limits.block_size),
-        *(("block_tables", *each) for each in updates),
-    ]
-    for name, values, ends in checks:
+
+    def check(name: str, values: ArrayLike, ends: ArrayLike) -> None:
         indices = np.reshape(values, (np.size(ends), -1))
         if ((indices < 0) | (indices >= ends)).any():
             raise IndexError(f"{name} is out of range in a pass of shape {shape}")
+
+    for name, field in TOKEN_FIELDS.items():
+        check(name, inputs.per_token[name], field.end(limits, vocab_size))
+    check("output_rows", inputs.output_rows, tokens)
+    blocks = np.array(limits.spare_blocks)[:, None] + 1
+    check("slots", inputs.slots, blocks * limits.block_size)
+    for update in inputs.table_updates:
+        check("block_tables", np.frombuffer(update.blocks, "i"), blocks[update.group])

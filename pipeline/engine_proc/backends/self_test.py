@@ -1,4 +1,4 @@
-"""Runs the self-test before an accelerator's first use with a build and a driver."""
+"""Runs the self-test the first time that an accelerator is used with a given build and driver."""
 
 import hashlib
 import logging
@@ -29,12 +29,14 @@ def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
 
     Call it before this process takes the device, since the test needs the same GPUs or cores.
     """
-    tested = f"neuron-pipeline={VERSION}, driver={_driver_version(settings)}, {arithmetic}"
+    path = Path(platform_of(settings).driver_version_file)  # some sandboxes and WSL have none
+    driver = path.read_text().strip() if os.path.exists(path) else "unknown"
+    tested = f"neuron-pipeline={VERSION}, driver={driver}, {arithmetic}"
     name = hashlib.sha256(tested.encode()).hexdigest()[:16]
     if settings.skip_self_test or build_cache.find(f"{FOLDER}/{name}"):
         return
     marker = build_cache.writable_folder(FOLDER) / name
-    with FileLock(marker.with_suffix(".lock")):  # of replicas that start together, one tests
+    with FileLock(marker.with_suffix(".lock")):  # replicas that start together share one run
         if marker.exists():
             return
         log.info("running the self-test, once for this build and driver; it can take minutes")
@@ -46,12 +48,6 @@ def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
             )
         marker.write_text(tested + "\n")
         log.info("the self-test passed, which is recorded in %s", marker)
-
-
-def _driver_version(settings: Settings) -> str:
-    """Some sandboxes, and WSL, do not show it."""
-    path = Path(platform_of(settings).driver_version_file)
-    return path.read_text().strip() if os.path.exists(path) else "unknown"
 
 
 def _run(settings: Settings) -> str | None:

@@ -1,4 +1,4 @@
-"""The operations in plain torch: what static graphs are made of, and the kernels' oracle.
+"""The operations in plain torch: the static graphs' building blocks, and the kernels' reference.
 
 No shape depends on a value, and the sequences of a batch must all have the same number of rows.
 Only constructs that Neuron compiles appear: masks are `where` with a finite number, never a Python
@@ -30,7 +30,7 @@ def arange_like(count: int, like: Tensor) -> Tensor:
 
 
 class TorchOps(Ops):
-    """Matrices, activations and the cache have one type. Norms, RoPE and softmax run in fp32."""
+    """Ops whose weights, activations and cache share a dtype. Norms, RoPE and softmax use fp32."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class TorchOps(Ops):
         ranks: Collectives | None = None,
         format: WeightFormat = UNQUANTIZED,
     ) -> None:
-        """Quantized weights stay so in memory, and are cast where they are used."""
+        """Quantized weights stay quantized in memory, and are cast where they are used."""
         self.dtype = dtype
         self.ranks = ranks or Collectives()
         self._format = format
@@ -58,7 +58,7 @@ class TorchOps(Ops):
         return LinearWeight(weight, bias, rows, gate)
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
-        """A token takes whole rows in any layer, so no graph reshapes them, which could copy."""
+        """Returns a cache with whole rows per token in any layer, since a reshape could copy."""
         widths = [layout.width for layout in layouts]
         row = math.gcd(*widths)
         return torch.empty(pages * BLOCK_SIZE * math.lcm(*widths) // row, row, dtype=self.dtype)
@@ -132,21 +132,16 @@ class TorchOps(Ops):
         # A slot that no query sees may hold anything, and zero times NaN is still NaN.
         values = masked(visible.any(dim=1)[:, :, None, None], values)
 
+        # [sequences, KV heads, rows, size], where all the queries of a KV head are its rows.
         grouped = queries.reshape(sequences, rows, layout.heads, -1, layout.head_size)
         grouped = grouped.permute(0, 2, 3, 1, 4).flatten(2, 3)
-        out = self.attend(grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale)
+        # In 16 bits, large scores would lose the differences that softmax needs, or overflow.
+        scores = grouped.float() @ keys.transpose(1, 2).float().mT * scale
+        scores = scores.view(sequences, layout.heads, -1, rows, length)
+        scores = masked(visible[:, None, None], scores, torch.finfo(torch.float32).min)
+        out = scores.softmax(-1).to(self.dtype).flatten(2, 3) @ values.transpose(1, 2)
         out = out.reshape(sequences, layout.heads, -1, rows, layout.head_size)
         return out.permute(0, 3, 1, 2, 4).reshape(queries.shape)
-
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float
-    ) -> Tensor:
-        """Each is [sequences, KV heads, rows, size]. All the queries of a head are its rows."""
-        # In 16 bits, large scores would lose the differences that softmax needs, or overflow.
-        scores = queries.float() @ keys.float().mT * scale
-        scores = scores.view(*scores.shape[:2], -1, *visible.shape[1:])
-        scores = masked(visible[:, None, None], scores, torch.finfo(torch.float32).min)
-        return scores.softmax(-1).to(self.dtype).flatten(2, 3) @ values
 
     def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
         count, active = len(bank.scales), bank.config.active
@@ -193,13 +188,13 @@ class TorchOps(Ops):
         return self.ranks.all_reduce(torch.stack(parts).float()).to(self.dtype).unbind()
 
     def _matmul(self, x: Tensor, matrix: LinearWeight, chosen: Tensor | None = None) -> Tensor:
-        """With one matrix, or with each of a stack, or with the `chosen` of a stack."""
+        """Multiplies x by a matrix, by each matrix of a stack, or by the `chosen` ones."""
 
         def select(stack: Tensor) -> Tensor:
             return stack if chosen is None else stack.index_select(0, chosen)
 
         out = x @ select(matrix.data).to(self.dtype).mT
-        return _scaled(out, None if matrix.scales is None else select(matrix.scales)[..., None, :])
+        return out if matrix.scales is None else _scaled(out, select(matrix.scales)[..., None, :])
 
     def _gated(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.gate is None:
@@ -209,7 +204,7 @@ class TorchOps(Ops):
 
 
 class FunctionalOps(TorchOps):
-    """For tracers, which must see the new cache as a result, and alias it themselves."""
+    """Ops for tracers, which need the updated cache as an output and alias it themselves."""
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
         return super().cache(layouts, pages).zero_()
@@ -223,6 +218,6 @@ def _scaled(out: Tensor, scales: Tensor | None) -> Tensor:
 
 
 def _local_indices(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The indices with 0 for those out of range, and which were in range."""
+    """Returns the indices with 0 for any out of range, and a mask of those in range."""
     inside = (indices >= 0) & (indices < count)
     return masked(inside, indices), inside

@@ -1,10 +1,9 @@
-"""torch's own profile of a few steps, as spans on the server's clock."""
+"""Records a few steps with torch's profiler, as spans on the server's clock."""
 
 import logging
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from torch._C._profiler import _ExperimentalConfig
@@ -19,8 +18,10 @@ STEPS = 8
 
 
 class TorchProfile:
+    """Runs torch's profiler for the first STEPS steps of a profile."""
+
     def __init__(self) -> None:
-        self._steps_left = 0  # steps
+        self._steps_left = 0
         self._profile: profile | None = None
 
     def set_enabled(self, enabled: bool) -> None:
@@ -33,7 +34,7 @@ class TorchProfile:
             self._steps_left = max(0, self._steps_left - 1)
 
     def _advance(self) -> None:
-        """A profile that fails, as on a full disk, must not take the engine with it."""
+        """Starts or ends the profiler. A failure, as on a full disk, must not stop the engine."""
         try:
             if self._steps_left and not self._profile:
                 # Where steps overlap, the passes run in another thread.
@@ -55,7 +56,7 @@ def _export(finished: profile) -> None:
     finished.stop()
     with tempfile.TemporaryDirectory() as folder:
         finished.export_chrome_trace(str(path := Path(folder, "trace.json")))
-        trace: dict[str, Any] = msgspec.json.decode(path.read_bytes())
+        trace = msgspec.json.decode(path.read_bytes())
     origin = trace.get("baseTimeNanoseconds", 0) / 1e9 - (time.time() - time.monotonic())
     for event in trace["traceEvents"]:
         if event.get("ph") == "X" and event.get("cat") != "Trace":

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
+from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
 from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.host import HostBackend
 from pipeline.engine_proc.backends.inputs import DeviceTables
+from pipeline.engine_proc.backends.sources import GRAPH_SOURCES
 from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.engine_proc.models.weights import Weights
@@ -24,23 +25,19 @@ log = logging.getLogger(__name__)
 
 
 class XlaBackend(HostBackend):
+    """A host back end whose device is the step graph on torch-xla."""
+
     def __init__(self, settings: Settings, model: ModelInfo, plan: MemoryPlan, xla: Any) -> None:
-        arch, self._xla = model.architecture, xla
-        dtype = getattr(torch, plan.dtype)
-        limits = plan.limits
+        arch, limits, self._xla = model.architecture, plan.limits, xla
         super().__init__(limits, arch.vocab_size, self._run_graph)
-        graph = StepGraph(
-            FunctionalOps(dtype, format=settings.weight_format),
-            Weights(model.folder, settings.dtype),
-            arch,
-            limits,
-        )
+        ops = FunctionalOps(getattr(torch, plan.dtype), format=settings.weight_format)
+        graph = StepGraph(ops, Weights(model.folder, settings.dtype), arch, limits)
         self._tables = DeviceTables(limits)
         self.graph = graph.to(xla.device())
         xla.sync()
 
     def stats(self) -> dict[str, int]:
-        """After the warm-up, neither of these should grow."""
+        """Adds XLA's compilations and fallbacks, which should not grow after the warm-up."""
         metrics = self._xla.debug.metrics
         fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
         return super().stats() | {
@@ -61,7 +58,7 @@ class XlaBackend(HostBackend):
 def create_backend(
     settings: Settings, model: ModelInfo, plan: MemoryPlan, workers: WorkerGroup
 ) -> XlaBackend:
-    os.environ.setdefault("PJRT_DEVICE", "CPU")
+    runtime = os.environ.setdefault("PJRT_DEVICE", "CPU")
     try:
         import torch_xla
         import torch_xla.debug.metrics
@@ -70,14 +67,9 @@ def create_backend(
             f"--device xla needs torch 2.9 and torch-xla 2.9: pip install '.[xla]' ({error})"
         ) from None
     backend = XlaBackend(settings, model, plan, torch_xla)
-    backend.arithmetic = describe_arithmetic(
-        settings,
-        GRAPH_SOURCES,
-        runtime=os.environ["PJRT_DEVICE"],
-        dtype=plan.dtype,
-        torch_xla=torch_xla.__version__,
-        flags=os.environ.get("XLA_FLAGS", ""),
-    )
+    build = {"torch_xla": torch_xla.__version__, "flags": os.environ.get("XLA_FLAGS", "")}
+    details = {"runtime": runtime, "dtype": plan.dtype} | build
+    backend.arithmetic = describe_arithmetic(settings, GRAPH_SOURCES, **details)
     backend.warm_up()
-    log.info("XLA on %s; %s", os.environ["PJRT_DEVICE"], backend.limits)
+    log.info("XLA on %s; %s", runtime, backend.limits)
     return backend

@@ -20,6 +20,7 @@ from tests.support.engine.harness import next_input
 
 # The last has AVX-512's layouts and tiles in plain code, so that they are tested on any CPU.
 VARIANTS = [*build.supported_variants(), build.Variant("portable-wide", 16, "-O1")]
+SLOW = dict.fromkeys(VARIANTS[1:], pytest.mark.slow)  # all but the one that a server uses
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -59,7 +60,10 @@ class Native(Kernels):
 
 
 def native(label, **types):
-    return {f"{variant.name} {label}": Native(variant, **types) for variant in VARIANTS}
+    return {
+        f"{each.name} {label}": pytest.param(Native(each, **types), marks=SLOW.get(each, ()))
+        for each in VARIANTS
+    }
 
 
 def in_torch(dtype, int8=False):
@@ -124,7 +128,10 @@ def from_a_graphs_summary(logits, request):
     [
         on_the_host,
         from_a_graphs_summary,
-        *(pytest.param(partial(in_a_kernel, each), id=each.name) for each in VARIANTS),
+        *(
+            pytest.param(partial(in_a_kernel, each), id=each.name, marks=SLOW.get(each, ()))
+            for each in VARIANTS
+        ),
     ],
 )
 class TestSampling(accuracy.SamplingAccuracy):

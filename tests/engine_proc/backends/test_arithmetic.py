@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends import arithmetic, sources
+from pipeline.engine_proc.backends import sources
 from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.cpu import build
 from pipeline.engine_proc.backends.cpu.start import (
@@ -68,7 +68,7 @@ def test_the_description_depends_on_the_kernel_source_and_not_its_path(tmp_path,
 def test_every_pattern_names_a_source():
     with pytest.raises(FileNotFoundError, match="moved"):
         sources.source_digest(["models/*.py", "moved.py"])
-    for pattern in (*arithmetic.COMMON_SOURCES, *arithmetic.GRAPH_SOURCES, *KERNEL_SOURCES):
+    for pattern in (*sources.MODEL_SOURCES, *sources.GRAPH_SOURCES, *KERNEL_SOURCES):
         assert list(sources.ENGINE.glob(pattern)), pattern
 
 

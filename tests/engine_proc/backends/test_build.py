@@ -10,7 +10,7 @@ from pipeline.engine_proc.backends.cpu import build, library, start
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
-    """A mock for the kernels that compiles at once."""
+    """Mock kernel sources that compile at once."""
     (tmp_path / "library.cpp").write_text("int answer() { return LANES; }")
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", f"{tmp_path}-cache")
@@ -18,7 +18,14 @@ def sources(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-@pytest.mark.parametrize("variant", [build.AVX512_BF16, build.AVX512, build.AVX2_VNNI], ids=str)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        build.AVX512_BF16,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (build.AVX512, build.AVX2_VNNI)),
+    ],
+    ids=str,
+)
 def test_the_wider_variants_compile_on_any_x86_machine(variant):
     assert (
         build.build(variant._replace(flags=f"{variant.flags} -O0 -Werror"))
@@ -37,8 +44,8 @@ def test_a_build_is_reused_until_a_source_changes(sources, monkeypatch):
 
 
 def test_a_failed_build_says_why_and_leaves_nothing(sources):
-    (sources / "library.cpp").write_text("#error planted")
-    with pytest.raises(build.BuildError, match="planted"):
+    (sources / "library.cpp").write_text("#error injected")
+    with pytest.raises(build.BuildError, match="injected"):
         build.build(build.PORTABLE)
     assert not list(sources.parent.glob(f"{sources.name}-cache/*/kernels/*"))
 
@@ -56,7 +63,7 @@ def builds(sources, monkeypatch, caplog):
 
 @pytest.fixture
 def noexec(monkeypatch):
-    """As if the cache folder were mounted so."""
+    """Simulates a cache folder that is mounted noexec."""
     real = library.ctypes.CDLL
 
     def load(path):

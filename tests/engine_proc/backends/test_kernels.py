@@ -22,12 +22,14 @@ TORCH = TorchOps()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # AVX-512's layouts and tiles in plain code, so that they are tested on any CPU.
 WIDE = build.Variant("portable-wide", 16, "-O1")
+VARIANTS = [*build.CPU_FLAGS, build.AVX512, build.AVX2, build.PORTABLE, WIDE]
+QUICK = build.supported_variants()[0]
 
 
-VARIANTS = [*build.REQUIRED_CPU_FLAGS, build.AVX512, build.AVX2, build.PORTABLE, WIDE]
-
-
-@pytest.fixture(params=VARIANTS, ids=lambda v: v.name)
+@pytest.fixture(
+    params=[v if v == QUICK else pytest.param(v, marks=pytest.mark.slow) for v in VARIANTS],
+    ids=lambda v: v.name,
+)
 def native(request):
     if request.param not in [*build.supported_variants(), WIDE]:
         pytest.skip("this CPU lacks the instructions")
@@ -36,7 +38,7 @@ def native(request):
 
 
 def as_stored(weight, format):
-    """In fp32, the values that the format keeps."""
+    """Returns the values that the format keeps, in fp32."""
     if format != "int8":
         return weight.float()
     groups = (quantize(each, INT8) for each in weight.split(build.INT8_GROUP, dim=-1))
@@ -103,9 +105,8 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
     x[0], x[1], weight[0] = 0, 1, 1 / depth  # nothing to scale, and the largest sum of integers
     ops = native(3, panels=format)
     inputs = ops.program.buffer(depth)
-    inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(
-        torch.nan
-    )  # what lies beyond a row must not count
+    # What lies beyond a row must not count.
+    inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(torch.nan)
     out = ops.linear(fill(inputs, x), ops.linear_weight(weight, bias, gate))
     ops.program.run(batch(chunk(0, [0] * 200)))
     whole, rounded = out.clone(), x if format == "int8" else x.bfloat16().float()

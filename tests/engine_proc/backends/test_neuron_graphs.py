@@ -64,7 +64,12 @@ def errors(driver, oracle):
     ).abs()
 
 
-@pytest.mark.parametrize("name", ["gemma4 moe", "gemma4, untied", "llama", "qwen2", "qwen3 moe"])
+SLOW_FAMILIES = ["gemma4 moe", "gemma4, untied", "qwen2", "qwen3 moe"]
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_FAMILIES)]
+)
 def test_one_graph_on_eight_ranks_equals_the_unsharded_model(load_on_neuron, tmp_path, name):
     folder = write_family(tmp_path / "model", name)
     assert errors(load_on_neuron(folder, 8)[0], load_oracle(folder)).max() < 1e-3
@@ -79,7 +84,7 @@ def test_gathered_experts_on_two_ranks(load_on_neuron, gemma):
     assert errors(load_on_neuron(gemma[0], 2)[0], gemma[1]).max() < 1e-3
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_16_bit_graphs_are_about_as_close_as_transformers_in_16_bits(load_on_neuron, gemma, dtype):
     folder, oracle = gemma
     narrow, prompt = load_oracle(folder).to(getattr(torch, dtype)), prompt_of(60)

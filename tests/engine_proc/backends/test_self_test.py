@@ -17,13 +17,13 @@ CUDA = Settings(device="cuda")
 
 @pytest.fixture
 def runs(tmp_path, monkeypatch):
-    """The type that each run tested. One in float16 fails."""
+    """Returns the dtype that each run tested. A run in float16 fails."""
     tested = []
 
     def run(settings):
         time.sleep(0.01)
         tested.append(settings.dtype)
-        return "planted" if settings.dtype == "float16" else None
+        return "injected" if settings.dtype == "float16" else None
 
     monkeypatch.setattr(self_test, "_run", run)
     monkeypatch.setattr(build_cache, "_fallback", None)
@@ -43,7 +43,7 @@ def test_the_self_test_runs_once_for_each_build_and_driver(runs, tmp_path):
 
 def test_a_failure_stops_every_start_unless_the_test_is_skipped(runs):
     for _ in range(2):
-        with pytest.raises(StartupError, match="--device cuda failed its self-test: planted"):
+        with pytest.raises(StartupError, match="--device cuda failed its self-test: injected"):
             require_self_test(CUDA, "float16", "a")
     require_self_test(replace(CUDA, skip_self_test=True), "float16", "a")
     assert runs == ["float16"] * 2

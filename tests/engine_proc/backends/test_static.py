@@ -87,7 +87,7 @@ def test_an_unplanned_shape_never_reaches_the_device():
 
 
 def summarized(logits, temperature, ranks, k=16):
-    """What the graph would return, computed independently."""
+    """Returns the graph's summary, computed independently."""
     rows = []
     for rank, shard in enumerate(torch.tensor(logits).chunk(ranks)):
         best, ids = shard.flip(0).topk(k)  # flipped, so that ties go the unhelpful way

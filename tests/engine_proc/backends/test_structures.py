@@ -5,14 +5,11 @@ import subprocess
 
 from pipeline.engine_proc.backends.cpu import build, library
 
-CPP_NAMES = {"StepArgs": "Step"}
-
 
 def test_every_field_has_the_same_offset_in_ctypes_and_cpp():
     lines = ['#include "library.cpp"']
     for name, structure in vars(library).items():
-        if isinstance(structure, type) and issubclass(structure, ctypes.Structure):
-            name = CPP_NAMES.get(name, name)
+        if isinstance(structure, type) and ctypes.Structure in structure.__bases__:
             lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(structure)});")
             for field, _ in structure._fields_:
                 offset = getattr(structure, field).offset

@@ -1,4 +1,4 @@
-"""Seeded properties that hold each kernel of a back end against fp64, on inputs with outliers.
+"""Seeded properties that check each kernel of a back end against fp64, on inputs with outliers.
 
 A test module inherits the classes, and defines the fixtures `kernels` and `sample`.
 """
@@ -34,7 +34,7 @@ BLOCKS, ROWS = 20, 9
 
 
 def outliers(kind, size, rows, width, depth):
-    """Inputs and weights in which two neighbouring features stand out by the factor `size`."""
+    """Returns inputs and weights in which two adjacent features are `size` times larger."""
     x, weight = torch.randn(rows, depth), torch.randn(width, depth)
     first = int(torch.randint(depth - 1, ()))
     first -= first % 4 if torch.rand(()) < 0.5 else 0  # kernels take features in aligned groups
@@ -61,7 +61,7 @@ def cases():
 
 
 def within_range(x, weight):
-    """The weights, scaled so that results are where an activation bends, and fit in float16."""
+    """Scales the weights so that results are where an activation bends, and fit in float16."""
     return weight * 4 / (x @ weight.mT).abs().max()
 
 
@@ -77,7 +77,7 @@ def tables(window):
 
 
 class Kernels:
-    """Runs operations of a back end that computes at once, and says where it may round."""
+    """Runs operations of a back end eagerly, and says where it may round."""
 
     device = torch.device("cpu")
 
@@ -87,14 +87,14 @@ class Kernels:
         self.int8 = int8
 
     def stored(self, weight):
-        """The values that a matrix keeps."""
+        """Returns the values that the packed weight holds."""
         if not self.int8:
             return weight
         integers, scales = quantize(weight, INT8)
         return integers * scales[..., None].double()
 
     def narrowed(self, x):
-        """What a matrix multiplies."""
+        """Returns the inputs as the matmul rounds them."""
         return x
 
     def batch(self, inputs, window):
@@ -112,10 +112,10 @@ class Kernels:
         return run
 
     def run(self, operation, *inputs):
-        return self.prepare(self.make_ops(), operation, [x.config[1] for x in inputs])(0, *inputs)
+        return self.prepare(self.make_ops(), operation, [x.shape[1] for x in inputs])(0, *inputs)
 
     def linear(self, x, weight, gate=None):
-        """The bounds for a matrix. With int8, torch rounds before it scales, and again after."""
+        """Returns a matmul's bounds. With int8, torch rounds before and after it scales."""
         sums = fp64.matmul(self.narrowed(x), self.stored(weight)).rounded(self.dtype)
         sums = sums.rounded(self.dtype) if self.int8 else sums
         if not gate:

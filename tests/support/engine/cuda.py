@@ -5,6 +5,7 @@ import torch
 
 from pipeline.checkpoint.families import read_architecture
 from pipeline.checkpoint.quantization import INT8, UNQUANTIZED
+from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
@@ -29,7 +30,7 @@ DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs
 
 
 def cuda_ops(dtype=torch.float32, int8=False, num_sms=None, ranks=None):
-    """Fewer cores make fewer splits, which the interpreter runs one by one."""
+    """Fewer SMs make fewer splits, which the interpreter runs one by one."""
     num_sms = num_sms or (128 if ON_GPU else 2)
     return CudaOps(DEVICE, num_sms, dtype, ranks or Collectives(), INT8 if int8 else UNQUANTIZED)
 
@@ -38,16 +39,17 @@ def cuda_driver(folder, ops=None, **limits):
     arch = read_architecture(folder)
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_steps_in_flight": 2} | limits
     limits = limits_for(arch, **limits)
-    return Driver(CudaBackend(limits, CudaDevice(ops or cuda_ops(), Weights(folder), arch, limits)))
+    device = CudaDevice(ops or cuda_ops(), Weights(folder), arch, limits)
+    return Driver(CudaBackend(limits, device, WorkerGroup("", [], None)))
 
 
 def sampled(logits, requests):
-    """Each request's result from its row of logits, through the driver and the GPU's sampler."""
+    """Returns each request's result for its row of logits, from the driver and GPU sampler."""
     logits = torch.as_tensor(logits, dtype=torch.float32, device=DEVICE).clone()
     chunks = [Chunk(each, len(each.tokens) - 1, len(each.tokens), [0], True) for each in requests]
     driver = SamplingDriver(logits.shape[1])
     inputs = driver.prepare(chunks)
     tokens = torch.zeros(len(requests), dtype=torch.int32, device=DEVICE)
     samples = GpuSamples(logits, dict(enumerate(inputs)), tokens)
-    stream.Mark().wait()
+    stream.record_event().synchronize()
     return driver.accept(chunks, inputs, samples.read(), None, {})

@@ -20,7 +20,7 @@ class Bounded(NamedTuple):
     error: Tensor
 
     def rounded(self, dtype):
-        """After it is stored in `dtype`. The last term is for subnormal numbers."""
+        """Returns the bounds after storing in `dtype`. The last term is for subnormal numbers."""
         info = torch.finfo(dtype)
         rounding = info.eps / 2 * (self.value.abs() + self.error + info.tiny)
         return Bounded(self.value, self.error + rounding + 1e-28)
@@ -35,7 +35,7 @@ def exact(x):
 
 
 def sum_error(count):
-    """As a share of the terms' magnitudes. Roundings add up as a random walk does."""
+    """Returns a sum's error relative to its terms' magnitudes. Roundings add as a random walk."""
     return (3 * math.sqrt(count) + 4) * ROUNDING
 
 
@@ -93,7 +93,7 @@ def attention(queries, keys, values, scale, window, dtype):
 
 
 def distribution(logits, sampling):
-    """Each token's range of the uniform number: by falling probability, and then by id."""
+    """Returns each token's range of the uniform number: by falling probability, and then by id."""
     weights, ids = (
         (logits.double() / sampling.temperature).softmax(0).sort(descending=True, stable=True)
     )

@@ -1,4 +1,4 @@
-"""Stands in for a GPU: Triton interprets the kernels on the CPU, and each call ends its work."""
+"""A mock GPU: Triton interprets the kernels on the CPU, and every call is synchronous."""
 
 import os
 import time
@@ -7,26 +7,26 @@ from types import SimpleNamespace
 import torch
 
 
-class Reached:
+class MockEvent:
     def __init__(self):
-        self.set_at = time.monotonic()
+        self.recorded_at = time.monotonic()
 
-    def wait(self):
+    def synchronize(self):
         pass
 
-    def seconds_to(self, later):
-        return later.set_at - self.set_at
+    def elapsed_time(self, later):
+        return (later.recorded_at - self.recorded_at) * 1000
 
 
 def interpret():
     os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
     from pipeline.engine_proc.backends.cuda import stream
 
-    stream.upload, stream.capture, stream.Mark = torch.tensor, list, Reached
+    stream.upload, stream.capture, stream.record_event = torch.tensor, list, MockEvent
 
 
 def install_mock_gpu():
-    """For an engine or a rank, which then talk through gloo."""
+    """Mocks the GPU in an engine or worker process. Ranks then talk through gloo."""
     interpret()
     major = int(os.environ.get("MOCK_GPU_GENERATION", 8))
     gpu = SimpleNamespace(name="mock", major=major, multi_processor_count=1)
@@ -39,6 +39,6 @@ def install_mock_gpu():
     start.CudaOps = lambda _, *rest: ops.CudaOps(torch.device("cpu"), *rest)
     collectives.Nccl.library = "gloo"
     self_test.SELF_TEST_MODULE = "short_self_test"
-    if drift := float(os.environ.get("MOCK_DRIFT", 0)):  # plays a kernel that is wrong
+    if drift := float(os.environ.get("MOCK_DRIFT", 0)):  # simulates a faulty kernel
         attention = ops.CudaOps.attention
         ops.CudaOps.attention = lambda *operands: attention(*operands) + drift

@@ -1,4 +1,4 @@
-"""Puts the mock where the Neuron SDK would be."""
+"""Runs commands and servers with the mock Neuron SDK."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ MOCK_SDK = ROOT / "tests/mock_neuron_sdk"
 
 
 def sdk_environment(folder, cores=None, **versions):
-    """`folder` gets the packages' metadata, the artifacts and the mock's log."""
+    """Returns the environment. `folder` gets package metadata, artifacts and the mock's log."""
     site = folder / "site"
     for name, version in (SDK_VERSIONS | versions).items():
         if name != "torch":
@@ -30,7 +30,7 @@ def sdk_environment(folder, cores=None, **versions):
 
 
 def sdk_events(folder):
-    """Each is a pid and what happened in it."""
+    """Returns the mock's log, as pairs of a pid and an event."""
     lines = (folder / "sdk.log").read_text().splitlines()
     return [(int(pid), event) for pid, event in (line.split(" ", 1) for line in lines)]
 

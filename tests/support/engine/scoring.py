@@ -1,4 +1,4 @@
-"""Checks that a served tiny model scores as transformers does, in whatever mode it runs."""
+"""Checks that a served tiny model has transformers' logprobs, in whatever mode it runs."""
 
 from concurrent.futures import ThreadPoolExecutor
 

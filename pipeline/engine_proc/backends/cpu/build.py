@@ -26,6 +26,8 @@ INT8_GROUP = 128  # input features that share a scale
 
 
 class Variant(NamedTuple):
+    """A build of the kernels for one instruction set."""
+
     name: str
     lanes: int
     flags: str
@@ -39,7 +41,7 @@ AVX2 = Variant("avx2", 8, "-mavx2 -mfma -mf16c")
 AVX2_VNNI = Variant("avx2-vnni", 8, f"{AVX2.flags} -mavxvnni")
 PORTABLE = Variant("portable", 4, "")
 # What Linux calls the instructions that torch does not report.
-REQUIRED_CPU_FLAGS = {AVX512_BF16: "avx512_bf16", AVX512_VNNI: "avx512_vnni", AVX2_VNNI: "avx_vnni"}
+CPU_FLAGS = {AVX512_BF16: "avx512_bf16", AVX512_VNNI: "avx512_vnni", AVX2_VNNI: "avx_vnni"}
 
 
 class BuildError(Exception):
@@ -47,22 +49,16 @@ class BuildError(Exception):
 
 
 def supported_variants() -> list[Variant]:
-    """Fastest first. torch has already asked the CPU, and ATEN_CPU_CAPABILITY can lower that."""
-    narrow = [AVX2_VNNI, AVX2]
-    wide = {"AVX512": [AVX512_BF16, AVX512_VNNI, AVX512, *narrow], "AVX2": narrow}
-    offered, present = wide.get(torch.backends.cpu.get_cpu_capability(), []), cpu_flags()
-    return [
-        *(
-            each
-            for each in offered
-            if each not in REQUIRED_CPU_FLAGS or REQUIRED_CPU_FLAGS[each] in present
-        ),
-        PORTABLE,
-    ]
+    """Returns this CPU's variants, fastest first. ATEN_CPU_CAPABILITY can restrict them."""
+    avx2 = [AVX2_VNNI, AVX2]
+    by_capability = {"AVX512": [AVX512_BF16, AVX512_VNNI, AVX512, *avx2], "AVX2": avx2}
+    offered, present = by_capability.get(torch.backends.cpu.get_cpu_capability(), []), cpu_flags()
+    missing = [variant for variant, flag in CPU_FLAGS.items() if flag not in present]
+    return [*(variant for variant in offered if variant not in missing), PORTABLE]
 
 
 def build(variant: Variant, rebuild: bool = False) -> Path:
-    """The file's name covers the sources and the flags, so a stale build is never loaded."""
+    """Returns the library's path. Its name hashes the sources and flags, so it is never stale."""
     flags = f"{FLAGS} {variant.flags} -DLANES={variant.lanes} -DBLOCK_SIZE={BLOCK_SIZE}".split()
     flags.append(f"-DINT8_GROUP={INT8_GROUP}")
     digest = hashlib.sha256(repr((flags, platform.machine(), platform.libc_ver())).encode())

@@ -1,9 +1,9 @@
-"""The compiled kernels, through ctypes. The structures mirror those in kernels/."""
+"""The ctypes bindings of the compiled kernels. The structs mirror those in kernels/."""
 
 import ctypes
 import os
 import shutil
-from ctypes import c_double, c_float, c_int64, c_void_p
+from ctypes import Structure, c_double, c_float, c_int64, c_void_p
 from pathlib import Path
 
 from pipeline.engine_proc.backends.cpu.build import Variant, build
@@ -11,51 +11,40 @@ from pipeline.engine_proc.backends.cpu.build import Variant, build
 STEP_ARRAYS = ("token_ids", "positions", "output_rows", "slots", "row_starts", "table_rows")
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
+def _struct(name: str, *groups: tuple[type, str]) -> type[Structure]:
+    """Returns a C struct. Each group is a type, and the names of the fields that have it."""
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    return type(name, (Structure,), {"_fields_": fields})
 
 
-class StepArgs(ctypes.Structure):
-    _fields_ = (
-        _fields(c_int64, "tokens sequences outputs")
-        + _fields(c_void_p, " ".join([*STEP_ARRAYS, "block_tables"]))
-        + _fields(c_int64, "table_height table_width")
-    )
-
-
-class Rows(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "width stride per_output")
-
-
-class Matrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "panel_count depth format gate")
-
-
-class Cache(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data") + _fields(
-        c_int64, "heads head_size padded_size block_stride packing group window"
-    )
-
-
-class Bank(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "scales") + _fields(c_int64, "first count active normalize")
-
-
-class SampleInput(ctypes.Structure):
-    _fields_ = (
-        _fields(c_void_p, "logits")
-        + _fields(c_int64, "count top_k")
-        + _fields(c_double, "temperature top_p min_p uniform")
-    )
-
+Step = _struct(
+    "Step",
+    (c_int64, "tokens sequences outputs"),
+    (c_void_p, " ".join([*STEP_ARRAYS, "block_tables"])),
+    (c_int64, "table_height table_width"),
+)
+Rows = _struct("Rows", (c_void_p, "data"), (c_int64, "width stride per_output"))
+Matrix = _struct("Matrix", (c_void_p, "panels bias"), (c_int64, "panel_count depth format gate"))
+Cache = _struct(
+    "Cache",
+    (c_void_p, "data"),
+    (c_int64, "heads head_size padded_size block_stride packing group window"),
+)
+Bank = _struct("Bank", (c_void_p, "scales"), (c_int64, "first count active normalize"))
+SampleInput = _struct(
+    "SampleInput",
+    (c_void_p, "logits"),
+    (c_int64, "count top_k"),
+    (c_double, "temperature top_p min_p uniform"),
+)
 
 ACTIVATIONS = (None, "silu", "gelu")
 
-# Each takes the program first.
+# Each function's argument types, after the program.
 SIGNATURES: dict[str, list[type]] = {
     "program_delete": [],
     "program_size": [],
-    "program_run": [ctypes.POINTER(StepArgs), c_int64, c_int64],
+    "program_run": [ctypes.POINTER(Step), c_int64, c_int64],
     "program_sample": [ctypes.POINTER(SampleInput), c_int64, ctypes.POINTER(c_int64)],
     "append_best_tokens": [Rows, c_void_p],
     "append_embed": [Matrix, c_int64, Rows],
@@ -76,19 +65,12 @@ SIGNATURES: dict[str, list[type]] = {
 }
 
 
-class LoadError(Exception):
-    """The system does not let this process load a library that it has just compiled."""
-
-
 def load_library(variant: Variant) -> ctypes.CDLL:
-    """Returns the variant's kernels, compiled now if need be. Raises BuildError or LoadError."""
+    """Returns the variant's kernels, compiled now if need be. Raises BuildError or OSError."""
     try:
-        try:
-            library = _open(build(variant))
-        except OSError:  # the cached file is damaged
-            library = _open(build(variant, rebuild=True))
-    except OSError as error:
-        raise LoadError(str(error)) from None
+        library = _open(build(variant))
+    except OSError:  # the cached file is damaged
+        library = _open(build(variant, rebuild=True))
     for name, arguments in SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [c_void_p, *arguments], None
@@ -98,7 +80,7 @@ def load_library(variant: Variant) -> ctypes.CDLL:
 
 
 def _open(path: Path) -> ctypes.CDLL:
-    """On a noexec mount, such as systemd's CacheDirectory, it loads a copy in memory."""
+    """Loads a library: from a copy in memory on a noexec mount, like systemd's CacheDirectory."""
     if os.statvfs(path).f_flag & os.ST_NOEXEC:
         # The loader knows a library by its path, so the descriptor is never closed and reused.
         copy = Path(f"/proc/self/fd/{os.memfd_create(path.name)}")

@@ -11,13 +11,13 @@ from torch import Tensor
 HUGE_PAGE = 2 << 20
 REGION = 256 << 20
 CACHE_LINE = 64
-# Regions begin at different places in a page. Or else every layer's cache would reach a new page in
-# the same step, and the streams would wait while the system clears them all.
+# Regions begin at different offsets in a page. Otherwise every layer's cache would reach a new page
+# in the same step, and the streams would wait while the system clears them all.
 STAGGERS = 8
 
 
 class Arena:
-    """Hands out zeroed tensors, back to back. A page takes memory only once it is touched."""
+    """Allocates zeroed tensors back to back. A page takes memory only once it is touched."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -27,15 +27,11 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             offset = next(self._offsets)
-            self._rest = _map(offset + max(size, REGION))[offset:]
+            pages = mmap.mmap(-1, offset + max(size, REGION) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # Linux can be built without huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            region = torch.frombuffer(pages, dtype=torch.uint8)
+            self._rest = region[-region.data_ptr() % HUGE_PAGE + offset :]
         tensor = self._rest[:size].view(dtype).view(shape)
         self._rest = self._rest[size + -size % CACHE_LINE :]
         return tensor
-
-
-def _map(size: int) -> Tensor:
-    pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel can be built without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    region = torch.frombuffer(pages, dtype=torch.uint8)
-    return region[-region.data_ptr() % HUGE_PAGE :]

@@ -6,6 +6,7 @@ the kernel will fill. The number of rows is an input of each replay, so one reco
 
 import math
 from collections.abc import Callable, Sequence
+from ctypes import Structure
 
 import torch
 from torch import Tensor
@@ -22,12 +23,9 @@ from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank, Ops
 from pipeline.planning.limits import BLOCK_SIZE
 
 
-class Packed(LinearWeight):
-    depth: int
-    layout: str
-
-
 class NativeOps(Ops):
+    """Ops that record kernels. `panels` is the large weights' layout; None keeps their dtype."""
+
     def __init__(
         self,
         variant: Variant,
@@ -37,11 +35,11 @@ class NativeOps(Ops):
         panels: str | None = None,
         cache_dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`panels` is the layout of the large matrices. With none, each keeps its own dtype."""
         self.program = Program(variant, threads, max_rows)
         self._ranks = ranks or Collectives()
         self._lanes = variant.lanes
         self._panels, self._cache_dtype = panels, cache_dtype
+        self._structs: dict[LinearWeight, Structure] = {}  # each weight as the kernels take it
 
     def linear_weight(
         self,
@@ -53,32 +51,32 @@ class NativeOps(Ops):
         layout = (not exact and self._panels) or str(weight.dtype).removeprefix("torch.")
         panels = pack_weight(weight, layout, self._lanes, bool(gate), self.program.arena)
         bias = None if bias is None else pack_bias(bias, self._lanes, bool(gate))
-        packed = Packed(panels, bias, weight.shape[-2], gate)
-        packed.depth, packed.layout = weight.shape[-1], layout
+        packed = LinearWeight(panels, bias, weight.shape[-2], gate)
+        pointers = (self.program.pin(panels), None if bias is None else self.program.pin(bias))
+        kinds = (LAYOUTS.index(layout), library.ACTIVATIONS.index(gate))
+        self._structs[packed] = library.Matrix(*pointers, panels.shape[1], weight.shape[-1], *kinds)
         return packed
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:
-        """A block has a row for each number of a token, with room for any layer's padding."""
+        """Returns a cache with a row per value of a token, and room for any layer's padding."""
         row = max(-(-BLOCK_SIZE * self._padded(each) // each.head_size) for each in layouts)
         rows = pages * math.lcm(*(each.width for each in layouts))
         return self.program.arena.zeros(rows, row, dtype=self._cache_dtype)
 
-    def first_touch(
-        self, caches: Sequence[Tensor], layouts: Sequence[Sequence[CacheLayout]]
-    ) -> None:
-        """Maps the memory that the step's keys and values will go to."""
+    def first_touch(self, caches: list[Tensor], layouts: Sequence[Sequence[CacheLayout]]) -> None:
+        """Appends a kernel that faults in the pages that the step's keys and values will go to."""
         pairs = zip(caches, layouts, strict=True)
         layers = [self._cache(cache, layout) for cache, sharing in pairs for layout in sharing]
         self.program.append("first_touch", (library.Cache * len(layers))(*layers), len(layers))
 
     def embed(self, table: LinearWeight, first_id: Tensor, batch: Batch) -> Tensor:
-        out = self.program.buffer(self._matrix(table).depth)
-        self.program.append("embed", self._matrix(table), int(first_id), out)
+        out = self.program.buffer(self._structs[table].depth)
+        self.program.append("embed", self._structs[table], int(first_id), out)
         return out
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         narrowed = self.program.buffer(_narrowed(x.shape[1]), self.program.rows(x).per_output)
-        return self._apply("linear", x, self._matrix(matrix), narrowed, width=matrix.width)
+        return self._apply("linear", x, self._structs[matrix], narrowed, width=matrix.width)
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
@@ -113,7 +111,7 @@ class NativeOps(Ops):
         active, hidden = bank.config.active, x.shape[1]
         sizes = (int(bank.first), len(bank.scales), active, bank.config.normalize)
         native_bank = library.Bank(self.program.pin(bank.scales), *sizes)
-        matrices = (self._matrix(bank.gate_up), self._matrix(bank.down))
+        matrices = (self._structs[bank.gate_up], self._structs[bank.down])
         widths = (hidden, bank.gate_up.width, hidden, _narrowed(max(hidden, bank.gate_up.width)))
         scratch = [self.program.buffer(width, rows_each=active) for width in widths]
         return self._apply("experts", x, scores, native_bank, *matrices, *scratch)
@@ -144,7 +142,7 @@ class NativeOps(Ops):
         return out
 
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
-        """In place: a partial sum has no other use."""
+        """Reduces in place, since a partial sum has no other use."""
         if (ranks := self._ranks).size > 1:
             self.program.append_call(lambda *x: ranks.all_reduce(torch.stack(x)), parts, parts)
         return parts
@@ -156,17 +154,10 @@ class NativeOps(Ops):
         self.program.append(kernel, x, *operands, out)
         return out
 
-    def _matrix(self, matrix: LinearWeight) -> library.Matrix:
-        assert isinstance(matrix, Packed)
-        weight, pin = matrix.data, self.program.pin
-        kinds = (LAYOUTS.index(matrix.layout), library.ACTIVATIONS.index(matrix.gate))
-        bias = None if matrix.bias is None else pin(matrix.bias)
-        return library.Matrix(pin(weight), bias, weight.shape[1], matrix.depth, *kinds)
-
     def _padded(self, layout: CacheLayout) -> int:
         return -(-layout.head_size // self._lanes) * self._lanes
 
-    def _cache(self, cache: Tensor, layout: CacheLayout) -> library.Cache:
+    def _cache(self, cache: Tensor, layout: CacheLayout) -> Structure:
         packing = 4 // cache.element_size()
         stride = layout.width * cache.shape[1] // packing
         sizes = (layout.heads, layout.head_size, self._padded(layout), stride, packing)
@@ -174,5 +165,5 @@ class NativeOps(Ops):
 
 
 def _narrowed(width: int) -> int:
-    """The floats that hold a row in 16 bits, with a scale for each group."""
+    """Returns how many floats hold a row in 16 bits, with a scale for each group."""
     return -(-width // 2) + -(-width // INT8_GROUP)

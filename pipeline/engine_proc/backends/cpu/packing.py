@@ -9,14 +9,14 @@ from pipeline.engine_proc.backends.cpu.build import INT8_GROUP
 from pipeline.engine_proc.backends.cpu.memory import Arena
 from pipeline.engine_proc.models.linear import quantize
 
-# In the order of the enum in kernels/matrix.h. A quantized WeightFormat has one of its name.
+# In the order of `with_format` in kernels/matrix.h. A quantized WeightFormat's name is its layout.
 LAYOUTS = ("float32", "float16", "bfloat16", "paired bfloat16", "int8")
-# Packed at a time, so that quantizing a large matrix takes little memory, and stays in the cache.
+# Values packed at a time, so that quantizing a large matrix takes little memory and stays cached.
 BATCH_VALUES = 1 << 19
 
 
 def pack_weight(weight: Tensor, layout: str, lanes: int, gated: bool, arena: Arena) -> Tensor:
-    """Each [out, in] matrix becomes bytes, with a row for each panel."""
+    """Returns each [out, in] matrix as bytes, with a row for each panel."""
     matrices = weight.unbind() if weight.dim() == 3 else [weight]
     packed, step = torch.empty(0), max(1, BATCH_VALUES // (2 * lanes * weight.shape[-1]))
     for index, matrix in enumerate(matrices):
@@ -45,13 +45,13 @@ def _as_bytes(panels: Tensor, layout: str) -> Tensor:
 
 
 def _paired(panels: Tensor) -> Tensor:
-    """[panels, pairs of input features, 2, lanes, the pair]."""
+    """Returns [panels, pairs of input features, 2, lanes, the pair]."""
     even = pad(panels, (0, panels.shape[-1] % 2))
     return even.reshape(*even.shape[:-1], -1, 2).permute(0, 3, 1, 2, 4)
 
 
 def _panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
-    """[panels, 2, lanes, in]. A gated panel pairs gate features with the same up features."""
+    """Returns [panels, 2, lanes, in]. A gated panel pairs gate features with their up features."""
     if gated:
         return torch.stack([_split(half, lanes) for half in weight.chunk(2)], dim=1)
     return _split(weight, 2 * lanes).reshape(-1, 2, lanes, weight.shape[1])

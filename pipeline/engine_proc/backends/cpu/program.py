@@ -4,7 +4,7 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_int64
+from ctypes import Structure, c_int64
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ Call = Callable[..., Iterable[Tensor]]
 
 
 class _Point(NamedTuple):
-    """A place in a program: after so many kernels, and so many calls of torch code."""
+    """A position in a program, as the numbers of kernels and torch calls before it."""
 
     kernels: int
     calls: int
@@ -41,16 +41,16 @@ class Program:
         weakref.finalize(self, self._library.program_delete, self._handle)
         self._max_rows = max_rows
         self._pinned: list[Tensor] = []  # all the memory that the kernels point to
-        self._live: dict[int, library.Rows] = {}  # by the id of the tensor that the model holds
+        self._live: dict[int, Structure] = {}  # by the id of the tensor that the model holds
         self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
         # Torch code, each with the number of kernels before it.
-        self._calls: list[tuple[int, Callable[[library.StepArgs, PassInputs], None]]] = []
+        self._calls: list[tuple[int, Callable[[Structure, PassInputs], None]]] = []
         self._last_store = START
         # What the recorded batch holds in place of each token field.
         self.token_fields = {name: torch.zeros(1, dtype=torch.int32) for name in TOKEN_FIELDS}
 
     def append(self, kernel: str, *operands: Any) -> None:
-        """A tensor among the operands must be a buffer. Others go through `pin`."""
+        """Appends a kernel. A tensor operand must be a buffer; pass any other through `pin`."""
         converted = (self.rows(each) if isinstance(each, Tensor) else each for each in operands)
         getattr(self._library, f"append_{kernel}")(self._handle, *converted)
 
@@ -60,12 +60,10 @@ class Program:
         sources = [fields.get(id(each)) or self._view(each) for each in inputs]
         targets, per_output = list(map(self._view, outs)), self.rows(outs[0]).per_output
 
-        def call(step: library.StepArgs, pass_inputs: PassInputs) -> None:
+        def call(step: Structure, batch: PassInputs) -> None:
             count = step.outputs if per_output else step.tokens
             operands = (
-                torch.tensor(pass_inputs.per_token[x], dtype=torch.int32)
-                if isinstance(x, str)
-                else x
+                torch.tensor(batch.per_token[x], dtype=torch.int32) if isinstance(x, str) else x
                 for x in sources
             )
             results = function(*(each[:count] for each in operands))
@@ -79,13 +77,14 @@ class Program:
         self._last_store = self._end()
 
     def run(self, inputs: PassInputs, tables: DeviceTables | None = None) -> None:
-        """Attention needs `tables`. It makes no tensors, a fifth of the host's work in a step."""
+        """Replays the program for a pass. Attention needs `tables`."""
         tokens, outputs = len(inputs.token_ids), len(inputs.output_rows)
         if tokens > self._max_rows:
             raise ValueError(f"a step of {tokens} tokens was not planned")
+        # Plain arrays: making tensors would be a fifth of the host's work in a step.
         arrays = [array("i", getattr(inputs, name)) for name in library.STEP_ARRAYS]
         sizes = (tokens, len(inputs.row_starts) - 1, outputs)
-        step = library.StepArgs(*sizes, *[each.buffer_info()[0] for each in arrays])
+        step = library.Step(*sizes, *[each.buffer_info()[0] for each in arrays])
         if tables:
             tables.update(inputs)
             step.block_tables = tables.blocks.ctypes.data
@@ -98,9 +97,7 @@ class Program:
         if step.tokens:
             self._run_between(step, inputs, begin, self._end())
 
-    def _run_between(
-        self, step: library.StepArgs, inputs: PassInputs, begin: _Point, end: _Point
-    ) -> None:
+    def _run_between(self, step: Structure, inputs: PassInputs, begin: _Point, end: _Point) -> None:
         first = begin.kernels
         for stop, call in self._calls[begin.calls : end.calls]:
             self._library.program_run(self._handle, step, first, stop)
@@ -116,19 +113,17 @@ class Program:
         self.rows(buffer)
         return torch.from_numpy(buffer.numpy()[:])
 
-    def sample(self, sample_inputs: Sequence[KernelInput]) -> list[int]:
-        samples, tokens = (
-            (library.SampleInput * len(sample_inputs))(),
-            (c_int64 * len(sample_inputs))(),
-        )
-        for index, (logits, sampling, uniform) in enumerate(sample_inputs):
+    def sample(self, inputs: Sequence[KernelInput]) -> list[int]:
+        """Returns a token for each row of logits, or -1, sampled on the program's threads."""
+        samples, tokens = (library.SampleInput * len(inputs))(), (c_int64 * len(inputs))()
+        for index, (logits, sampling, uniform) in enumerate(inputs):
             filters = sampling.top_k, sampling.temperature, sampling.top_p, sampling.min_p
             samples[index] = library.SampleInput(logits.ctypes.data, len(logits), *filters, uniform)
-        self._library.program_sample(self._handle, samples, len(sample_inputs), tokens)
+        self._library.program_sample(self._handle, samples, len(inputs), tokens)
         return list(tokens)
 
     def buffer(self, width: int, per_output: bool = False, rows_each: int = 1) -> Tensor:
-        """Its memory is used again as soon as the model drops it, so a step stays in the cache."""
+        """Returns an activation buffer, reused once the model drops it so a step stays cached."""
         # Room for whole panels, and an odd number of cache lines so that rows share no cache set.
         stride = -(-width // 32) * 32 + 16
         shape = (self._max_rows * rows_each, stride)
@@ -148,7 +143,7 @@ class Program:
     def is_buffer(self, tensor: Tensor) -> bool:
         return id(tensor) in self._live
 
-    def rows(self, tensor: Tensor) -> library.Rows:
+    def rows(self, tensor: Tensor) -> Structure:
         if id(tensor) not in self._live or tensor._version:
             raise TypeError("a tensor computed outside its Ops cannot be replayed: use Ops.call")
         return self._live[id(tensor)]

@@ -1,6 +1,6 @@
-"""How fast this CPU multiplies, which decides how many tokens a step may take.
+"""Measures this CPU's matmul speed, which decides how many tokens a step may take.
 
-The width of its vectors does not tell: some CPUs run a 512-bit instruction as two halves.
+The vector width does not predict it: some CPUs run a 512-bit instruction as two halves.
 """
 
 import timeit
@@ -12,23 +12,21 @@ from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.messages.passes import PassInputs
 from pipeline.platforms.cpu import Cpu
 
-# Of multiplying, in one step. A longer step would be a visible pause in the running streams.
+# The matmul time of one step. A longer step would be a visible pause in the running streams.
 STEP_SECONDS = 0.18
 PLAIN_TORCH_RATE = 40e9
 ROWS, SIZE = 96, 512  # half a millisecond of work, within the cache
 
 
 def multiplies_per_second(variant: Variant | None) -> float:
-    """Of one core. The best of many short tries, since other processes are starting too."""
+    """Returns one core's rate: the best of many short runs, as other processes are starting too."""
     if variant is None:
         return PLAIN_TORCH_RATE
     ops = NativeOps(variant, 1, ROWS)
-    ops.linear(
-        ops.program.buffer(SIZE), ops.linear_weight(torch.ones(SIZE, SIZE, dtype=torch.bfloat16))
-    )
-    rows = PassInputs(
-        {"token_ids": [0] * ROWS, "positions": []}, [], [], [], [0, ROWS]
-    )  # a product reads no more
+    weight = ops.linear_weight(torch.ones(SIZE, SIZE, dtype=torch.bfloat16))
+    ops.linear(ops.program.buffer(SIZE), weight)
+    # A matmul reads only the number of rows.
+    rows = PassInputs({"token_ids": [0] * ROWS, "positions": []}, [], [], [], [0, ROWS])
     return ROWS * SIZE**2 / min(timeit.repeat(lambda: ops.program.run(rows), number=1, repeat=20))
 
 

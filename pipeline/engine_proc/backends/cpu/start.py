@@ -11,16 +11,17 @@ from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.quantization import UNQUANTIZED, WEIGHT_FORMATS
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
+from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
 from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.collectives import Collectives, Gloo
 from pipeline.engine_proc.backends.cpu import speed
 from pipeline.engine_proc.backends.cpu.build import BuildError, Variant, supported_variants
-from pipeline.engine_proc.backends.cpu.library import LoadError, load_library
+from pipeline.engine_proc.backends.cpu.library import load_library
 from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
-from pipeline.engine_proc.backends.host import Device, HostBackend, on_every_rank
+from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.inputs import DeviceTables
-from pipeline.engine_proc.backends.static.graph import EagerDevice, StepGraph, join_ranks
+from pipeline.engine_proc.backends.sources import GRAPH_SOURCES
+from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs, join_ranks
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.batch import Batch
@@ -40,12 +41,12 @@ KERNEL_SOURCES = ("backends/cpu/kernels/*", "backends/cpu/build.py", "backends/c
 
 
 class CpuPlan(NamedTuple):
-    """What the first rank decides for all."""
+    """The choices that rank 0 makes for every rank."""
 
     limits: Limits
     variant: Variant | None  # None for plain torch
     threads: int
-    format: str | None = None  # of the matrices, unless it is their own type
+    format: str | None = None  # the weights' packed layout; None keeps their dtype
     cache_dtype: str = "float32"
 
 
@@ -58,9 +59,13 @@ def create_backend(
     threads = int(os.environ["OMP_NUM_THREADS"])  # the supervisor divides the cores
     stored_bytes = weights.element_size() if variant else dtype_bytes(plan.kv_dtype)
     parameters, limits = arch.parameters(settings.ranks), plan.limits
-    _check_weights_fit(
-        settings.weight_format.weight_bytes(parameters * settings.ranks, stored_bytes)
-    )
+    # The plan assumed the config's dtype. The files, or a missing compiler, can double the size.
+    weight_bytes = settings.weight_format.weight_bytes(parameters * settings.ranks, stored_bytes)
+    if weight_bytes > (available := machine.available_memory()):
+        raise StartupError(
+            f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
+            f"{available / GIB:.1f} GiB of memory that is available"
+        )
     if not (limits.buckets or settings.max_num_batched_tokens):
         rate = threads * speed.multiplies_per_second(variant)
         limits = limits.with_step_tokens(speed.tokens_per_step(rate, parameters))
@@ -71,8 +76,14 @@ def create_backend(
 
     workers.load(cpu_plan)
     ranks = Gloo(workers.rendezvous, 0, settings.ranks) if workers.names else Collectives()
-    device = on_every_rank(workers, load_device(arch, weights, cpu_plan, ranks))
-    backend = HostBackend(limits, arch.vocab_size, device, rectangular=variant is None)
+    device = load_device(arch, weights, cpu_plan, ranks)
+
+    def on_every_rank(inputs: PassInputs) -> Logits:
+        workers.broadcast(inputs)
+        return device(inputs)
+
+    run = on_every_rank if workers.names else device
+    backend = HostBackend(limits, arch.vocab_size, run, rectangular=variant is None)
     backend.arithmetic = cpu_arithmetic(settings, cpu_plan)
     backend.warm_up()
     kind = f"{variant.name} kernels" if variant else "plain torch"
@@ -83,7 +94,7 @@ def create_backend(
 def load_worker(
     settings: Settings, model: ModelInfo, plan: Raw, rendezvous: str, rank: int
 ) -> Device:
-    """Returns what runs a pass on a rank other than the first."""
+    """Loads a rank other than rank 0, and returns the function that runs a pass."""
     ranks = Gloo(rendezvous, rank, settings.ranks)
     weights = Weights(model.folder, settings.dtype, rank, settings.ranks)
     return load_device(model.architecture, weights, msgpack.decode(plan, type=CpuPlan), ranks)
@@ -103,34 +114,38 @@ def cpu_arithmetic(settings: Settings, plan: CpuPlan) -> str:
 
 
 def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Collectives) -> Device:
+    """Loads one rank's weights, and returns the function that runs a pass."""
     limits, variant, threads, format, cache_dtype = plan
     torch.set_num_threads(threads)
+    tables, dtype = DeviceTables(limits), getattr(torch, cache_dtype)
     if variant is None:
-        weight_format = WEIGHT_FORMATS[format] if format else UNQUANTIZED
-        torch_ops = TorchOps(getattr(torch, cache_dtype), ranks, weight_format)
+        torch_ops = TorchOps(dtype, ranks, WEIGHT_FORMATS[format] if format else UNQUANTIZED)
         graph = StepGraph(torch_ops, weights, arch, limits)
-        return EagerDevice(graph, limits)
+
+        def run_eagerly(inputs: PassInputs) -> Logits:
+            summary, logits, *_ = graph(*graph_inputs(tables.batch(inputs)))  # caches: in place
+            shards = ranks.gather(logits).unbind()
+            return Logits(lambda: join_ranks(shards, arch.vocab_size), summary.numpy())
+
+        return run_eagerly
 
     max_rows = limits.max_num_batched_tokens
-    ops = NativeOps(variant, threads, max_rows, ranks, format, getattr(torch, cache_dtype))
+    ops = NativeOps(variant, threads, max_rows, ranks, format, dtype)
     network = load_network(ops, weights, arch, limits.max_model_len)
     caches = [ops.cache(layouts, limits.pages) for layouts in network.cache_layouts]
     ops.first_touch(caches, network.cache_layouts)
     # The recording does not read its batch: each replay brings its own inputs.
     logits, _ = network(Batch(ops.program.token_fields, *[torch.empty(0)] * 5), caches)
-    tables = DeviceTables(limits)
     program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
         program.append("best_tokens", logits, program.pin(best))
-        logits_array, best_tokens = logits.numpy(), best.numpy()
+        all_logits, argmax = logits.numpy(), best.numpy()
 
     def replay(inputs: PassInputs) -> Logits:
         program.run(inputs, tables)
         rows = len(inputs.output_rows)
         if ranks.size == 1:
-            return Logits(
-                lambda: logits_array, best=best_tokens[:rows].tolist(), sample=program.sample
-            )
+            return Logits(lambda: all_logits, best=argmax[:rows].tolist(), sample=program.sample)
         shards = ranks.gather(logits[:rows]).unbind()
         return Logits(lambda: join_ranks(shards, arch.vocab_size), sample=program.sample)
 
@@ -145,19 +160,10 @@ def _buildable_variant() -> Variant | None:
         except BuildError as error:
             cause = error
             log.debug("cannot use the %s kernels: %s", variant.name, error)
-        except LoadError as error:  # which another variant would not escape
+        except OSError as error:  # the system refuses to load it, as it would any variant
             cause = error
             break
         else:
             return variant
     log.warning("no native kernels, falling back to plain torch, several times slower: %s", cause)
     return None
-
-
-def _check_weights_fit(weight_bytes: int) -> None:
-    """The plan went by the config's dtype. The files, or a missing compiler, can double that."""
-    if weight_bytes > (available := machine.available_memory()):
-        raise StartupError(
-            f"{weight_bytes / GIB:.1f} GiB of weights do not fit in the "
-            f"{available / GIB:.1f} GiB of memory that is available"
-        )

@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
 
 
 def require_cuda() -> None:
-    """Raises StartupError unless torch, Triton and the GPUs are fit for this back end."""
+    """Raises StartupError unless torch, Triton and the GPUs support this back end."""
     if not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} cannot use a GPU")
     if not find_spec("triton"):

@@ -1,4 +1,4 @@
-"""Says why this back end cannot run here, if so. The supervisor asks, as it never loads torch."""
+"""Exits with the reason why CUDA is unusable, if any, for the supervisor, which has no torch."""
 
 import sys
 

@@ -1,16 +1,16 @@
-"""Enqueues each step while the one before it runs. Only tokens and scores come back to the host."""
+"""The CUDA back end. Only tokens and logprobs come back to the host."""
 
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from pipeline.engine_proc.backends.base import Backend, DeviceClock
+from pipeline.engine_proc.backends.base import Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
 from pipeline.engine_proc.backends.cuda.logprobs import GpuLogprobs
@@ -27,8 +27,9 @@ from pipeline.planning.limits import Limits
 @dataclass
 class _Step:
     chunks: list[Chunk]
-    events: list[stream.Mark]  # before and after the pass, and before and after the draws
-    rows: dict[Request, int] = field(default_factory=dict)  # each one's first in `logits`
+    enqueued_at: float
+    events: list[Any]  # CUDA events: before and after the pass, and before and after sampling
+    rows: dict[Request, int]  # each request's first row in `logits`
     logits: Tensor = field(default_factory=Tensor)
     prompt_logprobs: list[GpuLogprobs] = field(default_factory=list)
     inputs: list[SampleInput] = field(default_factory=list)
@@ -36,15 +37,11 @@ class _Step:
 
 
 class CudaBackend(Backend):
-    def __init__(
-        self,
-        limits: Limits,
-        device: CudaDevice,
-        broadcast: Callable[[PassInputs], None] | None = None,
-    ) -> None:
-        """`share` gives a pass to the other ranks."""
+    """Enqueues each step, sampling included, while the previous step runs."""
+
+    def __init__(self, limits: Limits, device: CudaDevice, workers: WorkerGroup) -> None:
         self.limits = limits
-        self._device, self._broadcast = device, broadcast
+        self._device, self._workers = device, workers
         self._driver = SamplingDriver(device.vocab_size, batch_drafts=True)
         self._steps: deque[_Step] = deque()
         self._clock, self._torch_profile = DeviceClock(), TorchProfile()
@@ -60,53 +57,47 @@ class CudaBackend(Backend):
     def forward(self, chunks: list[Chunk]) -> None:
         self._torch_profile.before_step()
         inputs, rows, samples = self._inputs(chunks)
-        if self._broadcast:
-            self._broadcast(inputs)
-        step, first = _Step(chunks, [stream.Mark()], rows), 0
-        prompt_positions = [
-            (chunk.request, position) for chunk in chunks for position in chunk.prompt_logprobs
-        ]
+        self._workers.broadcast(inputs)
+        step, first = _Step(chunks, time.monotonic(), [stream.record_event()], rows), 0
+        prompt_rows = [(chunk.request, at) for chunk in chunks for at in chunk.prompt_logprobs]
         for logits in self._device.run(inputs):
             if not first:
                 step.logits = logits[:samples]
             start, first = max(first, samples), first + len(logits)
-            if part := prompt_positions[start - samples : first - samples]:
+            if part := prompt_rows[start - samples : first - samples]:
                 tokens = stream.upload(np.array([each.tokens[at + 1] for each, at in part]))
                 alternatives = [each.sampling.logprobs or 0 for each, _ in part]
                 step.prompt_logprobs.append(GpuLogprobs(logits[-len(part) :], tokens, alternatives))
-        step.events.append(stream.Mark())
+        step.events.append(stream.record_event())
         self._steps.append(step)
         size = self._device.size_for(len(inputs.token_ids))
         self._rows, self._padding = self._rows + size, self._padding + size - len(inputs.token_ids)
 
     def sample(self, chunks: list[Chunk]) -> None:
         step = self._steps[-1]
-        step.events.append(stream.Mark())
+        step.events.append(stream.record_event())
         step.inputs = self._driver.prepare(chunks)
         if step.inputs:
             step.samples = self._enqueue_sampling(step, step.inputs)
-        step.events.append(stream.Mark())
+        step.events.append(stream.record_event())
 
     def wait(self) -> list[Result]:
         step = self._steps.popleft()
         before, after, sampling, sampled = step.events
         with self._clock.host_waiting():
-            sampled.wait()
-        start = max(before.set_at, self._clock.busy_until)
-        busy = before.seconds_to(after) + sampling.seconds_to(sampled)
+            sampled.synchronize()
+        start = max(step.enqueued_at, self._clock.busy_until)
+        busy = (before.elapsed_time(after) + sampling.elapsed_time(sampled)) / 1000
         self._clock.record(start, min(start + busy, time.monotonic()))
         tokens = step.samples.read() if step.samples else []
         logprobs = (each for part in step.prompt_logprobs for each in part.read())
-        prompts = {
-            c.request: list(islice(logprobs, len(c.prompt_logprobs)))
-            for c in step.chunks
-            if c.prompt_logprobs
-        }
+        prefills = (chunk for chunk in step.chunks if chunk.prompt_logprobs)
+        prompts = {c.request: list(islice(logprobs, len(c.prompt_logprobs))) for c in prefills}
         sample_now = partial(self._sample_now, step)
         return self._driver.accept(step.chunks, step.inputs, tokens, sample_now, prompts)
 
     def _inputs(self, chunks: list[Chunk]) -> tuple[PassInputs, dict[Request, int], int]:
-        """The rows to draw from come first. Returns each request's first, and their number."""
+        """Returns the inputs, each request's first logits row, and the number of rows to sample."""
         inputs, rows, end = make_inputs(chunks, self.limits), {}, 0
         sample_rows, logprob_rows = list[int](), list[int]()
         for chunk in chunks:
@@ -118,7 +109,7 @@ class CudaBackend(Backend):
                 sample_rows += range(end - 1 - chunk.drafts, end)
             if chunk.prompt_logprobs:
                 logprob_rows += [end + position - chunk.end for position in chunk.prompt_logprobs]
-        if logprob_rows:
+        if logprob_rows:  # the rows to sample come first
             inputs.output_rows = sample_rows + logprob_rows
         return inputs, rows, len(sample_rows)
 
@@ -128,5 +119,5 @@ class CudaBackend(Backend):
 
     def _sample_now(self, step: _Step, sample: SampleInput) -> Result:
         samples = self._enqueue_sampling(step, [sample])
-        stream.Mark().wait()
+        stream.record_event().synchronize()
         return samples.read()[0]

@@ -1,4 +1,4 @@
-"""One rank's part of the model on its GPU. The layers are a CUDA graph for each number of rows."""
+"""One rank's part of the model on its GPU."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ from pipeline.engine_proc.models.weights import Weights
 from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
 
-MIN_HEAD_ROWS = 32  # at once, so that scoring a prompt is quick whatever --max-num-seqs is
+MIN_HEAD_ROWS = 32  # per LM head call, so prompt logprobs are fast with any --max-num-seqs
 
 
 def graph_sizes(max_rows: int) -> list[int]:
-    """Past 32 rows, padding is under a fifth. Below that, reading the weights takes the time."""
-    sizes = [1]
+    """Returns the row counts to capture. Padding is under 20% past 32 rows, and cheap below."""
+    sizes = [1]  # with few rows, reading the weights takes the time
     while (size := sizes[-1]) < max_rows:
         step = size if size < 8 else max(8, 2 ** size.bit_length() // 8)
         sizes.append(min(size + step, max_rows))
@@ -30,22 +30,22 @@ def graph_sizes(max_rows: int) -> list[int]:
 
 
 class CudaDevice:
+    """The weights, the KV cache, and a CUDA graph of the layers for each padded number of rows."""
+
     def __init__(self, ops: CudaOps, weights: Weights, arch: Architecture, limits: Limits) -> None:
         self.vocab_size = arch.vocab_size
         self.sizes = graph_sizes(limits.max_num_batched_tokens)
-        # The tokens that were last drawn. A token id of -1 - n stands for the nth.
+        # The latest sampled tokens. A token id of -1 - n stands for the nth.
         max_samples = max(limits.max_num_seqs, limits.draft_rows, MIN_HEAD_ROWS)
         self.sampled = torch.zeros(max_samples, dtype=torch.int32, device=ops.device)
         self._ranks, self._inputs = ops.ranks, GraphInputs(limits, ops.device)
         self._network = load_network(ops, weights, arch, limits.max_model_len).to(ops.device)
-        torch.cuda.empty_cache()  # of the weights in the type that they came in
+        torch.cuda.empty_cache()  # frees the weights' copies in the checkpoint's dtype
         self._caches = [ops.cache(each, limits.pages + 1) for each in self._network.cache_layouts]
-        descending = self.sizes[::-1]  # the smaller ones fit in the largest's memory
-        self._graphs = dict(
-            zip(descending, stream.capture(map(self._padded_pass, descending)), strict=True)
-        )
+        sizes = self.sizes[::-1]  # largest first, so that the others reuse its memory
+        self._graphs = dict(zip(sizes, stream.capture(map(self._padded_pass, sizes)), strict=True))
         self._output_rows = self._inputs.batch(0).output_rows
-        for rows in graph_sizes(min(max_samples, descending[0])):  # loads the head's kernels
+        for rows in graph_sizes(min(max_samples, sizes[0])):  # loads the head's kernels
             self._logits(self._graphs[1](), self._output_rows[:rows])
 
     def size_for(self, rows: int) -> int:
@@ -66,7 +66,7 @@ class CudaDevice:
     def _layers(self, batch: Batch) -> Tensor:
         ids = batch.token_ids
         ids = torch.where(ids < 0, self.sampled[(~ids).clamp_min(0)], ids)
-        rank0_ids = self._ranks.gather(ids)[0]  # only that one draws
+        rank0_ids = self._ranks.gather(ids)[0]  # only rank 0 samples
         batch = batch._replace(per_token=batch.per_token | {"token_ids": rank0_ids})
         return self._network.run_layers(self._network.embed(batch), batch, self._caches)
 

@@ -14,17 +14,15 @@ OUTPUT_ROWS, ROW_STARTS, TABLE_ROWS, SLOTS = range(len(TOKEN_FIELDS), len(TOKEN_
 
 
 class GraphInputs:
-    """Padding is one more sequence, whose rows all write and read one slot of a spare block."""
+    """The input buffers. Padding is one more sequence, whose rows share a slot of a spare block."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._sequences = limits.max_num_seqs + 1
         spare = np.array(limits.spare_blocks, np.int32)[:, None]
         width = -(-(limits.max_num_batched_tokens + 2) // 16) * 16  # every row is aligned alike
         self._blank = np.zeros((SLOTS + len(spare), width), np.int32)
-        self._blank[TABLE_ROWS], self._blank[SLOTS:] = (
-            self._sequences - 1,
-            spare * limits.block_size,
-        )
+        self._blank[TABLE_ROWS] = self._sequences - 1
+        self._blank[SLOTS:] = spare * limits.block_size
         self._table = torch.tensor(self._blank, device=device)
         self._block_tables = self._table.new_zeros(limits.table_shape)
         self._block_tables[:, -1] = torch.from_numpy(spare)
@@ -43,16 +41,12 @@ class GraphInputs:
         )
 
     def fill(self, inputs: PassInputs | None, rows: int) -> None:
-        """With no inputs, all the rows are padding."""
+        """Uploads the inputs, padded to `rows`. With no inputs, every row is padding."""
         table = self._blank.copy()
         if inputs:
             table[ROW_STARTS] = tokens = len(inputs.token_ids)
-            for at, values in (
-                *enumerate(inputs.per_token.values()),
-                (OUTPUT_ROWS, inputs.output_rows),
-                (ROW_STARTS, inputs.row_starts),
-                (TABLE_ROWS, inputs.table_rows),
-            ):
+            others = (inputs.output_rows, inputs.row_starts, inputs.table_rows)
+            for at, values in enumerate((*inputs.per_token.values(), *others)):
                 table[at, : len(values)] = values
             table[SLOTS:, :tokens] = np.reshape(inputs.slots, (-1, tokens))
             if inputs.table_updates:

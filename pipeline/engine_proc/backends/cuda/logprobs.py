@@ -13,17 +13,15 @@ from pipeline.engine_proc.sampling.logits import LOWEST_LOGPROB
 from pipeline.messages.outputs import TokenLogprobs
 
 ROWS_AT_ONCE = 32  # ranking takes several times a row's memory
+Ids = list[int]
 
 
 class GpuLogprobs:
+    """Enqueued logprobs. Each row gets a number of top `alternatives`, or else its `named` ids."""
+
     def __init__(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        alternatives: list[int],
-        named: Sequence[list[int]] = (),
+        self, logits: Tensor, tokens: Tensor, alternatives: list[int], named: Sequence[Ids] = ()
     ) -> None:
-        """Each row has a number of `alternatives`, or has ids `named` in their place."""
         self._alternatives, self._named = alternatives, named or [[]] * len(logits)
         ids = tokens.long().clamp_min(0)[:, None]
         if max_count := min(max(alternatives), logits.shape[1]):
@@ -37,7 +35,7 @@ class GpuLogprobs:
         self._logprobs = stream.download(logits.log_softmax(1).gather(1, ids))
 
     def read(self) -> list[TokenLogprobs | None]:
-        """None for a row whose logits are not finite."""
+        """Returns each row's logprobs, or None if its logits are not finite."""
         results: list[TokenLogprobs | None] = []
         rows = self._ids.tolist(), self._logprobs.clamp_min(LOWEST_LOGPROB).tolist()
         for ids, logprobs, count, named in zip(*rows, self._alternatives, self._named, strict=True):
@@ -45,14 +43,13 @@ class GpuLogprobs:
             if named:
                 first, end = self._first_named, self._first_named + len(named)
             top = list(islice(zip(ids, logprobs, strict=True), first, end))
-            results.append(
-                None if math.isnan(logprobs[0]) else TokenLogprobs(ids[0], logprobs[0], top)
-            )
+            finite = not math.isnan(logprobs[0])
+            results.append(TokenLogprobs(ids[0], logprobs[0], top) if finite else None)
         return results
 
 
 def _top_ids(logits: Tensor, count: int) -> Tensor:
-    """Of equal logits the first wins, as in a greedy draw. torch's top-k does not promise that."""
+    """Returns the top ids. Ties go to the lowest id, as in greedy sampling but not torch.topk."""
     gaps = (logits.amax(1, keepdim=True) - logits).abs_().view(torch.int32)
     keys = gaps.long() << 32 | torch.arange(logits.shape[1], device=logits.device)
     return keys.topk(count, largest=False).indices

@@ -1,4 +1,4 @@
-"""The operations on a GPU. What has no kernel here is one or two of torch's."""
+"""The operations on a GPU. An operation with no Triton kernel takes one or two torch calls."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 
 
 class CudaOps(TorchOps):
-    """RoPE and the heads' norms work in place: nothing else reads a projection's result."""
+    """Ops on Triton kernels. RoPE and head norms work in place: nothing else reads their input."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class CudaOps(TorchOps):
         gate: Activation | None = None,
         exact: bool = False,
     ) -> LinearWeight:
-        """It goes to the device at once, so that the host never holds them all."""
+        """Moves the weight to the GPU at once, so that the host never holds the whole model."""
         return super().linear_weight(weight.to(self.device), bias, gate, exact).to(self.device)
 
     def cache(self, layouts: Sequence[CacheLayout], pages: int) -> Tensor:

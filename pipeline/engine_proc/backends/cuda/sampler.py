@@ -37,7 +37,7 @@ class GpuSamples:
             self._logprobs = GpuLogprobs(unadjusted, tokens[rows], alternatives, named)
 
     def read(self) -> list[Result]:
-        """Returns a result for each input. The stream must have reached a later mark."""
+        """Returns a result for each input. The stream must have reached a later event."""
         tokens = self._tokens.tolist()
         results = {n: Result(tokens[n]) if tokens[n] >= 0 else NOT_FINITE for n in self._rows}
         if self._with_logprobs:

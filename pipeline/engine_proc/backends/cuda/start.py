@@ -40,9 +40,9 @@ def create_backend(
     workers.load(plan)
     device = load_device(settings, model, plan, workers.rendezvous, 0)
     with _explain_out_of_memory():
-        _warm_up(CudaBackend(limits, device, workers.broadcast))
+        _warm_up(CudaBackend(limits, device, workers))
     log.info("%s on %d x %s; %s", dtype, settings.ranks, torch.cuda.get_device_name(), limits)
-    backend = CudaBackend(limits, device, workers.broadcast)
+    backend = CudaBackend(limits, device, workers)
     backend.arithmetic = arithmetic
     return backend
 
@@ -50,20 +50,15 @@ def create_backend(
 def load_worker(
     settings: Settings, model: ModelInfo, plan: Raw, rendezvous: str, rank: int
 ) -> Callable[[PassInputs], object]:
-    """Returns what runs a pass on a rank other than the first, which drops its logits."""
+    """Loads a rank other than rank 0. Returns a function that runs a pass and drops its logits."""
     device = load_device(settings, model, msgpack.decode(plan, type=MemoryPlan), rendezvous, rank)
     return lambda inputs: deque(device.run(inputs), maxlen=0)
 
 
 def cuda_arithmetic(settings: Settings, dtype: str) -> str:
-    return describe_arithmetic(
-        settings,
-        ("backends/cuda/**/*.py",),
-        gpu=torch.cuda.get_device_name(),
-        dtype=dtype,
-        cuda=torch.version.cuda,
-        triton=triton.__version__,
-    )
+    sources, gpu = ["backends/cuda/**/*.py"], torch.cuda.get_device_name()
+    versions = {"cuda": torch.version.cuda, "triton": triton.__version__}
+    return describe_arithmetic(settings, sources, gpu=gpu, dtype=dtype, **versions)
 
 
 def load_device(
@@ -82,7 +77,7 @@ def load_device(
 
 
 def _warm_up(backend: CudaBackend) -> None:
-    """The widest step, with most options, so that no request is the first to load a kernel."""
+    """Runs the widest step with most options on, so that no request has to load a kernel."""
     sampling = SamplingParams(max_tokens=1, temperature=1, logprobs=1, repetition_penalty=1.1)
     requests = [Request("warm-up", [0], sampling) for _ in range(backend.limits.max_num_seqs)]
     for row, request in enumerate(requests):

@@ -1,6 +1,5 @@
-"""Work on the GPU's stream that the host does not wait for: copies, graphs and timers."""
+"""Work on the GPU's stream that the host does not wait for: copies, graphs and events."""
 
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -13,32 +12,24 @@ Work = Callable[[], Tensor]
 
 
 def upload(values: NDArray[Any]) -> Tensor:
-    """From memory that is not pinned, a copy may wait for the step that is running."""
+    """Copies to the GPU through pinned memory, or else the copy may wait for the running step."""
     return torch.from_numpy(values).pin_memory().cuda(non_blocking=True)
 
 
 def download(values: Tensor) -> Tensor:
-    """It may be read once a later `Mark` has been reached."""
+    """Starts a copy to the host, which may be read once a later event has been reached."""
     return values.to("cpu", non_blocking=True, copy=True)
 
 
-class Mark:
-    """A point in the stream."""
-
-    def __init__(self) -> None:
-        self.set_at = time.monotonic()
-        self._event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        self._event.record()
-
-    def wait(self) -> None:
-        self._event.synchronize()
-
-    def seconds_to(self, later: "Mark") -> float:
-        return float(self._event.elapsed_time(later._event)) / 1000
+def record_event() -> Any:
+    """Returns a CUDA event that is recorded after the work enqueued so far."""
+    event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event
 
 
 def capture(works: Iterable[Work]) -> list[Work]:
-    """The graphs share their memory, so a replay's result lasts only until the next of any."""
+    """Captures CUDA graphs. They share memory, so a result lasts only until the next replay."""
     side, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
     replays: list[Work] = []
     for work in works:
@@ -51,7 +42,7 @@ def capture(works: Iterable[Work]) -> list[Work]:
             graph.capture_begin(pool, capture_error_mode="thread_local")
             replays.append(partial(_replay, graph, work()))
             graph.capture_end()
-    torch.cuda.empty_cache()  # no other stream could use what that one has freed
+    torch.cuda.empty_cache()  # no other stream could use what the side stream has freed
     return replays
 
 

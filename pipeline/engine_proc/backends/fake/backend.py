@@ -6,6 +6,7 @@ freed too early or a token written twice changes the text.
 """
 
 import math
+import re
 import threading
 import time
 from collections import deque
@@ -31,6 +32,8 @@ LONG_TABLE = 64  # from this many blocks on, numpy is quicker
 
 
 class FakeBackend(Backend):
+    """A back end that picks tokens from `choices` by hash, or follows a script."""
+
     arithmetic = "device=fake"
 
     def __init__(
@@ -49,7 +52,7 @@ class FakeBackend(Backend):
         memory = np.zeros(limits.pages * cells, np.uint64)
         self._arrays = [memory[:: cells // group.blocks_per_page] for group in limits.groups]
         self._hashes = [each.data for each in self._arrays]  # quicker for one block at a time
-        self._last_tokens: dict[str, int] = {}  # the tokens that the previous step drew
+        self._last_tokens: dict[str, int] = {}  # the tokens that the previous step sampled
         self._results: deque[list[Result]] = deque()
         self._ends: deque[float] = deque()
         self._driver = SamplingDriver()
@@ -66,10 +69,8 @@ class FakeBackend(Backend):
         start = max(self._clock.busy_until, time.monotonic())
         self._clock.record(start, start + self._step_seconds)
         self._ends.append(self._clock.busy_until)
-        # A block's hash cannot forget a token, so a draft is written only once it is accepted.
-        committed = [
-            each.cut(each.start, each.end - each.drafts) if each.drafts else each for each in chunks
-        ]
+        # A block's hash cannot be rolled back, so a draft token is written only once accepted.
+        committed = [x.cut(x.start, x.end - x.drafts) if x.drafts else x for x in chunks]
         for chunk in (piece for each in self._splitter.split(committed) for piece in each.chunks):
             self._write(chunk)
 
@@ -150,15 +151,11 @@ def create_backend(
     settings: Settings, model: ModelInfo, plan: MemoryPlan, workers: WorkerGroup
 ) -> FakeBackend:
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
-    printable = [
+    printable = [  # ASCII, and not all spaces
         token
         for token, piece in enumerate(vocabulary.pieces)
-        if piece.strip()
-        and piece.isascii()
-        and piece.decode().isprintable()
-        and token not in model.eos_token_ids
+        if re.fullmatch(rb" *[!-~][ -~]*", piece) and token not in model.eos_token_ids
     ]
-    script = (
-        read_script(Path(settings.fake_script), model, vocabulary) if settings.fake_script else None
-    )
+    path = settings.fake_script
+    script = read_script(Path(path), model, vocabulary) if path else None
     return FakeBackend(plan.limits, printable, settings.fake_step_ms / 1000, script)

@@ -16,6 +16,8 @@ Ending = Literal["stop", "nan", "crash", "hang"]
 
 
 class Reply(NamedTuple):
+    """The tokens of a scripted reply, and what happens after them."""
+
     tokens: list[int]
     then: Ending = "stop"
 
@@ -32,18 +34,19 @@ class _ScriptFile(Struct, forbid_unknown_fields=True):
 
 
 class Script:
+    """The rules that choose a reply by the text of the prompt."""
+
     def __init__(self, rules: list[tuple[bytes, Reply]], pieces: list[bytes]) -> None:
         self._rules = rules
         self._pieces = pieces
         self._replies: WeakKeyDictionary[Request, Reply] = WeakKeyDictionary()
 
     def reply(self, request: Request) -> Reply:
-        """That of the first rule whose text is in the prompt, or an empty one."""
+        """Returns the reply of the first rule whose text is in the prompt, or an empty reply."""
         if request not in self._replies:
             prompt = b"".join(self._pieces[t] for t in request.tokens[: request.prompt_length])
-            self._replies[request] = next(
-                (reply for when, reply in self._rules if when in prompt), Reply([])
-            )
+            matches = (reply for when, reply in self._rules if when in prompt)
+            self._replies[request] = next(matches, Reply([]))
         return self._replies[request]
 
 
@@ -63,7 +66,7 @@ def read_script(path: Path, model: ModelInfo, vocabulary: Vocabulary) -> Script:
 
 
 def _spell(text: bytes, ids: dict[bytes, int]) -> list[int]:
-    """Longest piece first, so that exactly this text comes out. A byte with no token gives -1."""
+    """Returns tokens for exactly this text, longest piece first. A byte with no token gives -1."""
     longest, tokens, start = max(map(len, ids)), [], 0
     while start < len(text):
         ends = range(min(len(text), start + longest), start, -1)

@@ -12,14 +12,8 @@ from filelock import FileLock
 from msgspec import Struct
 
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.neuron.job import (
-    COMPILER_FLAGS,
-    MODEL_FILE,
-    Job,
-    NeuronPlan,
-    run_compiler,
-)
-from pipeline.engine_proc.backends.sources import source_digest
+from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, MODEL_FILE, Job, NeuronPlan
+from pipeline.engine_proc.backends.sources import GRAPH_SOURCES, MODEL_SOURCES, source_digest
 from pipeline.errors import StartupError
 from pipeline.machine import cache_folder
 from pipeline.platforms import neuron
@@ -28,27 +22,21 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-# The code that the graphs are traced from.
-GRAPH_SOURCES = [
-    "sampling/logits.py",
-    "models/*.py",
-    "backends/inputs.py",
-    "backends/collectives.py",
-    "backends/static/graph.py",
-    "backends/torch_ops.py",
-    "backends/neuron/compiler.py",
-    "backends/neuron/sdk.py",
-]
+# With MODEL_SOURCES and GRAPH_SOURCES, the code that the graphs are traced from.
+NEURON_SOURCES = ("backends/neuron/compiler.py", "backends/neuron/sdk.py")
+INTERFACE_SOURCES = ("backends/inputs.py", "sampling/logits.py")
 
 
 class Manifest(Struct):
+    """What an artifact was compiled from, and its model file's hash."""
+
     format_version: int
     inputs: dict[str, Any]
     model_sha256: str
 
 
 def ensure_artifact(settings: Settings, model_folder: str, plan: NeuronPlan) -> Path:
-    """The compiled model's file, built now unless a matching one is there. It holds no weights."""
+    """Returns the compiled model's file, which has no weights. Compiles it unless one matches."""
     root = Path(settings.artifact_dir or cache_folder() / "artifacts").expanduser().absolute()
     inputs = _inputs(plan)
     key = hashlib.sha256(msgspec.json.encode([FORMAT_VERSION, inputs], order="sorted"))
@@ -64,11 +52,11 @@ def ensure_artifact(settings: Settings, model_folder: str, plan: NeuronPlan) -> 
 
 def _inputs(plan: NeuronPlan) -> dict[str, Any]:
     inputs: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plan))
-    del inputs["limits"]["draft_rows"], inputs["limits"]["max_steps_in_flight"]  # no graph's
+    del inputs["limits"]["draft_rows"], inputs["limits"]["max_steps_in_flight"]  # not in a graph
     return inputs | {
         "sdk": neuron.installed_versions(),
         "compiler_flags": [COMPILER_FLAGS, os.environ.get("NEURON_CC_FLAGS", "")],
-        "code": source_digest(GRAPH_SOURCES),
+        "code": source_digest(MODEL_SOURCES + GRAPH_SOURCES + NEURON_SOURCES + INTERFACE_SOURCES),
     }
 
 
@@ -83,10 +71,8 @@ def _verify(folder: Path, inputs: dict[str, Any]) -> None:
     manifest, model = _read_manifest(folder), folder / MODEL_FILE
     if manifest is None:
         problem = f"has no readable {MANIFEST_FILE}"
-    elif manifest.format_version != FORMAT_VERSION:
-        problem = (
-            f"has format version {manifest.format_version}, and this server reads {FORMAT_VERSION}"
-        )
+    elif (version := manifest.format_version) != FORMAT_VERSION:
+        problem = f"has format version {version}, and this server reads {FORMAT_VERSION}"
     elif manifest.inputs != inputs:
         problem = f"was compiled for other {_differences(manifest, inputs)}"
     elif not model.exists() or _sha256(model) != manifest.model_sha256:
@@ -97,7 +83,7 @@ def _verify(folder: Path, inputs: dict[str, Any]) -> None:
 
 
 def _warn_about_mismatches(root: Path, inputs: dict[str, Any]) -> None:
-    """Someone who compiled ahead of time should learn at once why they must wait again."""
+    """Logs why each artifact of this model is unusable, for whoever compiled ahead of time."""
     for folder in sorted(root.glob("[!.]*")):
         manifest = _read_manifest(folder)
         if manifest and manifest.inputs.get("architecture") == inputs["architecture"]:
@@ -110,20 +96,19 @@ def _differences(manifest: Manifest, inputs: dict[str, Any]) -> str:
 
 
 def _build(job: Job, inputs: dict[str, Any], folder: Path) -> None:
-    """The folder appears by one rename, so a crash or a rival leaves no half of an artifact."""
+    """Compiles an artifact. One rename publishes it, so a crash or a race leaves no partial one."""
+    root = folder.parent
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        temporary = tempfile.TemporaryDirectory(prefix=".compiling-", dir=folder.parent)
+        root.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(prefix=".compiling-", dir=root)
     except OSError as error:
-        raise StartupError(
-            f"cannot write to --artifact-dir {folder.parent}: {error.strerror}"
-        ) from None
+        raise StartupError(f"cannot write to --artifact-dir {root}: {error.strerror}") from None
     # Replicas start together, and one compile can take most of the host's memory.
-    with temporary as scratch, FileLock(folder.parent / ".lock"):
+    with temporary as scratch, FileLock(root / ".lock"):
         if folder.exists():
             return
         log.info("compiling %d buckets into %s", len(job.plan.limits.buckets), folder)
-        run_compiler(job, Path(scratch), keep_logs_in=folder.with_name(f"failed-{folder.name}"))
+        job.run(Path(scratch), log_folder=root / f"failed-{folder.name}")
         (built := Path(scratch, "artifact")).mkdir()
         model = Path(scratch, MODEL_FILE).rename(built / MODEL_FILE)
         manifest = Manifest(FORMAT_VERSION, inputs, _sha256(model))

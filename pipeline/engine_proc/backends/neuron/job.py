@@ -1,4 +1,4 @@
-"""Runs compiler.py in a child: tracing takes memory that never comes back, and litters."""
+"""Runs compiler.py in a child process: tracing never frees its memory, and leaves stray files."""
 
 import contextlib
 import logging
@@ -33,7 +33,7 @@ PROGRESS_SECONDS = 30
 
 
 class NeuronPlan(msgspec.Struct, frozen=True):
-    """Everything that shapes the compiled graphs, beside the SDK and our own code."""
+    """Everything that decides the compiled graphs, apart from the SDK and our source."""
 
     architecture: Architecture
     dtype: str
@@ -47,30 +47,31 @@ class NeuronPlan(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct):
+    """The compiler process's arguments."""
+
     model_folder: str
     plan: NeuronPlan
     log_level: str
     log_format: str
 
-
-def run_compiler(job: Job, scratch: Path, keep_logs_in: Path) -> None:
-    (scratch / JOB_FILE).write_bytes(msgspec.json.encode(job))
-    status = _run(scratch)
-    if (scratch / CAUSE_FILE).exists():
-        cause = (scratch / CAUSE_FILE).read_text()
-    elif status:
-        cause = f"the compiler's process ended with status {status}"
-        cause += ", perhaps for want of host memory" if status == -signal.SIGKILL else ""
-    else:
-        return
-    if (scratch / WORK_FOLDER).exists():
-        shutil.rmtree(keep_logs_in, ignore_errors=True)
-        (scratch / WORK_FOLDER).rename(keep_logs_in)
-        cache = os.environ.get("NEURON_COMPILE_CACHE_URL", "/var/tmp/neuron-compile-cache")
-        cause += (
-            f". Its logs are in {keep_logs_in}. The SDK remembers failures: to retry, clear {cache}"
-        )
-    raise StartupError(cause)
+    def run(self, scratch: Path, log_folder: Path) -> None:
+        """Compiles into `scratch`. A failure raises, and leaves its logs in `log_folder`."""
+        (scratch / JOB_FILE).write_bytes(msgspec.json.encode(self))
+        status = _run(scratch)
+        if (scratch / CAUSE_FILE).exists():
+            cause = (scratch / CAUSE_FILE).read_text()
+        elif status:
+            cause = f"the compiler's process ended with status {status}"
+            cause += ", perhaps for want of host memory" if status == -signal.SIGKILL else ""
+        else:
+            return
+        if (scratch / WORK_FOLDER).exists():
+            shutil.rmtree(log_folder, ignore_errors=True)
+            (scratch / WORK_FOLDER).rename(log_folder)
+            cache = os.environ.get("NEURON_COMPILE_CACHE_URL", "/var/tmp/neuron-compile-cache")
+            cause += f". Its logs are in {log_folder}."
+            cause += f" The SDK remembers failures: to retry, clear {cache}"
+        raise StartupError(cause)
 
 
 def _run(scratch: Path) -> int:

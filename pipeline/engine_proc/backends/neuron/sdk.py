@@ -43,11 +43,13 @@ class _TracedCollectives(Collectives):
 
 
 class NeuronOps(FunctionalOps):
+    """Ops for tracing, with the SDK's collectives and top-k."""
+
     def __init__(self, dtype: str, ranks: int, format: WeightFormat = UNQUANTIZED) -> None:
         super().__init__(getattr(torch, dtype), _TracedCollectives(ranks), format)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """torch.topk lowers to a sort, which the compiler may refuse."""
+        """Uses the SDK's TopK, since torch.topk lowers to a sort that the compiler may refuse."""
         values, indices = TopK.apply(x, k, dim=1)
         return values, indices.to(torch.int32)
 
@@ -87,6 +89,6 @@ class LoadedModel:
         self._model.initialize(shards, torch.tensor([0], dtype=torch.int32))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[list[Tensor]]:
-        """Each rank's outputs. Unlike `forward`, this leaves them on the device."""
+        """Returns each rank's outputs. Unlike `forward`, this leaves them on the device."""
         outputs: list[list[Tensor]] = self._model.forward_ranked([list(inputs)] * self._ranks)
         return outputs

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from pipeline import machine
 from pipeline.config import Settings
-from pipeline.engine_proc.backends.arithmetic import GRAPH_SOURCES, describe_arithmetic
+from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
 from pipeline.engine_proc.backends.base import WorkerGroup
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.neuron.artifact import ensure_artifact
 from pipeline.engine_proc.backends.neuron.job import COMPILER_FLAGS, NeuronPlan
 from pipeline.engine_proc.backends.self_test import require_self_test
+from pipeline.engine_proc.backends.sources import GRAPH_SOURCES
 from pipeline.engine_proc.backends.static.graph import graph_inputs, join_ranks
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models import load_network
@@ -40,33 +41,23 @@ def create_backend(
     path = ensure_artifact(settings, model.folder, plan)
 
     os.environ.setdefault("NEURON_RT_EXEC_TIMEOUT", "600")
-    backend = HostBackend(
-        plan.limits, model.architecture.vocab_size, load_device(path, model.folder, plan)
-    )
+    device = load_device(path, model.folder, plan)
+    backend = HostBackend(plan.limits, model.architecture.vocab_size, device)
     backend.arithmetic = arithmetic
     backend.warm_up()
+    warning = "generation_config.json %s, so all the logits leave the device for each request%s"
     if model.rules:
-        log.warning(
-            "generation_config.json has rules such as suppress_tokens, so all the logits leave "
-            "the device for each request"
-        )
+        log.warning(warning, "has rules such as suppress_tokens", "")
     elif (model.defaults.repetition_penalty or 1) != 1:
-        log.warning(
-            "generation_config.json sets a repetition_penalty, so all the logits leave the device "
-            "for each request that does not set it to 1"
-        )
+        log.warning(warning, "sets a repetition_penalty", " that does not set it to 1")
     log.info("%s on %d NeuronCores; %s", plan.dtype, plan.ranks, plan.limits)
     return backend
 
 
 def neuron_arithmetic(settings: Settings, dtype: str) -> str:
-    return describe_arithmetic(
-        settings,
-        (*GRAPH_SOURCES, "backends/neuron/sdk.py"),
-        dtype=dtype,
-        flags=f"{COMPILER_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip(),
-        **neuron.installed_versions(),
-    )
+    sources, versions = (*GRAPH_SOURCES, "backends/neuron/sdk.py"), neuron.installed_versions()
+    flags = f"{COMPILER_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip()
+    return describe_arithmetic(settings, sources, dtype=dtype, flags=flags, **versions)
 
 
 def load_device(path: Path, folder: str, plan: NeuronPlan) -> Device:
@@ -84,11 +75,9 @@ def load_device(path: Path, folder: str, plan: NeuronPlan) -> Device:
 
 
 def _rank_weights(folder: str, plan: NeuronPlan, rank: int) -> dict[str, Tensor]:
-    """One core's parameters, under the names that they have in the traced StepGraph."""
+    """Returns one core's parameters, under the names that they have in the traced StepGraph."""
     log.info("reading the weights for core %d of %d", rank + 1, plan.ranks)
-    ops, weights = (
-        TorchOps(getattr(torch, plan.dtype), format=plan.format),
-        Weights(folder, rank=rank, ranks=plan.ranks),
-    )
+    ops = TorchOps(getattr(torch, plan.dtype), format=plan.format)
+    weights = Weights(folder, rank=rank, ranks=plan.ranks)
     network = load_network(ops, weights, plan.architecture, plan.limits.max_model_len)
     return {name: parameter.data for name, parameter in network.named_parameters("network")}

@@ -6,23 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.torch_ops import TorchOps, arange_like, masked
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.batch import TOKEN_FIELDS, Batch
 from pipeline.engine_proc.models.linear import parameter
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.engine_proc.sampling.logits import Floats, Logits
-from pipeline.messages.passes import PassInputs
+from pipeline.engine_proc.sampling.logits import Floats
 from pipeline.planning.limits import Limits
 
-CANDIDATES = 256  # from each rank
+CANDIDATES = 256  # top logits that each rank returns
 
 
 class StepGraph(nn.Module):
-    """Every bucket has the same outputs: a summary, this rank's logits, and then each cache.
+    """A pass as a module. It returns a summary, this rank's logits, and then each cache.
 
-    The logits stay on the device unless the host asks for them.
+    Every bucket has these outputs. The logits stay on the device unless the host asks for them.
     """
 
     FIRST_CACHE_OUTPUT = 2
@@ -31,10 +29,8 @@ class StepGraph(nn.Module):
         super().__init__()
         self.ops = ops
         self.network = load_network(ops, weights, arch, limits.max_model_len)
-        self.caches = nn.ParameterList(
-            parameter(ops.cache(layouts, limits.pages + 1))
-            for layouts in self.network.cache_layouts
-        )
+        caches = (ops.cache(layouts, limits.pages + 1) for layouts in self.network.cache_layouts)
+        self.caches = nn.ParameterList(map(parameter, caches))
 
     def forward(
         self,
@@ -53,7 +49,7 @@ class StepGraph(nn.Module):
         return self._summary(logits, temperatures), logits, *caches
 
     def _summary(self, logits: Tensor, temperatures: Tensor) -> Tensor:
-        """For each rank and row: the best logits, their ids, and two sums of exponentials.
+        """Returns, for each rank and row, the top logits, their ids and two sums of exponentials.
 
         One fp32 tensor is one transfer, and holds ids exactly up to 2**24.
         """
@@ -63,9 +59,7 @@ class StepGraph(nn.Module):
             logits = masked(real[None], logits, -1e30)
         best, ids = self.ops.top_k(logits, min(CANDIDATES, width))
         shifted = logits - best.amax(1, keepdim=True)
-        sums = [
-            each.exp().sum(1, keepdim=True) for each in (shifted, shifted / temperatures[:, None])
-        ]
+        sums = [x.exp().sum(1, keepdim=True) for x in (shifted, shifted / temperatures[:, None])]
         return self.ops.ranks.gather(torch.cat([best, (ids + first_id).float(), *sums], dim=1))
 
 
@@ -78,16 +72,3 @@ def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:
     whole = shards[0] if len(shards) == 1 else torch.cat([*shards], dim=1)
     logits: Floats = whole[:, :vocab_size].numpy()
     return logits
-
-
-class EagerDevice:
-    """The graph, run by torch itself on the CPU. The caches are updated in place."""
-
-    def __init__(self, graph: StepGraph, limits: Limits) -> None:
-        self._graph, self._tables = graph, DeviceTables(limits)
-
-    def __call__(self, inputs: PassInputs) -> Logits:
-        summary, logits, *_ = self._graph(*graph_inputs(self._tables.batch(inputs)))
-        shards = self._graph.ops.ranks.gather(logits).unbind()
-        vocab_size = self._graph.network.arch.vocab_size
-        return Logits(lambda: join_ranks(shards, vocab_size), summary.numpy())

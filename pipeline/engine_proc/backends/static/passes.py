@@ -9,12 +9,14 @@ from pipeline.planning.buckets import Bucket
 
 
 class Pass(NamedTuple):
+    """The chunks of one forward pass, and the bucket that they are padded to, if any."""
+
     chunks: list[Chunk]
     bucket: Bucket | None = None
 
 
 class PassSplitter:
-    """With no buckets a step is one pass, or with `rectangular` one for each length of chunk."""
+    """Splits steps into buckets. With none, a step is one pass, or `rectangular` passes."""
 
     def __init__(self, buckets: tuple[Bucket, ...], rectangular: bool = False) -> None:
         self._rectangular = rectangular
@@ -27,7 +29,7 @@ class PassSplitter:
         return {"token_rows": self._rows, "padding_rows": self._padding} if self._batches else {}
 
     def split(self, chunks: list[Chunk]) -> list[Pass]:
-        """A request's tokens stay in order."""
+        """Returns the step's passes. A request's tokens stay in order."""
         if not self._batches:
             return _by_length(chunks) if self._rectangular else [Pass(chunks)]
         passes: list[Pass] = []
@@ -35,12 +37,8 @@ class PassSplitter:
         for chunk in chunks:
             # A prefill bucket gives one row of logits. A batch bucket gives them all, and its rows
             # may be one request's, since each layer stores every row's KV before it attends.
-            if (
-                len(chunk.tokens) == 1
-                or chunk.prompt_logprobs
-                or chunk.drafts
-                or not self._prefills
-            ):
+            needs_every_row = len(chunk.tokens) == 1 or chunk.prompt_logprobs or chunk.drafts
+            if needs_every_row or not self._prefills:
                 singles += [chunk.cut(at, at + 1) for at in range(chunk.start, chunk.end)]
             else:
                 passes += self._split_prefill(chunk)
@@ -51,32 +49,30 @@ class PassSplitter:
         return passes
 
     def _split_prefill(self, chunk: Chunk) -> Iterator[Pass]:
-        """Takes the largest bucket that would be three quarters full, or else the smallest."""
+        """Yields passes in the largest bucket that would be 3/4 full, or else the smallest."""
         start, sizes = chunk.start, self._prefill_sizes
         while start < chunk.end:
             left = chunk.end - start
             fitting = [size for size in sizes if 4 * left >= 3 * size] or sizes[:1]
             size = next((size for size in fitting if size >= left), fitting[-1])
             piece = chunk.cut(start, start + size)
-            yield Pass(
-                [piece], min(b for b in self._prefills if b.rows == size and b.context >= piece.end)
-            )
+            buckets = (b for b in self._prefills if b.rows == size and b.context >= piece.end)
+            yield Pass([piece], min(buckets))
             start = piece.end
 
     def _batch_singles(self, singles: list[Chunk]) -> Iterator[Pass]:
         while singles:
             for count in range(min(len(singles), self._batches[-1].sequences), 0, -1):
                 end = singles[count - 1].end
-                if fitting := [
-                    b for b in self._batches if b.sequences >= count and b.context >= end
-                ]:
+                fitting = [b for b in self._batches if b.sequences >= count and b.context >= end]
+                if fitting:
                     break
             yield Pass(singles[:count], min(fitting))
             singles = singles[count:]
 
 
 def _by_length(chunks: list[Chunk]) -> list[Pass]:
-    """Contexts are padded to the longest in a pass, so very different ones are kept apart too."""
+    """Returns a pass for each chunk length. Very different contexts are split, to pad less."""
     groups = defaultdict(list)
     for chunk in chunks:
         groups[len(chunk.tokens), chunk.end.bit_length()].append(chunk)

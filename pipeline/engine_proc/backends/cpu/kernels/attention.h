@@ -4,9 +4,6 @@
 // zero, so the result does not depend on which queries share a tile.
 #pragma once
 
-#include <cmath>
-#include <vector>
-
 #include "cache.h"
 #include "exponential.h"
 

@@ -4,8 +4,6 @@
 // key, or one feature of neighbouring values.
 #pragma once
 
-#include <vector>
-
 #include "operation.h"
 #include "pairs.h"
 

@@ -2,10 +2,6 @@
 // its tokens, and an expert that no token chose is not read at all.
 #pragma once
 
-#include <cmath>
-#include <memory>
-#include <vector>
-
 #include "linear.h"
 
 // The experts that this rank holds; library.py mirrors the layout.

@@ -1,4 +1,4 @@
-// Powers. Results under 1e-30 become 0, which keeps slow subnormals out of later sums.
+// Exponentials. Results under 1e-30 become 0, which keeps slow subnormals out of later sums.
 #pragma once
 
 #include "simd.h"

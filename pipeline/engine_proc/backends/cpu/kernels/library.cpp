@@ -36,7 +36,7 @@ EXPORT void append_embed(Program* program, Matrix table, Index first_id, Rows ou
     });
 }
 
-// What the format multiplies: x, or else `narrowed`, once this has filled it.
+// Returns the matmul's input: x, or `narrowed` after appending the kernel that fills it.
 template <class Format>
 static Rows inputs_for(Program* program, Rows x, Rows narrowed, Index rows_each) {
     if constexpr (Format::narrows_inputs) {

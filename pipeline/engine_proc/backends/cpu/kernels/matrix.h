@@ -20,7 +20,7 @@ struct Operands {
     Index stride, depth;
     const char* weights;
     Index apart;        // bytes between the panels of a tile
-    const char* ahead;  // what to prefetch, and how far to move that at each turn of the loop
+    const char* ahead;  // what to prefetch, and how far to move that in each iteration
     Index prefetch_step;
 };
 
@@ -32,7 +32,7 @@ struct Operands {
 // Weights that are widened to fp32 in registers, and multiply fp32 inputs.
 template <class Kind, Index ElementBytes>
 struct Widened {
-    static constexpr Index bytes = panel_width * ElementBytes;  // at each turn
+    static constexpr Index bytes = panel_width * ElementBytes;  // read in each iteration
     static constexpr bool narrows_inputs = false;
     static Index panel_bytes(Index depth) { return depth * bytes; }
 
@@ -107,7 +107,8 @@ struct PairedBFloat16 {
 
 // A panel is groups of input features. Each has a scale for every output feature, and then its
 // weights, two input features to a lane. Inputs are scaled by group too, but to 16 bits: at 8, the
-// few huge activations of a model would drown their neighbours.
+// few huge activations of a model would drown their neighbours. 7-bit inputs would make the loop 29%
+// faster without VNNI (Zen 3), but added 1% to perplexity in a simulation.
 struct Int8 {
     static constexpr Index group = INT8_GROUP, bytes = panel_width * 2, scale_bytes = panel_width * 4;
     static constexpr Index group_bytes = scale_bytes + group / 2 * bytes;
@@ -168,7 +169,7 @@ struct Int8 {
     }
 };
 
-// The numbers are the positions in FORMATS of packing.py.
+// The numbers are the positions in LAYOUTS of packing.py.
 template <class Body>
 void with_format(const Matrix& matrix, Body body) {
     if (matrix.format == 0) body(Float32{});

@@ -1,10 +1,6 @@
 // What every kernel shares: a step's inputs, activations, and the interface that threads run.
 #pragma once
 
-#include <algorithm>
-#include <type_traits>
-#include <vector>
-
 #include "simd.h"
 
 // One engine step. The arrays are among those of `Batch` in models/batch.py; library.py mirrors the layout.
@@ -34,7 +30,7 @@ struct Operation {
     virtual void run(const Step& step, Index task) const = 0;
 };
 
-// This thread's own memory, aligned for vectors. It lasts until the next call.
+// Returns thread-local scratch memory, aligned for vectors. It lasts until the next call.
 inline float* scratch(Index floats) {
     static thread_local std::vector<Floats> memory;
     if (Index(memory.size()) * lanes < floats) memory.resize(2 * ceil_div(floats, lanes));

@@ -1,8 +1,6 @@
 // Multiplying two 16-bit numbers at once in each lane, which does twice the work of fp32's FMA.
 #pragma once
 
-#include <cmath>
-
 #include "simd.h"
 
 using Shorts = int16_t __attribute__((vector_size(LANES * 4)));

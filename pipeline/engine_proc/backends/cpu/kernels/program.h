@@ -2,7 +2,7 @@
 //
 // Operations run one after another, and each thread has an equal share of an operation's tasks. So
 // it meets the same rows again in the next one, in its own cache, and reads weights in order. With
-// its share done, it takes from the others'. Nothing waits for a thread that holds no task, so one
+// its share done, it steals from the others. Nothing waits for a thread that holds no task, so one
 // that wakes late or loses its core while it waits costs little. Between steps the threads sleep,
 // and leave the cores to the other processes.
 #pragma once
@@ -10,10 +10,8 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <memory>
 #include <mutex>
 #include <thread>
-#include <vector>
 
 #include "operation.h"
 
@@ -35,7 +33,7 @@ class Program {
     // Runs the operations from `begin` to `end`. Ranks exchange their sums between two such runs.
     void run(const Step& step, Index begin, Index end) { run(step, operations.data() + begin, end - begin); }
 
-    // Lends the threads to operations that need not be its own.
+    // Runs any operations on the threads, such as a sampler that is not in the list.
     void run(const Step& step, const std::unique_ptr<Operation>* first, Index count) {
         running = first;
         first_tasks.assign(1, 0);
@@ -115,7 +113,7 @@ class Program {
         changed.notify_all();
     }
 
-    // A long wait means that the awaited thread has lost its core, so offer it this one.
+    // A long wait means that the awaited thread has lost its core, so yield this core to it.
     template <class Condition>
     static void wait_until(Condition condition) {
         for (int tries = 0; !condition(); tries++) {

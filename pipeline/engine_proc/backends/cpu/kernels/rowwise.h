@@ -1,7 +1,5 @@
-// The light operations, which treat each row by itself.
+// The operations that treat each row independently: embedding, norms, RoPE and elementwise ones.
 #pragma once
-
-#include <cmath>
 
 #include "cache.h"
 #include "matrix.h"

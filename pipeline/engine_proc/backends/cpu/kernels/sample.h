@@ -1,13 +1,10 @@
-// From a row of logits to a token, as sampler.py defines it.
+// Samples a token from a row of logits, as sampling/sampler.py defines it.
 #pragma once
-
-#include <cmath>
-#include <vector>
 
 #include "exponential.h"
 #include "operation.h"
 
-// The first of the largest, or -1 if there is a NaN or the largest is not finite.
+// Returns the index of the first maximum, or -1 if there is a NaN or the largest is not finite.
 inline Index best_token(const float* logits, Index count) {
     constexpr Index run = 16 * lanes;
     float best = -INFINITY;
@@ -37,7 +34,7 @@ class Ranking {
   public:
     struct Place {
         Index token;
-        double mass;  // up to and with this token
+        double mass;  // up to and including this token
     };
     double total = 0;
 
@@ -64,7 +61,7 @@ class Ranking {
         }
     }
 
-    // The first place at which `reached(count, mass)` holds, or else the last with any weight.
+    // Returns the first place at which `reached(count, mass)` holds, or else the last with any weight.
     template <class Reached>
     Place find(Reached reached) const {
         Index index = bucket_count - 1, count = 0;
@@ -123,7 +120,7 @@ inline Index sample(const SampleInput& input) {
     return ranking.find([&](Index, double mass) { return mass > input.uniform * kept; }).token;
 }
 
-// A task for each.
+// Samples each row as a separate task.
 class Sampler : public Operation {
   public:
     Sampler(const SampleInput* inputs, Index count, Index* tokens) : inputs(inputs), count(count), tokens(tokens) {}

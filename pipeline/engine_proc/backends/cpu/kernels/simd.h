@@ -2,8 +2,13 @@
 // portable build is here and in pairs.h. The build sets LANES to the number of floats in a vector.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <type_traits>
+#include <vector>
 
 #if LANES == 16 && defined(__AVX512F__)
 #define USE_AVX512
@@ -94,7 +99,7 @@ INLINE bool any_lane(Words mask) {
 #endif
 }
 
-// Zeros from the lane `count` on, where a padded row may hold anything.
+// Loads a vector with zeros from the lane `count` on, where a padded row may hold anything.
 INLINE Floats load_before(const float* from, Index count) {
     Ints lane;
     UNROLLED for (int each = 0; each < lanes; each++) lane[each] = each;

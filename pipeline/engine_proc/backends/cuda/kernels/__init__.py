@@ -1,1 +1,1 @@
-"""Triton kernels, each with the function that launches it. TorchOps is their oracle."""
+"""Triton kernels, each with the function that launches it. TorchOps is their reference."""

@@ -1,4 +1,4 @@
-"""Attention straight from the paged cache, for any mix of prompts and decoding.
+"""Paged attention, for any mix of prefill and decode.
 
 The grid depends only on the number of rows, so one CUDA graph fits every step of that size. A
 program takes one KV head for a tile of one sequence's rows, with all the query heads that share it.
@@ -17,10 +17,12 @@ from pipeline.engine_proc.models.ops import CacheLayout
 from pipeline.planning.limits import BLOCK_SIZE
 
 MAX_SPLITS = 32
-DECODING_ROWS = 256  # up to this many are likely to be one for each sequence
+DECODING_ROWS = 256  # a step with up to this many rows is probably all decodes
 
 
 class Tiling(NamedTuple):
+    """The launch configuration of the attention kernel."""
+
     queries: int  # rows times the heads of a group
     keys: int
     splits: int  # programs that share a context
@@ -38,7 +40,7 @@ PROMPT_TILINGS = {
 
 
 def choose_tiling(rows: int, heads: int, size: int, value_bytes: int, num_sms: int) -> Tiling:
-    """Few rows would leave most of the GPU idle, so their contexts are split among programs."""
+    """Returns a tiling. Few rows would leave the GPU idle, so their contexts are split up."""
     if rows > DECODING_ROWS and value_bytes == 2 and size <= 512:
         return PROMPT_TILINGS[max(size, 64)]
     splits = triton.next_power_of_2(triton.cdiv(3 * num_sms, 2 * rows * heads))
@@ -84,7 +86,7 @@ def _find_tile(
     sequences: tl.constexpr,
     block: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its sequence and its range of rows, which is empty past the last tile."""
+    """Returns the tile's sequence and its range of rows, which is empty past the last tile."""
     each = tl.arange(0, block)
     starts = tl.load(row_starts + each, each < sequences, 0)
     ends = tl.load(row_starts + each + 1, each < sequences, 0)
@@ -178,7 +180,7 @@ def _merge(
     size: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
-    """One head of one row, from each split's result and the logarithm of its mass."""
+    """Merges the splits of one head of one row, weighted by their log-sum-exp (`lse`)."""
     head, feature = tl.program_id(0), tl.arange(0, padded)
     part = head * splits + tl.arange(0, splits)
     each = tl.load(parts + part[:, None] * size + feature[None, :], feature[None, :] < size)

@@ -39,7 +39,7 @@ def _route(
     normalize: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Adds a token to its experts' lists. Another rank's expert gets a share of zero."""
+    """Adds a token to its experts' lists. Another rank's expert gets a weight of zero."""
     token, expert = tl.program_id(0), tl.arange(0, block)
     score = tl.load(scores + token * experts + expert, expert < experts, -float("inf"))
     weight = tl.exp(score.to(tl.float32) - tl.max(score))

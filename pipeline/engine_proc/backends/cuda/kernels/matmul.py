@@ -1,4 +1,4 @@
-"""The matrix products that cuBLAS lacks: with int8 weights, and each row with its own expert."""
+"""The matmuls that cuBLAS lacks: with int8 weights, and with an expert for each row."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from pipeline.engine_proc.models.linear import LinearWeight
 
 
 class Routes(NamedTuple):
-    """Each token has `active` rows in a result, one for each expert that it chose."""
+    """The routing of tokens to experts. A token has `active` result rows, one per chosen expert."""
 
     rows: Tensor  # [experts, tokens]: the rows that each expert takes, in any order
     counts: Tensor  # [experts]
@@ -19,6 +19,8 @@ class Routes(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """The launch configuration of the matmul kernel."""
+
     rows: int
     features: int
     depth: int
@@ -27,7 +29,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(rows: int, matrix: LinearWeight, value_bytes: int) -> Tiling:
-    """`rows` is how many share a matrix, on average. From timings on an H100."""
+    """Returns a tiling, from timings on an H100. `rows` is the mean number for each matrix."""
     gated, stacked = bool(matrix.gate), matrix.data.dim() == 3
     if value_bytes == 4:
         return Tiling(16, 32, 64, 4, 3)
@@ -45,12 +47,13 @@ def choose_tiling(rows: int, matrix: LinearWeight, value_bytes: int) -> Tiling:
 
 
 def matmul(x: Tensor, matrix: LinearWeight, routes: Routes | None = None) -> Tensor:
-    """With `routes` the matrix is a stack, and x has a row for each token or each routed row."""
+    """Returns x W^T. With `routes`, W is a stack, and x has a row per token or per routed row."""
     experts, tokens = routes.rows.shape if routes else (1, len(x))
     rows, lists, counts = (tokens * routes.active, *routes[:2]) if routes else (tokens, None, None)
     mean_rows = triton.cdiv(rows, experts)
     tiling, out = choose_tiling(mean_rows, matrix, x.itemsize), x.new_empty(rows, matrix.width)
-    _matmul[triton.cdiv(mean_rows, tiling.rows), triton.cdiv(matrix.width, tiling.features), experts](
+    grid = triton.cdiv(mean_rows, tiling.rows), triton.cdiv(matrix.width, tiling.features), experts
+    _matmul[grid](
         x, matrix.data, matrix.scales, matrix.bias, out, lists, counts, tokens,
         rows // len(x), x.shape[1], matrix.width, matrix.gate, *tiling[:3],
         num_warps=tiling.warps, num_stages=tiling.stages,
@@ -85,7 +88,7 @@ def _matmul(
     feature_tile: tl.constexpr,
     depth_tile: tl.constexpr,
 ) -> None:
-    """Weights are the left operand: the matrix units take that from registers, once widened."""
+    """Weights are the left operand, which tensor cores can take from registers once widened."""
     expert = tl.program_id(2).to(tl.int64)
     count = tokens if counts is None else tl.load(counts + expert)
     column = tl.program_id(1) * feature_tile + tl.arange(0, feature_tile)

@@ -1,4 +1,4 @@
-"""The draw of engine_proc/sampler.py, with no sort: a bisection finds where each walk ends.
+"""Sampling as sampling/sampler.py defines it, with no sort: bisection finds each cutoff.
 
 Weights are compared by their bits, which order positive floats as their values do.
 """
@@ -9,14 +9,14 @@ from torch import Tensor
 
 BLOCK = 8192
 ONE = tl.constexpr(0x3F800000)  # the best token's weight
-STRIDE = tl.constexpr(4 << 23)  # a factor of 16. Most walks end near the top, so start there
+STRIDE = tl.constexpr(4 << 23)  # a factor of 16. Most cutoffs are near the top, so start there
 NO_LIMIT = tl.constexpr(2**31 - 1)
 
 
 def sample(logits: Tensor, all_options: Tensor, tokens: Tensor) -> None:
-    """A wish is six doubles: row, temperature, top_k, top_p, min_p and a uniform number.
+    """Writes each row's token, or -1 if it has no distribution. The logits are overwritten.
 
-    The row's token is written, or -1 if it has no distribution. Its logits are overwritten.
+    A row's options are six doubles: row, temperature, top_k, top_p, min_p and a uniform number.
     """
     size = logits.shape[1]
     block = min(triton.next_power_of_2(size), BLOCK)
@@ -32,10 +32,7 @@ def _sample(
     block: tl.constexpr,
 ) -> None:
     options = all_options + tl.program_id(0) * 6
-    index, temperature = (
-        tl.load(options).to(tl.int64),
-        tl.load(options + 1).to(tl.float32),
-    )
+    index, temperature = tl.load(options).to(tl.int64), tl.load(options + 1).to(tl.float32)
     row = logits + index * size
     best, token = _best(row, size, block)
     if (temperature > 0) & (token >= 0):
@@ -44,7 +41,7 @@ def _sample(
             shifted = tl.load(row + id, id < size, -float("inf")) - best
             tl.store(row + id, tl.exp(shifted / temperature), id < size)
         tl.debug_barrier()
-        token = _select(row, options, size, block)
+        token = _pick(row, options, size, block)
     tl.store(tokens + index, token)
 
 
@@ -62,14 +59,9 @@ def _best(row: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
-def _select(
-    row: tl.tensor, options: tl.tensor, size: tl.constexpr, block: tl.constexpr
-) -> tl.tensor:
-    """Each filter lowers the kept `mass`, and raises `low`, the least weight that is kept."""
-    top_k, top_p = (
-        tl.minimum(tl.load(options + 2), size).to(tl.int32),
-        tl.load(options + 3),
-    )
+def _pick(row: tl.tensor, options: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    """Returns the token. Each filter lowers the kept `mass` and raises `low`, the least weight."""
+    top_k, top_p = tl.minimum(tl.load(options + 2), size).to(tl.int32), tl.load(options + 3)
     min_p, uniform = tl.load(options + 4).to(tl.float32), tl.load(options + 5)
     mass, count, low, _most = _scan(row, 1, size, block)
     if (top_k > 0) & (top_k < count):
@@ -104,7 +96,7 @@ def _bisect(
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The weight at which a walk ends, as bits and as a number, and the mass and count above it."""
+    """Returns the cutoff weight, as bits and as a number, and the mass and count above it."""
     high, above, passed = tl.full([], ONE, tl.int32), tl.zeros([], tl.float64), 0
     while low < high:
         pivot = high - tl.minimum((high - low) // 2, STRIDE)
@@ -120,7 +112,7 @@ def _bisect(
 def _scan(
     row: tl.tensor, pivot: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The mass, count and least of the weights from `pivot` up, and the largest of the rest."""
+    """Returns the mass, count and least of the weights from `pivot` up, and the largest below."""
     mass, count = tl.zeros([block], tl.float32), tl.zeros([block], tl.int32)
     least, most = tl.full([block], ONE, tl.int32), tl.zeros([block], tl.int32)
     for start in range(0, size, block):
