@@ -130,7 +130,7 @@ def test_draft_tokens_sampled_in_one_batch_keep_their_seeds(small):
     assert gpu.engine.stats()["accepted_draft_tokens"] >= 6
 
 
-@pytest.mark.parametrize("most", [1, 7, 50, 2048, 8200])
+@pytest.mark.parametrize("max_rows", [1, 7, 50, 2048, 8200])
 def test_every_number_of_rows_has_a_graph_with_little_padding(max_rows):
     sizes = graph_sizes(max_rows)
     assert (sizes[0], sizes[-1]) == (1, max_rows)
