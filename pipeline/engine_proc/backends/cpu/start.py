@@ -21,7 +21,7 @@ from pipeline.engine_proc.backends.cpu.native_ops import NativeOps
 from pipeline.engine_proc.backends.host import Device, HostBackend
 from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.sources import GRAPH_SOURCES
-from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs, join_ranks
+from pipeline.engine_proc.backends.static.graph import EagerDevice, StepGraph, join_ranks
 from pipeline.engine_proc.backends.torch_ops import TorchOps
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.batch import Batch
@@ -117,19 +117,12 @@ def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Coll
     """Loads one rank's weights, and returns the function that runs a pass."""
     limits, variant, threads, format, cache_dtype = plan
     torch.set_num_threads(threads)
-    tables, dtype = DeviceTables(limits), getattr(torch, cache_dtype)
+    dtype = getattr(torch, cache_dtype)
     if variant is None:
         torch_ops = TorchOps(dtype, ranks, WEIGHT_FORMATS[format] if format else UNQUANTIZED)
-        graph = StepGraph(torch_ops, weights, arch, limits)
+        return EagerDevice(StepGraph(torch_ops, weights, arch, limits), limits)
 
-        def run_eagerly(inputs: PassInputs) -> Logits:
-            summary, logits, *_ = graph(*graph_inputs(tables.batch(inputs)))  # caches: in place
-            shards = ranks.gather(logits).unbind()
-            return Logits(lambda: join_ranks(shards, arch.vocab_size), summary.numpy())
-
-        return run_eagerly
-
-    max_rows = limits.max_num_batched_tokens
+    max_rows, tables = limits.max_num_batched_tokens, DeviceTables(limits)
     ops = NativeOps(variant, threads, max_rows, ranks, format, dtype)
     network = load_network(ops, weights, arch, limits.max_model_len)
     caches = [ops.cache(layouts, limits.pages) for layouts in network.cache_layouts]

@@ -13,8 +13,7 @@ from torch import Tensor
 from pipeline.engine_proc.backends.base import Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.cuda import stream
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
-from pipeline.engine_proc.backends.cuda.logprobs import GpuLogprobs
-from pipeline.engine_proc.backends.cuda.sampler import GpuSamples
+from pipeline.engine_proc.backends.cuda.sampler import GpuLogprobs, GpuSamples
 from pipeline.engine_proc.backends.inputs import make_inputs
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
 from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver

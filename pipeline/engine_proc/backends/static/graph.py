@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.checkpoint.architecture import Architecture
+from pipeline.engine_proc.backends.inputs import DeviceTables
 from pipeline.engine_proc.backends.torch_ops import TorchOps, arange_like, masked
 from pipeline.engine_proc.models import load_network
 from pipeline.engine_proc.models.batch import TOKEN_FIELDS, Batch
 from pipeline.engine_proc.models.linear import parameter
 from pipeline.engine_proc.models.weights import Weights
-from pipeline.engine_proc.sampling.logits import Floats
+from pipeline.engine_proc.sampling.logits import Floats, Logits
+from pipeline.messages.passes import PassInputs
 from pipeline.planning.limits import Limits
 
 CANDIDATES = 256  # top logits that each rank returns
@@ -72,3 +74,16 @@ def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:
     whole = shards[0] if len(shards) == 1 else torch.cat([*shards], dim=1)
     logits: Floats = whole[:, :vocab_size].numpy()
     return logits
+
+
+class EagerDevice:
+    """A device that runs the graph in plain torch on the CPU, and updates its caches in place."""
+
+    def __init__(self, graph: StepGraph, limits: Limits) -> None:
+        self._graph, self._tables = graph, DeviceTables(limits)
+
+    def __call__(self, inputs: PassInputs) -> Logits:
+        summary, logits, *_ = self._graph(*graph_inputs(self._tables.batch(inputs)))
+        shards = self._graph.ops.ranks.gather(logits).unbind()
+        vocab_size = self._graph.network.arch.vocab_size
+        return Logits(lambda: join_ranks(shards, vocab_size), summary.numpy())
