@@ -38,7 +38,7 @@ def install_mock_gpu():
 
     start.CudaOps = lambda _, *rest: ops.CudaOps(torch.device("cpu"), *rest)
     collectives.Nccl.library = "gloo"
-    self_test.SELF_TEST_MODULE = "short_self_test"
+    self_test.SELF_TEST_MODULE = "self_test_short"
     if drift := float(os.environ.get("MOCK_DRIFT", 0)):  # simulates a faulty kernel
         attention = ops.CudaOps.attention
         ops.CudaOps.attention = lambda *operands: attention(*operands) + drift
