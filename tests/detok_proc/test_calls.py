@@ -315,11 +315,13 @@ def gemma(value):
 @for_all(st.text(), st.lists(values, max_size=2), st.integers(1, 9), examples=80)
 def test_any_arguments_come_back_from_every_notation(text, items, size):
     arguments = {"s": text, "l": items}
+    # Gemma's strings have no escapes, so only JSON can hold its quote marker.
+    in_gemma = json.dumps(arguments) if Q in repr(arguments) else gemma(arguments)
     for family, written in (
         ("hermes", as_json("hermes", "h", json.dumps(arguments))),
         ("hermes", as_json("hermes", "h", json.dumps(json.dumps(arguments)))),
         ("gemma", as_json("gemma", "h", json.dumps(arguments, indent=1, ensure_ascii=False))),
-        ("gemma", as_json("gemma", "h", gemma(arguments))),
+        ("gemma", as_json("gemma", "h", in_gemma)),
         ("qwen-xml", xml("h", s=text, l=json.dumps(items))),
         ("glm", glm("h", s=text, l=json.dumps(items))),
     ):
