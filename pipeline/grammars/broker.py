@@ -4,9 +4,9 @@ import time
 
 from pipeline.grammars.channel import HEARTBEAT, HEARTBEAT_SECONDS, Channel, wait
 from pipeline.grammars.compiler import GrammarCompiler
-from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
 from pipeline.grammars.protocol import JOBS, Advance, Close, Failed, Job, Lost, Open, OverLimit
 from pipeline.grammars.queues import RunQueue, Task
+from pipeline.grammars.worker import OUT_OF_MEMORY, WorkerProcess
 
 QUICK_SLICE_SECONDS, SLOW_SLICE_SECONDS = 0.005, 0.01
 TOTAL_MEMORY_BYTES = 1 << 30
@@ -58,12 +58,9 @@ class Broker:
         wait(channels, min(timeouts, default=None))
 
     def _handle(self, message: Job | Close) -> None:
-        task = self._by_request.get(message.id)
         if isinstance(message, Close):
-            if task:
-                self._close(task, message)
-            return
-        if not task:
+            return self._close(message)
+        if not (task := self._by_request.get(message.id)):
             if isinstance(message, Advance):
                 return self._client.send(Lost(message.id))
             task = Task(message.tenant, message.grammar if isinstance(message, Open) else None)
@@ -76,8 +73,9 @@ class Broker:
             (self._slow if task.slow else self._quick).add(task)
         task.unsent.append(message)
 
-    def _close(self, task: Task, message: Close) -> None:
-        del self._by_request[message.id]
+    def _close(self, message: Close) -> None:
+        if not (task := self._by_request.pop(message.id, None)):
+            return
         task.requests.remove(message.id)
         task.unsent = [job for job in task.unsent if job.id != message.id]
         if task.process:
@@ -129,17 +127,13 @@ class Broker:
         if task.unmeasured_seconds > SLOW_SLICE_SECONDS:
             task.unmeasured_seconds = 0.0
             process.measure()
-            self._limit_memory()
-
-    def _limit_memory(self) -> None:
-        while sum(process.memory for process in self._started.values()) > TOTAL_MEMORY_BYTES:
-            largest = max(self._started, key=lambda task: self._started[task].memory)
-            self._end(largest, OUT_OF_MEMORY if largest.sent else None)
+            while sum(each.memory for each in self._started.values()) > TOTAL_MEMORY_BYTES:
+                largest = max(self._started, key=lambda each: self._started[each].memory)
+                self._end(largest, OUT_OF_MEMORY if largest.sent else None)
 
     def _process_for(self, task: Task) -> WorkerProcess:
-        if len(self._started) >= MAX_WORKERS and (
-            oldest := next((each for each in self._started if each.idle), None)
-        ):
+        idle = (each for each in self._started if each.idle)
+        if len(self._started) >= MAX_WORKERS and (oldest := next(idle, None)):
             self._end(oldest)
         self._spares.sort(key=lambda spare: spare.grammar == task.grammar)
         process = self._spares.pop() if self._spares else WorkerProcess(self._compiler)

@@ -128,10 +128,8 @@ def _call_rules(chat_format: ChatFormat, tools: list[Tool], parallel: bool) -> l
     if parallel and syntax.separator is not None:
         again = syntax.separator + ("" if syntax.listed else syntax.opening)
         calls += f" ({_literal(chat_format, again)} call)*"
-    return [
-        f"call: ({named}) {after}",
-        f'calls: "[" {calls} "]"' if syntax.listed else f"calls: {calls}",
-    ]
+    calls = f'"[" {calls} "]"' if syntax.listed else calls
+    return [f"call: ({named}) {after}", f"calls: {calls}"]
 
 
 def _text_until(chat_format: ChatFormat, rule: str, marker: str, text: str = "TEXT") -> str:

@@ -62,9 +62,8 @@ class GrammarClient:
             broker.stop()
             # The jobs are not retried on brokers that keep failing.
             cause = f"the grammar broker {fault} before its first answer"
-            replies += [
-                Lost(id) if broker.has_replied else Failed(id, cause) for id in self._unanswered
-            ]
+            for id in self._unanswered:
+                replies.append(Lost(id) if broker.has_replied else Failed(id, cause))
             self._broker, self._unanswered = None, set()
         for reply in replies:
             if isinstance(reply, Failed):

@@ -1,7 +1,7 @@
 """llguidance, set up for a model. Only the broker and its workers import it."""
 
 import json
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,16 @@ class GrammarCompiler:
 
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
-        self._tokenizer: LLTokenizer | None = None
+        self.tokenizer = cache(self._build_tokenizer)
 
-    def tokenizer(self) -> LLTokenizer:
-        """Returns llguidance's tokenizer, which is built on the first call.
-
-        Raises ValueError if llguidance cannot use it, and StartupError if its files have changed.
-        """
+    def _build_tokenizer(self) -> LLTokenizer:
+        """Raises ValueError if llguidance refuses the tokenizer, or StartupError if it changed."""
         model = self.model
         if not model.eos_token_ids:
             raise ValueError("the model has no end token")
-        if self._tokenizer is None:
-            source = read_text(Path(model.folder, "tokenizer.json"))
-            model.check_tokenizer()  # this can be long after the start
-            ends = sorted(model.eos_token_ids)
-            self._tokenizer = LLTokenizer(source, model.architecture.vocab_size, ends)
-        return self._tokenizer
+        source = read_text(Path(model.folder, "tokenizer.json"))
+        model.check_tokenizer()  # this can be long after the start
+        return LLTokenizer(source, model.architecture.vocab_size, sorted(model.eos_token_ids))
 
     @cached_property
     def text_tokens(self) -> int:

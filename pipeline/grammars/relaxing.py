@@ -3,18 +3,10 @@
 import json
 from functools import cache
 
+from pipeline.grammars import subschemas
 from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.schemas import json_grammar
-from pipeline.grammars.subschemas import (
-    DEFINITIONS,
-    HAS_NAMED_SUBSCHEMAS,
-    HAS_SUBSCHEMAS,
-    Json,
-    References,
-    dict_at,
-    list_at,
-    subschemas,
-)
+from pipeline.grammars.subschemas import Json, References, dict_at, list_at
 
 # If one of these is dropped, a key that the schema allows could count as an additional key.
 DECLARE_KEYS = {"patternProperties", "then", "else", "dependencies", "dependentSchemas"}
@@ -24,12 +16,11 @@ UNSAFE_IN_COMBINATION = ("minProperties", "maxProperties", "patternProperties")
 
 def relax(compiler: GrammarCompiler, schema: Json) -> Json:
     """Returns the schema's grammar, after dropping keywords in place until it compiles."""
-    for drop in (None, _drop_unsupported, _drop_combinations, _drop_properties):
-        if drop:
-            drop(compiler, schema)
+    for drop in (_drop_unsupported, _drop_combinations, _drop_properties):
         if grammar := _grammar(compiler, schema):
             return grammar
-    return json_grammar(compiler, {"type": "object"})
+        drop(compiler, schema)
+    return _grammar(compiler, schema) or json_grammar(compiler, {"type": "object"})
 
 
 def _grammar(compiler: GrammarCompiler, schema: Json) -> Json | None:
@@ -48,7 +39,7 @@ def _drop_unsupported(compiler: GrammarCompiler, schema: Json) -> None:
         return bool(_grammar(compiler, json.loads(keyword)))
 
     references = References(schema)
-    for node in subschemas(schema):
+    for node in subschemas.walk(schema):
         for key, value in list(node.items()):
             if key == "$ref":
                 keep = references.target(node) is not None
@@ -59,15 +50,15 @@ def _drop_unsupported(compiler: GrammarCompiler, schema: Json) -> None:
 
 
 def _without_subschemas(key: str, value: object) -> object:
-    if key in HAS_NAMED_SUBSCHEMAS and isinstance(value, dict):
+    if key in subschemas.HAS_NAMED_SUBSCHEMAS and isinstance(value, dict):
         return {name: {} if isinstance(each, dict) else each for name, each in value.items()}
-    if key in HAS_SUBSCHEMAS and isinstance(value, list):
+    if key in subschemas.HAS_SUBSCHEMAS and isinstance(value, list):
         return [{}][: len(value)]
-    return {} if key in HAS_SUBSCHEMAS and isinstance(value, dict) else value
+    return {} if key in subschemas.HAS_SUBSCHEMAS and isinstance(value, dict) else value
 
 
 def _drop_combinations(compiler: GrammarCompiler, schema: Json) -> None:
-    for node in subschemas(schema):
+    for node in subschemas.walk(schema):
         for key in node.keys() & UNSAFE_IN_COMBINATION:
             _drop(node, key)
         if "oneOf" in node:
@@ -77,7 +68,7 @@ def _drop_combinations(compiler: GrammarCompiler, schema: Json) -> None:
 def _drop_properties(compiler: GrammarCompiler, schema: Json) -> None:
     """Lets each argument whose schema still fails have any value."""
     properties = dict_at(schema, "properties")
-    definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
+    definitions = {key: schema[key] for key in subschemas.DEFINITIONS if key in schema}
     for name, subschema in properties.items():
         alone = {"type": "object", "properties": {name: subschema}, "required": [name]}
         if subschema is not False and not _grammar(compiler, alone | definitions):

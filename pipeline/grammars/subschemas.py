@@ -59,7 +59,7 @@ class References:
         return found
 
 
-def subschemas(root: Json) -> list[Json]:
+def walk(root: Json) -> list[Json]:
     """Returns the schema, its subschemas, and the schemas that they refer to, once each."""
     references, found, pending = References(root), {}, list[object]([root])
     while pending:
