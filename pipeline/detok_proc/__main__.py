@@ -15,9 +15,8 @@ def main(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     model = args.model
     vocabulary = read_vocabulary(Path(model.folder), model.architecture.vocab_size)
     [engine] = args.peers["engine"]
-    stage = Detokenizer(
-        args.name, engine, vocabulary, model.chat_format, args.open_in_flight_record()
-    )
+    record = args.open_in_flight_record()
+    stage = Detokenizer(args.name, engine, vocabulary, model.chat_format, record)
     mailbox.send(SUPERVISOR, Ready(args.name))
     serve(stage, mailbox, args.name)
 

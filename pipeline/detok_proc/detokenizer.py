@@ -56,18 +56,13 @@ class Detokenizer(Stage[ToDetokenizer]):
     """Keeps a TextStream for each open sequence of one engine."""
 
     def __init__(
-        self,
-        name: str,
-        engine: str,
-        vocabulary: Vocabulary,
-        chat_format: ChatFormat,
-        in_flight_record: InFlightRecord,
+        self, name: str, engine: str, vocab: Vocabulary, format: ChatFormat, record: InFlightRecord
     ) -> None:
         self._name = name
         self._engine = engine
-        self._vocabulary = vocabulary
-        self._symbols = Symbols(chat_format, vocabulary)
-        self._in_flight_record = in_flight_record
+        self._vocab = vocab
+        self._symbols = Symbols(format, vocab)
+        self._in_flight_record = record
         self._options = msgspec.msgpack.Decoder(TextOptions)
         self._choices: dict[str, _Choice] = {}
         self._backlogged: deque[_Request] = deque()  # served round-robin
@@ -117,11 +112,9 @@ class Detokenizer(Stage[ToDetokenizer]):
             self._in_flight_record.write({each.id: len(each.output)})
             try:
                 if request is None or each.text_options != options:
-                    request = _Request(self._vocabulary, self._options.decode(each.text_options))
+                    request = _Request(self._vocab, self._options.decode(each.text_options))
                     options = each.text_options
-                stream = TextStream(
-                    self._vocabulary, self._symbols, request.options, request.stop_list
-                )
+                stream = TextStream(self._vocab, self._symbols, request.options, request.stop_list)
             except Exception:
                 self._fail(each.id)
                 continue
@@ -197,10 +190,7 @@ class Detokenizer(Stage[ToDetokenizer]):
             parts, finish = stream.push(output.token, output.finish)
             if output.logprobs and output.token is not None:
                 offset = length if stream.answer_tokens is None else stream.tokens - 1
-                pieces = [
-                    *(pieces or ()),
-                    with_bytes(self._vocabulary, output.logprobs[-1], offset),
-                ]
+                pieces = [*(pieces or ()), with_bytes(self._vocab, output.logprobs[-1], offset)]
         except Exception:
             self._fail(output.id)
             return
@@ -208,20 +198,19 @@ class Detokenizer(Stage[ToDetokenizer]):
             parts.insert(0, Part("text", echo.text))
         if finish:
             del self._choices[output.id]
-        self._deltas[frontend_of(output.id)].append(
-            Delta(
-                output.id,
-                output.token,
-                parts,
-                output.cached_tokens,
-                finish,
-                pieces,
-                stream.stops.matched,
-                output.scheduled_at,
-                stream.reasoning,
-                stream.answer_tokens,
-            )
+        delta = Delta(
+            output.id,
+            output.token,
+            parts,
+            output.cached_tokens,
+            finish,
+            pieces,
+            stream.stops.matched,
+            output.scheduled_at,
+            stream.reasoning,
+            stream.answer_tokens,
         )
+        self._deltas[frontend_of(output.id)].append(delta)
 
     def _fail(self, id: str) -> None:
         log.exception("could not detokenize request %s", id)

@@ -1,14 +1,18 @@
-"""Echoed prompts, and the text that goes with each logprob."""
+"""The text that goes with each logprob, in an echoed prompt and in a chat's answer."""
 
 import codecs
+from collections import deque
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
+from typing import NamedTuple
 
+from pipeline.detok_proc.parsing.answer import Span
 from pipeline.messages.outputs import PieceLogprobs, TokenLogprobs
 from pipeline.messages.requests import Echo
 from pipeline.text.vocabulary import Vocabulary
 
 TOKENS_PER_YIELD = 256  # between two chances for other requests
+MARKER = b"\xff"  # in place of a marker token's bytes. It always decodes as one character
 
 
 def with_bytes(vocabulary: Vocabulary, entry: TokenLogprobs, offset: int) -> PieceLogprobs:
@@ -64,3 +68,77 @@ class EchoedPrompt:
             self.pieces.append(with_bytes(self._vocabulary, entry, min(offset, len(self.text))))
             if not len(self.pieces) % TOKENS_PER_YIELD:
                 yield
+
+
+class _Byte(NamedTuple):
+    token: int  # its index in the output
+    value: int
+    ends_token: bool
+
+
+class AnswerTokens:
+    """Finds the tokens of a chat's answer, by tracking each byte through the parser and stops."""
+
+    def __init__(self, symbol_texts: dict[int, str]) -> None:
+        self._symbol_texts = symbol_texts
+        self._tokens: list[tuple[int, bytes, int | None]] = []  # added since the last span
+        self._unparsed: deque[_Byte] = deque()
+        self._position = 0  # of the first unparsed character, in the reply
+        self._unsent: deque[list[_Byte]] = deque()  # by character
+        self._sent: list[_Byte] = []  # of a token whose other bytes may yet be sent
+
+    def add(self, token_index: int, piece: bytes, start: int | None) -> None:
+        """Records a token. `start` is its position in the reply, or None if inside a character."""
+        self._tokens.append((token_index, piece, start))
+
+    def keep(self, span: Span) -> None:
+        """Records that the span is answer text, and that the text skipped before it is not."""
+        tokens, self._tokens = self._tokens, []
+        for index in reversed(range(len(tokens))):
+            _, _, start = tokens[index]
+            if start is not None and start <= span.start:
+                del tokens[:index]
+                self._unparsed, self._position = deque(), start
+                break
+        for token_index, piece, _ in tokens:
+            self._unparsed += _bytes_of(token_index, piece)
+        for _ in range(span.start - self._position):
+            self._pop_character()
+        self._position = span.start + len(span.text)
+        for character in span.text:
+            source = self._pop_character()
+            if (text := self._symbol_texts.get(ord(character))) is not None:  # which is ASCII
+                self._unsent.extend([byte] for byte in _bytes_of(source[0].token, text.encode()))
+            else:
+                self._unsent.append(source)
+
+    def send(self, count: int, last: bool) -> list[tuple[int, bytes]]:
+        """Records that `count` characters were sent. Returns each completed token and its bytes."""
+        tokens = []
+        for _ in range(count):
+            for byte in self._unsent.popleft():
+                if self._sent and self._sent[0].token != byte.token:
+                    tokens.append(self._complete())
+                self._sent.append(byte)
+                if byte.ends_token:
+                    tokens.append(self._complete())
+        if last and self._sent:
+            tokens.append(self._complete())
+        return tokens
+
+    def _pop_character(self) -> list[_Byte]:
+        """Pops the next character's bytes, or the invalid bytes that decode as one U+FFFD."""
+        size = 1
+        if self._unparsed[0].value >= 0x80:
+            head = bytes(byte.value for byte in islice(self._unparsed, 4))
+            while size < len(head) and len(head[: size + 1].decode(errors="replace")) == 1:
+                size += 1
+        return [self._unparsed.popleft() for _ in range(size)]
+
+    def _complete(self) -> tuple[int, bytes]:
+        sent, self._sent = self._sent, []
+        return sent[0].token, bytes(byte.value for byte in sent)
+
+
+def _bytes_of(token: int, piece: bytes) -> list[_Byte]:
+    return [_Byte(token, value, count == len(piece)) for count, value in enumerate(piece, 1)]

@@ -4,7 +4,7 @@ import codecs
 import sys
 from typing import Literal
 
-from pipeline.detok_proc.answer_tokens import MARKER, AnswerTokens
+from pipeline.detok_proc.logprobs import MARKER, AnswerTokens
 from pipeline.detok_proc.parsing.reply import ReplyParser
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.detok_proc.stop_strings import StopList, StopStrings

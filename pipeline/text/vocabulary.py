@@ -71,7 +71,9 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
     if steps.keys() == {"ByteLevel"}:
         to_bytes, adds_prefix_space = _from_byte_level, False
     elif steps and steps.keys() <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        to_bytes, adds_prefix_space = _from_sentencepiece, _adds_prefix_space(steps)
+        to_bytes, adds_prefix_space = _from_sentencepiece, bool(steps.get("Strip", {}).get("start"))
+        if metaspace := steps.get("Metaspace"):
+            adds_prefix_space = metaspace.get("prepend_scheme") != "never"
     else:
         raise StartupError(
             f"the decoder in {folder / 'tokenizer.json'} ({', '.join(steps)}) is not supported: "
@@ -84,12 +86,6 @@ def read_vocabulary(folder: Path, size: int) -> Vocabulary:
         if token < size and token not in names:
             pieces[token] = to_bytes(text)
     return Vocabulary(pieces, adds_prefix_space, names)
-
-
-def _adds_prefix_space(steps: dict[str, Any]) -> bool:
-    if metaspace := steps.get("Metaspace"):
-        return bool(metaspace.get("prepend_scheme") != "never")
-    return bool(steps.get("Strip", {}).get("start"))
 
 
 def _from_byte_level(text: str) -> bytes:

@@ -80,8 +80,6 @@ def _keep_system_message(turns: list[Json], support: TemplateSupport) -> None:
 
 def _merge_adjacent(messages: list[Json], support: TemplateSupport) -> list[Json]:
     allowed = {"user": support.adjacent_users, "assistant": support.adjacent_assistants}
-    if all(allowed.values()):
-        return messages
     joined: list[Json] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)

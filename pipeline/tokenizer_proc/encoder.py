@@ -10,12 +10,15 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from pipeline.errors import context_overflow
+from pipeline.checkpoint.files import read_text
+from pipeline.errors import StartupError, context_overflow
 from pipeline.telemetry.spans import recorder
+from pipeline.text.tokenizer_config import read_tokenizer_config
 
 # Ordinary text has fewer characters than this per token.
 CHARACTERS_PER_TOKEN = 8
@@ -45,19 +48,14 @@ class Encoder:
         aliases = {text: f"{alias_secret}{id:08}" for text, id in controls.items()}
         self._swaps = aliases | {value: text for text, value in placeholders.items()}
 
-        renamed = added | {
-            id: AddedToken(
-                aliases[text], lstrip=added[id].lstrip, rstrip=added[id].rstrip, normalized=False
-            )
-            for text, id in controls.items()
-        }
+        for text, id in controls.items():
+            left, right = added[id].lstrip, added[id].rstrip
+            added[id] = AddedToken(aliases[text], lstrip=left, rstrip=right, normalized=False)
         self._aliased = Tokenizer(tokenizer.model)  # shares the vocabulary's memory
         self._aliased.normalizer = tokenizer.normalizer
         self._aliased.pre_tokenizer = tokenizer.pre_tokenizer
-        self._aliased.add_tokens(list(renamed.values()))
-        self._real_ids = {
-            self._aliased.token_to_id(token.content): id for id, token in renamed.items()
-        }
+        self._aliased.add_tokens(list(added.values()))
+        self._real_ids = {self._aliased.token_to_id(each.content): id for id, each in added.items()}
 
         self._control = re.compile(_any_of(controls) if controls else "(?!)")
         self._escape_text = partial(self._control.sub, lambda match: placeholders[match[0]])
@@ -77,9 +75,9 @@ class Encoder:
     def encode_chat(self, rendered: str, limit: int) -> list[int]:
         """Returns the ids of escaped, rendered messages. The template writes any BOS."""
         if not self._placeholder.search(rendered):
-            return _encode(self._tokenizer, rendered, limit, "messages")
+            return _encode(self._tokenizer, rendered, limit, "messages", special=False)
         text = self._replaceable.sub(lambda match: self._swaps.get(match[0], ""), rendered)
-        ids = _encode(self._aliased, text, limit, "messages")
+        ids = _encode(self._aliased, text, limit, "messages", special=False)
         return [self._real_ids.get(id, id) for id in ids]
 
     def truncate(self, text: str, tokens: int) -> tuple[str, str]:
@@ -123,23 +121,43 @@ class Encoder:
         return name + self._empty_placeholder if self._control.search(f"<{name}>") else name
 
 
+def load_tokenizer(folder: Path, special_tokens: dict[str, str]) -> Tokenizer:
+    """Returns the tokenizer as tokenizer.json has it, with no truncation or padding.
+
+    transformers 5 replaces the file's rules with those of the config's class. That loses rules that
+    a model was trained with, such as SmolLM2's for digits, and raises its loss.
+    """
+    source = read_text(path := folder / "tokenizer.json")
+    try:
+        tokenizer = Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"cannot load {path}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+
+    # The config can name tokens that tokenizer.json leaves out.
+    config = read_tokenizer_config(folder)
+    declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    tokenizer.add_tokens([AddedToken(**fields) for _, fields in declared])
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    named = dict.fromkeys(special_tokens.values())
+    tokenizer.add_special_tokens([text for text in named if text not in added])
+    return tokenizer
+
+
 def secret_digits() -> str:
     """Returns an unguessable marker, in digits, which no template filter or normalizer changes."""
     return str(10**30 + secrets.randbits(96))
 
 
-def _encode(
-    tokenizer: Tokenizer, text: str, limit: int, param: str, add_special_tokens: bool = False
-) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, limit: int, param: str, special: bool) -> list[int]:
     """Returns the ids. Prefixes of a huge text go first, so the context length bounds the work."""
     if len(text) > (most := _max_characters(limit)):
         detail = f"the prompt is too long: {len(text)} characters, where the limit is {most}"
         raise context_overflow(limit, detail, param)
     for prefix in _prefixes(text, limit):
         with recorder.span("encode"):
-            [encoding] = tokenizer.encode_batch_fast(
-                [prefix], add_special_tokens=add_special_tokens
-            )
+            [encoding] = tokenizer.encode_batch_fast([prefix], add_special_tokens=special)
         whole = len(prefix) == len(text)
         if len(encoding) >= limit + (0 if whole else TRUNCATION_SLACK):
             count = len(encoding) if whole else f"over {len(encoding) - TRUNCATION_SLACK}"

@@ -40,13 +40,13 @@ class TemplateSupport(Struct, frozen=True, kw_only=True):
     sample: str = ""  # everything that it rendered for the probes
 
 
-def probe(template: ChatTemplate, with_tools: bool) -> TemplateSupport:
-    """Returns what the template supports, in chats with tools or in chats without."""
-    probes = _Probes(template, [_tool({"type": "string"})] if with_tools else None)
+def probe(template: ChatTemplate, with_tools: bool, native: bool) -> TemplateSupport:
+    """Returns what the template supports. Unless `native`, its tool format is left unused."""
+    probes = _Probes(template, [_tool({"type": "string"})] if with_tools and native else None)
     render, keeps = probes.render, probes.keeps
     probes.text_in_parts = not keeps("u")
     if not keeps("u"):  # the template needs something that no probe has, such as a variable
-        return TemplateSupport()
+        return TemplateSupport(tools=native, calls=native)
     developer = bool(re.search("""['"]developer['"]""", template.source)) and keeps("du")
     later = ["uasu", "usu", "suaus", *(["uadu"] if developer else [])]
     return TemplateSupport(
@@ -63,9 +63,9 @@ def probe(template: ChatTemplate, with_tools: bool) -> TemplateSupport:
         empty_content=bool(render([each | {"content": ""} for each in _chat("uau")])),
         reply_after_assistant=probes.opens_a_turn_after("ua"),
         reply_after_system=probes.opens_a_turn_after("us"),
-        tools=TOOL in render(_chat("u")),
+        tools=TOOL in render(_chat("u")) and native,
         full_schemas=probes.shows_full_schemas(),
-        calls=keeps("ucr") and keeps("ucraucr"),
+        calls=keeps("ucr") and keeps("ucraucr") and native,
         long_ids=probes.takes_long_ids(),
         loose_arguments=all(map(probes.shows_arguments, ('{"cut": "qz9x', ["qz9x"]))),
         parallel_calls=keeps("uprr"),

@@ -13,8 +13,7 @@ from pipeline.messages.tokenize import Chat
 from pipeline.planning.model_info import ModelInfo
 from pipeline.telemetry.spans import recorder
 from pipeline.tokenizer_proc.conversation import ContentAdapter, normalize_turns
-from pipeline.tokenizer_proc.encoder import Encoder, secret_digits
-from pipeline.tokenizer_proc.loading import load_tokenizer
+from pipeline.tokenizer_proc.encoder import Encoder, load_tokenizer, secret_digits
 from pipeline.tokenizer_proc.probing import TemplateSupport, probe
 from pipeline.tokenizer_proc.template import ChatTemplate
 from pipeline.tokenizer_proc.tool_history import describe_tools, escape_message, normalize_calls
@@ -48,11 +47,8 @@ class PromptBuilder:
     def render(self, chat: Chat, limit: int) -> str:
         """Returns the prompt's escaped text. A prompt far over `limit` tokens is refused."""
         if bool(chat.tools) not in self._templates:
-            raise RequestError(
-                "This model has no chat template. Start the server with --chat-template, "
-                "or use /v1/completions.",
-                "messages",
-            )
+            advice = "Start the server with --chat-template, or use /v1/completions."
+            raise RequestError(f"This model has no chat template. {advice}", "messages")
         template, support = self._templates[bool(chat.tools)]
         messages = [escape_message(each, self.encoder, support) for each in chat.messages]
         tools = self._declare_tools(chat, messages, support)
@@ -113,11 +109,5 @@ def _load_templates(model: ModelInfo) -> dict[bool, tuple[ChatTemplate, Template
     compiled = {s: ChatTemplate(s, model.special_tokens) for s in set(sources.values()) if s}
     # The generic call format is taught in the prompt, so the template's format must not appear.
     native = model.chat_format.family != "generic"
-    templates = {}
-    for with_tools, source in sources.items():
-        if source:
-            support = probe(compiled[source], with_tools and native)
-            if not native:
-                support = msgspec.structs.replace(support, tools=False, calls=False)
-            templates[with_tools] = compiled[source], support
-    return templates
+    chosen = {tools: compiled[source] for tools, source in sources.items() if source}
+    return {tools: (each, probe(each, tools, native)) for tools, each in chosen.items()}

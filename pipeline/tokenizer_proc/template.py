@@ -28,36 +28,31 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_raise, strftime_now=_now)
+        environment.globals.update(special_tokens, raise_exception=_raise)
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             tree = environment.parse(source)
             for loop in list(tree.find_all(nodes.For)):
                 _break_when_done(loop)
             self._template = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"the chat template is not valid: line {error.lineno}: {error.message}"
-            ) from None
-        self._reserved = {"messages", "tools", "add_generation_prompt", *environment.globals}
+            message = f"the chat template is not valid: line {error.lineno}: {error.message}"
+            raise StartupError(message) from None
 
     def render(
         self,
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]] | None,
-        add_generation_prompt: bool,
+        reply: bool,
         variables: dict[str, Any],
         check_size: Callable[[int], None] = lambda size: None,
     ) -> str:
         """Returns the prompt, or raises RequestError. `check_size` gets its length as it grows."""
-        if taken := self._reserved & variables.keys():
+        chat = {"messages": messages, "tools": tools, "add_generation_prompt": reply}
+        if taken := [name for name in variables if name in chat or name in self._template.globals]:
             field = "chat_template_kwargs"
             raise RequestError(f"`{field}` cannot set `{min(taken)}`.", field)
-        pieces = self._template.generate(
-            {"documents": None} | variables,
-            messages=messages,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-        )
+        pieces = self._template.generate({"documents": None} | variables | chat)
         rendered, size, began = [], 0, 0.0
         while True:
             try:
@@ -82,11 +77,9 @@ def _break_when_done(loop: nodes.For) -> None:
     message, which takes quadratic time. An iteration that does nothing cannot change the flag, so
     the output is the same.
     """
-    match loop:
-        case nodes.For(body=[nodes.If() as branch], else_=[]):
-            flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
-        case _:
-            return
+    if loop.else_ or len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If):
+        return
+    flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
     changing = {"loop", *(name.name for name in nodes.Scope([loop.target]).find_all(nodes.Name))}
     match flag:
         case nodes.Getattr(node=nodes.Name(name=name)) if name not in changing:
@@ -113,7 +106,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

@@ -47,12 +47,6 @@ class _Job(NamedTuple):
             return Refused(self.result.id, "The prompt could not be tokenized.", None, 500, None)
 
 
-class _Running(NamedTuple):
-    job: _Job
-    outcome: Future[Outcome]
-    started_at: float
-
-
 class Tokenizer(Stage[ToTokenizer]):
     """Runs one step at a time in each size class, round-robin among the tenants."""
 
@@ -62,7 +56,7 @@ class Tokenizer(Stage[ToTokenizer]):
         self._in_flight_record = in_flight_record
         self._jobs: dict[str, _Job] = {}
         self._queues: dict[tuple[str, int], deque[str]] = {}  # by tenant and size class
-        self._running: dict[int, _Running] = {}  # by size class
+        self._running: dict[int, tuple[_Job, Future[Outcome], float]] = {}  # by size class
         self._threads = ThreadPoolExecutor(len(SIZE_CLASSES), "large jobs")
 
     @property
@@ -112,18 +106,17 @@ class Tokenizer(Stage[ToTokenizer]):
             return ()
         self._record_in_flight(job)
         if size_class:
-            outcome = self._threads.submit(job.step)
-            self._running[size_class] = _Running(job, outcome, time.monotonic())
+            deadline = time.monotonic() + STEP_TIMEOUT_SECONDS
+            self._running[size_class] = job, self._threads.submit(job.step), deadline
             return ()
         return self._after_step(job, job.step())
 
     def _collect(self, seconds: float) -> Outgoing:
-        wait([each.outcome for each in self._running.values()], seconds, FIRST_COMPLETED)
-        for size_class, (job, future, started_at) in list(self._running.items()):
-            if future.done() or time.monotonic() > started_at + STEP_TIMEOUT_SECONDS:
-                outcome = future.result()
+        wait([future for _, future, _ in self._running.values()], seconds, FIRST_COMPLETED)
+        for size_class, (job, future, deadline) in list(self._running.items()):
+            if future.done() or time.monotonic() > deadline:
                 del self._running[size_class]
-                yield from self._after_step(job, outcome)
+                yield from self._after_step(job, future.result())
 
     def _after_step(self, job: _Job, outcome: Outcome) -> Outgoing:
         self._record_in_flight()
@@ -138,5 +131,5 @@ class Tokenizer(Stage[ToTokenizer]):
         return [(frontend_of(id), outcome)]
 
     def _record_in_flight(self, *starting: _Job) -> None:
-        jobs = [*starting, *(each.job for each in self._running.values())]
+        jobs = [*starting, *(job for job, _, _ in self._running.values())]
         self._in_flight_record.write({job.message.id: 0 for job in jobs})

@@ -31,10 +31,8 @@ def escape_message(message: Json, encoder: Encoder, support: TemplateSupport) ->
     escaped = {key: encoder.escape(value) for key, value in message.items() if key != "tool_calls"}
     for call in message.get("tool_calls", ()):
         arguments = _parse_arguments(call["function"]["arguments"], support)
-        function = {
-            "name": encoder.escape_name(call["function"]["name"]),
-            "arguments": encoder.escape(arguments, names=True),
-        }
+        name = encoder.escape_name(call["function"]["name"])
+        function = {"name": name, "arguments": encoder.escape(arguments, names=True)}
         call = encoder.escape(call | {"function": None}) | {"function": function}
         escaped.setdefault("tool_calls", []).append(call)
     return escaped
@@ -60,15 +58,13 @@ def normalize_calls(messages: list[Json], support: TemplateSupport) -> list[Json
             call.setdefault("id", f"call_{index}_{number}")
     normalized: list[Json] = []
     assistant_turns: list[Json] = []  # since the last message of another role
-    for role, run in groupby(messages, lambda message: message["role"]):
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
         if role == "tool":
-            normalized += _interleave(assistant_turns, list(run), support)
-            assistant_turns = []
-        elif role == "assistant":
-            assistant_turns = list(run)
-        else:
+            normalized += _interleave(assistant_turns, run, support)
+        elif role != "assistant":
             normalized += [*_interleave(assistant_turns, [], support), *run]
-            assistant_turns = []
+        assistant_turns = run if role == "assistant" else []
     normalized += _interleave(assistant_turns, [], support)
     if not support.calls:
         return _as_plain_text(normalized)
@@ -147,7 +143,8 @@ def _as_plain_text(messages: list[Json]) -> list[Json]:
             plain.append({"role": "user", "content": "\n".join(map(_format_result, run))})
             continue
         for message in run:
-            calls = map(_format_call, message.pop("tool_calls", ()))
+            functions = [_dump(call["function"]) for call in message.pop("tool_calls", ())]
+            calls = [f"<tool_call>\n{function}\n</tool_call>" for function in functions]
             message["content"] = "\n".join([*filter(None, [message["content"]]), *calls])
             plain.append(message)
     return plain
@@ -160,10 +157,6 @@ def describe_tools(messages: list[Json], functions: list[Json]) -> None:
         messages[0]["content"] += f"\n\n{instructions}"
     else:
         messages.insert(0, {"role": "system", "content": instructions})
-
-
-def _format_call(call: Json) -> str:
-    return f"<tool_call>\n{_dump(call['function'])}\n</tool_call>"
 
 
 def _format_result(result: Json) -> str:

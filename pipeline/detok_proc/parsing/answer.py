@@ -99,7 +99,7 @@ class AnswerParser:
             closed, separator = yield from self._ending()
             self.at_call_limit = calls.name_emitted and not self._options.parallel
             if self.at_call_limit and closed:
-                return None
+                return
             marked = yield from reader.sees(self._symbols.opening)
             following = yield from reader.peek()
             if not closed and following in ("'", '"'):  # a brace came too soon
@@ -107,11 +107,10 @@ class AnswerParser:
                 return (yield from self._mark_broken())
             self._flush_record()
             if self.at_call_limit or not following or (closed and not marked):
-                return None
+                return
             if (yield from self._opening("")):
                 separator = ""
             unmarked = self._unmarked and not (marked or separator.strip())
-        return None
 
     def _opening(self, space: str) -> Reading[bool]:
         """Reads what may precede a call. Returns whether it includes the call marker."""
@@ -182,13 +181,11 @@ class AnswerParser:
             self._spans.append(Span("broken", ""))
             return self._flush_record()
         self._spans.append(Span("broken", self._calls.name or ""))
-        _, marker = yield from reader.copy_until(
-            (symbols.closing, symbols.opening), lambda text, _: self._emit_args(text)
-        )
+        markers = symbols.closing, symbols.opening
+        _, marker = yield from reader.copy_until(markers, lambda text, _: self._emit_args(text))
         self.at_call_limit = bool(marker) and not self._options.parallel
         if (yield from reader.accept(symbols.closing)) and not self.at_call_limit:
             yield from reader.take_while(SPACE)
-        return None
 
     def _flush_record(self) -> None:
         """Emits as text what was held back as a possible call."""

@@ -73,7 +73,8 @@ class CallReader:
             if (yield from reader.accept("}")):
                 depth -= 1
                 continue
-            if (yield from self._at_the_end()):
+            marker = yield from reader.sees_any((self._symbols.closing, self._symbols.opening))
+            if marker or not (yield from reader.peek()):
                 if not sent and early is None:
                     raise BrokenCallError
                 break  # only a brace is missing
@@ -170,7 +171,7 @@ class CallReader:
 
     def _arguments(self) -> Reading[None]:
         if (yield from self._reader.peek()) == "{":
-            yield from self._values.value(self._write, parameters=self._schema())
+            yield from self._values.container(self._write, 0, self._schema())
         else:
             self._write_object((yield from self._whole_value()))
 
@@ -178,10 +179,6 @@ class CallReader:
         pieces: list[str] = []
         yield from self._values.value(pieces.append)
         return "".join(pieces)
-
-    def _at_the_end(self) -> Reading[bool]:
-        marker = yield from self._reader.sees_any((self._symbols.closing, self._symbols.opening))
-        return bool(marker) or not (yield from self._reader.peek())
 
     def _write_object(self, value: str) -> None:
         """Writes the arguments. Some models put them in a string, or write null or "" for none."""
@@ -204,7 +201,6 @@ class CallReader:
         self._write("{" + ", ".join(f"{key}: {value}" for key, value in members) + "}")
         if names and unknown:  # such as a misspelt "arguments"
             raise BrokenCallError
-        return None
 
     def _check_no_siblings(self, members: list[tuple[str, str]]) -> None:
         for key, value in members:

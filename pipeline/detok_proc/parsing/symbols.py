@@ -13,9 +13,7 @@ class Symbols:
         self.of_token = {id: chr(0xD800 + n) for n, id in enumerate(ids.values())}
         # For str.translate. A special token has no text, but in an argument it keeps its name.
         self.names = {ord(self.of_token[id]): name for name, id in ids.items()}
-        self.texts = {
-            ord(symbol): vocabulary.pieces[id].decode() for id, symbol in self.of_token.items()
-        }
+        self.texts = {ord(self.of_token[id]): vocabulary.pieces[id].decode() for id in ids.values()}
         self.opening = self.spell(chat_format.calls.opening)
         if not self.opening and LLAMA_CALL in ids:
             self.opening = self.spell(LLAMA_CALL)

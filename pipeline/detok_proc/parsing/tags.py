@@ -88,8 +88,9 @@ class TagReader:
                 if goes_on or not (yield from reader.peek()):
                     return None
             elif may_be_unclosed and (yield from reader.accept(key_opening)):
-                key = yield from reader.take_while(KEY)
-                if self._is_unseen_parameter(key) and (yield from reader.accept(key_closing)):
+                key, names = (yield from reader.take_while(KEY)), self._parameters.names
+                is_new = key and key not in self._seen and (key in names or not names)
+                if is_new and (yield from reader.accept(key_closing)):
                     if not self._xml:  # the whitespace before it may or may not be in the value
                         raise BrokenCallError
                     return key
@@ -103,10 +104,6 @@ class TagReader:
             text = newline + text
             newline = "\n" if self._xml and text.endswith("\n") else ""
             write(text.removesuffix(newline))
-
-    def _is_unseen_parameter(self, key: str) -> bool:
-        names = self._parameters.names
-        return bool(key) and key not in self._seen and (key in names or not names)
 
     def _write_typed(self, text: str, types: set[str]) -> None:
         stripped = text.strip()

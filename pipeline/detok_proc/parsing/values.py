@@ -38,21 +38,13 @@ class ValueReader:
         self._symbols = symbols
         self._unquoted = False  # whether the last value was one of Gemma's strings without quotes
 
-    def value(
-        self,
-        write: Write,
-        depth: int = 0,
-        parameters: Parameters | None = None,
-        types: set[str] = TYPES,
-    ) -> Reading[None]:
-        """Reads any value. An object may have known `parameters`, and a bare word known `types`."""
+    def value(self, write: Write, depth: int = 0, types: set[str] = TYPES) -> Reading[None]:
+        """Reads any value. `types` are those that a bare word may have."""
         if (yield from self._reader.peek()) in ("{", "["):
-            yield from self._container(write, depth, parameters)
-            self._unquoted = False
-        elif (yield from self._quoted(write)):
-            self._unquoted = False
-        else:
-            yield from self._scalar(write, depth, types)
+            yield from self.container(write, depth, None)
+        elif not (yield from self._quoted(write)):
+            return (yield from self._scalar(write, depth, types))
+        self._unquoted = False
 
     def key(self) -> Reading[str]:
         """Reads an object's key, and returns it as JSON."""
@@ -64,7 +56,8 @@ class ValueReader:
             raise BrokenCallError
         return f'"{escape(word.rstrip(), self._symbols)}"'
 
-    def _container(self, write: Write, depth: int, parameters: Parameters | None) -> Reading[None]:
+    def container(self, write: Write, depth: int, parameters: Parameters | None) -> Reading[None]:
+        """Reads an array, or an object, whose `parameters` may be known."""
         reader = self._reader
         if depth >= MAX_DEPTH:
             raise BrokenCallError
@@ -90,7 +83,7 @@ class ValueReader:
                 if not (yield from reader.accept(":")):
                     raise BrokenCallError
                 write(":" + (yield from reader.take_while(SPACE)))
-            yield from self.value(write, depth + 1, types=types)
+            yield from self.value(write, depth + 1, types)
             gap = yield from reader.take_while(SPACE)
             if (yield from reader.accept(",")):
                 gap += "," + (yield from reader.take_while(SPACE))
@@ -122,12 +115,19 @@ class ValueReader:
 
     def _quoted(self, write: Write) -> Reading[bool]:
         """Reads a string, if one is next."""
-        if (yield from self._reader.peek()) in IN_QUOTES:
+        reader, gemma_quote = self._reader, self._symbols.quote
+        if (yield from reader.peek()) in IN_QUOTES:
             yield from self._string(write)
-        elif (yield from self._reader.accept(self._symbols.quote)):
-            yield from self._gemma_string(write)
-        else:
+            return True
+        if not (yield from reader.accept(gemma_quote)):
             return False
+        write('"')
+        while not (yield from reader.accept(gemma_quote)):  # Gemma's strings have no escapes
+            run = (yield from reader.take_some(IN_GEMMA_QUOTES)) or (yield from reader.take())
+            if not run:
+                raise BrokenCallError
+            write(escape(run, self._symbols))
+        write('"')
         return True
 
     def _string(self, write: Write) -> Reading[None]:
@@ -174,17 +174,6 @@ class ValueReader:
         if letter != "u":  # Python's escape for a character, or part of a path or a pattern
             raise BrokenCallError
         return letter, f"\\{text}"
-
-    def _gemma_string(self, write: Write) -> Reading[None]:
-        """Reads the rest of a string in Gemma's quotes, which has no escapes."""
-        reader = self._reader
-        write('"')
-        while not (yield from reader.accept(self._symbols.quote)):
-            run = (yield from reader.take_some(IN_GEMMA_QUOTES)) or (yield from reader.take())
-            if not run:
-                raise BrokenCallError
-            write(escape(run, self._symbols))
-        write('"')
 
 
 def escape(text: str, symbols: Symbols) -> str:
