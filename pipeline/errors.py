@@ -57,8 +57,5 @@ def reply_too_large(param: str | None = None) -> RequestError:
 
 def context_overflow(limit: int, detail: str, param: str) -> RequestError:
     """Returns the 400 whose wording and code LiteLLM and LangChain recognise as an overflow."""
-    return RequestError(
-        f"This model's maximum context length is {limit} tokens, output included, and {detail}.",
-        param,
-        code="context_length_exceeded",
-    )
+    text = f"This model's maximum context length is {limit} tokens, output included, and {detail}."
+    return RequestError(text, param, code="context_length_exceeded")

@@ -51,7 +51,10 @@ def _digest(path: Path, descriptor: int, known: Digest | None) -> Digest:
     status = os.fstat(descriptor)
     if status.st_size <= PART_BYTES:
         return Digest(_hash_part(descriptor, 0).hex())
-    stamp = _stamp(descriptor, status)
+    # The stamp includes the file's tail, since images and mounts can fake times.
+    tail = os.pread(descriptor, TAIL_BYTES, max(0, status.st_size - TAIL_BYTES))
+    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    stamp = xxh3_128(repr(identity).encode() + tail).hexdigest()
     if known and known.stamp == stamp:
         return known
     entry = cache_folder() / "digests" / xxh3_128(os.fsencode(path.resolve())).hexdigest()
@@ -66,13 +69,6 @@ def _digest(path: Path, descriptor: int, known: Digest | None) -> Digest:
     except OSError as error:
         log.info("the next start will hash %s again: %s; set XDG_CACHE_HOME", path, error)
     return digest
-
-
-def _stamp(descriptor: int, status: os.stat_result) -> str:
-    """Hashes the ctime and other metadata, and the tail: images and mounts can fake times."""
-    tail = os.pread(descriptor, TAIL_BYTES, max(0, status.st_size - TAIL_BYTES))
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return xxh3_128(repr(identity).encode() + tail).hexdigest()
 
 
 def _wait_for_next_tick(ctime_ns: int) -> None:

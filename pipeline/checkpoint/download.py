@@ -5,22 +5,14 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 import huggingface_hub as hub  # its slow submodules, `errors` too, load with the first call
 
+from pipeline.checkpoint import files
 from pipeline.checkpoint.families import read_architecture
-from pipeline.checkpoint.files import (
-    CONFIG_FILES,
-    SINGLE_WEIGHTS,
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    WEIGHTS_INDEX,
-    shard_names,
-    weight_names,
-)
 from pipeline.checkpoint.generation import read_generation_config
 from pipeline.errors import StartupError
 
@@ -29,7 +21,7 @@ log = logging.getLogger(__name__)
 Needs = Literal["config", "text", "weights"]
 
 HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
-TEXT_FILES = CONFIG_FILES + TOKENIZER_FILES + TEMPLATE_FILES
+TEXT_FILES = files.CONFIG_FILES + files.TOKENIZER_FILES + files.TEMPLATE_FILES
 SMALL_FILES = {"config": ("config.json",), "text": TEXT_FILES, "weights": TEXT_FILES}
 HUB_TIMEOUT_SECONDS = 10
 RETRY_PAUSES = (1, 2, 4)  # in seconds
@@ -90,7 +82,7 @@ def _cached(repository: str, revision: str | None, needs: Needs) -> Path | None:
             return None
         folder = Path(config).parent
         required = ["tokenizer.json"] if needs != "config" else []
-        required += weight_names(folder) if needs == "weights" else []
+        required += files.weight_names(folder) if needs == "weights" else []
     except (OSError, ValueError, StartupError):
         return None
     return folder if all((folder / name).exists() for name in required) else None
@@ -128,21 +120,17 @@ def _download_once(repository: str, revision: str | None, needs: Needs) -> Path:
     if needs == "config":
         return folder
     listing = _cached_listing(repository, commit)
-    _require(["tokenizer.json"], listing)
+    if "tokenizer.json" not in listing:
+        raise _DownloadError("it has no tokenizer.json")
     read_generation_config(folder, arch.vocab_size, frozenset())
     if needs == "text":
         return folder
-    weights = [SINGLE_WEIGHTS]
-    if SINGLE_WEIGHTS not in listing and WEIGHTS_INDEX in listing:
-        weights = shard_names(fetch([WEIGHTS_INDEX], commit))
-    _require(weights, listing)
+    weights = [files.SINGLE_WEIGHTS]
+    if files.SINGLE_WEIGHTS not in listing and files.WEIGHTS_INDEX in listing:
+        weights = files.shard_names(fetch([files.WEIGHTS_INDEX], commit))
+    if missing := [name for name in weights if name not in listing]:
+        raise _DownloadError(f"it has no {missing[0]}")
     return fetch(weights, commit)
-
-
-def _require(names: Iterable[str], listing: Collection[str]) -> None:
-    for name in names:
-        if name not in listing:
-            raise _DownloadError(f"it has no {name}")
 
 
 def _is_transient(error: Exception) -> bool:

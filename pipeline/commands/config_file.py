@@ -5,7 +5,6 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -16,6 +15,7 @@ from pipeline.config import Config, ModelEntry, Settings, flag_for
 from pipeline.errors import StartupError
 
 FORMAT_VERSION = 1
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 PATHS = ("api_key_file", "tls_cert", "tls_key", "artifact_dir", "fake_script")
 MAYBE_PATHS = ("model_dir", "chat_template")  # or a hub id, or a template's text
@@ -23,21 +23,18 @@ MAYBE_PATHS = ("model_dir", "chat_template")  # or a hub id, or a template's tex
 Values = dict[str, Any]
 
 
-@dataclass
-class ConfigFile:
+class ConfigFile(msgspec.Struct):
     """A config file's settings. A model's table overrides the top level."""
 
-    top_level: Values = field(default_factory=dict)
-    models: dict[str, Values] = field(default_factory=dict)
+    top_level: Values = {}
+    models: dict[str, Values] = {}
     default_name: str | None = None  # the top level's model_dir as written, if it is relative
 
     def to_config(self, given: Values) -> Config:
         """Returns the Config in which `given`, the flags and variables, override the file."""
         server = Settings(**self.top_level | given)
-        no_keys = self.top_level.get("api_key") == () and not (
-            server.api_key or server.api_key_file
-        )
-        if no_keys and server.host not in ("127.0.0.1", "::1", "localhost"):
+        protected = server.api_key or server.api_key_file or server.host in LOOPBACK
+        if self.top_level.get("api_key") == () and not protected:
             raise StartupError(
                 f"api_key is an empty list, so anyone who can reach {server.host} could use this "
                 "server; give it a key, or remove it"

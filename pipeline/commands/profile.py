@@ -1,17 +1,24 @@
-"""The `profile` command: fetches a trace from a running server, and prints its summary."""
+"""The `profile` command: gets a running server's trace, its summary, and py-spy flame graphs."""
 
 import argparse
+import json
 import os
+import shutil
+import signal
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from pipeline.commands.admin_client import AdminClient
 from pipeline.commands.flags import COMMANDS, PROGRAM, Parser, from_environment
-from pipeline.commands.flame import local_pids, record_flame_graph
 from pipeline.commands.values import TYPES, convert_text
 from pipeline.errors import StartupError
+from pipeline.logs import process_title
 from pipeline.supervisor.background import in_thread
 from pipeline.telemetry.summary import summarize
 from pipeline.telemetry.trace import ROLES
@@ -53,9 +60,9 @@ def profiling(
         raise StartupError(f"cannot write to {output}: it must be a file in a writable folder")
     admin.call("GET", "/admin/models")  # a wrong address or key shows at once
     with ExitStack() as samplers:
-        for pid in local_pids(admin, flame) if flame else ():
+        for pid in _local_pids(admin, flame) if flame else ():
             graph = output.with_name(f"{output.stem}-{flame}-{pid}.svg")
-            samplers.enter_context(record_flame_graph(pid, graph))
+            samplers.enter_context(_record_flame_graph(pid, graph))
         path = f"/admin/profile?seconds={seconds:g}&torch={torch}"
         trace = in_thread(admin.call, "POST", path, seconds if 0 < seconds < 1e6 else 0)
         if wait([trace], REFUSAL_SECONDS).done:
@@ -65,3 +72,41 @@ def profiling(
             admin.call("DELETE", "/admin/profile")
         output.write_bytes(trace.result())
         print(f"{summarize(trace.result())}\n\nThe trace is in {output}: open it in Perfetto.")
+
+
+def _local_pids(admin: AdminClient, role: str) -> list[int]:
+    """Returns the pids of the server's processes with this role, which must be local."""
+    status = json.loads(admin.call("GET", "/status"))
+    listed = [*status["processes"], status["supervisor"]]
+    pids = [each["pid"] for each in listed if each["role"] == role and each["pid"]]
+    if not pids:
+        raise StartupError(f"--flame {role}: the server has no such process")
+    for pid in pids:  # on another machine, or in a container, it is some other process's pid
+        with suppress(psutil.Error):
+            if " ".join(psutil.Process(pid).cmdline()).strip() == process_title(role):
+                continue
+        raise StartupError(f"--flame {role}: run this on the server's machine, or in its container")
+    return pids
+
+
+@contextmanager
+def _record_flame_graph(pid: int, graph: Path) -> Iterator[None]:
+    """Samples the process until the block ends, and writes an SVG file to `graph`."""
+    folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if not (program := shutil.which("py-spy", path=folders)):
+        raise StartupError("--flame needs py-spy: pip install py-spy")
+    # --nonblocking never pauses the process. Without --idle, an idle process has no samples.
+    options = ["--nonblocking", "--idle", "--threads", "--pid", str(pid), "--output", str(graph)]
+    command = [program, "record", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as sampler:
+        try:
+            assert sampler.stdout
+            output = next((line for line in sampler.stdout if line.strip()), b"")
+            if b"Sampling process" in output:
+                yield
+        finally:
+            sampler.send_signal(signal.SIGINT)
+            output += sampler.communicate()[0]
+    if b"Wrote flamegraph" not in output:
+        raise StartupError(f"py-spy failed: {output.decode(errors='replace')[-500:]}")
+    print(f"The flame graph of process {pid} is in {graph}.")

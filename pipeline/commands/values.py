@@ -70,7 +70,13 @@ def _split_list(name: str, text: str) -> list[str]:
 
 def _normalize(name: str, value: object, described: inspect.Type) -> object:
     if name in ACCESS_SETTINGS:
-        return _normalize_access(name, value)
+        # A secret that was saved by `echo` or on Windows ends with a line break.
+        value = value.strip() if isinstance(value, str) else value
+        if value is None or value == "":
+            raise ValueError("it is empty; give it a value, or remove it")
+        if name not in SECRETS and "-----BEGIN" in str(value):
+            raise ValueError("it takes the path of a file, not the file's content")
+        return value
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
@@ -79,13 +85,3 @@ def _normalize(name: str, value: object, described: inspect.Type) -> object:
     types = described.types if isinstance(described, inspect.UnionType) else [described]
     is_text = any(isinstance(each, inspect.StrType) for each in types)
     return value if is_text and name not in CASELESS else word
-
-
-def _normalize_access(name: str, value: object) -> object:
-    # A secret that was saved by `echo` or on Windows ends with a line break.
-    value = value.strip() if isinstance(value, str) else value
-    if value is None or value == "":
-        raise ValueError("it is empty; give it a value, or remove it")
-    if name not in SECRETS and "-----BEGIN" in str(value):
-        raise ValueError("it takes the path of a file, not the file's content")
-    return value

@@ -1,6 +1,6 @@
 """Gemma-4's text model, by itself or inside the multimodal wrapper."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,14 +11,8 @@ from pipeline.checkpoint.rope import parse_rope
 
 Count = Annotated[int, Meta(ge=0)]
 
-DEFAULT_ROPES: dict[str, Any] = {
-    "sliding_attention": {"rope_theta": 1e4},
-    "full_attention": {
-        "rope_type": "proportional",
-        "partial_rotary_factor": 0.25,
-        "rope_theta": 1e6,
-    },
-}
+GLOBAL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+DEFAULT_ROPES = {"sliding_attention": {"rope_theta": 1e4}, "full_attention": GLOBAL_ROPE}
 
 
 class _LayerOverride(Struct, forbid_unknown_fields=True):

@@ -12,9 +12,5 @@ class Llama(DecoderConfig, kw_only=True):
     sliding_window: None = None  # only Mistral has one
 
     def architecture(self) -> Architecture:
-        return self.assemble(
-            [self.layer()] * self.num_hidden_layers,
-            qkv_bias=self.attention_bias,
-            out_bias=self.attention_bias,
-            mlp_bias=self.mlp_bias,
-        )
+        layers, bias = [self.layer()] * self.num_hidden_layers, self.attention_bias
+        return self.assemble(layers, qkv_bias=bias, out_bias=bias, mlp_bias=self.mlp_bias)

@@ -27,14 +27,11 @@ class Qwen3Moe(DecoderConfig, kw_only=True):
     def architecture(self) -> Architecture:
         window = self.sliding_window if self.use_sliding_window else None
         dense, sparse = self.layer(window), self.layer(window, mlp_size=0, has_experts=True)
-        step, count = self.decoder_sparse_step, self.num_hidden_layers
-        sparse_indices = set(range(step - 1, count, step)) - set(self.mlp_only_layers or ())
-        layers = [sparse if index in sparse_indices else dense for index in range(count)]
-        experts = Experts(
-            count=self.num_local_experts or self.num_experts,
-            active=self.num_experts_per_tok,
-            size=self.moe_intermediate_size,
-            normalize=self.norm_topk_prob,
-        )
+        step, depth = self.decoder_sparse_step, self.num_hidden_layers
+        sparse_indices = set(range(step - 1, depth, step)) - set(self.mlp_only_layers or ())
+        layers = [sparse if index in sparse_indices else dense for index in range(depth)]
+        count = self.num_local_experts or self.num_experts
+        active, size = self.num_experts_per_tok, self.moe_intermediate_size
+        experts = Experts(count=count, active=active, size=size, normalize=self.norm_topk_prob)
         bias = self.attention_bias
         return self.assemble(layers, experts=experts, qk_norm=True, qkv_bias=bias, out_bias=bias)
