@@ -111,7 +111,7 @@ def launch():
 
 @pytest.fixture
 def four_gpus(tmp_path, monkeypatch):
-    """A stand-in for nvidia-smi, with GPUs of 4 GiB."""
+    """A mock nvidia-smi, with GPUs of 4 GiB."""
     script = tmp_path / "nvidia-smi"
     script.write_text('#!/bin/sh\nfor n in 0 1 2 3; do echo "$n, GPU-a$n, 4096"; done\n')
     script.chmod(0o755)

@@ -32,7 +32,7 @@ class _Server(uvicorn.Server):
 
 async def serve_http(args: stage.ProcessArgs, mailbox: Mailbox[Any]) -> None:
     """Serves HTTP and handles messages until the supervisor says to stop."""
-    name, settings, frontend = args.name, args.settings, args.subject
+    name, settings, frontend = args.name, args.settings, args.role_args
     assert isinstance(frontend, stage.FrontendArgs)
     workers = settings.frontend_workers
     counters = SharedCounters(frontend.counters_file, frontend.frontend_index, workers)

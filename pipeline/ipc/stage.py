@@ -51,20 +51,20 @@ class ProcessArgs(msgspec.Struct, frozen=True):
     peers: dict[Role, list[str]]  # the processes of its replica
     socket_folder: str
     settings: Settings
-    subject: ModelInfo | FrontendArgs
+    role_args: ModelInfo | FrontendArgs
     in_flight_file: int
     ranks_file: int = -1  # a descriptor that an engine and its ranks share
     memory_plan: MemoryPlan | None = None  # for an engine and its ranks
 
     @property
     def model(self) -> ModelInfo:
-        assert isinstance(self.subject, ModelInfo)
-        return self.subject
+        assert isinstance(self.role_args, ModelInfo)
+        return self.role_args
 
     def check_files(self) -> None:
         """Raises StartupError if the model's files that this process reads have changed."""
-        if isinstance(self.subject, ModelInfo):
-            self.subject.check_files(self.role)
+        if isinstance(self.role_args, ModelInfo):
+            self.role_args.check_files(self.role)
 
     def open_in_flight_record(self) -> InFlightRecord:
         return InFlightRecord(self.in_flight_file)

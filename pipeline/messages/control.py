@@ -19,7 +19,7 @@ class PeerUpdated(Message):
     """An engine or a detokenizer now sends to the other's replacement."""
 
     process: str
-    partner: str
+    peer: str
 
 
 class ProcessFailed(Message):

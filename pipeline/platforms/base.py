@@ -45,7 +45,7 @@ class Platform:
     backend: str
     devices = DeviceAllocator
     formats = frozenset({UNQUANTIZED, INT8})
-    own_settings: tuple[str, ...] = ()  # settings that every other platform refuses
+    exclusive_settings: tuple[str, ...] = ()  # settings that every other platform refuses
 
     static_shapes: bool | None = None  # always, never, or as --static-shapes says
     overlaps_steps = False  # the engine prepares a step while the one before it runs

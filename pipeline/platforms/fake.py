@@ -9,7 +9,7 @@ CACHE_TOKENS = 2**21
 
 class Fake(Platform):
     name, backend = "fake", "pipeline.engine_proc.backends.fake.backend"
-    own_settings = ("fake_step_ms", "fake_script")
+    exclusive_settings = ("fake_step_ms", "fake_script")
     overlaps_steps, has_logits = True, False
     max_num_seqs = 256
 

@@ -155,7 +155,7 @@ class NeuronAllocator(DeviceAllocator):
 
 class Neuron(Platform):
     name, backend, devices = "neuron", "pipeline.engine_proc.backends.neuron.start", NeuronAllocator
-    own_settings = ("instance_type", "artifact_dir")
+    exclusive_settings = ("instance_type", "artifact_dir")
     static_shapes = overlaps_steps = True
     sizes_cache_alone = True  # so that `compile` plans what a server will
     driver_version_file = "/sys/module/neuron/version"

@@ -65,7 +65,7 @@ def resolve_device(settings: Settings, auto: Platform | None = None) -> Settings
         refuse(("static_shapes", *BUCKET_SETTINGS), reason)
     for other in PLATFORMS.values():
         if other is not platform:
-            refuse(other.own_settings, f"needs --device {other.name}")
+            refuse(other.exclusive_settings, f"needs --device {other.name}")
     if not platform.pads(settings):
         refuse(BUCKET_SETTINGS, "needs --static-shapes")
     if settings.weight_format not in platform.formats:

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.025
 # While the supervisor is idle. On a small machine, each poll takes a core from the kernels.
-CALM_POLL_SECONDS = 0.1
+IDLE_POLL_SECONDS = 0.1
 # How long the frontends get to notify their clients of a shutdown.
 SHUTDOWN_NOTICE_SECONDS = 3.0
 
@@ -159,7 +159,7 @@ class Server:
     @property
     def _next_poll(self) -> float:
         idle = self._idle and not self._stop_requested
-        return self._last_poll + (CALM_POLL_SECONDS if idle else POLL_SECONDS)
+        return self._last_poll + (IDLE_POLL_SECONDS if idle else POLL_SECONDS)
 
     def _receive(self) -> None:
         for message in self._mailbox.receive():

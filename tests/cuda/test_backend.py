@@ -30,7 +30,7 @@ def errors(driver, oracle, prompts):
     driver.finish()
     differences = []
     for index, prompt in enumerate(prompts):
-        whole, logprobs = prompt + driver.tokens(str(index)), driver.scores(str(index))
+        whole, logprobs = prompt + driver.tokens(str(index)), driver.logprobs(str(index))
         assert len(logprobs) == (len(prompt) - 1 if index else 0) + STEPS
         expected = oracle_logprobs(oracle, whole[:1], whole[1:])[range(len(whole) - 1), whole[1:]]
         differences.append(expected[-len(logprobs) :] - torch.tensor([s.logprob for s in logprobs]))
@@ -53,7 +53,7 @@ def test_layers_of_different_widths_share_pages(tmp_path):
     for id, prompt in (("a", prompt_of(55)), ("b", prompt_of(48) + prompt_of(9, 1))):
         tokens = driver.run(id, prompt, STEPS // 2 + 1, logprobs=0)
         expected = oracle_logprobs(oracle, prompt, tokens)[range(len(tokens)), tokens].tolist()
-        assert [entry.logprob for entry in driver.scores(id)] == pytest.approx(expected, abs=1e-3)
+        assert [entry.logprob for entry in driver.logprobs(id)] == pytest.approx(expected, abs=1e-3)
     assert driver.cached("b") == 48
 
 
@@ -104,7 +104,7 @@ def test_batched_requests_sample_as_each_does_alone_on_the_cpu(small, limits, ga
     gpu.finish()
     for name, (prompt, options) in jobs.items():
         assert gpu.tokens(name) == cpu.run(name, prompt, 20, **options)
-    logprobs = [[entry.logprob for entry in each.scores("penalized")] for each in (gpu, cpu)]
+    logprobs = [[entry.logprob for entry in each.logprobs("penalized")] for each in (gpu, cpu)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
     stats = gpu.engine.stats()
     assert stats[gauge]

@@ -76,7 +76,7 @@ def test_penalties_masks_and_logprobs_match_the_host_sampler():
         assert result.token == next_token(row.copy(), next_input(each))
         host, sampling = Logits(lambda row=row: row[None]), each.sampling
         if each.ids_to_score:
-            expected = host.logprobs_of(0, result.token, each.ids_to_score)
+            expected = host.logprobs_for_ids(0, result.token, each.ids_to_score)
         elif sampling.logprobs is not None:
             expected = host.logprobs(0, result.token, sampling.logprobs)
         else:

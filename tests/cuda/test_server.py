@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.engine.cuda import ON_GPU, needs_gpus
-from tests.support.engine.scoring import assert_scores_as_transformers, complete
+from tests.support.engine.logprobs import assert_logprobs_match_transformers, complete
 from tests.support.families import prompt_of, write_family
 from tests.support.oracle import load_oracle
 from tests.support.server import COMPLETIONS, HI, ROOT, SMOLLM
@@ -33,7 +33,7 @@ def test_logprobs_on_the_mock_gpu_match_transformers(launch, tmp_path, four_gpus
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=needs_gpus(n)) for n in (1, 2)])
 def test_a_tiny_gemmas_logprobs_match_transformers(launch, gemma, ranks):
     server = launch(gemma[0], *CUDA, "--tensor-parallel-size", ranks)
-    assert assert_scores_as_transformers(server.ready(), gemma[1])
+    assert assert_logprobs_match_transformers(server.ready(), gemma[1])
 
 
 @needs_gpus(1)

@@ -47,7 +47,7 @@ def prompt_logprobs(driver, prompts):
     """Returns the logprob of each token of the prompts, in one list."""
     for name, prompt in prompts.items():
         driver.run(f"echo {name}", prompt, 1, tenant="echo", logprobs=0, prompt_logprobs=True)
-    return [each.logprob for name in prompts for each in driver.scores(f"echo {name}")[:-1]]
+    return [each.logprob for name in prompts for each in driver.logprobs(f"echo {name}")[:-1]]
 
 
 def assert_matches_transformers(driver, name, prompt, hf_model):

@@ -109,7 +109,7 @@ class Pipeline:
         sender, actor = channel
         if actor == SUPERVISOR:
             message = self.channels[channel].popleft()
-            self.partners[message.process] = message.partner
+            self.partners[message.process] = message.peer
             return self.publish_status()
         if actor in self.frontends:
             return self.frontends[actor].handle(self.channels[channel].popleft())

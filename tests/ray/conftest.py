@@ -64,7 +64,7 @@ def cluster():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
         made = Cluster(Path(short))
         made.start_node(HEAD, "--head", "--dashboard-host=127.0.0.1")
-        # The worker has the stand-in for the Neuron SDK, and four cores for Ray to hand out.
+        # The worker has the mock Neuron SDK, and four cores for Ray to hand out.
         neuron = sdk_environment(made.folder)
         del neuron["PIPELINE_ARTIFACT_DIR"], neuron["NEURON_RT_VISIBLE_CORES"]
         flags = [f"--address={HEAD}:6379", '--resources={"neuron_cores": 4}']

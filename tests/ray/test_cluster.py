@@ -139,7 +139,7 @@ def test_it_scales_with_the_load_and_a_replica_drains_before_it_goes(cluster):
 
 
 def test_replicas_use_the_neuron_cores_that_ray_gives_them(cluster, gemma):
-    """On the stand-in for the SDK, under a route prefix."""
+    """On the mock SDK, under a route prefix."""
     arguments = {"model_dir": str(gemma[0]), "device": "neuron", "max_model_len": 64}
     arguments |= {"prefill_buckets": 16, "batch_buckets": 2, "context_buckets": 64}
     arguments |= {"artifact_dir": str(cluster.folder / "artifacts"), "api_key": "secret"}

@@ -10,8 +10,8 @@ import pytest
 from common.http_target import HttpTarget
 from common.workloads import NAMED
 from tests.support.checkpoints import write_tiny_llama
+from tests.support.engine.logprobs import SMALL_BUCKETS, assert_logprobs_match_transformers
 from tests.support.engine.neuron import sdk_environment, sdk_events
-from tests.support.engine.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 from tests.support.families import write_family
 from tests.support.oracle import load_oracle
 from tests.support.server import HI, Launched, is_gone
@@ -20,7 +20,7 @@ from tests.support.server import HI, Launched, is_gone
 @pytest.fixture(scope="module")
 def plain_tokens(gemma):
     with Launched(gemma[0]) as server:
-        return assert_scores_as_transformers(server.ready(), gemma[1])
+        return assert_logprobs_match_transformers(server.ready(), gemma[1])
 
 
 def test_a_grammar_holds_on_static_shapes(launch, sentencepiece, tmp_path):
@@ -43,10 +43,10 @@ def test_a_grammar_holds_on_static_shapes(launch, sentencepiece, tmp_path):
 )
 def test_on_the_cpu(launch, gemma, plain_tokens, flags):
     server = launch(gemma[0], *flags).ready()
-    assert assert_scores_as_transformers(server, gemma[1]) == plain_tokens
+    assert assert_logprobs_match_transformers(server, gemma[1]) == plain_tokens
 
 
-def test_on_the_neuron_stand_in(launch, gemma, plain_tokens, tmp_path):
+def test_on_the_mock_neuron_sdk(launch, gemma, plain_tokens, tmp_path):
     environment = sdk_environment(tmp_path, cores=2)
     server = launch(gemma[0], "--device", "neuron", *SMALL_BUCKETS, env=environment).ready()
     assert "on 2 NeuronCores" in server.log
@@ -55,7 +55,7 @@ def test_on_the_neuron_stand_in(launch, gemma, plain_tokens, tmp_path):
     server.post("/v1/completions", prompt=[5, 6], temperature=1, top_k=40, logprobs=5)
     assert [event for _, event in sdk_events(tmp_path)[before:]] == ["transfer 3d"] * 16
 
-    assert assert_scores_as_transformers(server, gemma[1]) == plain_tokens
+    assert assert_logprobs_match_transformers(server, gemma[1]) == plain_tokens
     engine, events = server.pids()["engine"], sdk_events(tmp_path)
     [compiler] = [pid for pid, event in events if event == "trace"]
     assert {pid for pid, event in events if event == "import"} == {compiler, engine}
@@ -85,7 +85,7 @@ def test_neuron_replicas_take_separate_cores_and_compile_once(launch, sentencepi
 def test_four_ranks_stay_on_loopback_and_restart_together(launch, tmp_path):
     folder = write_family(tmp_path, "qwen3 moe")
     server = launch(folder, "--tensor-parallel-size", 4).ready()
-    assert_scores_as_transformers(server, load_oracle(folder))
+    assert_logprobs_match_transformers(server, load_oracle(folder))
     processes = server.get("/status")["processes"]
     ranks = [each["pid"] for each in processes if each["role"] == "rank"]
     links = [link for each in processes for link in psutil.Process(each["pid"]).net_connections()]

@@ -14,8 +14,8 @@ from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.backends.torch_ops import FunctionalOps
 from pipeline.engine_proc.models.weights import Weights
 from tests.support.engine.harness import limits_for, static_limits
+from tests.support.engine.logprobs import SMALL_BUCKETS, assert_logprobs_match_transformers
 from tests.support.engine.neuron import command
-from tests.support.engine.scoring import SMALL_BUCKETS, assert_scores_as_transformers
 from tests.support.families import write_family
 
 os.environ["PJRT_DEVICE"] = "CPU"
@@ -52,7 +52,7 @@ def test_logprobs_match_transformers_with_no_recompilation_or_fallback(launch, g
     server.assert_becomes_idle()
     warmed = server.load("engine", "xla_compilations")
     assert warmed >= 8  # the buckets
-    assert_scores_as_transformers(server, gemma[1])
+    assert_logprobs_match_transformers(server, gemma[1])
     server.assert_becomes_idle()
     assert server.load("engine", "xla_compilations") == warmed
     assert server.load("engine", "xla_fallbacks") == 0

@@ -93,7 +93,7 @@ class HostBackend(Backend):
         for bucket in buckets or [None]:
             inputs = make_inputs([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
             logits = self._enqueue(self._run, inputs)()
-            if not np.isfinite(logits.whole(0)).all():
+            if not np.isfinite(logits.full_row(0)).all():
                 raise StartupError(NOT_FINITE)
 
     def _enqueue(self, work: Callable[..., T], *arguments: object) -> Callable[[], T]:

@@ -38,7 +38,7 @@ def make_inputs(chunks: list[Chunk], limits: Limits, bucket: Bucket | None = Non
             if chunk.samples and len(chunk.tokens) == 1:
                 output_rows.append(end - 1)
             else:
-                output_rows += [end + position - chunk.end for position in chunk.outputs]
+                output_rows += [end + position - chunk.end for position in chunk.output_positions]
         temperatures = [1.0] * len(output_rows)
 
     slots: list[int] = []

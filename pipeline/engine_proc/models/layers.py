@@ -170,5 +170,5 @@ class MoE(nn.Module):
         )
 
     def forward(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
-        scores = self.ops.linear(x if routed_by is None else routed_by, self.router)
-        return self.ops.experts(x, scores, self.bank)
+        router_logits = self.ops.linear(x if routed_by is None else routed_by, self.router)
+        return self.ops.experts(x, router_logits, self.bank)

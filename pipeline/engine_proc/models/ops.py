@@ -94,7 +94,7 @@ class Ops(Protocol):
         self, queries: Tensor, cache: Tensor, layout: CacheLayout, scale: float, batch: Batch
     ) -> Tensor: ...
 
-    def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, bank: ExpertBank) -> Tensor:
         """Routes by the softmax of `scores`, and sums the chosen experts that the bank has."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...

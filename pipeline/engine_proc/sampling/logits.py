@@ -39,7 +39,7 @@ class Logits:
     sample: Sampler | None = None  # the CPU's sampling kernel
     _whole: Floats | None = None
 
-    def whole(self, row: int) -> Floats:
+    def full_row(self, row: int) -> Floats:
         """Returns a full row of logits. The first call fetches every row."""
         if self._whole is None:
             self._whole = self.fetch()
@@ -61,9 +61,9 @@ class Logits:
         by_id = ids[certain][order].astype(np.intp), logits[certain][order]
         return Candidates(*by_id, floor, float(mass), float(tempered))
 
-    def logprobs_of(self, row: int, token: int, ids: Sequence[int]) -> TokenLogprobs | None:
+    def logprobs_for_ids(self, row: int, token: int, ids: Sequence[int]) -> TokenLogprobs | None:
         """Returns the token's logprob, with `ids` in place of the top tokens."""
-        logits = self.whole(row)
+        logits = self.full_row(row)
         if not (result := self.logprobs(row, token, 0)):
             return None
         total = float(logits[token]) - result.logprob
@@ -76,7 +76,7 @@ class Logits:
         if known and token in known.ids and len(known.ids) >= alternatives:
             ids, logits, mass = known.ids, known.logits, known.mass
         else:
-            logits = self.whole(row)
+            logits = self.full_row(row)
             if not math.isfinite(logits.max()):
                 return None
             ids = np.arange(len(logits))

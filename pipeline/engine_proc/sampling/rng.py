@@ -3,14 +3,14 @@
 MASK = 2**64 - 1
 
 
-def scramble(seed: int, position: int) -> int:
+def random_bits(seed: int, position: int) -> int:
     """Returns 64 random bits. The seed is mixed first, so that nearby seeds share no sequence."""
     return _mix(_mix(seed) + position)
 
 
 def uniform(seed: int, position: int) -> float:
     """Returns a random number in [0, 1)."""
-    return (scramble(seed, position) >> 11) / 2**53
+    return (random_bits(seed, position) >> 11) / 2**53
 
 
 def _mix(value: int) -> int:

@@ -34,7 +34,7 @@ class HostSampler:
                 tokens[index] = logits.best[row]
             elif logits.sample and sample.temperature:
                 kernel = logits.sample
-                batched[index] = logits.whole(row), sample.request.sampling, sample.uniform
+                batched[index] = logits.full_row(row), sample.request.sampling, sample.uniform
         if kernel:  # in one call, so that the CPU's threads share the rows
             for index, token in zip(batched, kernel(list(batched.values())), strict=True):
                 tokens[index] = token
@@ -51,13 +51,15 @@ class HostSampler:
             candidates = logits.candidates(row, sample.temperature or 1.0)
             if (token := next_token_among(candidates, sample) if candidates else None) is None:
                 self.whole_rows += 1
-                whole = logits.whole(row) if alternatives is None else logits.whole(row).copy()
+                whole = (
+                    logits.full_row(row) if alternatives is None else logits.full_row(row).copy()
+                )
                 if (token := next_token(whole, sample, logits.sample)) is None:
                     return NOT_FINITE
             if alternatives is None:
                 return Result(token)
             if request.ids_to_score:
-                logprobs = logits.logprobs_of(row, token, request.ids_to_score)
+                logprobs = logits.logprobs_for_ids(row, token, request.ids_to_score)
             else:
                 logprobs = logits.logprobs(row, token, alternatives)
         except Exception:  # if the device is at fault, the next pass will show it

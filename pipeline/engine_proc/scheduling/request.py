@@ -109,11 +109,11 @@ class Chunk(Struct, gc=False):
     drafts: int = 0  # how many of the last tokens are draft tokens
 
     @property
-    def outputs(self) -> list[int]:
+    def output_positions(self) -> list[int]:
         """The positions that need logits."""
         return [*self.prompt_logprobs, *range(self.end - self.samples - self.drafts, self.end)]
 
-    def cut(self, start: int, end: int) -> "Chunk":
+    def slice(self, start: int, end: int) -> "Chunk":
         """Returns the part in this range. A chunk with drafts is cut only into single tokens."""
         due = range(max(start, self.prompt_logprobs.start), min(end, self.prompt_logprobs.stop))
         tokens = self.tokens[start - self.start : end - self.start]

@@ -65,7 +65,7 @@ class ChildProcess:
         # Idle thread pools in the text stages and in numpy would compete with the kernels.
         quiet = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
         files = [file for file in (args.in_flight_file, args.ranks_file) if file >= 0]
-        if isinstance(frontend_args := args.subject, FrontendArgs):
+        if isinstance(frontend_args := args.role_args, FrontendArgs):
             files += [frontend_args.listener, frontend_args.counters_file]
         environment = {**quiet, **os.environ, **placement.environment}
         # Not through the pipe, which a long chat template would fill until the child reads it.

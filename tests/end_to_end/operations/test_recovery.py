@@ -287,7 +287,7 @@ def test_a_crash_on_a_draft_token_is_isolated_in_as_few_restarts(launch, smollm,
 def test_an_idle_supervisor_notices_a_death_or_a_stop_without_polling(smollm, launch):
     script = (
         "import sys; from pipeline import cli; from pipeline.supervisor import server;"
-        "server.CALM_POLL_SECONDS += 600; sys.exit(cli.main())"
+        "server.IDLE_POLL_SECONDS += 600; sys.exit(cli.main())"
     )
     flags = ["--device", "fake", "--freeze-timeout", 1000]
     server = launch(smollm, *flags, program=(sys.executable, "-c", script)).ready()

@@ -35,13 +35,17 @@ def test_any_step_becomes_planned_passes_with_every_token_once_and_in_order(spec
     split = passes.split(chunks)
     for pieces, bucket in split:
         check_inputs(make_inputs(pieces, LIMITS, bucket), LIMITS, 256)
-        assert all(len(piece.outputs) <= 1 and piece.end <= bucket.context for piece in pieces)
+        assert all(
+            len(piece.output_positions) <= 1 and piece.end <= bucket.context for piece in pieces
+        )
     for chunk in chunks:
         request_pieces = [
             piece for each in split for piece in each.chunks if piece.request is chunk.request
         ]
         assert [token for piece in request_pieces for token in piece.tokens] == chunk.tokens
-        assert [position for piece in request_pieces for position in piece.outputs] == chunk.outputs
+        assert [
+            position for piece in request_pieces for position in piece.output_positions
+        ] == chunk.output_positions
     stats = passes.stats()
     assert stats["token_rows"] - stats["padding_rows"] == sum(count for _, count, _ in specs)
 

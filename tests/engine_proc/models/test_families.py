@@ -36,7 +36,7 @@ def assert_equals_transformers(driver, oracle, prompts=PROMPTS):
         )
         count = len(whole) - 1 if name == "echoed" else 12
         chosen = expected[range(len(expected)), whole[1:]][-count:].tolist()
-        assert [entry.logprob for entry in driver.scores(name)] == pytest.approx(chosen, abs=1e-3)
+        assert [entry.logprob for entry in driver.logprobs(name)] == pytest.approx(chosen, abs=1e-3)
 
 
 # Small variations on other entries of FAMILIES, which the quick tests leave out.
@@ -81,7 +81,7 @@ def test_drafts_change_no_sampled_token_or_logprob(gemma, variant, limits):
     tokens = [each.run("a", [5, 6, 6] * 9, 90, **options) for each in (plain, drafting)]
     assert tokens[0] == tokens[1]
     torch.testing.assert_close(
-        *([x.logprob for x in each.scores("a")] for each in (plain, drafting)), atol=1e-4, rtol=0
+        *([x.logprob for x in each.logprobs("a")] for each in (plain, drafting)), atol=1e-4, rtol=0
     )
     stats = drafting.engine.stats()
     assert 0 < stats["accepted_draft_tokens"] < stats["draft_tokens"]
@@ -98,7 +98,7 @@ def test_a_cache_hit_chunking_and_preemption_change_no_bit(family):
     batched.finish()
     for name in PROMPTS:
         assert torch.equal(batched.logits(name), alone.logits(name))
-        assert batched.scores(name) == alone.scores(name)
+        assert batched.logprobs(name) == alone.logprobs(name)
     alone.run("again", PROMPTS["long"], 50)
     assert alone.cached("again") == 64
     assert torch.equal(alone.logits("again"), alone.logits("long"))

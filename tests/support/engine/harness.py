@@ -69,7 +69,7 @@ class RecordingBackend(HostBackend):
 
     def sample_tokens(self, chunks):
         rows = {
-            request: [torch.tensor(logits.whole(row)) for logits, row in request_rows]
+            request: [torch.tensor(logits.full_row(row)) for logits, row in request_rows]
             for request, request_rows in self.rows.items()
         }
         results = super().sample_tokens(chunks)
@@ -150,5 +150,5 @@ class Driver:
     def logits(self, id):
         return torch.stack(self.backend.recorded[id])
 
-    def scores(self, id):
+    def logprobs(self, id):
         return [entry for output in self.outputs[id] for entry in output.logprobs or ()]

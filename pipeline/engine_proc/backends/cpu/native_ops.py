@@ -107,14 +107,14 @@ class NativeOps(Ops):
     ) -> Tensor:
         return self._apply("attention", queries, self._cache(cache, layout), scale)
 
-    def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, bank: ExpertBank) -> Tensor:
         active, hidden = bank.config.active, x.shape[1]
         sizes = (int(bank.first), len(bank.scales), active, bank.config.normalize)
         native_bank = library.Bank(self.program.pin(bank.scales), *sizes)
         matrices = (self._structs[bank.gate_up], self._structs[bank.down])
         widths = (hidden, bank.gate_up.width, hidden, _narrowed(max(hidden, bank.gate_up.width)))
         scratch = [self.program.buffer(width, rows_each=active) for width in widths]
-        return self._apply("experts", x, scores, native_bank, *matrices, *scratch)
+        return self._apply("experts", x, router_logits, native_bank, *matrices, *scratch)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._apply("add", x, y)

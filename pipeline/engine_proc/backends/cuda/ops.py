@@ -76,8 +76,8 @@ class CudaOps(TorchOps):
     ) -> Tensor:
         return attention.attention(queries, cache, layout, scale, batch, self._num_sms)
 
-    def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
-        return experts.experts(x, scores, bank)
+    def experts(self, x: Tensor, router_logits: Tensor, bank: ExpertBank) -> Tensor:
+        return experts.experts(x, router_logits, bank)
 
     def gate(self, x: Tensor, y: Tensor, activation: Activation) -> Tensor:
         return rowwise.gate(x, y, activation)

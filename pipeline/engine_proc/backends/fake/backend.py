@@ -20,7 +20,7 @@ from pipeline.engine_proc.backends.base import Backend, DeviceClock, WorkerGroup
 from pipeline.engine_proc.backends.fake.script import Script, read_script
 from pipeline.engine_proc.backends.static.passes import PassSplitter
 from pipeline.engine_proc.sampling.driver import SampleInput, SamplingDriver
-from pipeline.engine_proc.sampling.rng import MASK, scramble
+from pipeline.engine_proc.sampling.rng import MASK, random_bits
 from pipeline.engine_proc.scheduling.request import IN_FLIGHT, Chunk, Request, Result
 from pipeline.messages.control import SetProfiling
 from pipeline.planning.limits import Limits
@@ -70,7 +70,7 @@ class FakeBackend(Backend):
         self._clock.record(start, start + self._step_seconds)
         self._ends.append(self._clock.busy_until)
         # A block's hash cannot be rolled back, so a draft token is written only once accepted.
-        committed = [x.cut(x.start, x.end - x.drafts) if x.drafts else x for x in chunks]
+        committed = [x.slice(x.start, x.end - x.drafts) if x.drafts else x for x in chunks]
         for chunk in (piece for each in self._splitter.split(committed) for piece in each.chunks):
             self._write(chunk)
 
@@ -93,7 +93,7 @@ class FakeBackend(Backend):
             for position, token in enumerate(chunk.tokens, chunk.start):
                 value = self._last_tokens[chunk.request.id] if token == IN_FLIGHT else token
                 block = table[position // size]
-                earlier = hashes[block] if position % size else scramble(0, position)
+                earlier = hashes[block] if position % size else random_bits(0, position)
                 hashes[block] = ((earlier ^ value) * 0x100000001B3 + 1) & MASK
 
     def _sample(self, sample: SampleInput) -> Result:
@@ -127,10 +127,10 @@ class FakeBackend(Backend):
             blocks = table[first : (position - 1) // size + 1]
             if len(blocks) < LONG_TABLE:
                 context += sum(map(self._hashes[n].__getitem__, blocks))
-            else:  # the sum wraps around, as it does in `scramble`
+            else:  # the sum wraps around, as it does in `random_bits`
                 context += int(self._arrays[n][np.asarray(blocks)].sum())
         choices = self._choices
-        pick = scramble(sampling.seed, context)
+        pick = random_bits(sampling.seed, context)
         if choices[pick % len(choices)] in banned:
             choices = [token for token in choices if token not in banned] or choices
         return choices[pick % len(choices)]

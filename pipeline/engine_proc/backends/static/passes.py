@@ -39,7 +39,7 @@ class PassSplitter:
             # may be one request's, since each layer stores every row's KV before it attends.
             needs_every_row = len(chunk.tokens) == 1 or chunk.prompt_logprobs or chunk.drafts
             if needs_every_row or not self._prefills:
-                singles += [chunk.cut(at, at + 1) for at in range(chunk.start, chunk.end)]
+                singles += [chunk.slice(at, at + 1) for at in range(chunk.start, chunk.end)]
             else:
                 passes += self._split_prefill(chunk)
         passes += self._batch_singles(sorted(singles, key=lambda chunk: chunk.end))
@@ -55,7 +55,7 @@ class PassSplitter:
             left = chunk.end - start
             fitting = [size for size in sizes if 4 * left >= 3 * size] or sizes[:1]
             size = next((size for size in fitting if size >= left), fitting[-1])
-            piece = chunk.cut(start, start + size)
+            piece = chunk.slice(start, start + size)
             buckets = (b for b in self._prefills if b.rows == size and b.context >= piece.end)
             yield Pass([piece], min(buckets))
             start = piece.end

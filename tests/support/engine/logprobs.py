@@ -42,7 +42,7 @@ def complete(server, oracle, prompt, echo=False, **options):
     return whole[-10:], reply["usage"]
 
 
-def assert_scores_as_transformers(server, oracle):
+def assert_logprobs_match_transformers(server, oracle):
     """Returns the tokens of each kind of sampling, which every mode must agree on."""
     prompt = prompt_of(3 * WINDOW + 5)
     cold, _ = complete(server, oracle, prompt)
