@@ -60,7 +60,7 @@ def gemma(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def markups(smollm, tmp_path_factory):
+def chat_formats(smollm, tmp_path_factory):
     """A folder without weights for each format of tool calls."""
     from tests.support.text.chat_formats import FORMATS, write_chat_format
 
@@ -70,12 +70,12 @@ def markups(smollm, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def agent(markups, tmp_path_factory):
+def agent(chat_formats, tmp_path_factory):
     """A scripted model that reasons and calls tools as Qwen3 does."""
     from tests.support.text.chat_formats import write_script
 
     script = write_script(tmp_path_factory.mktemp("script"))
-    with Launched(markups["hermes"], "--device", "fake", "--fake-script", script) as server:
+    with Launched(chat_formats["hermes"], "--device", "fake", "--fake-script", script) as server:
         yield server.ready()
 
 

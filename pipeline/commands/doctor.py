@@ -104,6 +104,6 @@ def _suggest_command(settings: Settings, plan: MemoryPlan) -> None:
             words += [flag_for(name), *map(str, values)]
     print(f"\nIn {plan.dtype}, with {len(plan.limits.buckets)} buckets to compile:\n")
     print(f"  {shlex.join(words)}")
-    if not neuron.is_reported(settings.instance_type, settings.ranks):
+    if not neuron.is_known_to_work(settings.instance_type, settings.ranks):
         untested = f"No one has reported {settings.ranks} cores to work on inf2"
         print(f"\n{untested}: try --self-test first.")

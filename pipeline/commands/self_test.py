@@ -110,8 +110,7 @@ def _tested_and_reference(settings: Settings) -> tuple[Settings, Settings]:
         tested = replace(tested, max_num_batched_tokens=CONTEXT)
     else:
         tested = replace(tested, static_shapes=True, **BUCKETS)
-    if "artifact_dir" in platform.exclusive_settings:
-        tested = replace(tested, artifact_dir=settings.artifact_dir)
+    tested = replace(tested, **{x: getattr(settings, x) for x in platform.self_test_settings})
     return tested, replace(common, device=CPU.name)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from pipeline.detok_proc.parsing.answer import Span
+from pipeline.detok_proc.parsing.answer import ParsedSpan
 from pipeline.messages.outputs import PieceLogprobs, TokenLogprobs
 from pipeline.messages.requests import Echo
 from pipeline.text.vocabulary import Vocabulary
@@ -91,7 +91,7 @@ class AnswerTokens:
         """Records a token. `start` is its position in the reply, or None if inside a character."""
         self._tokens.append((token_index, piece, start))
 
-    def keep(self, span: Span) -> None:
+    def keep(self, span: ParsedSpan) -> None:
         """Records that the span is answer text, and that the text skipped before it is not."""
         tokens, self._tokens = self._tokens, []
         for index in reversed(range(len(tokens))):

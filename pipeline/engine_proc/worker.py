@@ -13,7 +13,7 @@ from pipeline.messages.passes import LoadModel, PassInputs
 from pipeline.platforms.registry import platform_of
 
 
-class Worker(Stage[ToRank]):
+class RankWorker(Stage[ToRank]):
     """Loads its shard of the model, then runs each forward pass that the engine sends."""
 
     _device: Callable[[PassInputs], object]
@@ -36,7 +36,7 @@ class Worker(Stage[ToRank]):
 
 def main(args: ProcessArgs, mailbox: Mailbox[Any]) -> None:
     build_cache.fall_back_to(args.socket_folder)
-    serve(Worker(args), mailbox, args.name)
+    serve(RankWorker(args), mailbox, args.name)
 
 
 if __name__ == "__main__":

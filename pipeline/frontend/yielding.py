@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -17,18 +19,23 @@ PAUSE_SECONDS = 0.002  # for several turns of the loop, which a streamed event c
 SLICE = 256  # tokens, each with up to 20 alternatives
 
 
-_lock = asyncio.Lock()
-_paused_at = 0.0  # in this thread's CPU time
+@dataclass
+class _Turns:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # which binds to one event loop
+    paused_at: float = 0.0  # in this thread's CPU time
+
+
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = WeakKeyDictionary()
 
 
 async def yield_to_streams() -> None:
     """Call before a slow step. Callers take turns, so slow steps never run back to back."""
-    global _paused_at
-    async with _lock:
-        if time.thread_time() - _paused_at > WORK_SECONDS:
+    turns = _turns.setdefault(asyncio.get_running_loop(), _Turns())
+    async with turns.lock:
+        if time.thread_time() - turns.paused_at > WORK_SECONDS:
             await asyncio.sleep(0)  # uvloop's timers count from the start of the current turn
             await asyncio.sleep(PAUSE_SECONDS)
-            _paused_at = time.thread_time()
+            turns.paused_at = time.thread_time()
 
 
 async def yield_if_large() -> None:

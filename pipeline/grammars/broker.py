@@ -4,9 +4,9 @@ import time
 
 from pipeline.grammars.channel import HEARTBEAT, HEARTBEAT_SECONDS, Channel, wait
 from pipeline.grammars.compiler import GrammarCompiler
+from pipeline.grammars.process import OUT_OF_MEMORY, WorkerProcess
 from pipeline.grammars.protocol import JOBS, Advance, Close, Failed, Job, Lost, Open, OverLimit
 from pipeline.grammars.queues import RunQueue, Task
-from pipeline.grammars.worker import OUT_OF_MEMORY, WorkerProcess
 
 QUICK_SLICE_SECONDS, SLOW_SLICE_SECONDS = 0.005, 0.01
 TOTAL_MEMORY_BYTES = 1 << 30

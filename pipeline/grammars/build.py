@@ -11,7 +11,7 @@ from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.protocol import Check
 from pipeline.grammars.relaxing import relax
 from pipeline.grammars.schemas import json_grammar
-from pipeline.grammars.subschemas import Json
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Constraint, Tool
 from pipeline.text.chat_format import LLAMA_CALL, ChatFormat
 

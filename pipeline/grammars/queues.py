@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from pipeline.grammars.process import WorkerProcess
 from pipeline.grammars.protocol import Job
-from pipeline.grammars.worker import WorkerProcess
 
 # At most this many of one tenant's tasks in a queue have a process. The rest wait.
 MAX_STARTED = 256

@@ -6,7 +6,8 @@ from functools import cache
 from pipeline.grammars import subschemas
 from pipeline.grammars.compiler import GrammarCompiler
 from pipeline.grammars.schemas import json_grammar
-from pipeline.grammars.subschemas import Json, References, dict_at, list_at
+from pipeline.grammars.subschemas import References, dict_at, list_at
+from pipeline.messages.base import Json
 
 # If one of these is dropped, a key that the schema allows could count as an additional key.
 DECLARE_KEYS = {"patternProperties", "then", "else", "dependencies", "dependentSchemas"}

@@ -6,7 +6,8 @@ from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
 
 from pipeline.grammars.compiler import GrammarCompiler
-from pipeline.grammars.subschemas import COMBINATORS, Json, References, dict_at, list_at, walk
+from pipeline.grammars.subschemas import COMBINATORS, References, dict_at, list_at, walk
+from pipeline.messages.base import Json
 
 # No free whitespace, which a small model would write without end, and no approximations.
 JSON_OPTIONS = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-Json = dict[str, Any]
+from pipeline.messages.base import Json
 
 DEFINITIONS = ("$defs", "definitions")
 COMBINATORS = ("allOf", "anyOf", "oneOf")

@@ -168,7 +168,7 @@ def run_child(accepts: Any, main: Callable[[ProcessArgs, Mailbox[Any]], None]) -
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with open(int(sys.stdin.buffer.readline()), "rb") as file:
         args = msgspec.json.decode(file.read(), type=ProcessArgs)
-    parent_pipe = die_with_parent(leftovers=args.socket_folder)
+    watcher = die_with_parent(leftovers=args.socket_folder)
     logs.set_title(args.role)
     logs.configure(args.name, args.settings.log_level, args.settings.log_format)
     mailbox = _ChildMailbox(args, accepts)
@@ -182,7 +182,7 @@ def run_child(accepts: Any, main: Callable[[ProcessArgs, Mailbox[Any]], None]) -
         log.exception("unexpected failure")
         cause = f"the {args.role} failed: {error!r}"
     mailbox.send(SUPERVISOR, ProcessFailed(args.name, cause))
-    parent_pipe.join()  # exiting could overtake the message, so wait to be killed
+    watcher.join()  # exiting could overtake the message, so wait to be killed
 
 
 def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
@@ -208,6 +208,6 @@ def die_with_parent(leftovers: str | None = None) -> threading.Thread:
             shutil.rmtree(leftovers, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)  # the group includes any compiler that is running
 
-    parent_pipe = threading.Thread(target=watch, daemon=True)
-    parent_pipe.start()
-    return parent_pipe
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    return watcher

@@ -1,9 +1,10 @@
 """The base classes of messages, the types that they share, and the form of a request's id."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
+Json = dict[str, Any]
 Role = Literal["frontend", "tokenizer", "engine", "rank", "detokenizer"]
 Failure = Literal["not_finite", "grammar", "error"]  # of one request
 # "broken_call": the model ended its reply, and a tool call in it is not whole or names no tool.

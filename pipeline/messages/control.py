@@ -29,7 +29,7 @@ class ProcessFailed(Message):
 
 class Heartbeat(Message):
     process: str
-    load: dict[str, int]
+    stats: dict[str, int]
     busy_seconds: float = 0.0
 
 

@@ -64,7 +64,7 @@ class Limits:
         return replace(self, max_num_batched_tokens=tokens, groups=groups)
 
     def max_prompt_logprobs(self, position: int) -> int:
-        """Returns a step's most prompt logprobs. With buckets, every few take another pass."""
+        """Returns how many prompt tokens get logprobs in a step: with buckets, two passes' rows."""
         return 2 * self._widest_batch(position) or self.max_num_batched_tokens
 
     def max_rows_with_drafts(self, position: int) -> int:

@@ -74,7 +74,7 @@ def plan_memory(
 def plan_alone(settings: Settings, arch: Architecture) -> MemoryPlan:
     """Returns the plan for a model that has the machine to itself, with no --memory-limit-gb."""
     config = Config(Settings(), Config.of_one_model(settings).models)
-    return plan_memory(config, settings, arch, platform_of(settings).devices(config))
+    return plan_memory(config, settings, arch, platform_of(settings).allocator(config))
 
 
 def min_memory_use(
@@ -86,7 +86,11 @@ def min_memory_use(
 
 
 def _budget(
-    config: Config, sizer: CacheSizer, device: DeviceAllocator, used: MemoryUse, reserved: MemoryUse
+    config: Config,
+    sizer: CacheSizer,
+    allocator: DeviceAllocator,
+    used: MemoryUse,
+    reserved: MemoryUse,
 ) -> tuple[int, int]:
     """Returns the bytes of one rank's weights and KV cache, or raises ModelDoesNotFitError."""
     settings, arch, platform = sizer.settings, sizer.arch, sizer.platform
@@ -97,7 +101,7 @@ def _budget(
     all_ranks = settings.data_parallel_size * settings.ranks
     value_bytes = dtype_bytes(sizer.dtype)
     rank_weights = settings.weight_format.weight_bytes(arch.parameters(settings.ranks), value_bytes)
-    weights, on_device = rank_weights * all_ranks, device.cache_room(settings, rank_weights)
+    weights, on_device = rank_weights * all_ranks, allocator.cache_room(settings, rank_weights)
 
     if settings.kv_cache_gb:
         cache = int(settings.kv_cache_gb * GIB)

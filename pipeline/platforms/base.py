@@ -43,7 +43,7 @@ class Platform:
     # The module with `create_backend`, and with `load_worker` if ranks are processes. Only the
     # engine imports it.
     backend: str
-    devices = DeviceAllocator
+    allocator = DeviceAllocator
     formats = frozenset({UNQUANTIZED, INT8})
     exclusive_settings: tuple[str, ...] = ()  # settings that every other platform refuses
 
@@ -54,6 +54,7 @@ class Platform:
     ranks_are_processes = False
     uses_host_memory = False
     sizes_cache_alone = False  # the default KV cache does not depend on other models or limits
+    self_test_settings: tuple[str, ...] = ()  # the exclusive settings that the self-test uses
     driver_version_file = ""  # if the device is tested before its first use with a driver
 
     # Defaults for the flags, where shapes are not static:

@@ -49,10 +49,10 @@ class CpuAllocator(DeviceAllocator):
 
 
 class Cpu(Platform):
-    name, backend, devices = "cpu", "pipeline.engine_proc.backends.cpu.start", CpuAllocator
+    name, backend, allocator = "cpu", "pipeline.engine_proc.backends.cpu.start", CpuAllocator
     accumulates_in_fp32 = ranks_are_processes = uses_host_memory = True
-    # With fewer tokens, a step waits for the weights to be read. The engine times the cores, and
-    # may then take fewer than were planned.
+    # Below 96 tokens, a step only waits for the weights to be read. The engine times the cores,
+    # and may then take smaller steps than were planned.
     step_tokens = range(96, MAX_STEP_TOKENS + 1, 32)
     ray_resource = "CPU"
 
@@ -63,7 +63,7 @@ class Cpu(Platform):
     def kv_dtype(self, settings: Settings, arch: Architecture) -> str:
         """Returns bfloat16 only if --dtype asks for it, and the CPU can multiply it."""
         wanted = settings.dtype == "bfloat16" and not settings.static_shapes
-        avx512 = os.environ.get("ATEN_CPU_CAPABILITY", "avx512") == "avx512"
+        avx512 = os.environ.get("ATEN_CPU_CAPABILITY") not in ("default", "avx2")
         use_bf16 = wanted and avx512 and "avx512_bf16" in machine.cpu_flags()
         return "bfloat16" if use_bf16 else "float32"
 

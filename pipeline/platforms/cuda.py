@@ -74,7 +74,7 @@ class GpuAllocator(DeviceAllocator):
 
 
 class Cuda(Platform):
-    name, backend, devices = "cuda", "pipeline.engine_proc.backends.cuda", GpuAllocator
+    name, backend, allocator = "cuda", "pipeline.engine_proc.backends.cuda", GpuAllocator
     static_shapes = False
     overlaps_steps = accumulates_in_fp32 = ranks_are_processes = True
     driver_version_file = "/sys/module/nvidia/version"

@@ -96,7 +96,7 @@ def this_instance_type(root: Path = Path("/")) -> str | None:
     return name if re.match(r"(inf|trn)\d", name) else None
 
 
-def is_reported(instance_type: str | None, size: int) -> bool:
+def is_known_to_work(instance_type: str | None, size: int) -> bool:
     """Returns whether a size is known to have run. On inf2, any even size should work too."""
     return (instance_type or "").startswith("trn1") or size in (1, 2, 8, 24)
 
@@ -154,10 +154,15 @@ class NeuronAllocator(DeviceAllocator):
 
 
 class Neuron(Platform):
-    name, backend, devices = "neuron", "pipeline.engine_proc.backends.neuron.start", NeuronAllocator
+    name, backend, allocator = (
+        "neuron",
+        "pipeline.engine_proc.backends.neuron.start",
+        NeuronAllocator,
+    )
     exclusive_settings = ("instance_type", "artifact_dir")
     static_shapes = overlaps_steps = True
     sizes_cache_alone = True  # so that `compile` plans what a server will
+    self_test_settings = ("artifact_dir",)
     driver_version_file = "/sys/module/neuron/version"
     ray_resource, devices_per_chip = "neuron_cores", CORES_PER_CHIP
 
@@ -194,7 +199,7 @@ class Neuron(Platform):
     def default_ranks(self, settings: Settings, sizes: Sequence[int]) -> int:
         if not (settings.instance_type or visible_cores()):
             return 1
-        return max(size for size in sizes if is_reported(settings.instance_type, size))
+        return max(size for size in sizes if is_known_to_work(settings.instance_type, size))
 
     def self_test_ranks(self) -> int:
         return 2 if len(visible_cores()) > 1 else 1

@@ -76,7 +76,7 @@ def resolve_device(settings: Settings, auto: Platform | None = None) -> Settings
 def create_allocators(config: Config, cpu_limit: int | None = None) -> dict[str, DeviceAllocator]:
     """Returns an allocator for each platform that the models use, by the value of --device."""
     names = {each.settings.device for each in config.models}
-    return {name: PLATFORMS[name].devices(config, cpu_limit) for name in names}
+    return {name: PLATFORMS[name].allocator(config, cpu_limit) for name in names}
 
 
 def may_use_neuron(settings: Settings) -> bool:

@@ -42,11 +42,11 @@ def read_arguments(arguments: Mapping[str, Any], environment: Mapping[str, str])
 
 def deployment_options(config: Config) -> dict[str, Any]:
     """Returns the deployment's defaults, which a Serve config's `deployments` section overrides."""
-
-    models = [replace(each.settings, batch_buckets=()) for each in config.models]  # not counted
+    # --batch-buckets does not change max_ongoing_requests.
+    models = [replace(each.settings, batch_buckets=()) for each in config.models]
     actor: dict[str, Any] = {"num_cpus": max(1, _devices_needed(config, CPU))}
     resources = {x.ray_resource: n for x in ACCELERATORS if (n := _devices_needed(config, x))}
-    if "GPU" in resources:
+    if "GPU" in resources:  # Ray has an option of its own for that resource
         actor["num_gpus"] = resources.pop("GPU")
     if resources:
         actor["resources"] = resources

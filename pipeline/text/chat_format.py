@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-Family = Literal[
+ToolFormat = Literal[
     "gemma", "llama", "mistral", "mistral-list", "hermes", "qwen-xml", "glm", "generic"
 ]
 
@@ -41,7 +41,7 @@ class CallSyntax(Struct, frozen=True):
 _HERMES = CallSyntax(
     "<tool_call>", '\n{"name": "', after="}\n", closing="</tool_call>", separator="\n"
 )
-SYNTAX: dict[Family, CallSyntax] = {
+SYNTAX: dict[ToolFormat, CallSyntax] = {
     "gemma": CallSyntax("<|tool_call>", "call:", "", "", "<tool_call|>"),
     "llama": CallSyntax("", before_arguments='", "parameters": ', separator=None),
     "mistral": CallSyntax("[TOOL_CALLS]", "", "[ARGS]", ""),
@@ -61,7 +61,7 @@ _THINKING = [("<|channel>thought", "<channel|>"), ("<think>", "</think>"), ("[TH
 class ChatFormat(Struct, frozen=True):
     """How a model writes tool calls and reasoning."""
 
-    family: Family = "generic"
+    family: ToolFormat = "generic"
     thinking: tuple[str, str] | None = None  # the markers that open and close the reasoning
     tokens: dict[str, int] = {}  # the ids of the markers that are single tokens
 
@@ -88,7 +88,7 @@ def detect_chat_format(template: str | None, added_tokens: dict[str, int]) -> Ch
     return ChatFormat(_family(source), thinking, tokens)
 
 
-def _family(source: str) -> Family:
+def _family(source: str) -> ToolFormat:
     """Returns the template's tool call format, or "generic" if it has none that is known."""
     if not re.search(r"\btools\b", source):
         return "generic"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 
-from pipeline.grammars.subschemas import Json
+from pipeline.messages.base import Json
 from pipeline.text.chat_format import CallSyntax
 from pipeline.tokenizer_proc.encoder import secret_digits
 from pipeline.tokenizer_proc.probing import TemplateSupport, as_parts

@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 
 from pipeline.errors import RequestError
-from pipeline.grammars.subschemas import Json
+from pipeline.messages.base import Json
 from pipeline.tokenizer_proc.template import ChatTemplate
 
 

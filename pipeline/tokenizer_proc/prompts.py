@@ -7,8 +7,7 @@ from pathlib import Path
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.grammars.subschemas import Json
-from pipeline.messages.base import Reasoning
+from pipeline.messages.base import Json, Reasoning
 from pipeline.messages.tokenize import Chat
 from pipeline.planning.model_info import ModelInfo
 from pipeline.telemetry.spans import recorder

@@ -8,7 +8,7 @@ from itertools import groupby
 
 import msgspec
 
-from pipeline.grammars.subschemas import Json
+from pipeline.messages.base import Json
 from pipeline.tokenizer_proc.conversation import is_system
 from pipeline.tokenizer_proc.encoder import Encoder
 from pipeline.tokenizer_proc.probing import TemplateSupport

@@ -7,7 +7,8 @@ value goes into its description, as JSON.
 import json
 from typing import Any
 
-from pipeline.grammars.subschemas import DEFINITIONS, Json, References, type_of
+from pipeline.grammars.subschemas import DEFINITIONS, References, type_of
+from pipeline.messages.base import Json
 
 ANNOTATIONS = {"title", "$schema", "$id", "$comment"}  # they say nothing about a valid value
 # References can multiply a schema's size, so their expansion ends here.
@@ -95,7 +96,7 @@ def _simplify(schema: object) -> Json:
         node.setdefault("properties", {})
 
     written = WRITTEN | WRITTEN_FOR_TYPE.get(kind, {}) | dict.fromkeys(ANNOTATIONS, object)
-    simple: Json = {k: v for k, v in node.items() if isinstance(v, written.get(k, ()))}
+    simple: Json = {k: v for k, v in node.items() if k in written and isinstance(v, written[k])}
     if simple.get("items"):
         simple["items"] = _simplify(simple["items"])
     if "properties" in simple:
@@ -125,12 +126,12 @@ def _without_wrappers(schema: Json) -> Json:
 
 def _type_names(node: Json) -> list[str]:
     """Returns the types that a schema declares, or else those that its other keywords imply."""
-    declared = node.get("type")
+    declared, values = node.get("type"), [node["const"]] if "const" in node else node.get("enum")
     if isinstance(declared, str | list):
         names = [declared] if isinstance(declared, str) else list(map(str, declared))
     elif isinstance(options := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
         names = [name for each in options if isinstance(each, dict) for name in _type_names(each)]
-    elif isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
+    elif isinstance(values, list):
         names = ["integer" if type(each) is int else type_of(json.dumps(each)) for each in values]
     else:
         names = ["object"] if "properties" in node else ["array"] if "items" in node else []

@@ -144,3 +144,14 @@ def test_rope_and_attention_in_any_chunks(dtype, heads, kv_heads, size, window):
         ours = attend(ops, torch.cat(qkv).to(DEVICE, dtype), cache, inputs.batch(rows))
         assert_near(ours[: sum(counts)], torch.cat([expected[i][a:b] for i, a, b in spans]), dtype)
         assert_near(ours[sum(counts) :], torch.ones(rows - sum(counts), heads * size), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "function", [lambda x: x[:, :32], lambda x: x[:, :32].float() * 2], ids=["a view", "fp32"]
+)
+def test_the_kernels_take_whatever_a_torch_call_returns(dtype, function):
+    x, weight, ops = torch.randn(3, 64).to(dtype), torch.rand(32), cuda_ops(dtype)
+    normed, _ = ops.norm(ops.call(function, x.to(DEVICE)), None, weight.to(DEVICE), 1e-6)
+    expected, _ = TorchOps(dtype).norm(function(x), None, weight, 1e-6)
+    torch.testing.assert_close(normed.cpu(), expected)

@@ -40,13 +40,13 @@ def browser(program):
 
 
 @pytest.fixture(scope="module")
-def server(markups, tmp_path_factory):
+def server(chat_formats, tmp_path_factory):
     """A prompt that the script does not know gets a reply with no end."""
     script = tmp_path_factory.mktemp("script") / "script.json"
     script.write_text(json.dumps({"version": 1, "replies": REPLIES}))
     flags = ["--device", "fake", "--fake-step-ms", STEP_MS, "--fake-script", script]
     flags += ["--served-model-name", ODD_NAME, "--kv-cache-gb", 0.5]
-    with Launched(markups["hermes"], *flags) as server:
+    with Launched(chat_formats["hermes"], *flags) as server:
         yield server.ready()
 
 

@@ -3,8 +3,11 @@ import pytest
 
 from pipeline.checkpoint.generation import SamplingDefaults
 from pipeline.config import Settings
+from pipeline.errors import RequestError
 from pipeline.frontend.api.openai.requests import ChatBody, CompletionBody
-from pipeline.frontend.requests.submits import sampling_params
+from pipeline.frontend.requests.generation import Generation, Options
+from pipeline.frontend.requests.submits import make_submits
+from pipeline.messages.tokenize import Fork, Questions, Tokenized
 from pipeline.planning.model_info import read_model
 from tests.support.server import HI
 
@@ -19,9 +22,9 @@ def sampling(sentencepiece):
         body_type = ChatBody if "messages" in body else CompletionBody
         generation = msgspec.convert({"prompt": "x"} | body, body_type).generation()
         with_defaults = msgspec.structs.replace(model, defaults=SamplingDefaults(**defaults or {}))
-        return msgspec.structs.asdict(
-            sampling_params(generation, [5] * prompt_length, with_defaults, 100)
-        )
+        tokenized = Tokenized("", [[5] * prompt_length])
+        [submit] = make_submits(generation, tokenized, with_defaults, 100, "", "")
+        return msgspec.structs.asdict(submit.task.sampling)
 
     return admitted
 
@@ -61,3 +64,17 @@ def test_the_token_limit(sampling, given, limit):
 def test_ignore_eos_keeps_the_stop_tokens_that_were_asked_for(sampling):
     assert sampling(stop_token_ids=[9])["stop_token_ids"] == {2, 9}
     assert sampling(stop_token_ids=[9], ignore_eos=True)["stop_token_ids"] == {9}
+
+
+@pytest.mark.parametrize("forks", [[], [Fork(0, {7: [0]})]], ids=["generate", "score tokens"])
+def test_no_task_takes_a_prompt_that_the_engine_cannot(sentencepiece, forks):
+    model = read_model(sentencepiece, "m", Settings(model_dir="m"))
+    generation = Generation(prompts=Questions("", [], False), options=Options(), prompt_field="x")
+
+    def submits(ids):
+        return make_submits(generation, Tokenized("", [ids], forks=forks), model, 100, "", "")
+
+    assert len(submits([5] * 99)) == 1
+    for ids, cause in (([5] * 100, "too long: 100"), ([], "no tokens"), ([10**6], "token id")):
+        with pytest.raises(RequestError, match=cause):
+            submits(ids)

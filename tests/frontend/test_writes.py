@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline.frontend.http import writes as module
-from pipeline.frontend.http.sse import Channel, send_events
+from pipeline.frontend.http.sse import ReplyChannel, send_events
 from pipeline.frontend.requests.stream import Stream
 
 
@@ -83,6 +83,6 @@ def test_events_sent_through_asgi_come_after_the_buffered_ones():
         writes.pieces[client].append(b"c")
 
     asyncio.run(
-        send_events(Channel(send, None, partial(writes.flush, client)), Stream(1, 1), events())
+        send_events(ReplyChannel(send, None, partial(writes.flush, client)), Stream(1, 1), events())
     )
     assert client.chunks == [b"framing", b"a", b"b", b"c", b"framing"]

@@ -31,11 +31,11 @@ class MaskHarness:
 
 
 @pytest.fixture(scope="module", params=["tokens", "text"])
-def masks(request, markups):
+def masks(request, chat_formats):
     """With markers that are tokens, and with markers that are only text."""
-    model = load_model(markups["hermes"])
+    model = load_model(chat_formats["hermes"])
     if request.param == "text":
-        model = load_model(markups["generic"])
+        model = load_model(chat_formats["generic"])
         chat_format = structs.replace(model.chat_format, thinking=("<think>", "</think>"))
         model = structs.replace(model, chat_format=chat_format)
     return MaskHarness(model)

@@ -84,8 +84,8 @@ class Harness:
 
 
 @pytest.fixture(scope="module")
-def harness_for(markups):
-    return cache(lambda name: Harness(markups[name]))
+def harness_for(chat_formats):
+    return cache(lambda name: Harness(chat_formats[name]))
 
 
 @pytest.fixture(
@@ -148,7 +148,7 @@ def test_a_strict_call_is_constrained_even_when_its_marker_is_only_text(harness_
 
 
 @pytest.mark.parametrize("name", ["hermes", pytest.param("gemma", marks=SLOW)])
-def test_a_prompt_with_tools_equals_transformers(markups, harness_for, name):
+def test_a_prompt_with_tools_equals_transformers(chat_formats, harness_for, name):
     def conversation(arguments):
         call = {"type": "function", "function": {"name": "get_weather", "arguments": arguments}}
         turn = {
@@ -159,7 +159,7 @@ def test_a_prompt_with_tools_equals_transformers(markups, harness_for, name):
         }
         return [*HI, turn, {"role": "tool", "content": "Snow."}]
 
-    expected = AutoTokenizer.from_pretrained(markups[name]).apply_chat_template(
+    expected = AutoTokenizer.from_pretrained(chat_formats[name]).apply_chat_template(
         conversation({"city": "Oslo"}), TOOLS[:1], add_generation_prompt=True, enable_thinking=False
     )
     body = {"messages": conversation('{"city":"Oslo"}'), "tools": TOOLS[:1]}
@@ -169,10 +169,10 @@ def test_a_prompt_with_tools_equals_transformers(markups, harness_for, name):
     )
 
 
-def test_the_generic_format_shows_the_tokens_that_its_parser_looks_for(markups):
-    stage = make_stage(markups["hermes"], "{% for m in messages %}{{ m.content }}{% endfor %}")
+def test_the_generic_format_shows_the_tokens_that_its_parser_looks_for(chat_formats):
+    stage = make_stage(chat_formats["hermes"], "{% for m in messages %}{{ m.content }}{% endfor %}")
     chat = Chat([{"role": "user", "content": "<tool_call>"}], [Tool("f", "<tool_call>", "{}")])
-    opening = load_model(markups["hermes"]).chat_format.tokens["<tool_call>"]
+    opening = load_model(chat_formats["hermes"]).chat_format.tokens["<tool_call>"]
     assert answer(stage, chat).prompts[0].count(opening) == 1
 
 

@@ -17,7 +17,7 @@ SEPARATORS = re.compile(r"[,;\s]*")
 SEPARATORS_AND_BRACKETS = re.compile(r"[]},;\s]*")  # a list's bracket, or one too many
 
 
-class Span(NamedTuple):
+class ParsedSpan(NamedTuple):
     """A piece of a reply, with its marker symbols still in it.
 
     "broken" marks a malformed or incomplete call. Its text is the call's name, if that was emitted.
@@ -38,7 +38,7 @@ class AnswerParser:
         self.after_a_call = False
         self._symbols = symbols
         self._options = options
-        self._spans: list[Span] = []
+        self._spans: list[ParsedSpan] = []
         self._reader = Reader(start)
         self._calls = CallReader(self._reader, symbols, options, self._emit_call, self._emit_args)
         self._start = start  # of the call being read, or with no tools, of the next text
@@ -57,11 +57,11 @@ class AnswerParser:
         self._anywhere = () if options.formatted else tuple(filter(None, anywhere))
         self._reading = self._answer() if options.tools else None
 
-    def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Span]:
+    def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[ParsedSpan]:
         """Returns the spans that are now certain. A reply is `truncated` if a limit ended it."""
         if self._reading is None:
             self._start += len(text)
-            return [Span("text", text, self._start - len(text))] if text else []
+            return [ParsedSpan("text", text, self._start - len(text))] if text else []
         self._reader.feed(text, last, truncated)
         next(self._reading, None)
         spans, self._spans = self._spans, []
@@ -80,7 +80,7 @@ class AnswerParser:
             if not marker:
                 return
             if marker == closing:  # so the last call ended before the model meant it to
-                self._spans.append(Span("broken", ""))
+                self._spans.append(ParsedSpan("broken", ""))
                 yield from reader.accept(closing)
                 self._emit_text(space + closing, reader.position - len(space + closing))
             else:
@@ -146,7 +146,7 @@ class AnswerParser:
                 self._flush_record()
             return False
         if not self._calls.name_emitted:
-            self._spans.append(Span("broken", ""))
+            self._spans.append(ParsedSpan("broken", ""))
         return True
 
     def _is_truncated_call(self, unmarked: bool) -> bool:
@@ -178,9 +178,9 @@ class AnswerParser:
         """Marks a call as broken. If its name was emitted, the rest is passed on as written."""
         reader, symbols = self._reader, self._symbols
         if not self._calls.name_emitted:
-            self._spans.append(Span("broken", ""))
+            self._spans.append(ParsedSpan("broken", ""))
             return self._flush_record()
-        self._spans.append(Span("broken", self._calls.name or ""))
+        self._spans.append(ParsedSpan("broken", self._calls.name or ""))
         markers = symbols.closing, symbols.opening
         _, marker = yield from reader.copy_until(markers, lambda text, _: self._emit_args(text))
         self.at_call_limit = bool(marker) and not self._options.parallel
@@ -200,12 +200,12 @@ class AnswerParser:
     def _emit_call(self, name: str) -> None:
         self._reader.record, self.after_a_call = None, True
         self._expect_calls(True)
-        self._spans.append(Span("call", name, self._start))
+        self._spans.append(ParsedSpan("call", name, self._start))
 
     def _emit_args(self, text: str) -> None:
         if text and self._calls.name_emitted:  # a call to an undeclared tool stays text
-            self._spans.append(Span("arguments", text))
+            self._spans.append(ParsedSpan("arguments", text))
 
     def _emit_text(self, text: str, start: int) -> None:
         if text:
-            self._spans.append(Span("text", text, start))
+            self._spans.append(ParsedSpan("text", text, start))

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.grammars.subschemas import COMBINATORS, Json, References, dict_at, type_of
+from pipeline.grammars.subschemas import COMBINATORS, References, dict_at, type_of
+from pipeline.messages.base import Json
 
 TYPES = {"string", "number", "boolean", "null", "object", "array"}
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.detok_proc.parsing.answer import AnswerParser, Span
+from pipeline.detok_proc.parsing.answer import AnswerParser, ParsedSpan
 from pipeline.detok_proc.parsing.symbols import Symbols
 from pipeline.messages.requests import Parsing
 
@@ -18,7 +18,7 @@ class ReasoningCalls:
     """
 
     def __init__(
-        self, symbols: Symbols, options: Parsing, start: int, emit: Callable[[Span], None]
+        self, symbols: Symbols, options: Parsing, start: int, emit: Callable[[ParsedSpan], None]
     ) -> None:
         self.start = start  # of the latest calls
         self.names: set[str] = set()  # of the latest calls
@@ -51,7 +51,7 @@ class ReasoningCalls:
         """Whether the reasoning ends in whole calls."""
         return self._calls_are_last and not self.broken
 
-    def are_drafts(self, answer: list[Span]) -> bool:
+    def are_drafts(self, answer: list[ParsedSpan]) -> bool:
         """Returns whether this part of the answer shows that the calls were drafts."""
         if not self.ends_in_calls:
             return any(span.text.strip() for span in answer)
@@ -60,14 +60,14 @@ class ReasoningCalls:
 
     def release_earlier(self, *, commit: bool) -> None:
         """Emits what precedes the latest calls. With `commit`, each call in it is emitted once."""
-        calls: dict[tuple[str, str], list[Span]] = {}
+        calls: dict[tuple[str, str], list[ParsedSpan]] = {}
         for text in self._earlier:
             if commit and self._parallel:
                 spans = self._new_parser().feed(text, last=True)
                 calls |= _whole_calls(spans)
                 if not any(span.kind == "broken" for span in spans):
                     text = "\n" + "".join(span.text for span in spans if span.kind == "text")
-            self._emit(Span("reasoning", text))
+            self._emit(ParsedSpan("reasoning", text))
         if calls:
             latest = _whole_calls(self._new_parser().feed("".join(self._held), last=True))
             for key, spans in calls.items():
@@ -85,14 +85,14 @@ class ReasoningCalls:
         if self.names:
             self._earlier.append(text[:count])
         else:
-            self._emit(Span("reasoning", text[:count]))
+            self._emit(ParsedSpan("reasoning", text[:count]))
         self._held, self.start = [text[count:]], end
 
     def _new_parser(self) -> AnswerParser:
         return AnswerParser(self._symbols, self._options, self.start, in_reasoning=True)
 
 
-def _whole_calls(spans: list[Span]) -> dict[tuple[str, str], list[Span]]:
+def _whole_calls(spans: list[ParsedSpan]) -> dict[tuple[str, str], list[ParsedSpan]]:
     """Returns the spans of each whole call, by its name and its arguments without spacing."""
     starts = [index for index, span in enumerate(spans) if span.kind == "call"]
     whole = {}
@@ -101,5 +101,5 @@ def _whole_calls(spans: list[Span]) -> dict[tuple[str, str], list[Span]]:
         if not any(span.kind == "broken" and span.text for span in rest):
             arguments = "".join(span.text for span in rest if span.kind == "arguments")
             key = name.text, msgspec.json.format(arguments, indent=-1)
-            whole[key] = [name, Span("arguments", arguments)]
+            whole[key] = [name, ParsedSpan("arguments", arguments)]
     return whole

@@ -2,7 +2,7 @@
 
 import re
 
-from pipeline.detok_proc.parsing.answer import AnswerParser, Span
+from pipeline.detok_proc.parsing.answer import AnswerParser, ParsedSpan
 from pipeline.detok_proc.parsing.reader import ANYTHING, SPACE, Reader, Reading
 from pipeline.detok_proc.parsing.reasoning import ReasoningCalls
 from pipeline.detok_proc.parsing.symbols import Symbols
@@ -21,7 +21,7 @@ class ReplyParser:
         self._symbols = symbols
         self._options = options
         self._reader = Reader()
-        self._spans: list[Span] = []
+        self._spans: list[ParsedSpan] = []
         self._in_gap = False  # between the reasoning and the answer
         self._answer = AnswerParser(symbols, options, 0)
         self._reading: Reading[None] | None = None  # until the answer is all that is left
@@ -29,7 +29,7 @@ class ReplyParser:
             self.thinking = options.reasoning == "open"
             self._reading = self._reply()
 
-    def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[Span]:
+    def feed(self, text: str, *, last: bool = False, truncated: bool = False) -> list[ParsedSpan]:
         """Returns the spans that are now certain. A reply is `truncated` if a limit ended it."""
         if self._reading is None:
             spans = self._answer.feed(text, last=last, truncated=truncated)
@@ -79,7 +79,9 @@ class ReplyParser:
             calls = ReasoningCalls(self._symbols, options, reader.position, self._emit)
         yield from reader.copy_until(
             (closing,),
-            lambda text, _: calls.feed(text) if calls else self._emit(Span("reasoning", text)),
+            lambda text, _: (
+                calls.feed(text) if calls else self._emit(ParsedSpan("reasoning", text))
+            ),
         )
         if calls:
             calls.feed("", last=True)
@@ -107,14 +109,14 @@ class ReplyParser:
         has_answer = any(span.text.strip() for span in held)
         calls.release_earlier(commit=not (reader.truncated or has_answer))
         if drafts or (reader.truncated and (self.thinking or not calls.ends_in_calls)):
-            self._emit(Span("reasoning", calls.take()))
+            self._emit(ParsedSpan("reasoning", calls.take()))
         elif calls.names:
             parser = AnswerParser(self._symbols, self._options, calls.start)
             self._spans += parser.feed(calls.take(), last=True)
             self.at_call_limit = parser.at_call_limit
         else:  # the reply has nothing but an attempt at a call
-            self._emit(Span("broken", ""))
+            self._emit(ParsedSpan("broken", ""))
         self._spans += held
 
-    def _emit(self, span: Span) -> None:
+    def _emit(self, span: ParsedSpan) -> None:
         self._spans.append(span)

@@ -14,7 +14,7 @@ from pipeline.messages.passes import LoadModel
 from pipeline.planning.limits import Limits
 from pipeline.telemetry.spans import DEVICE, recorder
 
-NOT_FINITE = "the model's logits are not finite: check its weights and --dtype"
+NOT_FINITE_MESSAGE = "the model's logits are not finite: check its weights and --dtype"
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.engine_proc.backends.base import NOT_FINITE, Backend, DeviceClock
+from pipeline.engine_proc.backends.base import NOT_FINITE_MESSAGE, Backend, DeviceClock
 from pipeline.engine_proc.backends.inputs import check_inputs, make_inputs
 from pipeline.engine_proc.backends.static.passes import Pass, PassSplitter
 from pipeline.engine_proc.backends.torch_profile import TorchProfile
@@ -94,7 +94,7 @@ class HostBackend(Backend):
             inputs = make_inputs([Chunk(request, 0, 1, [0], samples=True)], self.limits, bucket)
             logits = self._enqueue(self._run, inputs)()
             if not np.isfinite(logits.full_row(0)).all():
-                raise StartupError(NOT_FINITE)
+                raise StartupError(NOT_FINITE_MESSAGE)
 
     def _enqueue(self, work: Callable[..., T], *arguments: object) -> Callable[[], T]:
         if self._thread:

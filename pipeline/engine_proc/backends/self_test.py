@@ -30,7 +30,7 @@ def require_self_test(settings: Settings, dtype: str, arithmetic: str) -> None:
     Call it before this process takes the device, since the test needs the same GPUs or cores.
     """
     path = Path(platform_of(settings).driver_version_file)  # some sandboxes and WSL have none
-    driver = path.read_text().strip() if os.path.exists(path) else "unknown"
+    driver = path.read_text().strip() if os.path.isfile(path) else "unknown"
     tested = f"neuron-pipeline={VERSION}, driver={driver}, {arithmetic}"
     name = hashlib.sha256(tested.encode()).hexdigest()[:16]
     if settings.skip_self_test or build_cache.find(f"{FOLDER}/{name}"):

@@ -6,7 +6,7 @@ scalar (which lowers to fp64), and no index can be out of range.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -143,9 +143,9 @@ class TorchOps(Ops):
         out = out.reshape(sequences, layout.heads, -1, rows, layout.head_size)
         return out.permute(0, 3, 1, 2, 4).reshape(queries.shape)
 
-    def experts(self, x: Tensor, scores: Tensor, bank: ExpertBank) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, bank: ExpertBank) -> Tensor:
         count, active = len(bank.scales), bank.config.active
-        weights, chosen = self.top_k(scores.float().softmax(-1), active)
+        weights, chosen = self.top_k(router_logits.float().softmax(-1), active)
         if bank.config.normalize:
             weights = weights / weights.sum(-1, keepdim=True)
         chosen, local = _local_indices(chosen - bank.first, count)
@@ -181,6 +181,10 @@ class TorchOps(Ops):
 
     def output_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x.index_select(0, batch.output_rows)
+
+    def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        # Parameters are fp32, and the GPU's kernels take a row's width for its stride.
+        return function(*inputs).to(self.dtype).contiguous()
 
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
         if self.ranks.size == 1:

@@ -10,12 +10,12 @@ from pipeline.planning.limits import Limits
 
 
 class TokenField(NamedTuple):
-    """An int32 input with a value for each token. Every back end fills, pads and checks it."""
+    """An int32 input with a value for each token. Every back end fills it in."""
 
     values: Callable[[Chunk], Sequence[int]]
-    # Its values are from 0 to below this, given the limits and the size of the vocabulary.
+    # For static shapes: the bound on its values, given the limits and the vocabulary's size,
     end: Callable[[Limits, int], int]
-    pads_with_last: bool = False  # a chunk's padding repeats its last value, and is not 0
+    pads_with_last: bool = False  # and whether a chunk is padded with its last value or with 0
 
 
 TOKEN_FIELDS = {

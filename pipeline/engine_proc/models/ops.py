@@ -95,7 +95,7 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def experts(self, x: Tensor, router_logits: Tensor, bank: ExpertBank) -> Tensor:
-        """Routes by the softmax of `scores`, and sums the chosen experts that the bank has."""
+        """Routes by the softmax of `router_logits`, and sums the bank's chosen experts."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
@@ -115,7 +115,6 @@ class Ops(Protocol):
         Each input is an activation or one of the batch's token fields, and each row of the result
         must depend only on the same row of the inputs. The function may use parameters.
         """
-        return function(*inputs)
 
     def all_reduce(self, *parts: Tensor) -> Sequence[Tensor]:
         """Returns each tensor's sum over the ranks, in a single exchange."""

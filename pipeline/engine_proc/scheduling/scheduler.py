@@ -207,7 +207,7 @@ class Scheduler:
         return False
 
     def _preempt_for_fairness(self) -> None:
-        """Preempts a busy tenant's newest requests if a waiting tenant has two fewer running.
+        """Preempts a tenant's newest requests if one that waits has at least two fewer running.
 
         Nothing is preempted unless that makes room, which the waiting request takes at once.
         """

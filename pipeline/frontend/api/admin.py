@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.status import describe_model
 from pipeline.frontend.http.handlers import json_response
 from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.messages.base import Json
 from pipeline.messages.control import EndProfile, ModelCommand, StartProfile
 from pipeline.telemetry.trace import MAX_PROFILE_SECONDS
 

@@ -11,7 +11,7 @@ from pipeline.errors import RequestError
 from pipeline.frontend.api.common.constraints import ConstrainedOptions
 from pipeline.frontend.api.openai.requests import Body, ChatBody, chat_or_completion
 from pipeline.frontend.http.handlers import json_response, post
-from pipeline.frontend.http.sse import Channel
+from pipeline.frontend.http.sse import ReplyChannel
 from pipeline.frontend.requests.generation import Generation
 from pipeline.frontend.requests.submits import check_ids
 from pipeline.frontend.routing.registry import ModelRegistry
@@ -47,7 +47,7 @@ class _DetokenizeBody(Struct):
 
 
 def generate_routes(registry: ModelRegistry) -> list[Route]:
-    async def generate(body: GenerateBody, tenant: str, channel: Channel) -> Response:
+    async def generate(body: GenerateBody, tenant: str, channel: ReplyChannel) -> Response:
         engine, _ = registry.find(body.model)
         async with engine.generate(body.generation(), tenant) as stream:
             [reply] = await stream.collect()
@@ -55,7 +55,7 @@ def generate_routes(registry: ModelRegistry) -> list[Route]:
         counts = {"prompt_tokens": stream.prompt_tokens, "gen_tokens": stream.output_tokens}
         return json_response(texts | counts)
 
-    async def tokenize(body: Body, tenant: str, channel: Channel) -> Response:
+    async def tokenize(body: Body, tenant: str, channel: ReplyChannel) -> Response:
         engine, _ = registry.find(body.model)
         if isinstance(body, ChatBody):
             prompt: Chat | Texts = body.chat()
@@ -67,7 +67,7 @@ def generate_routes(registry: ModelRegistry) -> list[Route]:
         max_model_len = engine.capacity.max_model_len
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": max_model_len})
 
-    async def detokenize(body: _DetokenizeBody, tenant: str, channel: Channel) -> Response:
+    async def detokenize(body: _DetokenizeBody, tenant: str, channel: ReplyChannel) -> Response:
         engine, _ = registry.find(body.model)
         check_ids(body.tokens, engine.model.architecture.vocab_size, "tokens")
         return json_response({"prompt": (await engine.tokenize(Ids(body.tokens), tenant)).text})

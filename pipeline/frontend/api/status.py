@@ -10,10 +10,10 @@ from starlette.routing import Route
 
 from pipeline import VERSION
 from pipeline.config import Settings
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.machine import GIB
+from pipeline.messages.base import Json
 from pipeline.messages.status import Status
 from pipeline.planning.limits import BLOCK_SIZE
 from pipeline.telemetry import request_metrics, status_metrics

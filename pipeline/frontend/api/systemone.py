@@ -9,12 +9,13 @@ from starlette.routing import Route
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Json, as_json
+from pipeline.frontend.api.common.chat import as_json
 from pipeline.frontend.http.handlers import json_response, post
-from pipeline.frontend.http.sse import Channel
+from pipeline.frontend.http.sse import ReplyChannel
 from pipeline.frontend.requests.generation import Generation, Options
 from pipeline.frontend.requests.stream import Event
 from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Fork, Questions
 
 Content = str | Json | list[Any]
@@ -56,7 +57,7 @@ class _Noul(_Question, tag="noul"):
         return {"type": "noul", "noul": probabilities[0]}
 
 
-class Choice(_Question, tag="choice"):
+class ChoiceQuestion(_Question, tag="choice"):
     """A question whose answer is one of several labels."""
 
     criteria: Annotated[dict[Label, Content | None], Meta(min_length=2, max_length=255)]
@@ -75,7 +76,7 @@ class Choice(_Question, tag="choice"):
         }
 
 
-class Score(_Question, tag="score"):
+class ScoreQuestion(_Question, tag="score"):
     """A question whose answer is a level on a scale."""
 
     criteria: Annotated[list[Content], Meta(min_length=1, max_length=255)]
@@ -98,14 +99,16 @@ class Score(_Question, tag="score"):
 
 class _Body(Struct):
     state: Content | int | float | bool
-    questions: Annotated[dict[Label, _Noul | Choice | Score], Meta(min_length=1, max_length=256)]
+    questions: Annotated[
+        dict[Label, _Noul | ChoiceQuestion | ScoreQuestion], Meta(min_length=1, max_length=256)
+    ]
     model: str | None = None
     cache_salt: chat.Label | None = None
     prompt_cache_key: chat.Label | None = None
 
 
 def systemone_routes(registry: ModelRegistry) -> list[Route]:
-    async def answer_questions(body: _Body, tenant: str, channel: Channel) -> Response:
+    async def answer_questions(body: _Body, tenant: str, channel: ReplyChannel) -> Response:
         engine, name = registry.find(body.model)
         model = engine.model
         if not (model.has_logits and model.eos_token_ids):

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from pipeline.frontend.http.bodies import read_body
 from pipeline.frontend.http.parsing import BodyType, parse
-from pipeline.frontend.http.sse import Channel
+from pipeline.frontend.http.sse import ReplyChannel
 from pipeline.frontend.yielding import yield_if_large
 
 Body = TypeVar("Body", bound=msgspec.Struct)
@@ -31,7 +31,7 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-Handler = Callable[[Body, str, Channel], Awaitable[Response | None]]
+Handler = Callable[[Body, str, ReplyChannel], Awaitable[Response | None]]
 
 
 def post(path: str, body_type: BodyType[Body], handler: Handler[Body]) -> Route:
@@ -55,7 +55,7 @@ class _JsonEndpoint(Generic[Body]):
                 body = await parse(raw, self.body_type)
                 del raw  # a stream can last long
                 await yield_if_large()
-                channel = Channel(send, *scope["direct_write"])
+                channel = ReplyChannel(send, *scope["direct_write"])
                 work = asyncio.ensure_future(self.handler(body, scope["user"], channel))
                 gone = asyncio.ensure_future(receive())  # now only a disconnect can come
                 try:

@@ -51,11 +51,12 @@ def check_json_limits(raw: bytes | bytearray, subject: str, param: str | None = 
         raise RequestError(f"{subject} is nested too deeply: the limit is {MAX_DEPTH}.", param)
 
 
-async def parse(raw: bytes | bytearray, body_type: BodyType[T]) -> T:
+async def parse(raw: bytearray, body_type: BodyType[T]) -> T:
     """Returns the decoded body, which must have passed `check_json_limits`. Raises RequestError."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("The body is in UTF-16. JSON must be sent in UTF-8.")
-    raw = raw.removeprefix(codecs.BOM_UTF8)
+    if raw.startswith(codecs.BOM_UTF8):  # in place, since a copy would be outside the budget
+        del raw[: len(codecs.BOM_UTF8)]
     try:
         await yield_if_large()
         fields = msgspec.json.decode(raw, type=Fields)

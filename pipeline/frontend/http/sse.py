@@ -15,7 +15,7 @@ HEADERS = [
 ]
 
 
-class Channel(NamedTuple):
+class ReplyChannel(NamedTuple):
     """The ways to write a streamed reply: ASGI's `send`, and a faster path from `Connection`."""
 
     send: Send
@@ -33,7 +33,7 @@ def named_event(data: dict[str, Any]) -> bytes:
     return f"event: {data['type']}\n".encode() + event(data)
 
 
-async def send_events(channel: Channel, stream: Stream, events: AsyncIterator[bytes]) -> None:
+async def send_events(channel: ReplyChannel, stream: Stream, events: AsyncIterator[bytes]) -> None:
     """Sends the events as a reply, in order with the text that the stream writes directly."""
     await channel.send({"type": "http.response.start", "status": 200, "headers": [*HEADERS]})
     try:

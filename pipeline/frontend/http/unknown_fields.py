@@ -1,6 +1,5 @@
 """Checks the fields of a body that its route does not have. Most pass, and some are refused."""
 
-import json
 from functools import cache
 
 import msgspec
@@ -11,49 +10,68 @@ MAX_FIELDS = 256
 Fields = dict[str, msgspec.Raw]
 
 # Options of OpenAI, Anthropic, vLLM, SGLang, llama.cpp and transformers that change the answer,
-# under the JSON values that ask for nothing, as null always does. A route that has one is exempt.
-_GROUPS = {
-    "null": "adapter_id allowed_token_ids assets audio audio_data budget_tokens chat_template "
-    "compaction container conversation custom_logit_processor custom_params do_sample ebnf "
-    "enable_thinking format generation_config guided_choice guided_decoding guided_grammar "
-    "guided_json guided_regex guided_whitespace_pattern image_data input_embeds input_extra "
-    "input_ids input_prefix input_suffix json_schema logprob_token_ids lora_path lora_request "
-    "max_completion_tokens max_length max_new_tokens max_output_tokens max_thinking_tokens "
-    "max_time max_tokens mm_processor_kwargs moderation output_config previous_response_id "
-    "prompt_embeds prompt_logprobs reasoning regex repetition_detection samplers sampling_params "
-    "session_params stop_regex structural_tag structured_outputs text think thinking "
-    "thinking_budget thinking_token_budget thread token_ids_logprob truncate_prompt_tokens "
-    "video_data web_search_options",
-    "false": "add_special_tokens background ban_eos_token continue_final_message echo "
-    "grammar_lazy include_stop_str_in_output logprobs no_stop_trim post_sampling_probs "
-    "return_full_text return_hidden_states return_logprob return_token_ids "
-    "return_tokens_as_token_ids stream thinking_forced_open token_healing use_beam_search",
-    "0": "dry_multiplier dynatemp_range epsilon_cutoff eta_cutoff min_length min_new_tokens "
-    "mirostat mirostat_mode n_indent n_probs no_repeat_ngram_size penalty_alpha smoothing_factor "
-    "top_a top_logprobs xtc_probability",
-    "[]": "bad_words bad_words_ids documents functions images logits_processors lora mcp_servers "
-    "sequence_bias stop_sequences stop_strings stop_words suppress_tokens tools",
-    "1": "best_of guidance_scale length_penalty n_cmpl num_beams num_return_sequences "
-    "repeat_penalty tfs tfs_z typ_p typical_p",
-    "-1": "adaptive_target n_predict num_predict reasoning_budget repeat_last_n "
-    "thinking_budget_tokens",
-    "true": "add_generation_prompt include_reasoning parallel_tool_calls parse_tool_calls "
-    "separate_reasoning skip_special_tokens",
-    "{}": "chat_template_kwargs extra_body options parameters vllm_xargs",
-    '""': "grammar instructions suffix system system_prompt",
-    '"none", "auto"': "function_call tool_choice",
-    "0, 1": "min_keep",
-    '["text"]': "modalities",
-    '"none"': "reasoning_effort",
-    '"auto", "deepseek", "parsed"': "reasoning_format",
-    '{"type": "text"}': "response_format",
-    "0, -1": "t_max_predict_ms top_n_sigma",
-    '"disabled"': "truncation",
-    '"medium"': "verbosity",
-}
-NOT_IMPLEMENTED = {
-    name: json.loads(f"[{values}]") for values, names in _GROUPS.items() for name in names.split()
-}
+# after the values that ask for nothing, as null always does. A route that has one is exempt.
+_GROUPS: list[tuple[list[object], str]] = [
+    (
+        [],
+        "adapter_id allowed_token_ids assets audio audio_data budget_tokens chat_template "
+        "compaction container conversation custom_logit_processor custom_params do_sample ebnf "
+        "enable_thinking format generation_config guided_choice guided_decoding guided_grammar "
+        "guided_json guided_regex guided_whitespace_pattern image_data input_embeds input_extra "
+        "input_ids input_prefix input_suffix json_schema logprob_token_ids lora_path "
+        "lora_request max_completion_tokens max_length max_new_tokens max_output_tokens "
+        "max_thinking_tokens max_time max_tokens mm_processor_kwargs moderation output_config "
+        "previous_response_id prompt_embeds prompt_logprobs reasoning regex "
+        "repetition_detection samplers sampling_params session_params stop_regex structural_tag "
+        "structured_outputs text think thinking thinking_budget thinking_token_budget thread "
+        "token_ids_logprob truncate_prompt_tokens video_data web_search_options",
+    ),
+    (
+        [False],
+        "add_special_tokens background ban_eos_token continue_final_message echo grammar_lazy "
+        "include_stop_str_in_output logprobs no_stop_trim post_sampling_probs return_full_text "
+        "return_hidden_states return_logprob return_token_ids return_tokens_as_token_ids stream "
+        "thinking_forced_open token_healing use_beam_search",
+    ),
+    (
+        [0],
+        "dry_multiplier dynatemp_range epsilon_cutoff eta_cutoff min_length min_new_tokens "
+        "mirostat mirostat_mode n_indent n_probs no_repeat_ngram_size penalty_alpha "
+        "smoothing_factor top_a top_logprobs xtc_probability",
+    ),
+    (
+        [[]],
+        "bad_words bad_words_ids documents functions images logits_processors lora mcp_servers "
+        "sequence_bias stop_sequences stop_strings stop_words suppress_tokens tools",
+    ),
+    (
+        [1],
+        "best_of guidance_scale length_penalty n_cmpl num_beams num_return_sequences "
+        "repeat_penalty tfs tfs_z typ_p typical_p",
+    ),
+    (
+        [-1],
+        "adaptive_target n_predict num_predict reasoning_budget repeat_last_n "
+        "thinking_budget_tokens",
+    ),
+    (
+        [True],
+        "add_generation_prompt include_reasoning parallel_tool_calls parse_tool_calls "
+        "separate_reasoning skip_special_tokens",
+    ),
+    ([{}], "chat_template_kwargs extra_body options parameters vllm_xargs"),
+    ([""], "grammar instructions suffix system system_prompt"),
+    (["none", "auto"], "function_call tool_choice"),
+    ([0, 1], "min_keep"),
+    ([["text"]], "modalities"),
+    (["none"], "reasoning_effort"),
+    (["auto", "deepseek", "parsed"], "reasoning_format"),
+    ([{"type": "text"}], "response_format"),
+    ([0, -1], "t_max_predict_ms top_n_sigma"),
+    (["disabled"], "truncation"),
+    (["medium"], "verbosity"),
+]
+NOT_IMPLEMENTED = {name: values for values, names in _GROUPS for name in names.split()}
 # Real fields that leave the answer as it is, and that are one letter from one of ours.
 _LOOKALIKES = {"speed", "mode", "store"}
 

@@ -42,8 +42,8 @@ def make_submits(
     submits = []
     for index, ids in enumerate(tokenized.prompts):
         task: Generate | ScoreTokens
+        _check_prompt(ids, generation.prompt_field, model, max_model_len)
         if tokenized.forks:
-            check_ids(ids, model.architecture.vocab_size, generation.prompt_field)
             task = ScoreTokens(list(tokenized.forks[index].branches))
         else:
             task = Generate(sampling_params(generation, ids, model, max_model_len))
@@ -56,6 +56,15 @@ def make_submits(
         submits.append(Submit(choices, Prompt(ids, salt), task, text, tenant, tenant == PROBE))
     _check_logprobs(submits)
     return submits
+
+
+def _check_prompt(ids: list[int], field: str, model: ModelInfo, max_model_len: int) -> None:
+    """Refuses a prompt that the engine cannot take, whatever the task."""
+    if not ids:
+        raise RequestError(f"`{field}` has no tokens.", field)
+    if len(ids) >= max_model_len:
+        raise context_overflow(max_model_len, f"the prompt is too long: {len(ids)} tokens", field)
+    check_ids(ids, model.architecture.vocab_size, field)
 
 
 def _text_options(
@@ -108,7 +117,6 @@ def sampling_params(
         raise RequestError("`logprobs` is not supported on the fake device.", "logprobs")
     max_tokens = _max_tokens(generation, len(prompt), defaults, max_model_len)
     default_min_tokens = min(defaults.min_tokens(len(prompt)), max_tokens)
-    check_ids(prompt, vocab_size, generation.prompt_field)
     stop_ids = frozenset(check_ids(options.stop_token_ids or [], vocab_size, "stop_token_ids"))
     bias = {_biased_id(key): value for key, value in (options.logit_bias or {}).items()}
     check_ids(list(bias), vocab_size, "logit_bias")
@@ -151,11 +159,6 @@ def _max_tokens(
     generation: Generation, prompt: int, defaults: SamplingDefaults, max_model_len: int
 ) -> int:
     room, requested = max_model_len - prompt, generation.max_tokens
-    if not prompt:
-        raise RequestError(f"`{generation.prompt_field}` has no tokens.", generation.prompt_field)
-    if room < 1:
-        detail = f"the prompt is too long: {prompt} tokens"
-        raise context_overflow(max_model_len, detail, generation.prompt_field)
     if requested and generation.clamps:
         requested = min(requested, room)
     if requested and requested > room:

@@ -4,7 +4,6 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -22,20 +21,22 @@ from pipeline.telemetry.spans import recorder
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
 class RequestTracker:
     """Keeps each open sequence's prompt and output, to resubmit it after a crash.
 
     A sequence is either submitted to an engine, or pending here until a replica can take it.
     """
 
-    _replicas: Replicas
-    _send: Callable[[str, Message], None]
-    _new_id: Callable[[], str]
-    _deliver: Callable[[SequenceState, Delta], None]
-    _observe_gap: Callable[[float, int], None]
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        send: Callable[[str, Message], None],
+        new_id: Callable[[], str],
+        deliver: Callable[[SequenceState, Delta], None],
+        observe_gap: Callable[[float, int], None],
+    ) -> None:
+        self._replicas, self._send, self._new_id = replicas, send, new_id
+        self._deliver, self._observe_gap = deliver, observe_gap
         self._submitted: dict[str, SequenceState] = {}
         self._pending: dict[SequenceState, None] = {}
         self.isolator = CrashIsolator(self._replicas)

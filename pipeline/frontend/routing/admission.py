@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 
 from pipeline.errors import RequestError, too_many_requests
 from pipeline.frontend.requests.stream import Stream
@@ -23,16 +23,17 @@ class Ticket:
     started: int = 0
 
 
-@dataclass(eq=False)
 class Admission:
-    """One model's queue. `_evict_at(frontend, tenant)` has that frontend call `evict_if_full`."""
+    """One model's queue. `evict_at(frontend, tenant)` has that frontend call `evict_if_full`."""
 
-    _max_queue: int
-    _tenants: dict[str, Tenant]
-    counters: InitVar[SharedCounters]
-    _evict_at: Callable[[int, int], None]
-
-    def __post_init__(self, counters: SharedCounters) -> None:
+    def __init__(
+        self,
+        max_queue: int,
+        tenants: dict[str, Tenant],
+        counters: SharedCounters,
+        evict_at: Callable[[int, int], None],
+    ) -> None:
+        self._max_queue, self._tenants, self._evict_at = max_queue, tenants, evict_at
         self.tickets: set[Ticket] = set()
         self._choices = counters.gauges(2)
         self._unstarted = counters.gauges(len(self._tenants))  # choices, for each tenant

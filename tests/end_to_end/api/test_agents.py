@@ -35,12 +35,12 @@ SCRIPT = {
 
 
 @pytest.fixture(scope="module")
-def server(markups, tmp_path_factory):
+def server(chat_formats, tmp_path_factory):
     script = tmp_path_factory.mktemp("agents") / "script.json"
     replies = [{"when": when, "say": say} for when, say in SCRIPT.items()]
     script.write_text(json.dumps({"version": 1, "replies": replies}))
     flags = ["--device", "fake", "--fake-script", script, "--response-store-mb", 0.05]
-    with Launched(markups["hermes"], *flags) as launched:
+    with Launched(chat_formats["hermes"], *flags) as launched:
         yield launched.ready()
 
 

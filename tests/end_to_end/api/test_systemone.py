@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pipeline.frontend.api.systemone import Choice, Score
+from pipeline.frontend.api.systemone import ChoiceQuestion, ScoreQuestion
 from pipeline.messages.tokenize import Questions
 from tests.support.server import strict_json
 from tests.support.text.tokenizer import answer, make_stage
@@ -68,13 +68,13 @@ def test_the_state_is_prefilled_once_and_stays_cached(real):
 
 
 def test_confidence():
-    choice = Choice(criteria=dict.fromkeys("abcd")).answer([0.1, 0.7, 0.1, 0.1])
+    choice = ChoiceQuestion(criteria=dict.fromkeys("abcd")).answer([0.1, 0.7, 0.1, 0.1])
     assert (choice["choice"], choice["confidence"]) == ("b", pytest.approx(0.6))
-    score = Score(criteria=list("abc"))
+    score = ScoreQuestion(criteria=list("abc"))
     assert [
         score.answer(each)["confidence"] for each in ([0.1, 0.1, 0.8], [0.5, 0, 0.5])
     ] == pytest.approx([0.55, 0])
-    assert Score(criteria=["a"]).answer([1.0])["confidence"] == 1
+    assert ScoreQuestion(criteria=["a"]).answer([1.0])["confidence"] == 1
 
 
 @pytest.mark.parametrize("folder", ["smollm", "sentencepiece"])

@@ -16,7 +16,7 @@ from pipeline.engine_proc.sampling.logits import Logits
 from pipeline.engine_proc.sampling.sampler import next_token, next_token_among
 from tests.support.engine import accuracy
 from tests.support.engine.accuracy import Kernels
-from tests.support.engine.harness import next_input
+from tests.support.engine.harness import PANELS, next_input
 
 # The last has AVX-512's layouts and tiles in plain code, so that they are tested on any CPU.
 VARIANTS = [*build.supported_variants(), build.Variant("portable-wide", 16, "-O1")]
@@ -28,7 +28,7 @@ class Native(Kernels):
     """Only a `format`, which a flag must ask for, may round what a matrix multiplies."""
 
     def __init__(self, variant, weight_dtype=torch.float32, format=None, cache_dtype=torch.float32):
-        make_ops = partial(NativeOps, variant, 1, 270, panels=format, cache_dtype=cache_dtype)
+        make_ops = partial(NativeOps, variant, 1, 270, cache_dtype=cache_dtype, **PANELS[format])
         super().__init__(make_ops, torch.float32)
         self.weight_dtype, self.cache_dtype, self.format = weight_dtype, cache_dtype, format
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from pipeline.checkpoint.quantization import INT8
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import sources
 from pipeline.engine_proc.backends.base import WorkerGroup
@@ -28,7 +29,7 @@ PLAN = CpuPlan(make_limits(), build.AVX512, threads=2)
 
 def test_each_way_to_round_on_the_cpu_has_a_distinct_description():
     bfloat16 = replace(CPU, dtype="bfloat16")
-    paired = PLAN._replace(variant=build.AVX512_BF16, format="paired bfloat16")
+    paired = PLAN._replace(variant=build.AVX512_BF16, paired_bf16=True)
     ways = [
         *(
             (CPU, PLAN._replace(variant=v))
@@ -37,7 +38,7 @@ def test_each_way_to_round_on_the_cpu_has_a_distinct_description():
         (bfloat16, PLAN),
         (bfloat16, paired),
         (bfloat16, paired._replace(cache_dtype="bfloat16")),
-        (replace(CPU, quantization="int8"), PLAN._replace(format="int8")),
+        (replace(CPU, quantization="int8"), PLAN._replace(format=INT8)),
         (replace(CPU, tensor_parallel_size=2), PLAN),
     ]
     assert len({cpu_arithmetic(*way) for way in ways}) == len(ways)

@@ -16,7 +16,7 @@ from pipeline.engine_proc.models.linear import quantize
 from pipeline.engine_proc.models.ops import CacheLayout, ExpertBank
 from pipeline.engine_proc.scheduling.request import Chunk, Request
 from pipeline.messages.requests import SamplingParams
-from tests.support.engine.harness import make_limits
+from tests.support.engine.harness import PANELS, make_limits
 
 TORCH = TorchOps()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -103,7 +103,7 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
     weight, bias = (torch.randn(rows, depth) / depth**0.5).bfloat16(), torch.randn(rows)
     x = torch.randn(200, depth)
     x[0], x[1], weight[0] = 0, 1, 1 / depth  # nothing to scale, and the largest sum of integers
-    ops = native(3, panels=format)
+    ops = native(3, **PANELS[format])
     inputs = ops.program.buffer(depth)
     # What lies beyond a row must not count.
     inputs.data.as_strided((199, depth + 15), inputs.stride()).fill_(torch.nan)
@@ -126,7 +126,7 @@ def test_linear_on_16_bit_inputs(native, format, gate, depth, width):
 
 @pytest.mark.parametrize("format", ["int8", "paired bfloat16"])
 def test_embedding_from_a_packed_table(native, format):
-    table, ops = torch.randn(70, 333).bfloat16(), native(panels=format)
+    table, ops = torch.randn(70, 333).bfloat16(), native(**PANELS[format])
     out = ops.embed(ops.linear_weight(table), torch.tensor([0]), None)
     ops.program.run(batch(chunk(0, range(70))))
     assert torch.equal(out[:70], as_stored(table, format))

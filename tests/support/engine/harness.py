@@ -6,6 +6,7 @@ import msgspec
 import torch
 
 from pipeline.checkpoint.families import read_architecture
+from pipeline.checkpoint.quantization import INT8
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu.build import supported_variants
 from pipeline.engine_proc.backends.cpu.start import CpuPlan, load_device
@@ -22,6 +23,8 @@ from pipeline.planning.limits import BLOCK_SIZE, CacheGroup, Limits
 from pipeline.storage.in_flight import InFlightRecord
 
 BEST = supported_variants()[0]
+# The options that give each layout of the CPU's weights.
+PANELS = {None: {}, "int8": {"format": INT8}, "paired bfloat16": {"paired_bf16": True}}
 NO_TEXT = msgspec.Raw(b"")
 
 
@@ -92,7 +95,7 @@ def cpu_driver(
     """Returns a Driver for a checkpoint on the CPU. With no `variant` it runs on plain torch."""
     arch = read_architecture(folder, rope_scaling)
     limits = limits_for(arch, **limits)
-    plan = CpuPlan(limits, variant, threads, format, cache_dtype)
+    plan = CpuPlan(limits, variant, threads, cache_dtype=cache_dtype, **PANELS[format])
     device = load_device(arch, Weights(folder, dtype), plan, Collectives())
     return Driver(RecordingBackend(limits, arch.vocab_size, device, variant is None))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pipeline.checkpoint.architecture import Activation
+from pipeline.checkpoint.quantization import UNQUANTIZED, WeightFormat
 from pipeline.engine_proc.backends.collectives import Collectives
 from pipeline.engine_proc.backends.cpu import library
 from pipeline.engine_proc.backends.cpu.build import INT8_GROUP, Variant
@@ -24,7 +25,7 @@ from pipeline.planning.limits import BLOCK_SIZE
 
 
 class NativeOps(Ops):
-    """Ops that record kernels. `panels` is the large weights' layout; None keeps their dtype."""
+    """Ops that record kernels. With `paired_bf16`, unquantized weights are multiplied in bf16."""
 
     def __init__(
         self,
@@ -32,13 +33,14 @@ class NativeOps(Ops):
         threads: int,
         max_rows: int,
         ranks: Collectives | None = None,
-        panels: str | None = None,
+        format: WeightFormat = UNQUANTIZED,
         cache_dtype: torch.dtype = torch.float32,
+        paired_bf16: bool = False,
     ) -> None:
         self.program = Program(variant, threads, max_rows)
         self._ranks = ranks or Collectives()
         self._lanes = variant.lanes
-        self._panels, self._cache_dtype = panels, cache_dtype
+        self._format, self._cache_dtype, self._paired_bf16 = format, cache_dtype, paired_bf16
         self._structs: dict[LinearWeight, Structure] = {}  # each weight as the kernels take it
 
     def linear_weight(
@@ -48,10 +50,15 @@ class NativeOps(Ops):
         gate: Activation | None = None,
         exact: bool = False,
     ) -> LinearWeight:
-        layout = (not exact and self._panels) or str(weight.dtype).removeprefix("torch.")
+        format = UNQUANTIZED if exact else self._format
+        layout = str(weight.dtype).removeprefix("torch.")
+        if format.bits:
+            layout = format.name
+        elif self._paired_bf16 and not exact:
+            layout = "paired bfloat16"
         panels = pack_weight(weight, layout, self._lanes, bool(gate), self.program.arena)
         bias = None if bias is None else pack_bias(bias, self._lanes, bool(gate))
-        packed = LinearWeight(panels, bias, weight.shape[-2], gate)
+        packed = LinearWeight(panels, bias, weight.shape[-2], gate, format)
         pointers = (self.program.pin(panels), None if bias is None else self.program.pin(bias))
         kinds = (LAYOUTS.index(layout), library.ACTIVATIONS.index(gate))
         self._structs[packed] = library.Matrix(*pointers, panels.shape[1], weight.shape[-1], *kinds)

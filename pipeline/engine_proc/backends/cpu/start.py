@@ -2,14 +2,14 @@
 
 import logging
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Raw, msgpack
 
 from pipeline import machine
 from pipeline.checkpoint.architecture import Architecture
-from pipeline.checkpoint.quantization import UNQUANTIZED, WEIGHT_FORMATS
+from pipeline.checkpoint.quantization import UNQUANTIZED, WeightFormat
 from pipeline.config import Settings
 from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
 from pipeline.engine_proc.backends.base import WorkerGroup
@@ -46,8 +46,9 @@ class CpuPlan(NamedTuple):
     limits: Limits
     variant: Variant | None  # None for plain torch
     threads: int
-    format: str | None = None  # the weights' packed layout; None keeps their dtype
+    format: WeightFormat = UNQUANTIZED
     cache_dtype: str = "float32"
+    paired_bf16: bool = False  # weights that are not quantized are multiplied in bf16
 
 
 def create_backend(
@@ -69,10 +70,8 @@ def create_backend(
     if not (limits.buckets or settings.max_num_batched_tokens):
         rate = threads * speed.multiplies_per_second(variant)
         limits = limits.with_step_tokens(speed.tokens_per_step(rate, parameters))
-    format = settings.weight_format.name if settings.weight_format.bits else None
-    if plan.kv_dtype == "bfloat16" and variant and variant.multiplies_bf16:
-        format = format or "paired bfloat16"
-    cpu_plan = CpuPlan(limits, variant, threads, format, plan.kv_dtype)
+    paired = plan.kv_dtype == "bfloat16" and bool(variant and variant.multiplies_bf16)
+    cpu_plan = CpuPlan(limits, variant, threads, settings.weight_format, plan.kv_dtype, paired)
 
     workers.load(cpu_plan)
     ranks = Gloo(workers.rendezvous, 0, settings.ranks) if workers.names else Collectives()
@@ -105,30 +104,31 @@ def cpu_arithmetic(settings: Settings, plan: CpuPlan) -> str:
     return describe_arithmetic(
         settings,
         KERNEL_SOURCES if variant else GRAPH_SOURCES,
-        # VNNI's sums are exact, and only `format` uses the bf16 instructions.
+        # VNNI's sums are exact, and the bf16 instructions are used only with `paired_bf16`.
         kernels=variant.name.partition("-")[0] if variant else "torch",
         weights=settings.dtype,
-        format=plan.format or "plain",
+        paired_bf16=plan.paired_bf16,
         kv_cache=plan.cache_dtype,
     )
 
 
 def load_device(arch: Architecture, weights: Weights, plan: CpuPlan, ranks: Collectives) -> Device:
     """Loads one rank's weights, and returns the function that runs a pass."""
-    limits, variant, threads, format, cache_dtype = plan
+    limits, variant, threads, format, cache_dtype, paired_bf16 = plan
     torch.set_num_threads(threads)
     dtype = getattr(torch, cache_dtype)
     if variant is None:
-        torch_ops = TorchOps(dtype, ranks, WEIGHT_FORMATS[format] if format else UNQUANTIZED)
+        torch_ops = TorchOps(dtype, ranks, format)
         return EagerDevice(StepGraph(torch_ops, weights, arch, limits), limits)
 
     max_rows, tables = limits.max_num_batched_tokens, DeviceTables(limits)
-    ops = NativeOps(variant, threads, max_rows, ranks, format, dtype)
+    ops = NativeOps(variant, threads, max_rows, ranks, format, dtype, paired_bf16)
     network = load_network(ops, weights, arch, limits.max_model_len)
     caches = [ops.cache(layouts, limits.pages) for layouts in network.cache_layouts]
     ops.first_touch(caches, network.cache_layouts)
     # The recording does not read its batch: each replay brings its own inputs.
-    logits, _ = network(Batch(ops.program.token_fields, *[torch.empty(0)] * 5), caches)
+    unread: dict[str, Any] = dict.fromkeys(Batch._fields, torch.empty(0))
+    logits, _ = network(Batch(**unread)._replace(per_token=ops.program.token_fields), caches)
     program, best = ops.program, torch.zeros(max_rows, dtype=torch.int64)
     if ranks.size == 1:
         program.append("best_tokens", logits, program.pin(best))

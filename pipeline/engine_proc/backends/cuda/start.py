@@ -14,7 +14,7 @@ from msgspec import Raw, msgpack
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache
 from pipeline.engine_proc.backends.arithmetic import describe_arithmetic
-from pipeline.engine_proc.backends.base import NOT_FINITE, WorkerGroup
+from pipeline.engine_proc.backends.base import NOT_FINITE_MESSAGE, WorkerGroup
 from pipeline.engine_proc.backends.collectives import Collectives, Nccl
 from pipeline.engine_proc.backends.cuda.backend import CudaBackend
 from pipeline.engine_proc.backends.cuda.device import CudaDevice
@@ -87,7 +87,7 @@ def _warm_up(backend: CudaBackend) -> None:
     backend.forward(chunks)
     backend.sample(chunks)
     if any(result.failure for result in backend.wait()):
-        raise StartupError(NOT_FINITE)
+        raise StartupError(NOT_FINITE_MESSAGE)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ MANIFEST_FILE = "manifest.json"
 # With MODEL_SOURCES and GRAPH_SOURCES, the code that the graphs are traced from.
 NEURON_SOURCES = ("backends/neuron/compiler.py", "backends/neuron/sdk.py")
 INTERFACE_SOURCES = ("backends/inputs.py", "sampling/logits.py")
+LAYOUT_SOURCES = ("../planning/cache_spec.py", "../planning/kv_layout.py")
+SOURCES = MODEL_SOURCES + GRAPH_SOURCES + NEURON_SOURCES + INTERFACE_SOURCES + LAYOUT_SOURCES
 
 
 class Manifest(Struct):
@@ -56,7 +59,7 @@ def _inputs(plan: NeuronPlan) -> dict[str, Any]:
     return inputs | {
         "sdk": neuron.installed_versions(),
         "compiler_flags": [COMPILER_FLAGS, os.environ.get("NEURON_CC_FLAGS", "")],
-        "code": source_digest(MODEL_SOURCES + GRAPH_SOURCES + NEURON_SOURCES + INTERFACE_SOURCES),
+        "code": source_digest(SOURCES),
     }
 
 
@@ -103,8 +106,11 @@ def _build(job: Job, inputs: dict[str, Any], folder: Path) -> None:
         temporary = tempfile.TemporaryDirectory(prefix=".compiling-", dir=root)
     except OSError as error:
         raise StartupError(f"cannot write to --artifact-dir {root}: {error.strerror}") from None
-    # Replicas start together, and one compile can take most of the host's memory.
-    with temporary as scratch, FileLock(root / ".lock"):
+    with temporary as scratch, ExitStack() as locked:
+        # Replicas start together, and one compile can take most of the host's memory. The rename
+        # is safe without the lock, which NFS may not offer and another user may own.
+        with suppress(OSError, NotImplementedError):
+            locked.enter_context(FileLock(root / ".lock"))
         if folder.exists():
             return
         log.info("compiling %d buckets into %s", len(job.plan.limits.buckets), folder)

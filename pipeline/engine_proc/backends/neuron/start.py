@@ -45,11 +45,12 @@ def create_backend(
     backend = HostBackend(plan.limits, model.architecture.vocab_size, device)
     backend.arithmetic = arithmetic
     backend.warm_up()
-    warning = "generation_config.json %s, so all the logits leave the device for each request%s"
+    effect = "so all the logits leave the device for each request"
     if model.rules:
-        log.warning(warning, "has rules such as suppress_tokens", "")
+        log.warning("generation_config.json has rules such as suppress_tokens, %s", effect)
     elif (model.defaults.repetition_penalty or 1) != 1:
-        log.warning(warning, "sets a repetition_penalty", " that does not set it to 1")
+        effect += " that does not set it to 1"
+        log.warning("generation_config.json sets a repetition_penalty, %s", effect)
     log.info("%s on %d NeuronCores; %s", plan.dtype, plan.ranks, plan.limits)
     return backend
 

@@ -67,7 +67,8 @@ class StepGraph(nn.Module):
 
 def graph_inputs(batch: Batch) -> tuple[Tensor, ...]:
     """Returns the batch as the flat tensors that a tracer takes."""
-    return torch.stack(list(batch.per_token.values())), *batch[1:-2]
+    per_token, tables = torch.stack([*batch.per_token.values()]), batch.block_tables
+    return per_token, batch.output_rows, batch.temperatures, batch.slots, tables, batch.table_starts
 
 
 def join_ranks(shards: Sequence[Tensor], vocab_size: int) -> Floats:

@@ -6,10 +6,11 @@ from itertools import pairwise
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json, is_object
+from pipeline.frontend.api.common.chat import is_object
 from pipeline.frontend.http.handlers import new_id
 from pipeline.frontend.http.sse import named_event
 from pipeline.frontend.requests.stream import Event, Stream, Usage
+from pipeline.messages.base import Json
 from pipeline.messages.outputs import Part
 
 ERROR_TYPES = {

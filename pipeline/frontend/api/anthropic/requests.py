@@ -7,9 +7,10 @@ from msgspec import Meta, Raw, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Effort, Json
+from pipeline.frontend.api.common.chat import Effort
 from pipeline.frontend.api.common.constraints import Format
 from pipeline.frontend.requests.generation import Generation, Options, StopStrings
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Chat, Tool
 
 # Claude Code starts its system prompt with this line. It differs each time, and would leave

@@ -6,12 +6,12 @@ from starlette.routing import Route
 from pipeline.frontend.api.anthropic.replies import Reply
 from pipeline.frontend.api.anthropic.requests import CountBody, MessagesBody
 from pipeline.frontend.http.handlers import json_response, post
-from pipeline.frontend.http.sse import Channel, send_events
+from pipeline.frontend.http.sse import ReplyChannel, send_events
 from pipeline.frontend.routing.registry import ModelRegistry
 
 
 def anthropic_routes(registry: ModelRegistry) -> list[Route]:
-    async def create(body: MessagesBody, tenant: str, channel: Channel) -> Response | None:
+    async def create(body: MessagesBody, tenant: str, channel: ReplyChannel) -> Response | None:
         omitted = body.thinking and body.thinking.display == "omitted"
         engine, name = registry.find(body.model)
         reply = Reply(name, shows_thinking=not omitted)
@@ -22,7 +22,7 @@ def anthropic_routes(registry: ModelRegistry) -> list[Route]:
             await send_events(channel, stream, reply.events(stream))
             return None
 
-    async def count(body: CountBody, tenant: str, channel: Channel) -> Response:
+    async def count(body: CountBody, tenant: str, channel: ReplyChannel) -> Response:
         engine, _ = registry.find(body.model)
         [ids] = (await engine.tokenize(body.chat(), tenant)).prompts
         return json_response({"input_tokens": len(ids)})

@@ -2,16 +2,16 @@
 
 import base64
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from pipeline.errors import RequestError
 from pipeline.frontend.http.parsing import check_json_limits
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Chat, Tool
 
-Json = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 TokenBudget = Annotated[int, Meta(ge=0)]

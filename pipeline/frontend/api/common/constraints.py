@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json, as_json
+from pipeline.frontend.api.common.chat import as_json
 from pipeline.frontend.http.parsing import check_json_limits
 from pipeline.frontend.requests.generation import Options
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Constraint
 
 ANY_OBJECT = {"type": "object"}

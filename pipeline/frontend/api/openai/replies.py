@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from msgspec.json import encode
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai.requests import StreamOptions
 from pipeline.frontend.http.handlers import new_id
 from pipeline.frontend.http.sse import event
 from pipeline.frontend.requests.stream import Event, Stream, Usage, WriteNow
 from pipeline.frontend.yielding import SLICE, encode_list, yield_to_streams
+from pipeline.messages.base import Json
 from pipeline.messages.outputs import Part, PieceLogprobs
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and SGLang's and llama.cpp's
@@ -24,11 +24,12 @@ def error_body(error: RequestError) -> Json:
     return {"error": details}
 
 
-class CompletionReply:
-    """Builds one text completion, whole or as chunks."""
+class Reply:
+    """Builds one reply, whole or as chunks. A subclass formats the choices and their logprobs."""
 
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
 
     def __init__(self, model: str, fingerprint: str, with_logprobs: bool) -> None:
         self._head: Json = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time())}
@@ -82,6 +83,22 @@ class CompletionReply:
         return await self.format_logprobs(choice.logprobs)
 
     async def format_logprobs(self, entries: Sequence[PieceLogprobs]) -> Json:
+        raise NotImplementedError
+
+    def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
+        raise NotImplementedError
+
+    def chunk_choices(self, change: Event, logprobs: Json | None) -> Iterator[Json]:
+        yield self.whole_choice(change, logprobs)
+
+
+class CompletionReply(Reply):
+    """A text completion."""
+
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    async def format_logprobs(self, entries: Sequence[PieceLogprobs]) -> Json:
         return {
             "tokens": [_token(each.piece) for each in entries],
             "token_logprobs": [each.logprob for each in entries],
@@ -92,12 +109,9 @@ class CompletionReply:
     def whole_choice(self, choice: Event, logprobs: Json | None) -> Json:
         return _choice(choice.choice, choice.finish, logprobs, text=choice.text)
 
-    def chunk_choices(self, change: Event, logprobs: Json | None) -> Iterator[Json]:
-        yield self.whole_choice(change, logprobs)
 
-
-class ChatReply(CompletionReply):
-    """Builds one chat completion, whole or as chunks."""
+class ChatReply(Reply):
+    """A chat completion."""
 
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"

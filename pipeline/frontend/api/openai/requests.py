@@ -7,10 +7,11 @@ from msgspec.structs import astuple
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Effort, Json
+from pipeline.frontend.api.common.chat import Effort
 from pipeline.frontend.api.common.constraints import ConstrainedOptions
 from pipeline.frontend.http.unknown_fields import Fields
 from pipeline.frontend.requests.generation import Generation
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Chat, Texts
 
 TokenLimit = Annotated[int, Meta(ge=0)]

@@ -6,19 +6,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai.replies import ChatReply, CompletionReply
 from pipeline.frontend.api.openai.requests import Body, ChatBody, CompletionBody, chat_or_completion
 from pipeline.frontend.http.handlers import json_response, post
-from pipeline.frontend.http.sse import Channel, send_events
+from pipeline.frontend.http.sse import ReplyChannel, send_events
 from pipeline.frontend.requests.engine_client import EngineClient
 from pipeline.frontend.routing.registry import ModelRegistry
+from pipeline.messages.base import Json
 
 
 def openai_routes(registry: ModelRegistry) -> list[Route]:
     started = int(time.time())
 
-    async def complete(body: Body, tenant: str, channel: Channel) -> Response | None:
+    async def complete(body: Body, tenant: str, channel: ReplyChannel) -> Response | None:
         make_reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
         engine, name = registry.find(body.model)
         generation = body.generation()

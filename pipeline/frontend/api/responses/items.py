@@ -6,8 +6,8 @@ from msgspec import Raw, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.responses.tools import TOOL_SEARCH, ToolDefinition, ToolSet
+from pipeline.messages.base import Json
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from pipeline.frontend.api.common.chat import Json, is_object
+from pipeline.frontend.api.common.chat import is_object
 from pipeline.frontend.api.responses.store import item_id
 from pipeline.frontend.api.responses.tools import TOOL_SEARCH, Callee, custom_input
 from pipeline.frontend.http.handlers import new_id
+from pipeline.messages.base import Json
 
 # For each type of part: the item's list that has it, and the names of its part and text events.
 PARTS = {

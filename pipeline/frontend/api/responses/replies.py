@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.openai.replies import error_body
 from pipeline.frontend.api.responses.output import CallItem, TextItem, response_event
 from pipeline.frontend.api.responses.requests import ResponsesBody
@@ -13,6 +12,7 @@ from pipeline.frontend.api.responses.tools import ToolSet
 from pipeline.frontend.http.handlers import new_id
 from pipeline.frontend.http.sse import named_event
 from pipeline.frontend.requests.stream import Event, Stream, Usage
+from pipeline.messages.base import Json
 from pipeline.messages.outputs import Part
 
 ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")

@@ -6,11 +6,12 @@ from msgspec import Meta, Struct
 
 from pipeline.errors import RequestError
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Effort, Json, Label
+from pipeline.frontend.api.common.chat import Effort, Label
 from pipeline.frontend.api.common.constraints import Format
 from pipeline.frontend.api.responses.items import Item, turns_of
 from pipeline.frontend.api.responses.tools import ToolDefinition, ToolSet
 from pipeline.frontend.requests.generation import Generation, Options
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Chat
 
 

@@ -9,21 +9,21 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.responses.items import Item, turns_of
 from pipeline.frontend.api.responses.replies import Reply
 from pipeline.frontend.api.responses.requests import History, ResponsesBody
-from pipeline.frontend.api.responses.store import ResponseStore
+from pipeline.frontend.api.responses.store import ResponseStoreClient
 from pipeline.frontend.http.handlers import json_response, post
-from pipeline.frontend.http.sse import Channel, send_events
+from pipeline.frontend.http.sse import ReplyChannel, send_events
 from pipeline.frontend.routing.registry import ModelRegistry
 from pipeline.frontend.yielding import yield_if_large
+from pipeline.messages.base import Json
 
 
 def responses_routes(registry: ModelRegistry) -> list[Route]:
-    store_of = cache(partial(ResponseStore, registry.supervisor))
+    store_of = cache(partial(ResponseStoreClient, registry.supervisor))
 
-    async def create(body: ResponsesBody, tenant: str, channel: Channel) -> Response | None:
+    async def create(body: ResponsesBody, tenant: str, channel: ReplyChannel) -> Response | None:
         store, previous = store_of(tenant), body.previous_response_id
         history = await store.history(previous) if previous else History()
         tools = body.extend(history, await store.resolve(body.items))

@@ -6,12 +6,12 @@ import re
 import msgspec
 
 from pipeline.errors import RequestError
-from pipeline.frontend.api.common.chat import Json
 from pipeline.frontend.api.responses.items import Item
 from pipeline.frontend.api.responses.requests import History
 from pipeline.frontend.http.bodies import MAX_BODY_BYTES, charge_budget
 from pipeline.frontend.routing.supervisor_client import SupervisorClient
 from pipeline.frontend.yielding import LARGE_BYTES, yield_if_large
+from pipeline.messages.base import Json
 from pipeline.messages.control import GetResponse, PutResponse, StoredResponse, SupervisorReply
 
 STORE_SECONDS = 10.0
@@ -27,7 +27,7 @@ class _Output(msgspec.Struct):
     output: list[msgspec.Raw]
 
 
-class ResponseStore:
+class ResponseStoreClient:
     """The responses of one tenant."""
 
     def __init__(self, supervisor: SupervisorClient, tenant: str) -> None:

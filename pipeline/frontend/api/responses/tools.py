@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from pipeline.frontend.api.common import chat
-from pipeline.frontend.api.common.chat import Json
+from pipeline.messages.base import Json
 from pipeline.messages.tokenize import Tool
 
 # OpenAI's servers run these, and agents offer some by default. They are left out.
