@@ -31,7 +31,7 @@ class Family(NamedTuple):
 
     config: type[BaseConfig]
     name: str  # of the class in transformers
-    aliases: tuple[str, ...]  # other classes whose checkpoints the named class loads
+    aliases: tuple[str, ...] = ()  # other classes whose checkpoints the named class loads
 
 
 FAMILIES = {

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from torch import Tensor, nn
 
@@ -83,7 +83,8 @@ class Decoder(nn.Module):
                 layouts[each.cache_index].append(each.layout)
         return [layouts[index] for index in range(len(layouts))]
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    @final  # the CUDA back end calls the three parts itself, and would miss an override
+    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:  # type: ignore[misc]
         """Returns this rank's logits for the output rows, and the caches with the tokens added."""
         updated = list(caches)
         x = self.run_layers(self.embed(batch), batch, updated)

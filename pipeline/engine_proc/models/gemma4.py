@@ -1,16 +1,11 @@
 """Gemma-4's text network."""
 
-import torch
 from torch import Tensor, nn
 
 from pipeline.engine_proc.models.batch import Batch
 from pipeline.engine_proc.models.decoder import Decoder, Hidden
 from pipeline.engine_proc.models.layers import MLP, Attention, Embedding, LayerBuilder, MoE, Norm
-from pipeline.engine_proc.models.linear import parameter
-
-
-def _factor(value: float) -> nn.Parameter:
-    return parameter(torch.tensor([value]))
+from pipeline.engine_proc.models.linear import parameter, scalar
 
 
 class ExpertBranch(nn.Module):
@@ -43,7 +38,7 @@ class LayerEmbedding(nn.Module):
         size, hidden, prefix = arch.layer_embedding_size, arch.hidden_size, arch.prefix
         part, packed = range(index * size, (index + 1) * size), size * len(arch.layers)
         self.embedding = Embedding(builder, f"{prefix}.embed_tokens_per_layer.weight", packed, part)
-        self.embedding_scale, self.mix_scale = _factor(size**0.5), _factor(2**-0.5)
+        self.embedding_scale, self.mix_scale = scalar(size**0.5), scalar(2**-0.5)
         projection = f"{prefix}.per_layer_model_projection.weight"
         self.projection = self.ops.linear_weight(weights.matrix(projection, [packed, hidden], part))
         self.weight = parameter(weights.vector(f"{prefix}.per_layer_projection_norm.weight", size))
@@ -103,7 +98,7 @@ class Gemma4(Decoder):
 
     def __init__(self, builder: LayerBuilder, length: int) -> None:
         super().__init__(builder, length)
-        self.embedding_scale = _factor(builder.arch.hidden_size**0.5)
+        self.embedding_scale = scalar(builder.arch.hidden_size**0.5)
 
     def embed(self, batch: Batch) -> Hidden:
         x = self.ops.scale(self.embedding(batch), self.embedding_scale)

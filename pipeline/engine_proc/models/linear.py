@@ -12,6 +12,11 @@ def parameter(value: Tensor) -> nn.Parameter:
     return nn.Parameter(value, requires_grad=False)
 
 
+def scalar(value: float) -> nn.Parameter:
+    """Returns a constant as the one-element parameter that `Ops.scale` takes."""
+    return parameter(torch.tensor([value]))
+
+
 def quantize(weight: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
     """Returns the weight as integers, and an fp32 scale for each of its rows."""
     assert format.bits

@@ -1,6 +1,6 @@
 """Penalties, biases and bans on a request's logits, as data that any device can apply."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,12 @@ from pipeline.engine_proc.scheduling.request import Request
 class AdjustmentKind(IntEnum):
     """The kinds, in the order that transformers applies them."""
 
-    SEQUENCE_BIAS, BIAS, REPETITION, FREQUENCY, BANS, MIN_TOKENS = range(6)
+    SEQUENCE_BIAS = auto()
+    BIAS = auto()
+    REPETITION = auto()
+    FREQUENCY = auto()
+    BANS = auto()
+    MIN_TOKENS = auto()
 
 
 class LogitsAdjustment(NamedTuple):

@@ -26,7 +26,7 @@ from pipeline.planning.model_info import ModelInfo
 
 T = TypeVar("T")
 
-BAN = -1e9  # the logit bias that bans a token
+BAN_BIAS = -1e9  # the logit bias that bans a token
 RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
@@ -122,7 +122,7 @@ def sampling_params(
     check_ids(list(bias), vocab_size, "logit_bias")
     chat, opening = generation.chat, model.chat_format.tokens.get(model.chat_format.calls.opening)
     if opening and chat and chat.restricted and not chat.tools:  # the request allows no calls
-        bias[opening] = BAN
+        bias[opening] = BAN_BIAS
     temperature = _first_set(options.temperature, defaults.temperature, 1.0)
     model_is_greedy = defaults.do_sample is False and options.temperature is None
     if not _first_set(options.do_sample, not model_is_greedy):

@@ -22,9 +22,9 @@ class Wobbly(Llama):
     def embed(self, batch):
         return Hidden(self.ops.call(wobble, self.embedding(batch), batch.per_token["phases"]))
 
-    def forward(self, batch, caches):
-        logits, caches = super().forward(batch, caches)
-        return self.ops.call(lambda rows: rows.flip(1), logits), caches
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.head.register_forward_hook(lambda _, __, x: self.ops.call(torch.fliplr, x))
 
 
 @pytest.mark.parametrize(
