@@ -184,5 +184,5 @@ def test_typesafe(real):
             client.system_one(" word" * 9000, questions)
     assert 0 < reply.nouls["capital"].noul < 1
     assert sum(reply.choices["city"].probabilities.values()) == pytest.approx(1)
-    assert reply.logprobs["size"].legend == {0: "village", 1: "town", 2: "city"}
+    assert reply.scores["size"].legend == {0: "village", 1: "town", 2: "city"}
     assert reply.usage.output_tokens == 0

@@ -67,9 +67,8 @@ def traffic(server):
 def test_promtool_passes_the_pipeline_metrics(program, server):
     traffic(server)
     text = server.request("GET", "/metrics")[1].decode()
-    without_vllm_names = re.sub(
-        r"(?m)^(# \w+ )?vllm:.*\n", "", text
-    )  # gateways expect these colons
+    # Gateways expect the colons in vLLM's names.
+    without_vllm_names = re.sub(r"(?m)^(# \w+ )?vllm:.*\n", "", text)
     assert "pipeline_first_token_seconds_bucket" in without_vllm_names
     command = [program("promtool"), "check", "metrics"]
     checked = subprocess.run(command, input=without_vllm_names, capture_output=True, text=True)

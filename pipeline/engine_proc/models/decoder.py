@@ -83,8 +83,9 @@ class Decoder(nn.Module):
                 layouts[each.cache_index].append(each.layout)
         return [layouts[index] for index in range(len(layouts))]
 
-    @final  # the CUDA back end calls the three parts itself, and would miss an override
-    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:  # type: ignore[misc]
+    # The CUDA back end calls the three parts itself, and would miss an override.
+    @final  # type: ignore[misc]  # torch declares `forward` as an attribute
+    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Returns this rank's logits for the output rows, and the caches with the tokens added."""
         updated = list(caches)
         x = self.run_layers(self.embed(batch), batch, updated)
