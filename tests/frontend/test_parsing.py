@@ -1,7 +1,9 @@
 """From bytes to a body, and from a body to a chat."""
 
 import asyncio
+import codecs
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -182,3 +184,14 @@ def test_the_limits_count_structure_and_never_text(value):
         patch.setattr(parsing, "MAX_MEMBERS", keys_in(value) - 1)
         with pytest.raises(RequestError, match="keys"):
             parsing.check_json_limits(raw, "It")
+
+
+@pytest.mark.parametrize("start", [b"", codecs.BOM_UTF8], ids=["plain", "with a BOM"])
+def test_a_body_is_not_copied_beyond_its_budget(start):
+    raw = bytearray(start + b'{"prompt": "x"}' + b" " * 2**22)
+    tracemalloc.start()
+    try:
+        assert asyncio.run(parsing.parse(raw, CompletionBody)).prompt == "x"
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
