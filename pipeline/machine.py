@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,8 +87,12 @@ def runnable_seconds() -> float:
 
 
 def shared_memory(size: int) -> int:
-    """Returns a descriptor to mmap. It is a memfd, since writeback to a disk stalls the user."""
-    descriptor = os.memfd_create("shared")
+    """Returns a descriptor to mmap: a memfd if possible, since writeback stalls its user."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("shared")
+    else:  # conda's Python is built against a glibc that lacks it
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
     os.ftruncate(descriptor, size)
     return descriptor
 

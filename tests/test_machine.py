@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pipeline.machine import available_memory, usable_cores
+from pipeline.machine import available_memory, shared_memory, usable_cores
 
 V2 = {
     "proc/self/cgroup": "0::/pod/container",
@@ -49,3 +49,9 @@ def test_unlimited_tiny_and_huge_cpu_quotas(machine, quota, cores):
 def test_hardware_threads_of_one_core_count_once(machine):
     path = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     assert usable_cores(machine({path.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)})) == 4
+
+
+def test_shared_memory_needs_no_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(shared_memory(4096), "r+b") as file:
+        assert (os.fstat(file.fileno()).st_nlink, len(file.read())) == (0, 4096)
