@@ -18,6 +18,8 @@ from tests.support.engine.harness import Driver, make_limits
 from tests.support.server import COMPLETIONS, HI, Launched, eventually, is_gone, read_reply
 from tests.support.text.tokenizer import answer, load_model, make_stage
 
+# With this seed the fake device begins with "x". After "xy", the grammar would fail at once.
+SEEDED = {"prompt": "a", "seed": 0}
 SLOW_MASK = {"regex": "xy" + "a?" * 30000 + "b"}
 SLOW_COMPILE = {
     "grammar": "start: T0\n" + "".join(f"T{i}: T{i + 1} T{i + 1}\n" for i in range(40)) + 'T40: "a"'
@@ -76,7 +78,7 @@ def test_streams_go_on_during_a_slow_mask(server):
     engine = psutil.Process(server.pids()["engine"])
     before = memory(engine)
     with ThreadPoolExecutor() as pool:
-        slow = pool.submit(server.request, "POST", COMPLETIONS, {"prompt": "a"} | SLOW_MASK)
+        slow = pool.submit(server.request, "POST", COMPLETIONS, SEEDED | SLOW_MASK)
         eventually(lambda: max(map(memory, workers(server, ["engine"]))) > 130e6)
         assert server.text(prompt="a", max_tokens=10)
         assert len(server.text(prompt="a", regex="[0-9]{10}")) == 10
@@ -89,7 +91,7 @@ def test_streams_go_on_during_a_slow_mask(server):
 def test_a_small_constraint_passes_slow_ones(server, slow, key):
     [(field, source)] = slow.items()
     # Different grammars, or they would share a worker.
-    bodies = [{"prompt": "a", field: source + "\n" * number} for number in range(4)]
+    bodies = [SEEDED | {field: source + "\n" * number} for number in range(4)]
     with ExitStack() as stack:
         links = [stack.enter_context(server.open_socket(COMPLETIONS, **body)) for body in bodies]
         eventually(lambda: max(map(memory, workers(server))) > 110e6)
