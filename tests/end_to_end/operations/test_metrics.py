@@ -132,7 +132,7 @@ def test_a_gateway_sees_the_load_at_once_and_with_the_engine_frozen(server):
         assert scrape("vllm:cache_config_info", block_size="16", num_gpu_blocks=str(blocks)) == 1
         assert 0 < scrape("vllm:kv_cache_usage_perc") == scrape("kv_cache_usage_ratio") < 0.01
         assert (scrape("up"), scrape("draining"), scrape("model_loaded", model=MODEL)) == (1, 0, 1)
-        assert scrape("http_connections") >= 1
+        eventually(lambda: Scrape(server)("http_connections") >= 1)  # in the next heartbeat
         stack.enter_context(server.open_socket(COMPLETIONS, **LONG, n=2))
         eventually(lambda: load() == [2, 3])
         with ending_once_in(server, "refused", "queue_full"):
