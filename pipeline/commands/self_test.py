@@ -21,8 +21,8 @@ from pipeline.commands.tiny_model import CONTEXT, write_tiny_model
 from pipeline.config import Config, Settings
 from pipeline.engine_proc.backends.self_test import CAUSE_FILE
 from pipeline.errors import StageDiedError, StartupError
-from pipeline.ipc.stage import die_with_parent
 from pipeline.platforms.registry import CPU, platform_of, resolve_device
+from pipeline.subprocesses import die_with_parent
 from pipeline.supervisor.server import Server
 
 # Longer than the window and than the prefill bucket, with a shared start for the prefix cache.

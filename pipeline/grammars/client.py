@@ -10,8 +10,8 @@ import weakref
 
 from pipeline.grammars.channel import HEARTBEAT, HEARTBEAT_SECONDS, Channel, wait
 from pipeline.grammars.protocol import REPLIES, Close, Failed, Job, Lost, Reply
-from pipeline.ipc.stage import spawn
 from pipeline.planning.model_info import ModelInfo
+from pipeline.subprocesses import spawn
 
 log = logging.getLogger(__name__)
 

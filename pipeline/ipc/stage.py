@@ -2,14 +2,10 @@
 
 import logging
 import math
-import os
-import shutil
 import signal
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Generic
 
 import msgspec
@@ -23,6 +19,7 @@ from pipeline.messages.control import Heartbeat, ProcessFailed, Ready, SetProfil
 from pipeline.planning.memory import MemoryPlan
 from pipeline.planning.model_info import ModelInfo
 from pipeline.storage.in_flight import InFlightRecord
+from pipeline.subprocesses import die_with_parent
 from pipeline.telemetry.spans import recorder
 
 log = logging.getLogger(__name__)
@@ -183,31 +180,3 @@ def run_child(accepts: Any, main: Callable[[ProcessArgs, Mailbox[Any]], None]) -
         cause = f"the {args.role} failed: {error!r}"
     mailbox.send(SUPERVISOR, ProcessFailed(args.name, cause))
     watcher.join()  # exiting could overtake the message, so wait to be killed
-
-
-def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
-    """Starts a module with what `die_with_parent` needs: a pipe, and a new process group.
-
-    The group also keeps Ctrl-C from reaching it.
-    """
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module],
-        stdin=subprocess.PIPE,
-        env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        process_group=0,
-        **options,
-    )
-
-
-def die_with_parent(leftovers: str | None = None) -> threading.Thread:
-    """Starts a thread that kills this process group when stdin, the parent's pipe, closes."""
-
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        if leftovers:
-            shutil.rmtree(leftovers, ignore_errors=True)
-        os.killpg(os.getpid(), signal.SIGKILL)  # the group includes any compiler that is running
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    return watcher

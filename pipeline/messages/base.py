@@ -1,5 +1,6 @@
 """The base classes of messages, the types that they share, and the form of a request's id."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -35,3 +36,6 @@ class Record(Struct, array_like=True):
 
 class Message(Struct, array_like=True, tag=True):
     """One frame on a socket."""
+
+
+Send = Callable[[str, Message], None]  # sends a message to the named process

@@ -2,12 +2,12 @@
 
 import os
 import subprocess
-import sys
 
 from pipeline.config import Config, Settings
 from pipeline.errors import ModelDoesNotFitError, StartupError
 from pipeline.machine import GIB
 from pipeline.platforms.base import DeviceAllocator, Placement, Platform
+from pipeline.subprocesses import spawn
 
 USABLE_SHARE = 0.85  # of a GPU's memory. The rest is for CUDA, the graphs and a pass's scratch
 QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
@@ -35,10 +35,8 @@ def visible_gpus() -> dict[str, int]:
 
 def why_unusable() -> str | None:
     """Returns why torch and Triton cannot use the visible GPUs, if they cannot."""
-    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", "-m", Cuda.backend]
-    check = subprocess.run(command, env=os.environ | path, stderr=subprocess.PIPE, errors="replace")
-    cause = check.stderr.strip().rpartition("\n")[2]
+    with spawn(Cuda.backend, os.environ, stderr=subprocess.PIPE) as check:
+        cause = check.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
     status = check.returncode
     return (cause or f"the check ended with status {status}") if status else None
 

@@ -1,14 +1,14 @@
 """The `Backend` interface that the engine drives, and what all back ends share."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import msgspec
 
 from pipeline.engine_proc.scheduling.request import Chunk, Result
-from pipeline.messages.base import Message
+from pipeline.messages.base import Message, Send
 from pipeline.messages.control import SetProfiling
 from pipeline.messages.passes import LoadModel
 from pipeline.planning.limits import Limits
@@ -44,7 +44,7 @@ class WorkerGroup(NamedTuple):
 
     rendezvous: str
     names: list[str]
-    send: Callable[[str, Message], None]
+    send: Send
 
     def load(self, plan: object) -> None:
         self.broadcast(LoadModel(msgspec.Raw(msgspec.msgpack.encode(plan))))

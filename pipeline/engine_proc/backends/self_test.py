@@ -14,8 +14,8 @@ from pipeline import VERSION
 from pipeline.config import Settings
 from pipeline.engine_proc.backends import build_cache
 from pipeline.errors import StartupError
-from pipeline.ipc.stage import spawn
 from pipeline.platforms.registry import platform_of
+from pipeline.subprocesses import spawn
 
 log = logging.getLogger(__name__)
 

@@ -39,6 +39,7 @@ class SampleInput(Struct, gc=False):
 
 
 SampleNow = Callable[[SampleInput], Result]
+Known = dict[tuple[Request, int], Result]  # by `SampleInput.request` and `SampleInput.draft`
 
 
 def temperature_of(params: SamplingParams) -> float:
@@ -101,15 +102,15 @@ class SamplingDriver:
 
         `sample_now` is called for a draft position that is reached and is not among `inputs`.
         """
-        known: dict[object, Result] = {}
+        known: Known = {}
         for sample, result in zip(inputs, sampled, strict=True):
-            key = (sample.request, sample.draft) if sample.draft else sample.request
+            key = sample.request, sample.draft
             known[key] = Result(failure=sample.failure) if sample.failure else result
         results = []
         for chunk in chunks:
-            result = known[chunk.request] if chunk.samples else Result()
+            result = known[chunk.request, 0] if chunk.samples else Result()
             if chunk.drafts:
-                result = self._verify_drafts(chunk, result, known, sample_now)
+                result = self._verify_drafts(chunk, known, sample_now)
             if chunk.prompt_logprobs and (logprobs := prompt_logprobs.get(chunk.request)):
                 finite = [each for each in logprobs if each]
                 result = replace(result, logprobs=[*finite, *result.logprobs])
@@ -117,15 +118,14 @@ class SamplingDriver:
             results.append(result)
         return results
 
-    def _verify_drafts(
-        self, chunk: Chunk, first: Result, known: dict[object, Result], sample_now: SampleNow
-    ) -> Result:
+    def _verify_drafts(self, chunk: Chunk, known: Known, sample_now: SampleNow) -> Result:
         """Samples one position after another, as plain steps would, while they match the drafts.
 
         Accepted drafts join the request's tokens meanwhile, for the penalties and the grammar, and
         are taken off again for the scheduler to commit. The grammar never sees a rejected draft.
         """
-        request, latest, later = chunk.request, first, []
+        request, later = chunk.request, []
+        first = latest = known[request, 0]
         committed = len(request.tokens)
         for index, draft in enumerate(chunk.tokens[-chunk.drafts :], 1):
             if latest.token != draft or latest.failure or draft in request.sampling.stop_token_ids:

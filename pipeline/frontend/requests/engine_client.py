@@ -25,7 +25,7 @@ from pipeline.frontend.routing.replicas import Replicas
 from pipeline.frontend.routing.router import Router
 from pipeline.frontend.yielding import yield_if_large
 from pipeline.ipc.stage import SUPERVISOR
-from pipeline.messages.base import Message, request_id
+from pipeline.messages.base import Send, request_id
 from pipeline.messages.control import InstanceFailed, ProcessReplaced
 from pipeline.messages.outputs import Delta
 from pipeline.messages.requests import Generate, Submit
@@ -43,7 +43,6 @@ FAILURES = {
     "grammar": "This request's schema or grammar became too complex to follow.",
     "error": unexpected_failure().message,
 }
-Send = Callable[[str, Message], None]  # sends a message to the named process
 
 
 class ModelRouting(NamedTuple):

@@ -1,7 +1,6 @@
 """The frontend's client for a model instance's tokenizer processes."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 from pipeline.frontend.requests.crash_history import CrashHistory, keeps_crashing
 from pipeline.frontend.requests.stream import Stream
 from pipeline.frontend.yielding import yield_if_large
-from pipeline.messages.base import Message
+from pipeline.messages.base import Send
 from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.requests import Abort
 from pipeline.messages.tokenize import Refused, Tokenize, Tokenized
@@ -29,7 +28,7 @@ class _Job:
 class TokenizerPool:
     """Sends each job to the least busy tokenizer, and to another if that one dies."""
 
-    def __init__(self, send: Callable[[str, Message], None]) -> None:
+    def __init__(self, send: Send) -> None:
         self.workers: list[str] = []  # those that are ready
         self._send = send
         self._jobs: dict[str, _Job] = {}

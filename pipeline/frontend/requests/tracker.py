@@ -11,7 +11,7 @@ from pipeline.errors import unexpected_failure
 from pipeline.frontend.requests.crash_isolation import CANARY, CrashIsolator
 from pipeline.frontend.requests.sequence import SequenceState
 from pipeline.frontend.routing.replicas import Replicas
-from pipeline.messages.base import FinishReason, Message
+from pipeline.messages.base import FinishReason, Send
 from pipeline.messages.control import ProcessReplaced
 from pipeline.messages.outputs import Delta
 from pipeline.messages.requests import Abort, Choice
@@ -30,7 +30,7 @@ class RequestTracker:
     def __init__(
         self,
         replicas: Replicas,
-        send: Callable[[str, Message], None],
+        send: Send,
         new_id: Callable[[], str],
         deliver: Callable[[SequenceState, Delta], None],
         observe_gap: Callable[[float, int], None],

@@ -8,12 +8,12 @@ import msgspec
 from pipeline.config import Config
 from pipeline.errors import RequestError
 from pipeline.frontend.context import current_context
-from pipeline.frontend.requests.engine_client import EngineClient, ModelRouting, Send
+from pipeline.frontend.requests.engine_client import EngineClient, ModelRouting
 from pipeline.frontend.routing.admission import Admission
 from pipeline.frontend.routing.quota import make_tenants
 from pipeline.frontend.routing.router import INDEX_SLOTS, PrefixIndex, Router
 from pipeline.frontend.routing.supervisor_client import SupervisorClient
-from pipeline.messages.base import instance_of
+from pipeline.messages.base import Send, instance_of
 from pipeline.messages.control import Evict, ModelLoaded, ProcessReplaced, Shutdown, SupervisorReply
 from pipeline.messages.inboxes import ToFrontend
 from pipeline.messages.outputs import Deltas

@@ -3,12 +3,11 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
 from functools import partial
 
 from pipeline.errors import RequestError
 from pipeline.ipc.stage import SUPERVISOR
-from pipeline.messages.base import Message, request_id
+from pipeline.messages.base import Message, Send, request_id
 from pipeline.messages.control import ModelCommand, Shutdown, SupervisorReply, SupervisorRequest
 from pipeline.messages.status import Status
 from pipeline.messages.tokenize import Refused
@@ -19,7 +18,7 @@ NO_INSTANCE = 0  # in the ids of requests to the supervisor
 class SupervisorClient:
     """Keeps the supervisor's latest status, and sends it requests that get a reply."""
 
-    def __init__(self, frontend: str, send: Callable[[str, Message], None]) -> None:
+    def __init__(self, frontend: str, send: Send) -> None:
         self.status = Status()
         self.status_time = 0.0  # when the latest status arrived
         self.shutdown: Shutdown | None = None

@@ -11,12 +11,13 @@ import msgspec
 import psutil
 
 from pipeline import machine
-from pipeline.ipc.stage import HEARTBEAT_SECONDS, FrontendArgs, ProcessArgs, spawn
+from pipeline.ipc.stage import HEARTBEAT_SECONDS, FrontendArgs, ProcessArgs
 from pipeline.messages.base import InFlight, Role
 from pipeline.messages.control import FrontendStatus, Heartbeat, PeerUpdated, ProcessFailed, Ready
 from pipeline.messages.inboxes import FromChild
 from pipeline.messages.status import Capacity, WorkerId
 from pipeline.platforms.base import Placement
+from pipeline.subprocesses import spawn
 from pipeline.supervisor.processes.totals import ProcessCounters, Totals
 
 MODULES: dict[Role, str] = {

@@ -11,7 +11,7 @@ from pipeline.engine_proc.backends.neuron import job
 from pipeline.engine_proc.backends.static.graph import StepGraph, graph_inputs
 from pipeline.engine_proc.models.weights import Weights
 from pipeline.errors import StartupError
-from pipeline.ipc.stage import die_with_parent
+from pipeline.subprocesses import die_with_parent
 
 
 def _compile(model_folder: str, plan: job.NeuronPlan) -> None:

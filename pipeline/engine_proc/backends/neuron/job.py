@@ -17,9 +17,9 @@ from pipeline.checkpoint.architecture import Architecture
 from pipeline.checkpoint.quantization import UNQUANTIZED, WeightFormat
 from pipeline.config import Settings
 from pipeline.errors import StartupError
-from pipeline.ipc.stage import spawn
 from pipeline.planning.limits import Limits
 from pipeline.planning.memory import MemoryPlan
+from pipeline.subprocesses import spawn
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,38 @@
+"""Starts Python modules as child processes that end with their parent."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+
+def spawn(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    """Starts a module with what `die_with_parent` needs: a pipe, and a new process group.
+
+    The group also keeps Ctrl-C from reaching it.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        process_group=0,
+        **options,
+    )
+
+
+def die_with_parent(leftovers: str | None = None) -> threading.Thread:
+    """Starts a thread that kills this process group when stdin, the parent's pipe, closes."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        if leftovers:
+            shutil.rmtree(leftovers, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)  # the group includes any compiler that is running
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    return watcher
